@@ -1,0 +1,166 @@
+//! Messages over a stream of bytes, for transports that have only that: a socket, a ring, a pipe.
+//!
+//! Each message travels as its length, in eight little-endian bytes, and then its bytes.
+
+use std::collections::VecDeque;
+
+use arrayvec::ArrayVec;
+
+use crate::{Completion, ErrorKind, MAX_SEGMENTS, Op, OpId, Result, Segment, Segments};
+
+const HEADER: usize = size_of::<u64>();
+
+/// The most segments that [`Framed`] hands to a [`Stream`] at once.
+pub const MAX_RUNS: usize = 4 * (MAX_SEGMENTS + 1);
+
+/// A reliable stream of bytes that never blocks.
+pub trait Stream {
+    /// Writes a prefix of `from`, and returns its length: zero if the stream is full.
+    ///
+    /// # Safety
+    /// The segments are readable host memory.
+    unsafe fn write(&mut self, from: &[Segment]) -> Result<usize>;
+
+    /// Fills a prefix of `into`, and returns its length: zero if nothing has arrived.
+    ///
+    /// # Safety
+    /// The segments are writable host memory.
+    unsafe fn read(&mut self, into: &[Segment]) -> Result<usize>;
+}
+
+/// The sends and receives that are posted on a [`Stream`]. Bytes move in place, with no staging.
+#[derive(Default)]
+pub struct Framed {
+    sends: VecDeque<Sending>,
+    receives: VecDeque<Receiving>,
+    header: [u8; HEADER],
+    header_read: usize,
+}
+
+struct Sending {
+    id: OpId,
+    header: [u8; HEADER],
+    header_written: usize,
+    body: Segments,
+}
+
+struct Receiving {
+    id: OpId,
+    body: Segments,
+    /// The message's length, once its header is in.
+    len: Option<usize>,
+}
+
+impl Framed {
+    /// Queues a send or a receive. One-sided operations are an error.
+    ///
+    /// # Safety
+    /// As for [`Link::post`](crate::Link::post): the memory stays valid until the operation
+    /// completes, or until [`progress`](Self::progress) is never called again.
+    pub unsafe fn post(&mut self, id: OpId, op: Op<'_>) -> Result<()> {
+        match op {
+            Op::Send(segments) => {
+                let body = Segments::new(segments);
+                let header = (body.len() as u64).to_le_bytes();
+                self.sends.push_back(Sending { id, header, header_written: 0, body });
+            }
+            Op::Recv(segments) => {
+                self.receives.push_back(Receiving { id, body: Segments::new(segments), len: None })
+            }
+            Op::Read { .. } | Op::Write { .. } => {
+                return Err(ErrorKind::Broken.because("a stream carries no one-sided operation"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a send waits for room in the stream.
+    pub fn is_sending(&self) -> bool {
+        !self.sends.is_empty()
+    }
+
+    /// Whether a receive waits for bytes.
+    pub fn is_receiving(&self) -> bool {
+        !self.receives.is_empty()
+    }
+
+    /// Reads at most one message and writes once, and says whether anything moved.
+    pub fn progress(&mut self, stream: &mut impl Stream, completions: &mut Vec<Completion>) -> Result<bool> {
+        let received = self.receive(stream, completions)?;
+        match self.send(stream, completions) {
+            // What a peer wrote before it went is still good; the error will come again.
+            Err(_) if received => Ok(true),
+            sent => Ok(sent? || received),
+        }
+    }
+
+    fn send(&mut self, stream: &mut impl Stream, completions: &mut Vec<Completion>) -> Result<bool> {
+        let runs = self.sends.iter().flat_map(|send| {
+            let header = Segment::from(&send.header[send.header_written..]);
+            [header].into_iter().chain(send.body.as_slice().iter().copied())
+        });
+        let runs: ArrayVec<_, MAX_RUNS> = runs.filter(|run| run.len > 0).take(MAX_RUNS).collect();
+        // SAFETY: the headers are ours, and `post` was promised the bodies.
+        let written = if runs.is_empty() { 0 } else { unsafe { stream.write(&runs)? } };
+
+        let mut left = written;
+        while let Some(send) = self.sends.front_mut() {
+            let of_header = left.min(HEADER - send.header_written);
+            send.header_written += of_header;
+            left -= of_header + send.body.advance(left - of_header);
+            if send.header_written < HEADER || !send.body.is_empty() {
+                break;
+            }
+            completions
+                .push(Completion { id: send.id, result: Ok(u64::from_le_bytes(send.header) as usize) });
+            self.sends.pop_front();
+        }
+        Ok(written > 0)
+    }
+
+    fn receive(&mut self, stream: &mut impl Stream, completions: &mut Vec<Completion>) -> Result<bool> {
+        let Some(receive) = self.receives.front_mut() else { return Ok(false) };
+        let mut moved = false;
+        let len = match receive.len {
+            Some(len) => len,
+            None => {
+                if self.header_read < HEADER {
+                    // SAFETY: the header is ours.
+                    let read = unsafe { stream.read(&[(&mut self.header[self.header_read..]).into()])? };
+                    self.header_read += read;
+                    if self.header_read < HEADER {
+                        return Ok(read > 0);
+                    }
+                }
+                let (len, room) = (u64::from_le_bytes(self.header), receive.body.len());
+                if len > room as u64 {
+                    return Err(ErrorKind::Broken
+                        .because(format!("a message of {len} bytes met a receive of {room}")));
+                }
+                receive.body.truncate(len as usize);
+                (self.header_read, moved) = (0, true);
+                *receive.len.insert(len as usize)
+            }
+        };
+
+        if !receive.body.is_empty() {
+            // The next header comes with the same call.
+            let mut runs: ArrayVec<_, MAX_RUNS> = receive.body.as_slice().iter().copied().collect();
+            runs.push(self.header.as_mut_slice().into());
+            // SAFETY: the header is ours, and `post` was promised the body.
+            let read = unsafe { stream.read(&runs)? };
+            self.header_read = read - receive.body.advance(read);
+            moved |= read > 0;
+        }
+        if receive.body.is_empty() {
+            completions.push(Completion { id: receive.id, result: Ok(len) });
+            self.receives.pop_front();
+        }
+        Ok(moved)
+    }
+
+    /// Whether [`progress`](Self::progress) has work although the stream may have no news.
+    pub fn is_ready(&self) -> bool {
+        self.is_receiving() && self.header_read == HEADER
+    }
+}
