@@ -1,0 +1,64 @@
+//! The suite that every transport passes. A transport joins it in an integration test:
+//!
+//! ```text
+//! use tfwire_conformance::{Rig, conformance};
+//!
+//! conformance!(direct, Rig::new(MyTransport));
+//! conformance!(through_the_table, Rig::through_table::<MyTransport>());
+//! ```
+//!
+//! The cases drive links as the core does, and sleep on whatever [`arm`](tfwire_api::Link::arm)
+//! returns, so a lost wake-up fails them. The one-sided cases check what a link declares: that it
+//! works, or, where the rig expects none, that none is declared.
+
+pub mod cases;
+mod end;
+mod host;
+mod process;
+mod rig;
+
+pub use end::{End, Memory, pattern};
+pub use host::TestHost;
+pub use rig::Rig;
+
+/// Defines a module with a test for every case, run on the [`Rig`] that the expression makes.
+#[macro_export]
+macro_rules! conformance {
+    ($module:ident, $rig:expr) => {
+        $crate::conformance!(@cases $module, $rig,
+            capabilities_are_as_expected
+            messages_of_every_size_arrive_whole
+            messages_arrive_in_order
+            a_short_message_reports_its_length
+            segments_are_gathered_and_scattered
+            both_directions_flow_at_once
+            sends_wait_for_a_late_receiver
+            a_completed_send_needs_no_more_progress
+            a_sleeping_link_is_woken
+            an_idle_link_sleeps
+            an_oversized_message_breaks_the_link
+            links_of_one_transport_do_not_mix
+            a_damaged_offer_does_not_panic
+            an_unconnected_link_closes
+            a_closed_link_leaves_memory_alone
+            closed_links_leak_nothing
+            reads_fetch_exposed_memory
+            reads_and_messages_interleave
+            a_closed_link_stops_reading
+            writes_reach_exposed_memory
+            another_process_is_reached
+            a_killed_peer_leaves_no_partial_message
+        );
+    };
+    (@cases $module:ident, $rig:expr, $($case:ident)*) => {
+        mod $module {
+            use super::*;
+            $(
+                #[test]
+                fn $case() {
+                    $crate::cases::$case(&$rig);
+                }
+            )*
+        }
+    };
+}
