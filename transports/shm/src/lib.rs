@@ -1,0 +1,63 @@
+//! The shared-memory transport, between processes of one host and network namespace.
+//!
+//! Messages go through a pair of rings. A large tensor is copied once, by reading the sender's
+//! memory on several threads. Where ptrace rules forbid that, it goes through the ring too, with the
+//! sender's copy overlapping the receiver's.
+//!
+//! The rings are in a `memfd` and the socket that passes it has an abstract name. Neither is in any
+//! file system, so nothing outlives the processes and the size of `/dev/shm` does not matter.
+
+mod channel;
+mod link;
+mod meeting;
+mod reader;
+mod region;
+mod remote;
+mod ring;
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use tfwire_api::{Context, ErrorKind, Host, Link, Provider, Result, Setting, Side, Transport};
+
+use crate::link::ShmLink;
+use crate::meeting::Meeting;
+
+const READS: Setting = Setting::new(
+    "TFWIRE_SHM_READS",
+    "1",
+    "Read large tensors straight from the sender's memory, where the kernel allows it.",
+);
+
+/// The shared-memory transport.
+#[derive(Default)]
+pub struct Shm;
+
+impl Provider for Shm {
+    fn name(&self) -> &str {
+        "shm"
+    }
+
+    fn settings(&self) -> Vec<Setting> {
+        vec![READS]
+    }
+
+    fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
+        // A sandbox may forbid either.
+        region::create().context(ErrorKind::Unusable, "cannot create shared memory")?;
+        Meeting::new(Side::Dialer).context(ErrorKind::Unusable, "cannot listen on a Unix socket")?;
+        Ok(Box::new(ShmTransport { reads: READS.is_on(&*host)?, host }))
+    }
+}
+
+struct ShmTransport {
+    host: Arc<dyn Host>,
+    reads: bool,
+}
+
+impl Transport for ShmTransport {
+    fn link(&self, side: Side, waker: Waker) -> Result<Box<dyn Link>> {
+        let meeting = Meeting::new(side).context(ErrorKind::Unreachable, "cannot listen on a Unix socket")?;
+        Ok(Box::new(ShmLink::new(self.host.clone(), waker, meeting, self.reads)))
+    }
+}

@@ -1,0 +1,115 @@
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::task::Waker;
+
+use tfwire_api::stream::Framed;
+use tfwire_api::{
+    Access, Capabilities, Completion, Context, ErrorKind, Exposed, Host, Level, Link, MemoryKinds, Op, OpId,
+    Result, Segment, Wait,
+};
+
+use crate::channel::Channel;
+use crate::meeting::{Meeting, Offer};
+use crate::reader::{self, Reader};
+use crate::remote::Process;
+
+const SHARING: &str = "cannot share memory";
+
+pub(crate) struct ShmLink {
+    host: Arc<dyn Host>,
+    waker: Waker,
+    reads_allowed: bool,
+    meeting: Meeting,
+    /// The peer's, until its memory has been probed.
+    offer: Option<Offer>,
+    channel: Option<Channel>,
+    messages: Framed,
+    reader: Option<Reader>,
+}
+
+impl ShmLink {
+    pub(crate) fn new(host: Arc<dyn Host>, waker: Waker, meeting: Meeting, reads_allowed: bool) -> Self {
+        let messages = Framed::default();
+        Self { host, waker, reads_allowed, meeting, offer: None, channel: None, messages, reader: None }
+    }
+
+    fn probe_reads(&self, channel: &Channel, offer: &Offer) -> Option<Reader> {
+        match Process::probe(&channel.doorbell, offer) {
+            Ok(process) => Some(Reader::new(self.host.clone(), process, self.waker.clone())),
+            Err(cause) => {
+                let notice =
+                    format!("shm cannot read a peer's memory ({cause}), so large tensors take two copies");
+                self.host.log(Level::Info, &notice);
+                None
+            }
+        }
+    }
+}
+
+fn connected(channel: &mut Option<Channel>) -> Result<&mut Channel> {
+    channel.as_mut().ok_or_else(|| ErrorKind::Broken.because("the link is not connected"))
+}
+
+impl Link for ShmLink {
+    fn offer(&mut self) -> Result<Vec<u8>> {
+        Ok(self.meeting.offer())
+    }
+
+    fn connect(&mut self, offer: &[u8], _socket: Option<TcpStream>) -> Result<()> {
+        let (offer, channel) = self.meeting.start(offer).context(ErrorKind::Unreachable, SHARING)?;
+        (self.offer, self.channel) = (Some(offer), channel);
+        Ok(())
+    }
+
+    fn is_connected(&mut self) -> Result<bool> {
+        if self.channel.is_none() {
+            self.channel = self.meeting.poll().context(ErrorKind::Unreachable, SHARING)?;
+        }
+        let Some(channel) = &self.channel else { return Ok(false) };
+        if let Some(offer) = self.offer.take().filter(|_| self.reads_allowed) {
+            self.reader = self.probe_reads(channel, &offer);
+        }
+        Ok(true)
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        // No writes: a frozen writer could wake up after its target has been reused.
+        let read = if self.reader.is_some() { MemoryKinds::HOST } else { MemoryKinds::NONE };
+        Capabilities { read, ..Capabilities::MESSAGES }
+    }
+
+    unsafe fn post(&mut self, id: OpId, op: Op<'_>) -> Result<()> {
+        // SAFETY: the caller's promise is the same, and `close` ends both kinds of operation.
+        unsafe {
+            match (op, &self.reader) {
+                (Op::Read { into, key, offset }, Some(reader)) => reader.post(id, into, key, offset),
+                _ => self.messages.post(id, op),
+            }
+        }
+    }
+
+    fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<bool> {
+        let messaged = self.messages.progress(connected(&mut self.channel)?, completions)?;
+        Ok(self.reader.as_ref().is_some_and(|reader| reader.progress(completions)) || messaged)
+    }
+
+    fn arm(&mut self) -> Result<Wait> {
+        if self.messages.is_ready() || self.reader.as_ref().is_some_and(Reader::is_ready) {
+            return Ok(Wait::Ready);
+        }
+        connected(&mut self.channel)?.arm(self.messages.is_sending(), self.messages.is_receiving())
+    }
+
+    unsafe fn expose(&mut self, memory: Segment, access: Access) -> Result<Exposed> {
+        match access {
+            // Whether the peer can use the key is for the peer to know.
+            Access::Read => Ok(Exposed { id: 0, key: reader::key(memory) }),
+            Access::Write => Err(ErrorKind::Refused.because("shm has no one-sided writes")),
+        }
+    }
+
+    fn close(&mut self) -> bool {
+        self.messages = Framed::default();
+        self.reader.as_ref().is_none_or(Reader::close)
+    }
+}

@@ -1,0 +1,159 @@
+//! How two halves come to share memory.
+//!
+//! The dialer listens on an abstract Unix socket. The listener connects, and sends the memory with
+//! the password from the dialer's offer, since anyone on the host can see the socket's name.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+
+use bytes::{Buf, BufMut};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use tfwire_api::Side;
+
+use crate::channel::Channel;
+use crate::region::{self, Region};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// How many connections that have not shown the password are kept at once.
+const MAX_CALLERS: usize = 16;
+
+pub(crate) type Password = [u8; 16];
+
+pub(crate) struct Offer {
+    name: u64,
+    pub(crate) password: Password,
+    /// Where the password lies in its owner's memory, for the peer to try a read.
+    pub(crate) password_address: u64,
+}
+
+impl Offer {
+    fn decode(mut bytes: &[u8]) -> Option<Self> {
+        let (name, password_address) = (bytes.try_get_u64_le().ok()?, bytes.try_get_u64_le().ok()?);
+        Some(Self { name, password_address, password: bytes.try_into().ok()? })
+    }
+}
+
+pub(crate) struct Meeting {
+    name: u64,
+    password: Box<Password>,
+    /// The dialer's, until the peer has come.
+    door: Option<OwnedFd>,
+    callers: Vec<OwnedFd>,
+}
+
+impl Meeting {
+    pub(crate) fn new(side: Side) -> io::Result<Self> {
+        let mut meeting =
+            Self { name: getrandom::u64()?, password: Box::default(), door: None, callers: Vec::new() };
+        getrandom::fill(&mut *meeting.password)?;
+        if side == Side::Dialer {
+            let door = meeting.door.insert(socket()?);
+            net::bind(&*door, &address(meeting.name)?)?;
+            net::listen(&*door, MAX_CALLERS as i32)?;
+        }
+        Ok(meeting)
+    }
+
+    pub(crate) fn offer(&self) -> Vec<u8> {
+        let mut offer = Vec::new();
+        offer.put_u64_le(self.name);
+        offer.put_u64_le(self.password.as_ptr().expose_provenance() as u64);
+        offer.put_slice(&*self.password);
+        offer
+    }
+
+    /// Takes the peer's offer. The listener has its channel at once; the dialer must `poll`.
+    pub(crate) fn start(&self, offer: &[u8]) -> io::Result<(Offer, Option<Channel>)> {
+        let offer = Offer::decode(offer).ok_or_else(|| io::Error::other("the peer's offer is malformed"))?;
+        let channel = self.door.is_none().then(|| visit(&offer)).transpose()?;
+        Ok((offer, channel))
+    }
+
+    /// The dialer's channel, once the listener has come.
+    pub(crate) fn poll(&mut self) -> io::Result<Option<Channel>> {
+        for _ in 0..MAX_CALLERS {
+            match self.door.as_ref().map(|door| net::accept_with(door, FLAGS)) {
+                Some(Ok(caller)) => self.callers.push(caller),
+                None | Some(Err(Errno::AGAIN)) => break,
+                Some(Err(errno)) => return Err(errno.into()),
+            }
+        }
+        for doorbell in std::mem::take(&mut self.callers) {
+            match receive_memory(&doorbell) {
+                Ok((password, Some(memory))) if password == *self.password => {
+                    (self.door, self.callers) = (None, Vec::new());
+                    return Ok(Some(Channel { region: Region::map(&memory, Side::Dialer)?, doorbell }));
+                }
+                Err(Errno::AGAIN) if self.callers.len() < MAX_CALLERS => self.callers.push(doorbell),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn socket() -> rustix::io::Result<OwnedFd> {
+    net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)
+}
+
+fn address(name: u64) -> rustix::io::Result<SocketAddrUnix> {
+    SocketAddrUnix::new_abstract_name(format!("tfwire-{name:016x}").as_bytes())
+}
+
+fn visit(dialer: &Offer) -> io::Result<Channel> {
+    let doorbell = socket()?;
+    net::connect(&doorbell, &address(dialer.name)?).map_err(|errno| match errno {
+        Errno::CONNREFUSED => {
+            io::Error::other("the peer is on another host, or in another network namespace")
+        }
+        errno => errno.into(),
+    })?;
+    let memory = region::create()?;
+    let region = Region::map(&memory, Side::Listener)?;
+
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (mut control, descriptors) = (SendAncillaryBuffer::new(&mut space), [memory.as_fd()]);
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    net::sendmsg(&doorbell, &[IoSlice::new(&dialer.password)], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(Channel { region, doorbell })
+}
+
+fn receive_memory(caller: &OwnedFd) -> rustix::io::Result<(Password, Option<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (mut control, mut password) = (RecvAncillaryBuffer::new(&mut space), Password::default());
+    net::recvmsg(caller, &mut [IoSliceMut::new(&mut password)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    let memory = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    Ok((password, memory))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_holder_of_the_offer_is_met() {
+        let mut dialer = Meeting::new(Side::Dialer).unwrap();
+        let silent = socket().unwrap();
+        net::connect(&silent, &address(dialer.name).unwrap()).unwrap();
+        let _guesser = visit(&Offer { name: dialer.name, password: [0; 16], password_address: 0 }).unwrap();
+        assert!(dialer.poll().unwrap().is_none());
+
+        let _peer = Meeting::new(Side::Listener).unwrap().start(&dialer.offer()).unwrap();
+        assert!(dialer.poll().unwrap().is_some());
+    }
+
+    #[test]
+    fn a_socket_that_is_not_here_means_another_host() {
+        let offer = Meeting::new(Side::Dialer).unwrap().offer();
+        let error = Meeting::new(Side::Listener).unwrap().start(&offer).err().unwrap();
+        assert!(error.to_string().contains("another host"), "{error}");
+    }
+}

@@ -1,0 +1,58 @@
+//! The shared mapping: a page of marks, then a ring for each direction.
+
+use std::os::fd::OwnedFd;
+use std::{io, ptr};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use tfwire_api::{Segment, Side};
+
+use crate::ring::{Half, Marks, Role};
+
+const MARKS_LEN: usize = 4096;
+const RING_LEN: usize = 1 << 20;
+const LEN: usize = MARKS_LEN + 2 * RING_LEN;
+
+/// Makes the memory for one link. It is sealed, since shrinking it would kill the peer by SIGBUS.
+pub(crate) fn create() -> io::Result<OwnedFd> {
+    let memory = fs::memfd_create("tfwire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&memory, LEN as u64)?;
+    fs::fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(memory)
+}
+
+/// One side's view of the mapping.
+pub(crate) struct Region {
+    pub(crate) outgoing: Half,
+    pub(crate) incoming: Half,
+    mapping: Segment,
+}
+
+impl Region {
+    pub(crate) fn map(memory: &OwnedFd, side: Side) -> io::Result<Self> {
+        let sealed = fs::fcntl_get_seals(memory)?.contains(SealFlags::SHRINK);
+        if !sealed || fs::fstat(memory)?.st_size != LEN as i64 {
+            return Err(io::Error::other("the peer's shared memory is not sealed, or of another size"));
+        }
+        // Now rather than by SIGBUS at the first touch, if memory is short.
+        fs::fallocate(memory, fs::FallocateFlags::empty(), 0, LEN as u64)?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address.
+        let start = unsafe { mm::mmap(ptr::null_mut(), LEN, access, MapFlags::SHARED, memory, 0)? };
+        let mapping = Segment::host(start.cast(), LEN);
+        let half = |role, ring: usize| {
+            let marks = mapping.slice(ring * size_of::<Marks>(), size_of::<Marks>()).data.cast();
+            // SAFETY: the mapping lives as long as the halves, and each side has one role on a ring.
+            unsafe { Half::new(role, marks, mapping.slice(MARKS_LEN + ring * RING_LEN, RING_LEN)) }
+        };
+        let ours = usize::from(side == Side::Dialer);
+        Ok(Self { outgoing: half(Role::Writer, ours), incoming: half(Role::Reader, 1 - ours), mapping })
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: the halves, which alone point into the mapping, go with it.
+        let _ = unsafe { mm::munmap(self.mapping.data.cast(), LEN) };
+    }
+}
