@@ -1,0 +1,92 @@
+//! Names, addresses and ports: reading them, listening on them and dialing them.
+
+use std::io;
+use std::net::{Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+/// Reads `HOST` or `HOST:PORT`. An IPv6 address needs its brackets only before a port.
+pub(crate) fn parse_host_and_port(text: &str) -> Result<(String, Option<u16>), String> {
+    let is_ipv6 =
+        |host: &str| host.split('%').next().is_some_and(|address| address.parse::<Ipv6Addr>().is_ok());
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if !is_ipv6(text) && !text.ends_with(']') => {
+            (host, Some(port.parse().map_err(|_| format!("{port:?} is not a port"))?))
+        }
+        _ => (text, None),
+    };
+    let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+    let is_name = !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    if is_name || is_ipv6(host) {
+        Ok((host.to_owned(), port))
+    } else {
+        Err(format!("{host:?} is not a host"))
+    }
+}
+
+pub(crate) fn parse_host(text: &str) -> Result<String, String> {
+    match parse_host_and_port(text)? {
+        (host, None) => Ok(host),
+        (_, Some(_)) => Err("expected a host without a port".into()),
+    }
+}
+
+/// Writes what [`parse_host_and_port`] reads.
+pub(crate) fn join(host: &str, port: u16) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
+/// Listens on the first address of `host` that is this machine's, at the first free port.
+pub(crate) fn listen(host: &str, ports: RangeInclusive<u16>) -> io::Result<TcpListener> {
+    let listener = first_success((host, 0).to_socket_addrs()?, |mut address| {
+        first_success(ports.clone(), |port| {
+            address.set_port(port);
+            TcpListener::bind(address)
+        })
+    })?;
+    // A whole cluster may connect at once; the kernel caps this at its own limit.
+    rustix::net::listen(&listener, i32::MAX)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+/// Connects to the first of `addresses` that answers. It blocks.
+pub(crate) fn dial(addresses: impl ToSocketAddrs, timeout: Duration) -> io::Result<TcpStream> {
+    let connect = |address: SocketAddr| TcpStream::connect_timeout(&address, timeout);
+    first_success(addresses.to_socket_addrs()?, connect)
+}
+
+fn first_success<I, T>(
+    inputs: impl Iterator<Item = I>,
+    mut attempt: impl FnMut(I) -> io::Result<T>,
+) -> io::Result<T> {
+    let mut first_error = None;
+    for input in inputs {
+        match attempt(input) {
+            Ok(value) => return Ok(value),
+            Err(error) => first_error = first_error.or(Some(error)),
+        }
+    }
+    Err(first_error.unwrap_or_else(|| io::Error::other("the name has no address")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hosts_are_read_with_and_without_ports() {
+        for (text, host, port) in [
+            ("worker-0.svc", "worker-0.svc", None),
+            ("127.0.0.1:80", "127.0.0.1", Some(80)),
+            ("::1", "::1", None),
+            ("[::1]", "::1", None),
+            ("[fe80::1%lo]:80", "fe80::1%lo", Some(80)),
+        ] {
+            assert_eq!(parse_host_and_port(text), Ok((host.to_owned(), port)));
+        }
+        for text in ["", ":80", "host:", "host:http", "a/b", "[::1", "tcp://host:80"] {
+            assert!(parse_host_and_port(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Opening sockets. Looking up a name can block for long, so each dial has a short-lived thread.
+
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use super::Command;
+use super::message::{Message, PREAMBLE};
+use crate::address::dial;
+use crate::mailbox::Mailbox;
+use crate::ticket::Token;
+use crate::{Peer, Ticket};
+
+#[derive(Clone)]
+pub(crate) struct Dialer {
+    pub(crate) control: Arc<Mailbox<Command>>,
+    pub(crate) timeout: Duration,
+}
+
+impl Dialer {
+    /// Opens the control socket to a peer.
+    pub(crate) fn call(&self, peer: Peer, ticket: Ticket) {
+        let (address, timeout) = ((ticket.host.clone(), ticket.port), self.timeout);
+        let report = move |socket| Command::Dialed { peer, ticket, socket };
+        self.spawn(move || dial(address, timeout), report);
+    }
+
+    /// Opens the socket for a link, to where the control socket went.
+    pub(super) fn attach(&self, address: io::Result<SocketAddr>, token: Token, number: u64) {
+        let timeout = self.timeout;
+        let open = move || {
+            let (mut socket, mut greeting) = (dial(address?, timeout)?, PREAMBLE.to_vec());
+            Message::Attach { token, socket: number }.encode(&mut greeting);
+            socket.write_all(&greeting)?;
+            Ok(socket)
+        };
+        self.spawn(open, move |socket| Command::Attached { number, socket });
+    }
+
+    fn spawn(
+        &self,
+        open: impl FnOnce() -> io::Result<TcpStream> + Send + 'static,
+        report: impl FnOnce(io::Result<TcpStream>) -> Command + Clone + Send + 'static,
+    ) {
+        let prepare =
+            |socket: TcpStream| socket.set_nodelay(true).and(socket.set_nonblocking(true)).map(|()| socket);
+        let (control, report_failure) = (self.control.clone(), report.clone());
+        let work = move || control.notify(report(open().and_then(prepare)));
+        if let Err(cause) = thread::Builder::new().name("tfwire-dial".into()).spawn(work) {
+            self.control.notify(report_failure(Err(cause)));
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! The thread that lets peers in, agrees on transports and keeps the heartbeat.
+//!
+//! It moves no tensor and runs no callback, so neither can make a peer seem dead.
+
+mod dialer;
+mod door;
+mod message;
+mod negotiation;
+mod session;
+mod socket;
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{TcpListener, TcpStream};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::{Events, Poll, Registry, Token};
+use tfwire_api::Link;
+
+pub(crate) use self::dialer::Dialer;
+use self::door::{Admitted, Door};
+pub(crate) use self::negotiation::Candidate;
+use self::session::Session;
+use self::socket::Socket;
+use crate::mailbox::Mailbox;
+use crate::peer::closed;
+use crate::{Code, Error, Peer, Runtime, Ticket, engine};
+
+/// How often everything is looked at, event or not: the pool, deadlines, a door that ran out of
+/// descriptors.
+const SWEEP: Duration = Duration::from_millis(500);
+
+pub(crate) enum Command {
+    Dialed {
+        peer: Peer,
+        ticket: Ticket,
+        socket: io::Result<TcpStream>,
+    },
+    Attached {
+        number: u64,
+        socket: io::Result<TcpStream>,
+    },
+    /// The engine has given up on this peer.
+    Failed(Peer),
+    Stop,
+}
+
+/// What the control thread needs to know of its endpoint.
+pub(crate) struct Setup {
+    pub(crate) runtime: Runtime,
+    pub(crate) ticket: Ticket,
+    pub(crate) candidates: Arc<[Candidate]>,
+    pub(crate) falls_back: bool,
+    pub(crate) engine: Arc<Mailbox<engine::Command>>,
+}
+
+/// What the door and the sessions share.
+struct Local {
+    runtime: Runtime,
+    ticket: Ticket,
+    candidates: Arc<[Candidate]>,
+    falls_back: bool,
+    engine: Arc<Mailbox<engine::Command>>,
+    dialer: Dialer,
+    registry: Registry,
+    tokens_used: usize,
+    /// Links that lost, until they are quiet.
+    retired: Vec<Box<dyn Link>>,
+}
+
+impl Local {
+    fn next_token(&mut self) -> Token {
+        self.tokens_used += 1;
+        Token(self.tokens_used)
+    }
+
+    /// Fails a peer to which nothing has been sent.
+    fn fail_to_connect(&self, peer: &Peer, ticket: &Ticket, cause: Error) {
+        let mut cause = cause.context(format_args!("cannot connect to its data port {}", ticket.address()));
+        if self.falls_back && cause.code != Code::Aborted {
+            tracing::warn!("tensors from {} go round tfwire: {cause}", peer.name());
+            cause.code = Code::NoRoute;
+        }
+        peer.fail(cause);
+    }
+}
+
+pub(crate) struct Control {
+    poll: Poll,
+    local: Local,
+    door: Door,
+    /// Each with the time at which it is due.
+    sessions: HashMap<Token, (Session, Instant)>,
+}
+
+impl Control {
+    pub(crate) fn new(setup: Setup, listener: TcpListener) -> io::Result<Self> {
+        let Setup { runtime, ticket, candidates, falls_back, engine } = setup;
+        let poll = Poll::new()?;
+        let dialer =
+            Dialer { control: Arc::new(Mailbox::new(&poll)?), timeout: runtime.settings().connect_timeout };
+        let (door, registry) = (Door::new(listener, poll.registry())?, poll.registry().try_clone()?);
+        let retired = Vec::new();
+        let local = Local {
+            runtime,
+            ticket,
+            candidates,
+            falls_back,
+            engine,
+            dialer,
+            registry,
+            tokens_used: 0,
+            retired,
+        };
+        Ok(Self { poll, local, door, sessions: HashMap::new() })
+    }
+
+    pub(crate) fn dialer(&self) -> Dialer {
+        self.local.dialer.clone()
+    }
+
+    pub(crate) fn run(mut self) {
+        let mailbox = self.local.dialer.control.clone();
+        let (mut commands, mut events) = (Vec::new(), Events::with_capacity(1024));
+        let mut next_sweep = Instant::now();
+        loop {
+            let now = Instant::now();
+            mailbox.collect(&mut commands);
+            for command in commands.drain(..) {
+                if !self.obey(command, now) {
+                    mailbox.close();
+                    mailbox.collect(&mut Vec::new());
+                    return self.stop();
+                }
+            }
+            events.iter().for_each(|event| self.notice(event.token(), now));
+            let has_more_callers = self.door.accept(&mut self.local, now);
+
+            let is_sweep = now >= next_sweep;
+            if is_sweep {
+                next_sweep = now + SWEEP;
+                self.local.runtime.pool().trim(self.local.runtime.settings().pool_idle);
+            }
+            let due = self.sessions.iter().filter(|(_, (_, due))| is_sweep || *due <= now);
+            due.map(|(&token, _)| token)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|token| self.poll_session(token));
+            self.local.retired.retain_mut(|link| !link.close());
+
+            let next = self.sessions.values().map(|&(_, due)| due).fold(next_sweep, Instant::min);
+            let timeout = if has_more_callers {
+                Duration::ZERO
+            } else {
+                next.saturating_duration_since(Instant::now())
+            };
+            mailbox.wait(&mut self.poll, &mut events, Some(timeout));
+        }
+    }
+
+    /// Says whether to go on.
+    fn obey(&mut self, command: Command, now: Instant) -> bool {
+        match command {
+            Command::Dialed { peer, ticket, socket } => self.greet(peer, ticket, socket, now),
+            Command::Attached { number, socket } => self.hand_over(number, socket, now),
+            Command::Failed(peer) => {
+                let found = self.sessions.iter().find(|(_, (session, _))| session.peer.id() == peer.id());
+                if let Some((&token, _)) = found {
+                    self.end(token, peer.failure().cloned().unwrap_or_else(closed));
+                }
+            }
+            Command::Stop => return false,
+        }
+        true
+    }
+
+    fn greet(&mut self, peer: Peer, ticket: Ticket, socket: io::Result<TcpStream>, now: Instant) {
+        if peer.failure().is_some() {
+            return;
+        }
+        let token = self.local.next_token();
+        match socket
+            .and_then(|it| Socket::new(mio::net::TcpStream::from_std(it), &self.local.registry, token))
+        {
+            Ok(socket) => {
+                _ = self
+                    .sessions
+                    .insert(token, (Session::dialed(peer, socket, ticket, &self.local, now), now))
+            }
+            Err(cause) => {
+                self.local.fail_to_connect(&peer, &ticket, Code::Unavailable.because(cause.to_string()))
+            }
+        }
+    }
+
+    fn notice(&mut self, token: Token, now: Instant) {
+        if let Some((_, due)) = self.sessions.get_mut(&token) {
+            *due = now;
+            return;
+        }
+        match self.door.hear(token, &self.local) {
+            Some(Admitted::Peer { socket, name, patience }) => {
+                let peer = Peer::new(name, &self.local.engine);
+                self.sessions
+                    .insert(token, (Session::accepted(peer, socket, patience, &self.local, now), now));
+            }
+            Some(Admitted::Link { socket, number }) => self.hand_over(number, socket, now),
+            None => {}
+        }
+    }
+
+    /// Gives a link its socket, unless the attempt has ended meanwhile.
+    fn hand_over(&mut self, number: u64, socket: io::Result<TcpStream>, now: Instant) {
+        if let Some((session, due)) =
+            self.sessions.values_mut().find(|(session, _)| session.awaits_socket(number))
+        {
+            session.socket_arrived(socket);
+            *due = now;
+        }
+    }
+
+    fn poll_session(&mut self, token: Token) {
+        let Some((session, due)) = self.sessions.get_mut(&token) else { return };
+        match catch_unwind(AssertUnwindSafe(|| session.poll(&mut self.local, Instant::now()))) {
+            Ok(Ok(next)) => *due = next,
+            Ok(Err(cause)) => self.end(token, cause),
+            Err(_) => {
+                self.end(token, Code::Internal.because("tfwire or a transport panicked while connecting"))
+            }
+        }
+    }
+
+    fn end(&mut self, token: Token, cause: Error) {
+        if let Some((session, _)) = self.sessions.remove(&token) {
+            session.end(cause, &mut self.local);
+        }
+    }
+
+    fn stop(mut self) {
+        for (session, _) in self.sessions.into_values() {
+            session.end(closed(), &mut self.local);
+        }
+        // They hold no memory of ours, but may not be dropped before they are quiet.
+        self.local.retired.retain_mut(|link| !link.close());
+        std::mem::forget(self.local.retired.drain(..).collect::<Vec<_>>());
+    }
+}

@@ -1,0 +1,80 @@
+use std::collections::HashMap;
+
+use parking_lot::RwLock;
+
+use crate::{Code, Endpoint, Error, Peer, Result, Ticket};
+
+/// An endpoint's peers under aliases of the caller's, for a caller that learns tickets as it goes.
+///
+/// [`find`](Self::find) a peer; on [`Code::NotFound`], get its ticket and
+/// [`introduce`](Self::introduce) it; on [`Code::NoRoute`], from either or from a fetch, go round
+/// tfwire. A lost peer is not found, so that the caller asks again and a restarted one is reached.
+pub struct Directory {
+    endpoint: Endpoint,
+    entries: RwLock<HashMap<String, Entry>>,
+}
+
+enum Entry {
+    Connected(Ticket, Peer),
+    /// It has no tfwire.
+    Stock,
+}
+
+impl Entry {
+    /// Nothing, if the peer should be introduced again.
+    fn route(&self) -> Option<Result<Peer>> {
+        let no_route = |error: &Error| (error.code == Code::NoRoute).then(|| Err(error.clone()));
+        match self {
+            Self::Connected(_, peer) => peer.failure().map_or_else(|| Some(Ok(peer.clone())), no_route),
+            Self::Stock => Some(Err(stock())),
+        }
+    }
+}
+
+impl Directory {
+    /// A directory that knows nobody.
+    pub fn new(endpoint: Endpoint) -> Self {
+        Self { endpoint, entries: RwLock::default() }
+    }
+
+    /// The endpoint that it connects from.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// The peer that was introduced as `alias`.
+    pub fn find(&self, alias: &str) -> Result<Peer> {
+        let route = self.entries.read().get(alias).and_then(Entry::route);
+        route.unwrap_or_else(|| Err(Code::NotFound.because(format!("no living peer is known as {alias}"))))
+    }
+
+    /// Remembers a peer as `alias`, and connects unless a connection with that ticket stands.
+    ///
+    /// No ticket says that the peer has no tfwire, which is an error if a transport was named.
+    pub fn introduce(&self, alias: &str, ticket: Option<&Ticket>) -> Result<Peer> {
+        let mut entries = self.entries.write();
+        entries.retain(|_, entry| entry.route().is_some());
+        let Some(ticket) = ticket else {
+            if !self.endpoint.falls_back() {
+                let problem =
+                    "the peer runs without tfwire, or has it switched off, and a transport was named";
+                return Err(Code::FailedPrecondition.because(problem));
+            }
+            if entries.insert(alias.to_owned(), Entry::Stock).is_none() {
+                tracing::info!("tensors from {alias} go round tfwire: it runs without");
+            }
+            return Err(stock());
+        };
+        let standing = entries.values().find_map(|entry| match entry {
+            Entry::Connected(known, peer) if known == ticket => Some(peer.clone()),
+            _ => None,
+        });
+        let peer = standing.unwrap_or_else(|| self.endpoint.connect(ticket));
+        entries.insert(alias.to_owned(), Entry::Connected(ticket.clone(), peer.clone()));
+        Ok(peer)
+    }
+}
+
+fn stock() -> Error {
+    Code::NoRoute.because("the peer runs without tfwire")
+}

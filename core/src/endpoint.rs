@@ -1,0 +1,225 @@
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{io, process};
+
+use parking_lot::Mutex;
+use tfwire_api::{Setting, Transport};
+
+use crate::address::{self, parse_host};
+use crate::control::{self, Candidate, Control, Dialer, Setup};
+use crate::engine::{self, Engine};
+use crate::host::EndpointHost;
+use crate::mailbox::Mailbox;
+use crate::{Code, Peer, Request, Result, Runtime, Settings, Ticket};
+
+const MAX_NAME: usize = 1024;
+
+/// What an endpoint is called, where it is, and what it may use.
+#[derive(Clone, Debug)]
+pub struct Options {
+    name: String,
+    host: String,
+    transport: Option<String>,
+}
+
+impl Options {
+    /// An endpoint on the best transport for each peer, by `TFWIRE_TRANSPORTS`.
+    ///
+    /// `name` is for errors and logs. `host` is the name or address by which peers know this machine.
+    /// A peer that no transport reaches fails with [`Code::NoRoute`].
+    pub fn new(name: impl Into<String>, host: impl Into<String>) -> Self {
+        Self { name: name.into(), host: host.into(), transport: None }
+    }
+
+    /// Uses this transport and no other.
+    pub fn transport(self, transport: impl Into<String>) -> Self {
+        Self { transport: Some(transport.into()), ..self }
+    }
+}
+
+/// Serves tensors to the holders of its [`Ticket`], and fetches them from other endpoints.
+///
+/// It has two threads, however many peers it has. Dropping it closes it.
+pub struct Endpoint {
+    runtime: Runtime,
+    ticket: Ticket,
+    local_address: SocketAddr,
+    falls_back: bool,
+    dialer: Dialer,
+    engine: Arc<Mailbox<engine::Command>>,
+    /// The control thread, then the engine's.
+    threads: Mutex<Vec<JoinHandle<()>>>,
+    process: u32,
+}
+
+impl Endpoint {
+    /// Opens the transports and starts to listen.
+    ///
+    /// `handler` gets each request on the endpoint's thread, and must not wait there: it should keep
+    /// the request until the tensor exists. The error is [`Code::NoRoute`] if tfwire is switched off,
+    /// or if nothing was named, neither a transport nor an address, and `host` is not this machine.
+    pub fn open(
+        runtime: &Runtime,
+        options: Options,
+        handler: impl FnMut(Request) + Send + 'static,
+    ) -> Result<Self> {
+        let (settings, falls_back) = (runtime.settings(), options.transport.is_none());
+        check_enabled(settings, options.transport.as_deref())?;
+        if options.name.len() > MAX_NAME {
+            return Err(
+                Code::InvalidArgument.because(format!("an endpoint's name has over {MAX_NAME} bytes"))
+            );
+        }
+        let (listener, local_address, host) = listen(settings, &options)?;
+        let candidates = open_transports(runtime, options.transport.as_deref(), local_address.ip())?;
+        let (host, port) = settings.public_address.clone().unwrap_or((host, None));
+        let ticket = Ticket::issue(options.name, host, port.unwrap_or(local_address.port()))?;
+
+        let cannot_start =
+            |cause: io::Error| Code::ResourceExhausted.because(format!("cannot start an endpoint: {cause}"));
+        let engine = Engine::new(runtime.clone(), Box::new(handler)).map_err(cannot_start)?;
+        let (runtime, mailbox) = (runtime.clone(), engine.mailbox());
+        let setup = Setup {
+            runtime: runtime.clone(),
+            ticket: ticket.clone(),
+            candidates,
+            falls_back,
+            engine: mailbox,
+        };
+        let control = Control::new(setup, listener).map_err(cannot_start)?;
+        let (dialer, threads, process) = (control.dialer(), Mutex::default(), process::id());
+        let endpoint = Self {
+            runtime,
+            ticket,
+            local_address,
+            falls_back,
+            dialer,
+            engine: engine.mailbox(),
+            threads,
+            process,
+        };
+
+        let to_control = endpoint.dialer.control.clone();
+        endpoint.spawn("tfwire-control", move || control.run()).map_err(cannot_start)?;
+        endpoint.spawn("tfwire-engine", move || engine.run(&to_control)).map_err(cannot_start)?;
+        tracing::debug!("{} listens on {local_address}", endpoint.ticket.name);
+        Ok(endpoint)
+    }
+
+    /// What a peer needs to [`connect`](Self::connect). Pass it on by a channel that you trust.
+    pub fn ticket(&self) -> &Ticket {
+        &self.ticket
+    }
+
+    /// Where the data port listens.
+    pub fn local_address(&self) -> SocketAddr {
+        self.local_address
+    }
+
+    /// Starts a new connection. Fetches wait until it stands, or fail with the reason why it cannot.
+    pub fn connect(&self, ticket: &Ticket) -> Peer {
+        let peer = Peer::new(ticket.name.clone(), &self.engine);
+        if peer.failure().is_none() {
+            self.dialer.call(peer.clone(), ticket.clone());
+        }
+        peer
+    }
+
+    /// Fails every fetch with [`Code::Aborted`], lets go of every tensor, and ends the threads.
+    ///
+    /// It waits for all that, except inside one of the endpoint's own callbacks.
+    pub fn close(&self) {
+        let threads = std::mem::take(&mut *self.threads.lock());
+        if self.process != process::id() {
+            // A forked child has none of the threads, and must not wake the parent's.
+            return std::mem::forget(threads);
+        }
+        let mut threads = threads.into_iter().filter(|it| it.thread().id() != thread::current().id());
+        // In this order, so that no link is handed to an engine that has gone.
+        self.dialer.control.notify(control::Command::Stop);
+        threads.next().map(JoinHandle::join);
+        self.engine.notify(engine::Command::Stop);
+        threads.next().map(JoinHandle::join);
+        self.runtime.pool().trim(Duration::ZERO);
+    }
+
+    pub(crate) fn falls_back(&self) -> bool {
+        self.falls_back
+    }
+
+    fn spawn(&self, name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+        self.threads.lock().push(thread::Builder::new().name(name.into()).spawn(work)?);
+        Ok(())
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+fn check_enabled(settings: &Settings, transport: Option<&str>) -> Result<()> {
+    // As in tensorflow/networking.
+    let is_mpi_disabled =
+        || settings.variable("MPI_DISABLED").is_some_and(|it| Setting::parse_switch(it) == Ok(true));
+    match transport {
+        _ if settings.disable => Err(Code::NoRoute.because("TFWIRE_DISABLE is set")),
+        Some("mpi") if is_mpi_disabled() => Err(Code::NoRoute.because("MPI_DISABLED is set")),
+        _ => Ok(()),
+    }
+}
+
+/// Opens the data port, and returns it with its address and the host to tell peers.
+fn listen(settings: &Settings, options: &Options) -> Result<(TcpListener, SocketAddr, String)> {
+    let own_host = parse_host(&options.host);
+    let host = settings.address.clone().map_or(own_host.clone(), Ok);
+    let opened = host.and_then(|host| {
+        let listener = address::listen(&host, settings.ports.clone()).map_err(|cause| cause.to_string())?;
+        let address = listener.local_addr().map_err(|cause| cause.to_string())?;
+        Ok((listener, address, if address.ip().is_unspecified() { own_host? } else { host }))
+    });
+    opened.map_err(|cause| {
+        let (host, ports) =
+            (settings.address.as_ref().unwrap_or(&options.host), settings.variable("TFWIRE_PORT"));
+        let problem = format!(
+            "{} cannot listen on {host}{}: {cause}; TFWIRE_ADDRESS and TFWIRE_PORT say where it listens",
+            options.name,
+            ports.map_or(String::new(), |ports| format!(", port {ports}")),
+        );
+        if options.transport.is_some() || settings.address.is_some() || ports.is_some() {
+            return Code::FailedPrecondition.because(problem);
+        }
+        tracing::warn!("all tensors go round tfwire: {problem}");
+        Code::NoRoute.because(problem)
+    })
+}
+
+/// Opens the transport that was named, or else those of `TFWIRE_TRANSPORTS`. One must work.
+fn open_transports(runtime: &Runtime, named: Option<&str>, address: IpAddr) -> Result<Arc<[Candidate]>> {
+    let names = named.map_or_else(|| runtime.settings().transports.clone(), |name| vec![name.to_owned()]);
+    let host = EndpointHost::shared(runtime, address);
+    let open = |name: &String| {
+        let entry = runtime.catalog().get(name).map_err(|problem| {
+            Code::InvalidArgument.because(if named.is_some() {
+                problem
+            } else {
+                format!("TFWIRE_TRANSPORTS: {problem}")
+            })
+        })?;
+        let opened =
+            entry.provider().and_then(|provider| provider.open(host.clone()).map_err(|error| error.message));
+        let transport =
+            opened.map(Arc::<dyn Transport>::from).inspect(|transport| runtime.pool().watch(transport));
+        Ok(Candidate { name: entry.name.clone(), transport })
+    };
+    let candidates = names.iter().map(open).collect::<Result<Arc<[_]>>>()?;
+    let problem =
+        |it: &Candidate| Some(format!("{} cannot be used: {}", it.name, it.transport.as_ref().err()?));
+    match candidates.iter().map(problem).collect::<Option<Vec<_>>>() {
+        Some(problems) => Err(Code::FailedPrecondition.because(problems.join("; "))),
+        None => Ok(candidates),
+    }
+}

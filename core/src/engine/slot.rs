@@ -1,0 +1,147 @@
+//! One connection's place in the engine: when it is polled, what it sleeps on, and how it ends.
+
+use std::os::fd::RawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
+use std::{io, mem};
+
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
+use tfwire_api::Wait;
+
+use crate::mailbox::Mailbox;
+use crate::proto::Connection;
+use crate::{Code, Error, Peer, Result, control};
+
+/// How long the link to a peer that has gone must be silent before nothing more is expected of it.
+const DRAIN: Duration = Duration::from_millis(200);
+/// How often a closing link is asked whether it is quiet.
+const QUIET_POLL: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy)]
+pub(super) enum Step {
+    Moved,
+    Spinning,
+    Asleep,
+    Closed,
+}
+
+pub(super) struct Slot {
+    pub(super) peer: Peer,
+    pub(super) connection: Connection,
+    pub(super) is_awake: bool,
+    /// When it wants to be woken, while it sleeps.
+    pub(super) timer: Option<Instant>,
+    last_moved: Instant,
+    watched: Option<RawFd>,
+    /// Why the peer has gone, while the link is drained.
+    farewell: Option<Error>,
+    has_told_control: bool,
+}
+
+impl Slot {
+    pub(super) fn new(peer: Peer, connection: Connection, now: Instant) -> Self {
+        let (timer, watched, farewell) = (None, None, None);
+        Self {
+            peer,
+            connection,
+            is_awake: false,
+            timer,
+            last_moved: now,
+            watched,
+            farewell,
+            has_told_control: false,
+        }
+    }
+
+    pub(super) fn fail(&mut self, cause: Error) {
+        // The control socket knows better than the link why a peer has gone.
+        let cause = self.farewell.take().unwrap_or(cause);
+        self.peer.set_failure(cause.clone());
+        self.connection.fail(cause);
+    }
+
+    pub(super) fn drain(&mut self, cause: Error, now: Instant) {
+        (self.farewell, self.last_moved) = (Some(cause), now);
+    }
+
+    /// Calls into the connection, and so into its transport. An error or a panic fails it.
+    pub(super) fn attempt<T>(&mut self, call: impl FnOnce(&mut Connection) -> Result<T>) -> Option<T> {
+        let outcome = catch_unwind(AssertUnwindSafe(|| call(&mut self.connection)));
+        let outcome =
+            outcome.unwrap_or_else(|_| Err(Code::Internal.because("tfwire or its transport panicked")));
+        outcome.map_err(|cause| self.fail(cause)).ok()
+    }
+
+    pub(super) fn step(
+        &mut self,
+        now: Instant,
+        spin: Duration,
+        registry: &Registry,
+        control: &Mailbox<control::Command>,
+    ) -> Step {
+        if self.connection.has_failed() {
+            return self.close(now, registry, control);
+        }
+        if self.attempt(|connection| connection.poll(now)) != Some(false) {
+            self.last_moved = Instant::now();
+            return Step::Moved;
+        }
+        let silence = now.saturating_duration_since(self.last_moved);
+        if let Some(cause) = self.farewell.take_if(|_| silence >= DRAIN) {
+            self.fail(cause);
+            return Step::Moved;
+        }
+        if silence < spin { Step::Spinning } else { self.arm(now, registry) }
+    }
+
+    fn arm(&mut self, now: Instant, registry: &Registry) -> Step {
+        let interval = match self.attempt(Connection::arm) {
+            None | Some(Wait::Ready) => return Step::Spinning,
+            Some(Wait::Waker) => None,
+            Some(Wait::Interval(interval)) => now.checked_add(interval),
+            Some(Wait::Descriptor { fd, readable, writable }) => {
+                if let Err(cause) = self.watch(registry, fd, readable, writable) {
+                    self.fail(Code::Internal.because(format!("cannot sleep on the link: {cause}")));
+                    return Step::Spinning;
+                }
+                None
+            }
+        };
+        let drained = self.farewell.as_ref().map(|_| self.last_moved + DRAIN);
+        self.sleep([interval, drained, self.connection.next_deadline()].into_iter().flatten().min())
+    }
+
+    /// Registers anew each time, which makes epoll report a descriptor that is ready already.
+    fn watch(&mut self, registry: &Registry, fd: RawFd, readable: bool, writable: bool) -> io::Result<()> {
+        let interest = match (readable, writable) {
+            (true, true) => Interest::READABLE | Interest::WRITABLE,
+            (false, true) => Interest::WRITABLE,
+            (_, false) => Interest::READABLE,
+        };
+        let token = Token(self.peer.id());
+        match self.watched.replace(fd) {
+            Some(_) => registry.reregister(&mut SourceFd(&fd), token, interest),
+            None => registry.register(&mut SourceFd(&fd), token, interest),
+        }
+    }
+
+    fn close(&mut self, now: Instant, registry: &Registry, control: &Mailbox<control::Command>) -> Step {
+        if !mem::replace(&mut self.has_told_control, true) {
+            control.notify(control::Command::Failed(self.peer.clone()));
+        }
+        if let Some(fd) = self.watched.take() {
+            // Closing is not enough if a forked child has a copy.
+            let _ = registry.deregister(&mut SourceFd(&fd));
+        }
+        match self.attempt(|connection| Ok(connection.close())) {
+            Some(true) => Step::Closed,
+            _ => self.sleep(Some(now + QUIET_POLL)),
+        }
+    }
+
+    fn sleep(&mut self, timer: Option<Instant>) -> Step {
+        (self.is_awake, self.timer) = (false, timer);
+        Step::Asleep
+    }
+}

@@ -1,0 +1,57 @@
+//! Moves tensors between processes over the fastest path that the hardware offers.
+//!
+//! An [`Endpoint`] serves tensors by key, and fetches them from [`Peer`]s. A tensor may be asked for
+//! before it exists. To this crate it is some bytes, with a few more that describe them.
+//!
+//! ```
+//! use std::sync::mpsc;
+//! use tfwire::{Endpoint, Fetch, Options, Request, Runtime, Settings};
+//!
+//! let runtime = Runtime::new(Settings::from_env()?);
+//! let serve = |request: Request| request.reply("uint8[3]", vec![1, 2, 3]);
+//! let server = Endpoint::open(&runtime, Options::new("server", "localhost"), serve)?;
+//! let client = Endpoint::open(&runtime, Options::new("client", "localhost"), drop)?;
+//!
+//! let (sender, receiver) = mpsc::channel();
+//! let peer = client.connect(server.ticket());
+//! peer.fetch(Fetch::new("weights"), move |result| sender.send(result).unwrap())?;
+//! assert_eq!(*receiver.recv().unwrap()?.data, [1, 2, 3]);
+//! # Ok::<(), tfwire::Error>(())
+//! ```
+
+mod address;
+mod catalog;
+mod codec;
+mod control;
+mod directory;
+mod endpoint;
+mod engine;
+mod error;
+mod helpers;
+mod host;
+mod mailbox;
+mod peer;
+mod plugins;
+mod pool;
+mod proto;
+mod request;
+mod runtime;
+mod settings;
+mod stats;
+mod ticket;
+
+pub use bytes::Bytes;
+pub use tfwire_api::{self as api, Link, Provider, Transport};
+
+pub use catalog::TransportInfo;
+pub use directory::Directory;
+pub use endpoint::{Endpoint, Options};
+pub use error::{Code, Error, Result};
+pub use peer::{FetchId, Peer};
+pub use pool::{ALIGNMENT, Buffer, Pool, PoolStats};
+pub use proto::{Fetch, Fetched, MAX_KEY, MAX_META};
+pub use request::Request;
+pub use runtime::Runtime;
+pub use settings::Settings;
+pub use stats::{Counters, Stats};
+pub use ticket::Ticket;

@@ -1,0 +1,116 @@
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use crate::engine::Command;
+use crate::mailbox::Mailbox;
+use crate::{Code, Error, Fetch, Fetched, MAX_KEY, Result};
+
+/// Unique in the process.
+pub(crate) type PeerId = usize;
+
+/// A fetch, for [`Peer::cancel`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FetchId(pub u64);
+
+/// One connection to another endpoint. Clones are the same connection.
+///
+/// It lasts until either endpoint closes, or the peer is lost. Then every fetch fails, and a new
+/// [`connect`](crate::Endpoint::connect) makes a new connection.
+#[derive(Clone)]
+pub struct Peer(Arc<Shared>);
+
+struct Shared {
+    id: PeerId,
+    name: String,
+    engine: Arc<Mailbox<Command>>,
+    fetches_started: AtomicU64,
+    transport: OnceLock<String>,
+    failure: OnceLock<Error>,
+}
+
+impl Peer {
+    /// Makes a peer, and has the engine keep a connection for it.
+    pub(crate) fn new(name: String, engine: &Arc<Mailbox<Command>>) -> Self {
+        static PEERS_MADE: AtomicU64 = AtomicU64::new(0);
+        let peer = Self(Arc::new(Shared {
+            id: PEERS_MADE.fetch_add(1, Ordering::Relaxed) as PeerId,
+            name,
+            engine: engine.clone(),
+            fetches_started: AtomicU64::new(0),
+            transport: OnceLock::new(),
+            failure: OnceLock::new(),
+        }));
+        if engine.send(Command::Open(peer.clone())).is_err() {
+            peer.set_failure(closed());
+        }
+        peer
+    }
+
+    /// The name that the other endpoint gave itself.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The transport that won, once one has.
+    pub fn transport(&self) -> Option<&str> {
+        self.0.transport.get().map(String::as_str)
+    }
+
+    /// Why the connection has ended, if it has.
+    pub fn failure(&self) -> Option<&Error> {
+        self.0.failure.get()
+    }
+
+    /// Asks for a tensor.
+    ///
+    /// Unless this returns an error, `done` is called exactly once. That is on the endpoint's thread,
+    /// never inside this call or a cancel. While it runs, no tensor of the endpoint moves, so it must
+    /// not wait for one.
+    pub fn fetch(
+        &self,
+        fetch: Fetch,
+        done: impl FnOnce(Result<Fetched>) + Send + 'static,
+    ) -> Result<FetchId> {
+        if fetch.key.len() > MAX_KEY {
+            let problem = format!("a key has {} bytes, and the limit is {MAX_KEY}", fetch.key.len());
+            return Err(Code::InvalidArgument.because(problem));
+        }
+        let id = self.0.fetches_started.fetch_add(1, Ordering::Relaxed);
+        let command = Command::Fetch { peer: self.clone(), id, fetch, done: Box::new(done) };
+        self.0.engine.send(command).map(|()| FetchId(id)).map_err(|_| closed())
+    }
+
+    /// Has a fetch complete soon with [`Code::Cancelled`], unless it has completed.
+    pub fn cancel(&self, fetch: FetchId) {
+        self.0.engine.notify(Command::Cancel { peer: self.id(), id: fetch.0 });
+    }
+
+    /// Ends the connection, and fails what waits on it with [`Code::Aborted`].
+    pub fn close(&self) {
+        self.fail(Code::Aborted.because("the connection was closed"));
+    }
+
+    pub(crate) fn id(&self) -> PeerId {
+        self.0.id
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Mailbox<Command>> {
+        &self.0.engine
+    }
+
+    pub(crate) fn fail(&self, cause: Error) {
+        self.0.engine.notify(Command::Fail { peer: self.id(), cause });
+    }
+
+    pub(crate) fn set_transport(&self, name: &str) {
+        self.0.transport.get_or_init(|| name.to_owned());
+    }
+
+    pub(crate) fn set_failure(&self, cause: Error) {
+        self.0.failure.get_or_init(|| cause);
+    }
+}
+
+pub(crate) fn closed() -> Error {
+    Code::Aborted.because("the endpoint is closed")
+}

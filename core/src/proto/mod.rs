@@ -1,0 +1,73 @@
+//! The wire protocol: a state machine over a [`Link`](crate::Link), with no socket, thread or clock.
+//!
+//! Every message is a batch of [`frame`]s, or a chunk of a tensor that the batch before announced.
+//!
+//! ```text
+//! small             large, by messages        large, one-sided
+//! Request  ->       Request  ->               Request   ->
+//!          <- Inline         <- Describe                <- Describe (with a remote key)
+//!                   Pull ... ->               (reads)
+//!                            <- Chunk ...     Confirm   ->
+//!                                                       <- Confirmed
+//! ```
+//!
+//! Only `Pull`s and reads take credit, and the receiver has the memory for them before it asks. So a
+//! link can always be drained, and nothing that is parked holds up anything else.
+
+mod connection;
+mod fetch;
+mod fetches;
+mod frame;
+mod outbox;
+mod replies;
+#[cfg(test)]
+mod simulation;
+#[cfg(test)]
+mod tests;
+
+use bytes::Bytes;
+use tfwire_api::Capabilities;
+
+pub(crate) use self::connection::Connection;
+pub(crate) use self::fetch::Done;
+pub use self::fetch::{Fetch, Fetched};
+pub(crate) use self::frame::RequestId;
+use crate::Result;
+
+/// The longest key of a tensor, in bytes.
+pub const MAX_KEY: usize = 16 << 10;
+/// The longest description of a tensor, in bytes.
+pub const MAX_META: usize = 16 << 10;
+/// The largest tensor that fits in a batch beside its description.
+pub(crate) const MAX_INLINE: usize = 96 << 10;
+/// An error's message and its details are each kept to this.
+const MAX_ERROR: usize = 48 << 10;
+/// The longest batch.
+const BATCH: usize = Capabilities::MIN_LEN;
+
+/// A tensor to send. Dropping `data` tells its owner that it has gone.
+pub(crate) struct Reply {
+    pub(crate) meta: Bytes,
+    pub(crate) data: Bytes,
+}
+
+/// What a connection has for the application.
+pub(crate) enum Event {
+    Requested { id: RequestId, key: Bytes },
+    Fetched { done: Done, result: Result<Fetched> },
+}
+
+/// The kinds of link operation, as the two low bits of their ids.
+mod op {
+    pub(super) const RECV: u64 = 0;
+    pub(super) const SEND: u64 = 1;
+    pub(super) const READ: u64 = 2;
+
+    pub(super) const fn id(kind: u64, serial: u64) -> u64 {
+        serial << 2 | kind
+    }
+
+    pub(super) const fn kind(id: u64) -> u64 {
+        id & 3
+    }
+}

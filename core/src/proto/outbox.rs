@@ -1,0 +1,105 @@
+//! What waits to be sent. Frames are packed into batches, and go ahead of any chunk not yet posted.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use tfwire_api::{Link, Op, OpId, Segment};
+
+use super::frame::{Frame, HEADER, RequestId};
+use super::{BATCH, op};
+use crate::{Buffer, Code, Pool, Result};
+
+/// Two keep the link busy. More would only stand between a small tensor and the wire.
+const CHUNKS_POSTED: usize = 2;
+/// Each chunk comes with a batch, and two more are for frames alone.
+const BATCHES_POSTED: usize = CHUNKS_POSTED + 2;
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    frames: VecDeque<Queued>,
+    chunks: VecDeque<(RequestId, Bytes)>,
+    /// In the order in which they will complete.
+    posted: VecDeque<(OpId, Posted)>,
+    chunks_posted: usize,
+    serial: u64,
+}
+
+struct Queued {
+    id: RequestId,
+    frame: Frame<Bytes>,
+    _held: Option<Bytes>,
+}
+
+/// What a send keeps alive. A tensor goes back to its owner only once the last frame about it has
+/// left, because the owner may take that as leave to exit.
+enum Posted {
+    Batch { _buffer: Buffer, _frames: Vec<Queued> },
+    Chunk { _data: Bytes },
+}
+
+impl Outbox {
+    pub(super) fn push(&mut self, id: RequestId, frame: Frame<Bytes>) {
+        self.frames.push_back(Queued { id, frame, _held: None });
+    }
+
+    /// Queues a frame, and keeps `held` until it has left.
+    pub(super) fn push_holding(&mut self, id: RequestId, frame: Frame<Bytes>, held: Bytes) {
+        self.frames.push_back(Queued { id, frame, _held: Some(held) });
+    }
+
+    pub(super) fn push_chunk(&mut self, id: RequestId, data: Bytes) {
+        self.chunks.push_back((id, data));
+    }
+
+    /// Posts what there is room for, and says whether that was anything.
+    pub(super) fn flush(&mut self, link: &mut dyn Link, pool: &Pool) -> Result<bool> {
+        let before = self.serial;
+        while self.posted.len() - self.chunks_posted < BATCHES_POSTED {
+            let chunk = if self.chunks_posted < CHUNKS_POSTED { self.chunks.pop_front() } else { None };
+            if chunk.is_none() && self.frames.is_empty() {
+                break;
+            }
+            let (batch, posted) = self.pack(chunk.as_ref().map(|&(id, _)| id), pool)?;
+            self.post(link, batch, posted)?;
+            if let Some((_, data)) = chunk {
+                self.chunks_posted += 1;
+                self.post(link, data[..].into(), Posted::Chunk { _data: data })?;
+            }
+        }
+        Ok(self.serial != before)
+    }
+
+    pub(super) fn sent(&mut self, op: OpId) -> Result<()> {
+        if self.posted.front().is_none_or(|&(oldest, _)| oldest != op) {
+            return Err(Code::Internal.because("the transport completed a send out of order"));
+        }
+        if let Some((_, Posted::Chunk { .. })) = self.posted.pop_front() {
+            self.chunks_posted -= 1;
+        }
+        Ok(())
+    }
+
+    fn pack(&mut self, announce: Option<RequestId>, pool: &Pool) -> Result<(Segment, Posted)> {
+        let mut buffer = pool.stage(BATCH)?;
+        let (mut room, mut frames) = (&mut buffer[..], Vec::new());
+        while self.frames.front().is_some_and(|next| next.frame.encoded_len() + HEADER <= room.len())
+            && let Some(next) = self.frames.pop_front()
+        {
+            next.frame.encode(next.id, &mut room);
+            frames.push(next);
+        }
+        if let Some(id) = announce {
+            Frame::<Bytes>::Chunk.encode(id, &mut room);
+        }
+        let len = BATCH - room.len();
+        Ok((buffer.segment().slice(0, len), Posted::Batch { _buffer: buffer, _frames: frames }))
+    }
+
+    fn post(&mut self, link: &mut dyn Link, message: Segment, owner: Posted) -> Result<()> {
+        self.serial += 1;
+        let id = op::id(op::SEND, self.serial);
+        self.posted.push_back((id, owner));
+        // SAFETY: `posted` owns the memory until the send completes, or the link is quiet.
+        Ok(unsafe { link.post(id, Op::Send(&[message])) }?)
+    }
+}

@@ -1,0 +1,148 @@
+//! The serving half of a connection: the peer's requests, from arrival until their tensors have gone.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+use tfwire_api::{Access, ErrorKind, Link};
+
+use super::frame::{Frame, RequestId};
+use super::outbox::Outbox;
+use super::{Event, MAX_ERROR, Reply};
+use crate::{Code, Counters, Error, Result, Settings};
+
+pub(super) struct Replies {
+    /// A request without a tensor is parked with the application.
+    requests: FxHashMap<RequestId, Option<Described>>,
+    inline: usize,
+    max_pending: usize,
+    pub(super) counters: Arc<Counters>,
+}
+
+struct Described {
+    data: Bytes,
+    exposed: Option<u64>,
+    pulled: usize,
+}
+
+impl Replies {
+    pub(super) fn new(settings: &Settings) -> Self {
+        let (inline, max_pending) = (settings.inline, settings.max_pending);
+        Self { requests: FxHashMap::default(), inline, max_pending, counters: Arc::default() }
+    }
+
+    pub(super) fn requested(
+        &mut self,
+        id: RequestId,
+        key: &[u8],
+        outbox: &mut Outbox,
+    ) -> Result<Option<Event>> {
+        if self.requests.len() >= self.max_pending {
+            let limit = format!("{} requests are waiting already (TFWIRE_MAX_PENDING)", self.max_pending);
+            outbox.push(id, failure(Code::ResourceExhausted.because(limit)));
+            return Ok(None);
+        }
+        let Entry::Vacant(entry) = self.requests.entry(id) else {
+            return Err(Error::violation("it used a request's id twice"));
+        };
+        entry.insert(None);
+        Ok(Some(Event::Requested { id, key: Bytes::copy_from_slice(key) }))
+    }
+
+    pub(super) fn reply(
+        &mut self,
+        id: RequestId,
+        reply: Result<Reply>,
+        link: &mut dyn Link,
+        outbox: &mut Outbox,
+    ) -> Result<()> {
+        // It is gone if the peer has cancelled.
+        let Entry::Occupied(entry) = self.requests.entry(id) else { return Ok(()) };
+        let frame = match reply {
+            Err(error) => failure(error),
+            Ok(Reply { meta, data }) if data.len() <= self.inline => {
+                self.counters.sent(data.len() as u64);
+                Frame::Inline { meta, data }
+            }
+            Ok(Reply { meta, data }) => {
+                let described = entry.into_mut().insert(Described { data, exposed: None, pulled: 0 });
+                let remote_key = described.expose(link)?;
+                outbox.push(id, Frame::Describe { meta, len: described.data.len() as u64, remote_key });
+                return Ok(());
+            }
+        };
+        entry.remove();
+        outbox.push(id, frame);
+        Ok(())
+    }
+
+    pub(super) fn pull(
+        &mut self,
+        id: RequestId,
+        offset: u64,
+        len: u64,
+        link: &mut dyn Link,
+        outbox: &mut Outbox,
+    ) -> Result<()> {
+        let Some(Some(tensor)) = self.requests.get_mut(&id) else {
+            return Err(Error::violation("it pulled a tensor that was not described"));
+        };
+        let most = (tensor.data.len() - tensor.pulled).min(link.capabilities().max_len) as u64;
+        if len == 0 || len > most || offset > tensor.data.len() as u64 - len {
+            return Err(Error::violation(format!(
+                "it pulled {len} bytes at {offset} of {}",
+                tensor.data.len()
+            )));
+        }
+        outbox.push_chunk(id, tensor.data.slice(offset as usize..(offset + len) as usize));
+        tensor.pulled += len as usize;
+        if tensor.pulled == tensor.data.len() {
+            self.counters.sent(tensor.data.len() as u64);
+            self.release(id, link);
+        }
+        Ok(())
+    }
+
+    pub(super) fn confirm(&mut self, id: RequestId, link: &mut dyn Link, outbox: &mut Outbox) -> Result<()> {
+        let data =
+            self.release(id, link).ok_or_else(|| Error::violation("it read a tensor that is not held"))?;
+        self.counters.sent(data.len() as u64);
+        outbox.push_holding(id, Frame::Confirmed, data);
+        Ok(())
+    }
+
+    /// Forgets a request, and returns its tensor if it had one.
+    pub(super) fn release(&mut self, id: RequestId, link: &mut dyn Link) -> Option<Bytes> {
+        if let Some(exposed) = self.requests.get(&id)?.as_ref().and_then(|tensor| tensor.exposed) {
+            link.withdraw(exposed);
+        }
+        Some(self.requests.remove(&id)??.data)
+    }
+}
+
+impl Described {
+    /// The key for the peer to read by, which is empty if it must pull.
+    fn expose(&mut self, link: &mut dyn Link) -> Result<Bytes> {
+        // SAFETY: the tensor is kept until `release` withdraws it, or the link is quiet.
+        match unsafe { link.expose(self.data[..].into(), Access::Read) } {
+            Ok(exposed) if exposed.key.len() > tfwire_api::MAX_KEY => {
+                Err(Code::Internal.because("the transport made a key that is too long"))
+            }
+            Ok(exposed) => {
+                self.exposed = Some(exposed.id);
+                Ok(exposed.key.into())
+            }
+            Err(error) if error.kind == ErrorKind::Refused => Ok(Bytes::new()),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+fn failure(Error { code, message, details }: Error) -> Frame<Bytes> {
+    let mut message = Bytes::from(message);
+    message.truncate(MAX_ERROR);
+    // Part of a message still helps; part of the details would not parse.
+    let details = if details.len() <= MAX_ERROR { details } else { Bytes::new() };
+    Frame::Fail { code: code as u8, message, details }
+}

@@ -1,0 +1,253 @@
+//! Two connections on a link that exists only in memory, and moves only when a test says so.
+
+use std::collections::{HashMap, VecDeque};
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tfwire_api::{
+    Access, Capabilities, Completion, ErrorKind, Exposed, Link, MemoryKinds, Op, OpId, Segment, Segments,
+    Wait,
+};
+
+use super::{Connection, Event, Fetch, Fetched, Reply, RequestId};
+use crate::{Counters, Error, Pool, Result, Settings};
+
+/// One side of the link.
+#[derive(Default)]
+pub(super) struct Port {
+    sends: VecDeque<(OpId, Segment)>,
+    receives: VecDeque<(OpId, Segment)>,
+    pub(super) reads: Vec<(OpId, Segment, u64, usize)>,
+    pub(super) exposed: HashMap<u64, Segment>,
+    exposures: u64,
+    completions: Vec<Completion>,
+    /// Until this is set, a closed link is not quiet, and its operations can still be carried out.
+    pub(super) may_become_quiet: bool,
+}
+
+struct SimulatedLink {
+    port: Arc<Mutex<Port>>,
+    reads: bool,
+}
+
+impl Link for SimulatedLink {
+    fn offer(&mut self) -> tfwire_api::Result<Vec<u8>> {
+        unreachable!("it starts connected")
+    }
+
+    fn connect(&mut self, _: &[u8], _: Option<TcpStream>) -> tfwire_api::Result<()> {
+        unreachable!("it starts connected")
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        let read = if self.reads { MemoryKinds::HOST } else { MemoryKinds::NONE };
+        Capabilities { max_len: Capabilities::MIN_LEN, read, ..Capabilities::MESSAGES }
+    }
+
+    unsafe fn post(&mut self, id: OpId, op: Op<'_>) -> tfwire_api::Result<()> {
+        let mut port = self.port.lock();
+        match op {
+            Op::Send(&[message]) => port.sends.push_back((id, message)),
+            Op::Recv(&[room]) => port.receives.push_back((id, room)),
+            Op::Read { into, key, offset } => {
+                port.reads.push((id, into, u64::from_le_bytes(key.try_into().unwrap()), offset as usize));
+            }
+            _ => panic!("the core posted {op:?}"),
+        }
+        Ok(())
+    }
+
+    fn progress(&mut self, completions: &mut Vec<Completion>) -> tfwire_api::Result<bool> {
+        completions.append(&mut self.port.lock().completions);
+        Ok(false)
+    }
+
+    fn arm(&mut self) -> tfwire_api::Result<Wait> {
+        Ok(Wait::Waker)
+    }
+
+    unsafe fn expose(&mut self, memory: Segment, _: Access) -> tfwire_api::Result<Exposed> {
+        if !self.reads {
+            return Err(ErrorKind::Refused.because("no reads"));
+        }
+        let mut port = self.port.lock();
+        port.exposures += 1;
+        let id = port.exposures;
+        port.exposed.insert(id, memory);
+        Ok(Exposed { id, key: id.to_le_bytes().to_vec() })
+    }
+
+    fn withdraw(&mut self, id: u64) {
+        self.port.lock().exposed.remove(&id).expect("it was exposed");
+    }
+
+    fn close(&mut self) -> bool {
+        let mut port = self.port.lock();
+        if port.may_become_quiet {
+            *port = Port { may_become_quiet: true, ..Port::default() };
+        }
+        port.may_become_quiet
+    }
+}
+
+pub(super) struct Side {
+    pub(super) connection: Connection,
+    pub(super) port: Arc<Mutex<Port>>,
+    pub(super) pool: Pool,
+    pub(super) counters: Arc<Counters>,
+    /// Requests that wait for `answer`.
+    pub(super) parked: Vec<(RequestId, Bytes)>,
+    pub(super) results: Arc<Mutex<HashMap<RequestId, Result<Fetched>>>>,
+    /// How many of its tensors have not been released.
+    pub(super) held: Arc<AtomicUsize>,
+    is_closed: bool,
+}
+
+/// A tensor that is spoilt as soon as it is released, as its owner's next step would spoil it.
+struct Tensor(Vec<u8>, Arc<AtomicUsize>);
+
+impl AsRef<[u8]> for Tensor {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Tensor {
+    fn drop(&mut self) {
+        std::hint::black_box(&mut self.0).fill(0xdd);
+        self.1.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Side {
+    fn new(settings: &Settings, reads: bool) -> Self {
+        let (port, pool, counters) =
+            (Arc::<Mutex<Port>>::default(), Pool::new(1 << 30), Arc::<Counters>::default());
+        let mut connection = Connection::new("the peer", settings, &pool);
+        connection.attach(
+            Box::new(SimulatedLink { port: port.clone(), reads }),
+            "simulation",
+            counters.clone(),
+        );
+        let (parked, results, held) = Default::default();
+        Self { connection, port, pool, counters, parked, results, held, is_closed: false }
+    }
+
+    pub(super) fn fetch(&mut self, id: RequestId, fetch: Fetch) {
+        let results = self.results.clone();
+        let done = move |result| assert!(results.lock().insert(id, result).is_none(), "{id} completed twice");
+        self.connection.fetch(id, fetch, Box::new(done));
+    }
+
+    pub(super) fn answer(&mut self, id: RequestId, data: Vec<u8>) {
+        self.held.fetch_add(1, Ordering::Relaxed);
+        let data = Bytes::from_owner(Tensor(data, self.held.clone()));
+        self.connection.reply(id, Ok(Reply { meta: "meta".into(), data })).unwrap();
+    }
+
+    /// Does what the engine does in one turn, and says whether anything moved.
+    pub(super) fn poll(&mut self, now: Instant) -> bool {
+        let moved = match self.connection.poll(now) {
+            Ok(moved) => moved,
+            Err(cause) => {
+                self.connection.fail(cause);
+                true
+            }
+        };
+        self.is_closed |= self.connection.close();
+        for event in self.connection.events().collect::<Vec<_>>() {
+            match event {
+                Event::Requested { id, key } => self.parked.push((id, key)),
+                Event::Fetched { done, result } => done(result),
+            }
+        }
+        if self.is_closed {
+            // The engine drops a connection that has closed, and fails latecomers on a new one.
+            let settings = Settings::from_variables::<&str>([]).unwrap();
+            self.connection = Connection::new("the peer", &settings, &self.pool);
+            self.connection.fail(crate::peer::closed());
+        }
+        moved
+    }
+
+    pub(super) fn error(&self, id: RequestId) -> Option<Error> {
+        self.results.lock().get(&id).map(|result| result.as_ref().expect_err("it succeeded").clone())
+    }
+
+    /// Has a message arrive that no connection has sent.
+    pub(super) fn inject(&mut self, message: &[u8]) {
+        let mut port = self.port.lock();
+        let (id, room) = port.receives.pop_front().expect("a receive is posted");
+        // SAFETY: the receive is posted, so its memory is valid.
+        let len = unsafe { Segments::new(&[room]).fill_from(message) };
+        port.completions.push(Completion { id, result: Ok(len) });
+    }
+}
+
+pub(super) struct Simulation {
+    pub(super) sides: [Side; 2],
+    pub(super) now: Instant,
+}
+
+impl Simulation {
+    pub(super) fn new(reads: bool, variables: &[(&str, &str)]) -> Self {
+        let settings = Settings::from_variables(variables.iter().copied()).unwrap();
+        Self { sides: [Side::new(&settings, reads), Side::new(&settings, reads)], now: Instant::now() }
+    }
+
+    /// Moves the next message that `from` has sent, if the other side has a receive for it.
+    pub(super) fn deliver(&mut self, from: usize) -> bool {
+        let (mut sender, mut receiver) = (self.sides[from].port.lock(), self.sides[1 - from].port.lock());
+        let (Some(&(sent, message)), Some(&(received, room))) =
+            (sender.sends.front(), receiver.receives.front())
+        else {
+            return false;
+        };
+        assert!(message.len <= room.len, "a message does not fit its receive");
+        // SAFETY: both are posted, so their memory is valid.
+        unsafe { message.data.copy_to_nonoverlapping(room.data, message.len) };
+        sender.sends.pop_front();
+        receiver.receives.pop_front();
+        sender.completions.push(Completion { id: sent, result: Ok(message.len) });
+        receiver.completions.push(Completion { id: received, result: Ok(message.len) });
+        true
+    }
+
+    /// Ends one of `side`'s reads. Like a cross-process read, it sees garbage once the sender is gone.
+    pub(super) fn read(&mut self, side: usize, choice: usize, refuse: bool) -> bool {
+        let (mut reader, owner) = (self.sides[side].port.lock(), self.sides[1 - side].port.lock());
+        let Some(index) = choice.checked_rem(reader.reads.len()) else { return false };
+        let (id, into, key, offset) = reader.reads.remove(index);
+        // SAFETY: the read is posted and the source exposed, so both are valid.
+        unsafe {
+            match owner.exposed.get(&key) {
+                Some(source) if !refuse => source.slice(offset, into.len).data.copy_to(into.data, into.len),
+                Some(_) => into.data.write_bytes(0xee, into.len),
+                None if self.sides[1 - side].is_closed => into.data.write_bytes(0xdd, into.len),
+                None => panic!("a tensor was withdrawn under a read"),
+            }
+        }
+        let result = if refuse { Err(ErrorKind::Refused.because("denied")) } else { Ok(into.len) };
+        reader.completions.push(Completion { id, result });
+        true
+    }
+
+    /// Moves messages until both sides are idle, but ends no read.
+    pub(super) fn exchange(&mut self) {
+        while self.sides[0].poll(self.now) | self.sides[1].poll(self.now) | self.deliver(0) | self.deliver(1)
+        {
+        }
+    }
+
+    /// Runs until nothing more can happen.
+    pub(super) fn settle(&mut self) {
+        self.exchange();
+        while self.read(0, 0, false) | self.read(1, 0, false) {
+            self.exchange();
+        }
+    }
+}

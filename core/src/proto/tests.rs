@@ -1,0 +1,276 @@
+use std::collections::HashMap;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use proptest::prelude::*;
+use tfwire_conformance::{Memory, pattern};
+
+use super::frame::Frame;
+use super::simulation::Simulation;
+use super::*;
+use crate::Code;
+
+const SMALL_PIECES: &[(&str, &str)] =
+    &[("TFWIRE_INLINE", "1000"), ("TFWIRE_CHUNK", "4096"), ("TFWIRE_WINDOW", "12288")];
+const LARGE: usize = 50_000;
+
+/// Side 0 has asked for a large tensor as fetch 0, and side 1 has answered. Nothing of it has moved.
+fn answered(reads: bool, fetch: Fetch) -> Simulation {
+    let mut simulation = Simulation::new(reads, SMALL_PIECES);
+    simulation.sides[0].fetch(0, fetch);
+    simulation.exchange();
+    simulation.sides[1].answer(0, pattern(1, LARGE));
+    simulation
+}
+
+fn into(memory: &Memory, key: impl Into<Bytes>) -> Fetch {
+    // SAFETY: each test keeps the memory for longer than its simulation runs.
+    unsafe { Fetch::new(key).into_memory(memory.segment()) }
+}
+
+fn cancel(simulation: &mut Simulation, side: usize, id: RequestId) {
+    simulation.sides[side].connection.cancel(id, Code::Cancelled.because("cancelled"));
+}
+
+fn assert_arrived(simulation: &Simulation, id: RequestId, expected: &[u8]) {
+    assert!(*simulation.sides[0].results.lock()[&id].as_ref().unwrap().data == *expected, "the bytes differ");
+}
+
+#[test]
+fn the_window_bounds_what_is_in_flight() {
+    let mut simulation = answered(true, Fetch::new("w"));
+    simulation.exchange();
+    assert_eq!(simulation.sides[0].port.lock().reads.len(), 3);
+    simulation.settle();
+    assert_arrived(&simulation, 0, &pattern(1, LARGE));
+    assert_eq!(simulation.sides[0].counters.snapshot().bytes_read, LARGE as u64);
+}
+
+#[test]
+fn smaller_tensors_overtake_a_large_one() {
+    let mut simulation = answered(true, Fetch::new("w"));
+    for (id, len) in [(1, 10), (2, 2000)] {
+        simulation.sides[0].fetch(id, Fetch::new("small"));
+        simulation.exchange();
+        simulation.sides[1].answer(id, pattern(id, len));
+    }
+    simulation.exchange();
+    assert_arrived(&simulation, 1, &pattern(1, 10));
+    for _ in 0..5 {
+        simulation.read(0, 0, false);
+        simulation.exchange();
+    }
+    assert_arrived(&simulation, 2, &pattern(2, 2000));
+    assert!(!simulation.sides[0].results.lock().contains_key(&0));
+}
+
+#[test]
+fn a_refused_read_is_pulled_instead() {
+    let mut simulation = answered(true, Fetch::new("w"));
+    simulation.exchange();
+    simulation.read(0, 1, true);
+    simulation.settle();
+    assert_arrived(&simulation, 0, &pattern(1, LARGE));
+    assert_eq!(simulation.sides[0].counters.snapshot().bytes_read, 2 * 4096);
+    assert_eq!(simulation.sides[1].held.load(Ordering::Relaxed), 0);
+}
+
+#[test]
+fn a_read_does_not_count_if_the_sender_let_go() {
+    let mut simulation = answered(true, Fetch::new("w"));
+    simulation.exchange();
+    simulation.sides[1].port.lock().may_become_quiet = true;
+    simulation.sides[1].connection.fail(Code::Aborted.because("closed"));
+    simulation.settle();
+    assert!(simulation.sides[0].results.lock().is_empty(), "every read succeeded, but saw garbage");
+}
+
+#[test]
+fn a_cancelled_buffer_stays_in_quarantine_while_a_read_is_under_way() {
+    let mut simulation = answered(true, Fetch::new("w"));
+    simulation.exchange();
+    cancel(&mut simulation, 0, 0);
+    simulation.exchange();
+    assert_eq!(simulation.sides[0].error(0).unwrap().code, Code::Cancelled);
+    assert!(simulation.sides[0].pool.stats().tensors >= LARGE);
+    simulation.settle();
+    assert_eq!(
+        (simulation.sides[0].pool.stats().tensors, simulation.sides[1].held.load(Ordering::Relaxed)),
+        (0, 0)
+    );
+}
+
+#[test]
+fn a_fetch_into_borrowed_memory_completes_only_when_the_link_is_quiet() {
+    let memory = Memory::zeroed(LARGE);
+    let mut simulation = answered(true, into(&memory, "w"));
+    simulation.exchange();
+    cancel(&mut simulation, 0, 0);
+    simulation.sides[0].connection.fail(Code::Unavailable.because("lost"));
+    simulation.exchange();
+    assert_eq!(simulation.sides[0].error(0), None);
+    simulation.sides[0].port.lock().may_become_quiet = true;
+    simulation.exchange();
+    let error = simulation.sides[0].error(0).unwrap();
+    assert_eq!(error.message, r#"cannot fetch "w" from the peer over simulation: cancelled"#);
+}
+
+#[test]
+fn a_tensor_of_another_size_is_kept_out_of_borrowed_memory() {
+    let memory = Memory::zeroed(LARGE - 1);
+    let mut simulation = answered(false, into(&memory, "w"));
+    simulation.settle();
+    assert!(simulation.sides[0].error(0).unwrap().message.ends_with("it has 50000 bytes, not 49999"));
+    assert_eq!((memory.bytes(), simulation.sides[1].held.load(Ordering::Relaxed)), (vec![0; LARGE - 1], 0));
+}
+
+#[test]
+fn a_timeout_fires_on_the_given_clock() {
+    let mut simulation = Simulation::new(false, &[]);
+    simulation.sides[0].fetch(0, Fetch::new("w").timeout(Duration::from_secs(3600)));
+    simulation.settle();
+    assert_eq!(simulation.sides[0].error(0), None);
+    simulation.now += Duration::from_secs(7200);
+    simulation.settle();
+    assert_eq!(simulation.sides[0].error(0).unwrap().code, Code::DeadlineExceeded);
+}
+
+#[test]
+fn too_many_requests_is_an_error_until_one_ends() {
+    let mut simulation = Simulation::new(false, &[("TFWIRE_MAX_PENDING", "2")]);
+    (0..3).for_each(|id| simulation.sides[0].fetch(id, Fetch::new("w")));
+    cancel(&mut simulation, 0, 0);
+    simulation.sides[0].fetch(3, Fetch::new("w"));
+    simulation.settle();
+    assert_eq!(simulation.sides[0].error(2).unwrap().code, Code::ResourceExhausted);
+    assert_eq!(simulation.sides[1].parked.iter().map(|&(id, _)| id).collect::<Vec<_>>(), [0, 1, 3]);
+}
+
+#[test]
+fn a_peer_that_breaks_the_protocol_is_dropped() {
+    let frames: [(usize, Frame<&[u8]>); 6] = [
+        (1, Frame::Pull { offset: u64::MAX, len: 2 }),
+        (1, Frame::Pull { offset: 0, len: LARGE as u64 + 1 }),
+        (1, Frame::Request { key: b"again" }),
+        (0, Frame::Chunk),
+        (0, Frame::Confirmed),
+        (0, Frame::Inline { meta: b"", data: b"again" }),
+    ];
+    for (side, frame) in frames {
+        let (mut simulation, mut batch) = (answered(true, Fetch::new("w")), Vec::new());
+        simulation.exchange();
+        frame.encode(0, &mut batch);
+        simulation.sides[side].inject(&batch);
+        let error = simulation.sides[side].connection.poll(simulation.now).unwrap_err();
+        assert!(error.message.starts_with("the peer broke the protocol"), "{frame:?}: {error}");
+    }
+}
+
+#[test]
+fn an_impossible_length_fails_only_its_fetch() {
+    let (mut simulation, mut batch) = (Simulation::new(false, &[]), Vec::new());
+    simulation.sides[0].fetch(0, Fetch::new("w"));
+    simulation.exchange();
+    Frame::<&[u8]>::Describe { meta: b"", len: u64::MAX, remote_key: b"" }.encode(0, &mut batch);
+    simulation.sides[0].inject(&batch);
+    simulation.settle();
+    assert_eq!(simulation.sides[0].error(0).unwrap().code, Code::ResourceExhausted);
+    assert!(!simulation.sides[0].connection.has_failed());
+}
+
+proptest! {
+    #[test]
+    fn garbage_does_not_panic(side in 0..2usize, kind in 0..11u8, rest: Vec<u8>) {
+        let mut simulation = answered(false, Fetch::new("w"));
+        simulation.sides[1].poll(simulation.now);
+        simulation.sides[side].inject(&[&[kind, 0, 0, 0, 0, 0, 0, 0, 0], &rest[..]].concat());
+        simulation.settle();
+        let results = simulation.sides[0].results.lock();
+        prop_assert!(results.keys().all(|&id| id == 0));
+    }
+}
+
+/// The tensor that a key names: its seed and length are in the key.
+fn tensor_of(key: &[u8]) -> Vec<u8> {
+    let number = u64::from_le_bytes(key.try_into().unwrap());
+    pattern(number >> 32, number as u32 as usize)
+}
+
+/// Orders fetches, answers, cancels, deliveries, reads and failures at random.
+fn explore(seed: u64) {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut asked = HashMap::new();
+    let mut simulation = Simulation::new(random.bool(), SMALL_PIECES);
+    let (may_break, mut cancelled) = (random.bool(), Vec::new());
+    for id in 0..600 {
+        let (side, now) = (random.usize(..2), simulation.now);
+        let this = &mut simulation.sides[side];
+        match random.u32(..200) {
+            0..10 => {
+                let len = [0, 1, 1000, 1001, 4096, 4097, random.u64(..30_000)][random.usize(..7)];
+                let key = Bytes::copy_from_slice(&(id << 32 | len).to_le_bytes());
+                let memory = random.bool().then(|| Memory::zeroed(len as usize));
+                this.fetch(id, memory.as_ref().map_or(Fetch::new(key.clone()), |it| into(it, key.clone())));
+                asked.insert(id, (side, key, memory, None));
+            }
+            10..25 if !this.parked.is_empty() => {
+                let (id, key) = this.parked.swap_remove(random.usize(..this.parked.len()));
+                this.answer(id, tensor_of(&key));
+            }
+            25..60 => {
+                cancelled.push(id.saturating_sub(random.u64(..150)));
+                cancel(&mut simulation, side, cancelled[cancelled.len() - 1]);
+            }
+            60..105 => _ = simulation.deliver(side),
+            105..125 => _ = simulation.read(side, random.usize(..), random.u32(..8) == 0),
+            125 if may_break && random.bool() => this.connection.fail(Code::Unavailable.because("lost")),
+            126..130 => this.port.lock().may_become_quiet = true,
+            _ => {
+                this.poll(now);
+                // What borrowed memory holds when it is handed back, it must hold for good.
+                for (id, (_, _, memory, when_done)) in asked.iter_mut().filter(|(_, entry)| entry.3.is_none())
+                {
+                    *when_done =
+                        memory.as_ref().filter(|_| this.results.lock().contains_key(id)).map(Memory::bytes);
+                }
+            }
+        }
+    }
+
+    let is_broken = simulation.sides.iter().any(|side| side.connection.has_failed());
+    for side in 0..2 {
+        simulation.settle();
+        let this = &mut simulation.sides[side];
+        std::mem::take(&mut this.parked).into_iter().for_each(|(id, key)| this.answer(id, tensor_of(&key)));
+        this.port.lock().may_become_quiet = true;
+        if is_broken {
+            this.connection.fail(Code::Unavailable.because("lost"));
+        }
+    }
+    simulation.settle();
+
+    for (id, (side, key, memory, when_done)) in asked {
+        match simulation.sides[side].results.lock().remove(&id).expect("a fetch never completed") {
+            Ok(fetched) => {
+                assert!(memory.as_ref().map_or(fetched.data.to_vec(), Memory::bytes) == tensor_of(&key))
+            }
+            Err(error) if error.code == Code::Cancelled => assert!(cancelled.contains(&id)),
+            Err(error) => assert!(is_broken, "{error}"),
+        }
+        assert!(
+            when_done.is_none() || when_done == memory.map(|it| it.bytes()),
+            "memory changed after its fetch"
+        );
+    }
+    for side in &simulation.sides {
+        assert_eq!((side.held.load(Ordering::Relaxed), side.pool.stats().tensors), (0, 0));
+        assert!(side.port.lock().exposed.is_empty());
+    }
+}
+
+#[test]
+fn in_any_order_each_fetch_completes_once_and_never_wrongly() {
+    for seed in 0..3000 {
+        assert!(std::panic::catch_unwind(|| explore(seed)).is_ok(), "seed {seed}");
+    }
+}

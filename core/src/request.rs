@@ -1,0 +1,62 @@
+use bytes::Bytes;
+
+use crate::engine::Command;
+use crate::proto::{Reply, RequestId};
+use crate::{Code, Error, MAX_META, Peer, Result};
+
+/// A peer's request for a tensor. Answer it at any time, from any thread; dropping it fails it.
+pub struct Request {
+    peer: Peer,
+    /// Gone once it is answered.
+    id: Option<RequestId>,
+    key: Bytes,
+}
+
+impl Request {
+    pub(crate) fn new(peer: Peer, id: RequestId, key: Bytes) -> Self {
+        Self { peer, id: Some(id), key }
+    }
+
+    /// What is asked for.
+    pub fn key(&self) -> &Bytes {
+        &self.key
+    }
+
+    /// Who asks. It can be fetched from in turn.
+    pub fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    /// Sends a tensor, with at most [`MAX_META`] bytes that describe it.
+    ///
+    /// `data` is dropped once the peer has it, has cancelled or is lost. To send memory without a
+    /// copy and to learn when that is, use [`Bytes::from_owner`].
+    pub fn reply(mut self, meta: impl Into<Bytes>, data: impl Into<Bytes>) {
+        let (meta, data) = (meta.into(), data.into());
+        self.answer(if meta.len() <= MAX_META {
+            Ok(Reply { meta, data })
+        } else {
+            let problem = format!("its description has {} bytes, and the limit is {MAX_META}", meta.len());
+            Err(Code::InvalidArgument.because(problem))
+        });
+    }
+
+    /// Fails the peer's fetch with this code, message and details.
+    pub fn fail(mut self, error: Error) {
+        self.answer(Err(error));
+    }
+
+    fn answer(&mut self, reply: Result<Reply>) {
+        if let Some(id) = self.id.take() {
+            self.peer.engine().notify(Command::Reply { peer: self.peer.id(), id, reply });
+        }
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        if self.id.is_some() {
+            self.answer(Err(Code::Aborted.because("the request was dropped without an answer")));
+        }
+    }
+}

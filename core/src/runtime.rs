@@ -1,0 +1,81 @@
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tfwire_api::{Provider, Setting};
+
+use crate::catalog::{self, Catalog, Entry};
+use crate::helpers::Helpers;
+use crate::host::EndpointHost;
+use crate::{Counters, Pool, Settings, Stats, TransportInfo};
+
+/// What the endpoints of a process share: settings, transports, pool, helper threads and counters.
+/// Clones are the same runtime.
+#[derive(Clone)]
+pub struct Runtime(Arc<Shared>);
+
+struct Shared {
+    settings: Settings,
+    catalog: Catalog,
+    pool: Pool,
+    helpers: Helpers,
+    counters: Mutex<BTreeMap<String, Arc<Counters>>>,
+}
+
+impl Runtime {
+    /// A runtime with the transports of this build and the plug-ins that it finds.
+    pub fn new(settings: Settings) -> Self {
+        Self::with_transports(settings, Vec::new())
+    }
+
+    /// As [`new`](Self::new), with further transports that the program links itself.
+    pub fn with_transports(settings: Settings, mut providers: Vec<Box<dyn Provider>>) -> Self {
+        providers.extend(catalog::linked());
+        let catalog = Catalog::new(providers, &settings.plugin_path);
+        let counters =
+            Mutex::new(catalog.entries().iter().map(|entry| (entry.name.clone(), Arc::default())).collect());
+        let (pool, helpers) = (Pool::new(settings.pool_cap), Helpers::new(settings.helpers));
+        Self(Arc::new(Shared { settings, catalog, pool, helpers, counters }))
+    }
+
+    /// The settings that it was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    /// The pool that tensors are received into.
+    pub fn pool(&self) -> &Pool {
+        &self.0.pool
+    }
+
+    /// Tries every transport, and says why any cannot be used.
+    pub fn transports(&self) -> Vec<TransportInfo> {
+        let host = EndpointHost::shared(self, Ipv4Addr::LOCALHOST.into());
+        self.catalog().entries().iter().map(|entry| entry.check(host.clone())).collect()
+    }
+
+    /// Every setting: the core's, then those of each transport that can be loaded.
+    pub fn declared_settings(&self) -> Vec<Setting> {
+        let of_transports = self.catalog().entries().iter().flat_map(Entry::settings);
+        Settings::DECLARED.iter().cloned().chain(of_transports).collect()
+    }
+
+    /// What each transport has carried, over all endpoints.
+    pub fn stats(&self) -> BTreeMap<String, Stats> {
+        self.0.counters.lock().iter().map(|(name, counters)| (name.clone(), counters.snapshot())).collect()
+    }
+
+    /// The counters under `name`. A caller counts its own fall-back path under a name of its own.
+    pub fn counters(&self, name: &str) -> Arc<Counters> {
+        self.0.counters.lock().entry(name.to_owned()).or_default().clone()
+    }
+
+    pub(crate) fn catalog(&self) -> &Catalog {
+        &self.0.catalog
+    }
+
+    pub(crate) fn helpers(&self) -> &Helpers {
+        &self.0.helpers
+    }
+}

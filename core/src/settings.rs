@@ -1,0 +1,218 @@
+//! Every setting of the core, each declared once with its default and help text.
+
+use std::collections::HashMap;
+use std::num::NonZero;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, thread};
+
+use tfwire_api::Setting;
+use tracing::level_filters::LevelFilter;
+
+use crate::address::{parse_host, parse_host_and_port};
+use crate::proto::MAX_INLINE;
+use crate::{Code, Result};
+
+type Parsed<T> = std::result::Result<T, String>;
+
+macro_rules! settings {
+    ($($field:ident: $type:ty = $parse:expr, $name:literal, $default:literal, $help:literal;)*) => {
+        /// The settings of a [`Runtime`](crate::Runtime), checked.
+        #[derive(Clone)]
+        pub struct Settings {
+            $(#[doc = $help] pub $field: $type,)*
+            variables: HashMap<String, String>,
+        }
+
+        impl Settings {
+            pub(crate) const DECLARED: &[Setting] = &[$(Setting::new($name, $default, $help)),*];
+
+            /// Reads settings from these variables alone. A bad value is an error that names it.
+            pub fn from_variables<S: Into<String>>(variables: impl IntoIterator<Item = (S, S)>) -> Result<Self> {
+                let trimmed = variables.into_iter().map(|(name, value)| (name.into(), value.into().trim().to_owned()));
+                let variables: HashMap<String, String> = trimmed.filter(|(_, value)| !value.is_empty()).collect();
+                $(
+                    let value = variables.get($name).map_or($default, String::as_str);
+                    let parsed: Parsed<$type> = $parse(value);
+                    let $field = parsed.map_err(|why| Code::InvalidArgument.because(format!("{}={value}: {why}", $name)))?;
+                )*
+                Ok(Self { $($field,)* variables })
+            }
+        }
+    };
+}
+
+settings! {
+    disable: bool = switch, "TFWIRE_DISABLE", "0",
+        "Put every protocol back on plain gRPC.";
+    transports: Vec<String> = names, "TFWIRE_TRANSPORTS", "shm,verbs,tcp",
+        "The transports that grpc+wire tries for each peer, best first.";
+    plugin_path: Vec<PathBuf> = folders, "TFWIRE_PLUGIN_PATH", "",
+        "Folders to search for plug-ins before the library's own, separated by colons.";
+    address: Option<String> = optional(parse_host), "TFWIRE_ADDRESS", "",
+        "The address or name that the data port listens on, if not the task's own.";
+    ports: RangeInclusive<u16> = ports, "TFWIRE_PORT", "0",
+        "The data port, or a range such as 7000-7015 for several tasks on a host. 0 is any.";
+    public_address: Option<(String, Option<u16>)> = optional(parse_host_and_port), "TFWIRE_PUBLIC_ADDRESS", "",
+        "HOST or HOST:PORT at which peers reach the data port, if that differs, as behind NAT.";
+    connect_timeout: Duration = timeout, "TFWIRE_CONNECT_TIMEOUT", "20s",
+        "How long each step of connecting to a peer may take.";
+    peer_timeout: Duration = timeout, "TFWIRE_PEER_TIMEOUT", "20s",
+        "How long a peer may miss its heartbeats before it counts as lost.";
+    pool_cap: usize = size(0..=usize::MAX), "TFWIRE_POOL_CAP", "1GiB",
+        "The most memory that the pool keeps in idle and staging buffers.";
+    pool_idle: Duration = duration, "TFWIRE_POOL_IDLE", "10s",
+        "How long an unused buffer is kept.";
+    inline: usize = size(0..=MAX_INLINE), "TFWIRE_INLINE", "32KiB",
+        "Tensors up to this size ride in batches, with no further round trip. At most 96KiB.";
+    chunk: usize = size(4096..=1 << 30), "TFWIRE_CHUNK", "2MiB",
+        "The pieces that a larger tensor moves in.";
+    window: usize = size(4096..=usize::MAX), "TFWIRE_WINDOW", "8MiB",
+        "The most bytes in flight from one peer. Raise it for links with a long round trip.";
+    max_pending: usize = count, "TFWIRE_MAX_PENDING", "1000000",
+        "The most requests that one peer may have waiting here.";
+    helpers: usize = helpers, "TFWIRE_HELPERS", "",
+        "Threads that help to copy large tensors. The default is one less than the cores, up to 3.";
+    spin: Duration = duration, "TFWIRE_SPIN", "50us",
+        "How long a link is polled after it last moved, before its thread sleeps.";
+    log: LevelFilter = level, "TFWIRE_LOG", "warn",
+        "What is logged to standard error: off, error, warn, info or debug.";
+    cache_dir: Option<PathBuf> = optional(|path| Ok(path.into())), "TFWIRE_CACHE_DIR", "",
+        "Where compiled shims are kept, if not in tfwire under the user's cache folder.";
+}
+
+impl Settings {
+    /// Reads settings from the environment.
+    pub fn from_env() -> Result<Self> {
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        Self::from_variables(env::vars_os().map(|(name, value)| (text(name), text(value))))
+    }
+
+    /// A variable as it was given, which may be a transport's. An empty one counts as unset.
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.variables.get(name).map(String::as_str)
+    }
+}
+
+fn optional<T>(parse: impl Fn(&str) -> Parsed<T>) -> impl Fn(&str) -> Parsed<Option<T>> {
+    move |value| (!value.is_empty()).then(|| parse(value)).transpose()
+}
+
+fn switch(value: &str) -> Parsed<bool> {
+    Ok(Setting::parse_switch(value)?)
+}
+
+fn names(value: &str) -> Parsed<Vec<String>> {
+    let names: Vec<_> =
+        value.split([',', ' ']).filter(|name| !name.is_empty()).map(str::to_lowercase).collect();
+    if names.is_empty() { Err("expected names such as shm,tcp".into()) } else { Ok(names) }
+}
+
+fn folders(value: &str) -> Parsed<Vec<PathBuf>> {
+    Ok(value.split(':').filter(|folder| !folder.is_empty()).map(PathBuf::from).collect())
+}
+
+fn ports(value: &str) -> Parsed<RangeInclusive<u16>> {
+    let (first, last) = value.split_once('-').unwrap_or((value, value));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err("expected a port up to 65535, or a range such as 7000-7015".into()),
+    }
+}
+
+fn count(value: &str) -> Parsed<usize> {
+    value.parse().map_err(|_| "expected a whole number".into())
+}
+
+fn helpers(value: &str) -> Parsed<usize> {
+    let spare_cores = || thread::available_parallelism().map_or(1, NonZero::get) - 1;
+    Ok(optional(count)(value)?.unwrap_or_else(|| spare_cores().min(3)))
+}
+
+fn level(value: &str) -> Parsed<LevelFilter> {
+    let value = if value.eq_ignore_ascii_case("warning") { "warn" } else { value };
+    value.parse().map_err(|_| "expected off, error, warn, info or debug".into())
+}
+
+/// A number that is not negative, and the unit after it in lower case.
+fn quantity(value: &str) -> Option<(f64, String)> {
+    let (number, unit) =
+        value.split_at(value.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(value.len()));
+    Some((number.parse().ok()?, unit.trim().to_lowercase()))
+}
+
+fn size(allowed: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
+    move |value| {
+        let bytes = quantity(value).and_then(|(number, unit)| {
+            let prefix = unit.trim_end_matches('b').trim_end_matches('i');
+            let power = ["", "k", "m", "g", "t"].iter().position(|&known| known == prefix)?;
+            Some((number * 1024f64.powi(power as i32)) as usize)
+        });
+        match bytes.ok_or("expected a size such as 65536, 64KiB or 2GiB")? {
+            bytes if bytes < *allowed.start() => Err(format!("the least is {} bytes", allowed.start())),
+            bytes if bytes > *allowed.end() => Err(format!("the most is {} bytes", allowed.end())),
+            bytes => Ok(bytes),
+        }
+    }
+}
+
+fn duration(value: &str) -> Parsed<Duration> {
+    const YEAR: f64 = 365.0 * 86400.0;
+    let seconds = quantity(value).and_then(|(number, unit)| match unit.as_str() {
+        "us" | "µs" => Some(number / 1e6),
+        "ms" => Some(number / 1e3),
+        "" | "s" => Some(number),
+        "m" | "min" => Some(number * 60.0),
+        "h" => Some(number * 3600.0),
+        _ => None,
+    });
+    // Capped, so that adding it to the time of day cannot overflow.
+    Ok(Duration::from_secs_f64(seconds.ok_or("expected a time such as 50us, 500ms or 20s")?.min(YEAR)))
+}
+
+fn timeout(value: &str) -> Parsed<Duration> {
+    Some(duration(value)?).filter(|&time| time >= Duration::from_millis(10)).ok_or("the least is 10ms".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Result<Settings> {
+        Settings::from_variables([(name, value)])
+    }
+
+    #[test]
+    fn values_are_read_as_people_write_them() {
+        for value in ["1572864", "1.5MiB", "1.5 MB", " 1536k ", "1.5Mi"] {
+            assert_eq!(with("TFWIRE_POOL_CAP", value).unwrap().pool_cap, 3 << 19, "{value}");
+        }
+        for value in ["90", "90s", "1.5min", "90000 ms"] {
+            assert_eq!(with("TFWIRE_PEER_TIMEOUT", value).unwrap().peer_timeout.as_secs(), 90, "{value}");
+        }
+        assert!(with("TFWIRE_DISABLE", "True").unwrap().disable);
+        assert_eq!(with("TFWIRE_PORT", "7000 - 7003").unwrap().ports, 7000..=7003);
+        assert_eq!(with("TFWIRE_TRANSPORTS", "TCP, shm,").unwrap().transports, ["tcp", "shm"]);
+        assert_eq!(with("TFWIRE_CHUNK", "").unwrap().chunk, 2 << 20);
+    }
+
+    #[test]
+    fn a_bad_value_is_named() {
+        for (name, value) in [
+            ("TFWIRE_POOL_CAP", "-1"),
+            ("TFWIRE_POOL_CAP", "1,5G"),
+            ("TFWIRE_INLINE", "1MiB"),
+            ("TFWIRE_CHUNK", "0"),
+            ("TFWIRE_PORT", "70000"),
+            ("TFWIRE_PORT", "9-8"),
+            ("TFWIRE_PEER_TIMEOUT", "0"),
+            ("TFWIRE_DISABLE", "maybe"),
+            ("TFWIRE_TRANSPORTS", ","),
+            ("TFWIRE_ADDRESS", "localhost:7000"),
+        ] {
+            let error = with(name, value).err().expect(value);
+            assert!(error.message.starts_with(&format!("{name}={value}: ")), "{error}");
+        }
+    }
+}

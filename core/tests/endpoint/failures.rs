@@ -1,0 +1,118 @@
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use tfwire::{Bytes, Code, Directory, Fetch};
+use tfwire_conformance::Memory;
+
+use crate::harness::*;
+
+on_every_path!(
+    a_killed_peer_fails_all_that_waits,
+    a_frozen_peer_is_given_up,
+    closing_fails_fetches_and_releases_tensors,
+    a_tensor_that_was_released_arrives_although_its_sender_closes,
+);
+
+fn a_killed_peer_fails_all_that_waits(transport: &str, variables: Variables<'_>) {
+    let (remote, client) = (Remote::new(variables), Node::new(variables));
+    let (peer, memory) = (client.endpoint.connect(&remote.ticket), Memory::zeroed(1 << 30));
+    let parked = start(&peer, Fetch::new("never"));
+    // SAFETY: the memory outlives the wait.
+    let moving = start(&peer, unsafe { Fetch::new((1 << 30).to_string()).into_memory(memory.segment()) });
+    check(&peer, 1).unwrap();
+    remote.signal(libc::SIGKILL);
+
+    for fetch in [parked, moving] {
+        let error = fetch.wait().unwrap_err();
+        assert_eq!(error.code, Code::Unavailable, "{error}");
+        assert!(error.message.contains(&format!("from /job:far over {transport}")), "{error}");
+    }
+    assert_eq!(check(&peer, 1).unwrap_err().code, Code::Unavailable);
+}
+
+fn a_frozen_peer_is_given_up(transport: &str, variables: Variables<'_>) {
+    let (remote, client) =
+        (Remote::new(variables), Node::new(&[variables, &[("TFWIRE_PEER_TIMEOUT", "1s")]].concat()));
+    let peer = client.endpoint.connect(&remote.ticket);
+    check(&peer, 1).unwrap();
+    remote.signal(libc::SIGSTOP);
+    let error = start(&peer, Fetch::new("never")).wait().unwrap_err();
+    assert_eq!((error.code, peer.transport()), (Code::Unavailable, Some(transport)));
+    assert!(error.message.contains("no sign of life for 1s"), "{error}");
+}
+
+fn closing_fails_fetches_and_releases_tensors(transport: &str, variables: Variables<'_>) {
+    let (server, client) = (Node::new(variables), Node::new(variables));
+    let (outward, inward) = (server.connect(&client), client.connect(&server));
+    let (own, theirs) = (start(&outward, Fetch::new("never")), start(&inward, Fetch::new("late")));
+    let (_parked, late, tensor) = (client.next_parked(), server.next_parked(), Bytes::from(vec![1; 1 << 20]));
+    server.endpoint.close();
+
+    late.reply("", tensor.clone());
+    assert!(tensor.is_unique());
+    assert_eq!(own.wait().unwrap_err().code, Code::Aborted);
+    assert_eq!((theirs.wait().unwrap_err().code, inward.transport()), (Code::Unavailable, Some(transport)));
+    assert_eq!(outward.fetch(Fetch::new("1"), drop).unwrap_err().code, Code::Aborted);
+    assert_eq!(server.connect(&client).failure().unwrap().code, Code::Aborted);
+    let pool = server.runtime.pool().stats();
+    assert_eq!((pool.idle, pool.staging, pool.tensors), (0, 0, 0));
+}
+
+/// The last step of a job: a worker exits as soon as its collective says that it is done.
+fn a_tensor_that_was_released_arrives_although_its_sender_closes(transport: &str, variables: Variables<'_>) {
+    struct Tells(Vec<u8>, #[expect(dead_code, reason = "dropping it is the signal")] mpsc::Sender<()>);
+    impl AsRef<[u8]> for Tells {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    let client = Node::new(variables);
+    for len in [10, 100_000, 6 << 20].repeat(10) {
+        let (server, (sender, released)) = (Node::new(variables), mpsc::channel());
+        let fetch = start(&client.connect(&server), Fetch::new("last"));
+        server.next_parked().reply("", Bytes::from_owner(Tells(vec![7; len], sender)));
+        let _ = released.recv();
+        drop(server);
+        assert!(*fetch.wait().unwrap().data == vec![7; len]);
+    }
+    assert_eq!(client.carriers(), [transport]);
+}
+
+#[test]
+fn a_slow_callback_does_not_stop_the_heartbeat() {
+    let impatient = [("TFWIRE_PEER_TIMEOUT", "1s")];
+    let (server, client) = (Node::new(&impatient), Node::new(&impatient));
+    let peer = client.connect(&server);
+    peer.fetch(Fetch::new("1"), |_| thread::sleep(Duration::from_secs(3))).unwrap();
+    check(&peer, 1).unwrap();
+    check(&peer, 1).unwrap();
+}
+
+#[test]
+fn a_callback_may_panic_or_close_its_endpoint() {
+    let (server, client) = (Node::new(&[]), Node::new(&[]));
+    let peer = client.connect(&server);
+    peer.fetch(Fetch::new("1"), |_| panic!("on purpose")).unwrap();
+    check(&peer, 1).unwrap();
+
+    let (endpoint, pending) = (Arc::new(client.endpoint), start(&peer, Fetch::new("never")));
+    peer.fetch(Fetch::new("1"), move |_| endpoint.close()).unwrap();
+    assert_eq!(pending.wait().unwrap_err().code, Code::Aborted);
+}
+
+#[test]
+fn a_restarted_peer_is_introduced_again_and_its_old_ticket_is_useless() {
+    let (first_life, directory) = (Node::new(&[]), Directory::new(Node::new(&[]).endpoint));
+    let (old, port) = (first_life.endpoint.ticket().clone(), first_life.endpoint.local_address().port());
+    assert_eq!(directory.find("ps").err().unwrap().code, Code::NotFound);
+    check(&directory.introduce("ps", Some(&old)).unwrap(), 1).unwrap();
+    drop(first_life);
+    eventually("the peer is lost", || directory.find("ps").is_err_and(|error| error.code == Code::NotFound));
+
+    let second_life = Node::new(&[("TFWIRE_PORT", &port.to_string())]);
+    let error = check(&directory.endpoint().connect(&old), 1).unwrap_err();
+    assert!(error.message.contains("may have restarted"), "{error}");
+    directory.introduce("ps", Some(second_life.endpoint.ticket())).unwrap();
+    check(&directory.find("ps").unwrap(), 1).unwrap();
+}

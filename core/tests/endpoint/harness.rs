@@ -1,0 +1,153 @@
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use tfwire::{Endpoint, Fetch, FetchId, Fetched, Options, Peer, Request, Result, Runtime, Settings, Ticket};
+use tfwire_conformance::pattern;
+
+/// How long anything may take before it counts as a hang.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(crate) type Variables<'a> = &'a [(&'a str, &'a str)];
+
+pub(crate) fn runtime(variables: Variables<'_>) -> Runtime {
+    Runtime::new(Settings::from_variables(variables.iter().copied()).unwrap())
+}
+
+/// An endpoint with a runtime of its own. It answers a key that is a number with that many bytes of
+/// the pattern, and parks any other request.
+pub(crate) struct Node {
+    pub(crate) runtime: Runtime,
+    pub(crate) endpoint: Endpoint,
+    parked: Receiver<Request>,
+}
+
+impl Node {
+    pub(crate) fn new(variables: Variables<'_>) -> Self {
+        Self::open(runtime(variables), Options::new("node", "127.0.0.1")).unwrap()
+    }
+
+    pub(crate) fn open(runtime: Runtime, options: Options) -> Result<Self> {
+        let (park, parked) = mpsc::channel();
+        let endpoint = Endpoint::open(&runtime, options, move |request| {
+            match String::from_utf8_lossy(request.key()).parse() {
+                Ok(len) => request.reply("pattern", pattern(len as u64, len)),
+                Err(_) => _ = park.send(request),
+            }
+        })?;
+        Ok(Self { runtime, endpoint, parked })
+    }
+
+    pub(crate) fn connect(&self, other: &Self) -> Peer {
+        self.endpoint.connect(other.endpoint.ticket())
+    }
+
+    pub(crate) fn next_parked(&self) -> Request {
+        self.parked.recv_timeout(PATIENCE).expect("a request arrives")
+    }
+
+    /// The transports that have delivered bytes to this node.
+    pub(crate) fn carriers(&self) -> Vec<String> {
+        self.runtime
+            .stats()
+            .into_iter()
+            .filter(|(_, it)| it.bytes_received > 0)
+            .map(|(name, _)| name)
+            .collect()
+    }
+}
+
+pub(crate) struct Started(pub(crate) FetchId, Receiver<Result<Fetched>>);
+
+impl Started {
+    pub(crate) fn wait(self) -> Result<Fetched> {
+        self.1.recv_timeout(PATIENCE).expect("the fetch completes")
+    }
+}
+
+pub(crate) fn start(peer: &Peer, fetch: Fetch) -> Started {
+    let (sender, receiver) = mpsc::channel();
+    Started(peer.fetch(fetch, move |result| _ = sender.send(result)).unwrap(), receiver)
+}
+
+/// Fetches `len` bytes of the pattern, and checks them.
+pub(crate) fn check(peer: &Peer, len: usize) -> Result<()> {
+    let Fetched { meta, data } = start(peer, Fetch::new(len.to_string())).wait()?;
+    assert_eq!((&meta[..], data.as_ptr().addr() % 64), (&b"pattern"[..], 0));
+    assert!(*data == pattern(len as u64, len), "{len} bytes differ");
+    Ok(())
+}
+
+pub(crate) fn eventually(what: &str, holds: impl Fn() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "it never happens that {what}");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// A node in another process: the test binary, run again for the same test.
+pub(crate) struct Remote {
+    child: Child,
+    pub(crate) ticket: Ticket,
+}
+
+impl Remote {
+    /// Call it first in a test: in the other process it does not return.
+    pub(crate) fn new(variables: Variables<'_>) -> Self {
+        const MARK: &str = "TFWIRE_TEST_REMOTE";
+        if env::var_os(MARK).is_some() {
+            let node = Node::open(runtime(variables), Options::new("/job:far", "127.0.0.1")).unwrap();
+            eprintln!("{}", node.endpoint.ticket());
+            // Until the test drops the pipe.
+            let _ = std::io::stdin().read_line(&mut String::new());
+            std::process::exit(0);
+        }
+        let mut child = Command::new(env::current_exe().unwrap())
+            .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
+            .env(MARK, "1")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let ticket = BufReader::new(child.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+        Self { child, ticket: ticket.parse().unwrap() }
+    }
+
+    pub(crate) fn signal(&self, signal: i32) {
+        // SAFETY: the child is ours and has not been waited for.
+        assert_eq!(unsafe { libc::kill(self.child.id() as i32, signal) }, 0);
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// Defines the given tests once for each way in which the built-in transports move a tensor.
+macro_rules! on_every_path {
+    ($($test:ident),* $(,)?) => {
+        $crate::harness::on_every_path!(@path tcp, "tcp", &[("TFWIRE_TRANSPORTS", "tcp")], $($test)*);
+        $crate::harness::on_every_path!(@path shm, "shm", &[("TFWIRE_TRANSPORTS", "shm")], $($test)*);
+        $crate::harness::on_every_path!(
+            @path shm_rings, "shm", &[("TFWIRE_TRANSPORTS", "shm"), ("TFWIRE_SHM_READS", "0")], $($test)*
+        );
+    };
+    (@path $module:ident, $transport:literal, $variables:expr, $($test:ident)*) => {
+        mod $module {
+            $(
+                #[test]
+                fn $test() {
+                    super::$test($transport, $variables);
+                }
+            )*
+        }
+    };
+}
+pub(crate) use on_every_path;

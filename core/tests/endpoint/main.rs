@@ -1,0 +1,6 @@
+//! Real endpoints on the loopback address.
+
+mod connecting;
+mod failures;
+mod harness;
+mod transfers;
