@@ -1,0 +1,18 @@
+//! The C ABI. Every export has one shape: panic guard, checked pointers, safe call, outputs last.
+#![expect(non_camel_case_types, reason = "these are the names in C")]
+#![expect(clippy::missing_safety_doc, reason = "each function's text is its contract, written for C")]
+
+mod endpoint;
+mod peer;
+mod pointer;
+mod report;
+mod request;
+mod runtime;
+mod status;
+
+pub use endpoint::*;
+pub use peer::*;
+pub use pointer::tfwire_bytes;
+pub use report::*;
+pub use request::*;
+pub use status::*;
