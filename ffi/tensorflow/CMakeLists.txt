@@ -1,0 +1,56 @@
+# The shim between one minor version of TensorFlow and libtfwire.
+#
+#   -DTENSORFLOW_DIR=   the folder of the installed tensorflow package
+#   -DTFWIRE_LIBRARY=   libtfwire.so
+cmake_minimum_required(VERSION 3.18)
+project(tfwire_shim LANGUAGES CXX)
+
+set(TENSORFLOW_DIR "" CACHE PATH "The folder of the tensorflow package")
+set(TFWIRE_LIBRARY "" CACHE FILEPATH "libtfwire.so")
+option(TFWIRE_WERROR "Treat warnings as errors" OFF)
+
+set(headers "${TENSORFLOW_DIR}/include")
+if(NOT EXISTS "${headers}/tensorflow/core/distributed_runtime/rpc/grpc_server_lib.h")
+  message(FATAL_ERROR "TENSORFLOW_DIR (${TENSORFLOW_DIR}) has no headers of TensorFlow's distributed runtime")
+endif()
+
+add_library(tfwire_shim MODULE
+  collectives.cc
+  offload.cc
+  pull.cc
+  rendezvous.cc
+  server.cc
+  session.cc
+  staging.cc
+  status.cc
+  tensor_codec.cc
+  worker.cc
+)
+set_target_properties(tfwire_shim PROPERTIES
+  PREFIX ""
+  CXX_STANDARD 17
+  CXX_STANDARD_REQUIRED ON
+  CXX_EXTENSIONS OFF
+  # TensorFlow's headers cost about a minute for each translation unit.
+  UNITY_BUILD ON
+  UNITY_BUILD_BATCH_SIZE 0
+  # The libraries are loaded before the shim is, so one binary serves every environment.
+  SKIP_BUILD_RPATH ON
+)
+
+# These must be as TensorFlow was built: they change the layout of its classes.
+target_compile_definitions(tfwire_shim PRIVATE NDEBUG _GLIBCXX_USE_CXX11_ABI=1 EIGEN_MAX_ALIGN_BYTES=64)
+target_compile_options(tfwire_shim PRIVATE -O2 -Wall -Wextra $<$<BOOL:${TFWIRE_WERROR}>:-Werror>)
+target_include_directories(tfwire_shim PRIVATE ../include)
+target_include_directories(tfwire_shim SYSTEM PRIVATE
+  "${headers}"
+  "${headers}/external/farmhash_archive/src"
+  "${headers}/external/grpc/include"                 # 2.22
+  "${headers}/external/com_github_grpc_grpc/include" # 2.21
+)
+target_link_libraries(tfwire_shim PRIVATE
+  "${TFWIRE_LIBRARY}"
+  "${TENSORFLOW_DIR}/libtensorflow_cc.so.2"
+  "${TENSORFLOW_DIR}/libtensorflow_framework.so.2"
+)
+target_link_options(tfwire_shim PRIVATE LINKER:-z,defs)

@@ -1,0 +1,29 @@
+// What one shim asks another for. Keys are text, because errors quote them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+
+namespace tfwire {
+
+// A RecvBuf call for this key gets the endpoint's ticket, in `transport_options`. No gRPC service
+// can be added to the stock wheel, and a stock worker answers this with a harmless error.
+inline constexpr char kTicketKey[] = "tfwire/ticket";
+
+inline constexpr char kTensorKind[] = "step";
+inline constexpr char kBufferKind[] = "collective";
+
+// "step STEP RENDEZVOUS_KEY"
+inline std::string TensorKey(int64_t step_id, absl::string_view rendezvous_key) {
+  return absl::StrCat(kTensorKind, " ", step_id, " ", rendezvous_key);
+}
+
+// "collective STEP INCARNATION DEVICE BUFFER_KEY"
+inline std::string BufferKey(int64_t step_id, uint64_t incarnation, absl::string_view device,
+                             absl::string_view buffer_key) {
+  return absl::StrCat(kBufferKind, " ", step_id, " ", incarnation, " ", device, " ", buffer_key);
+}
+
+}  // namespace tfwire

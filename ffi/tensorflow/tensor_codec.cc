@@ -1,0 +1,180 @@
+#include "tensor_codec.h"
+
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "counted.h"
+#include "offload.h"
+#include "status.h"
+#include "tensorflow/core/common_runtime/dma_helper.h"
+#include "tensorflow/core/framework/allocation_description.pb.h"
+#include "tensorflow/core/framework/tensor.pb.h"
+
+namespace tfwire {
+namespace {
+
+using tensorflow::Tensor;
+using tensorflow::tstring;
+
+enum Encoding : int64_t {
+  kDead = 0,
+  kPlain = 1,
+  // A counted list. A TensorProto would stop at 2 GB.
+  kStrings = 2,
+  kProto = 3,
+};
+constexpr size_t kFirstDimension = 2;
+
+// What a reply keeps alive.
+struct Outgoing {
+  Tensor tensor;
+  std::string encoded;
+  std::function<void()> released;
+};
+
+void Send(tfwire_request* request, Encoding encoding, Outgoing reply) {
+  absl::InlinedVector<int64_t, 8> description = {encoding, reply.tensor.dtype()};
+  for (const auto dimension : reply.tensor.shape()) description.push_back(dimension.size);
+  auto* held = new Outgoing(std::move(reply));
+  tfwire_request_reply(
+      request, {description.data(), description.size() * sizeof(int64_t)},
+      Lend(encoding == kPlain ? held->tensor.tensor_data() : absl::string_view(held->encoded)),
+      [](void* context) {
+        auto released = std::move(static_cast<Outgoing*>(context)->released);
+        // First: while the tensor is shared, an update of its variable copies all of it.
+        delete static_cast<Outgoing*>(context);
+        if (released) released();
+      },
+      held);
+}
+
+std::string EncodeStrings(const Tensor& tensor) {
+  const auto strings = tensor.flat<tstring>();
+  size_t most = 0;
+  for (int64_t i = 0; i < strings.size(); ++i) {
+    most += tensorflow::core::kMaxVarint64Bytes + strings(i).size();
+  }
+  std::string encoded;
+  encoded.reserve(most);
+  for (int64_t i = 0; i < strings.size(); ++i) {
+    PutCounted(&encoded, strings(i));
+  }
+  return encoded;
+}
+
+bool DecodeStrings(absl::string_view encoded, const tensorflow::TensorShape& shape,
+                   Tensor* tensor) {
+  if (static_cast<uint64_t>(shape.num_elements()) > encoded.size()) return false;
+  *tensor = Tensor(tensorflow::DT_STRING, shape);
+  if (!tensor->IsInitialized()) return false;
+  auto strings = tensor->flat<tstring>();
+  for (int64_t i = 0; i < strings.size(); ++i) {
+    const auto bytes = TakeCounted(&encoded);
+    if (!bytes) return false;
+    strings(i).assign(bytes->data(), bytes->size());
+  }
+  return encoded.empty();
+}
+
+void EncodeAndSend(tfwire_request* request, Outgoing reply) {
+  if (reply.tensor.dtype() == tensorflow::DT_STRING) {
+    reply.encoded = EncodeStrings(reply.tensor);
+    return Send(request, kStrings, std::move(reply));
+  }
+  tensorflow::TensorProto proto;
+  reply.tensor.AsProtoTensorContent(&proto);
+  if (proto.ByteSizeLong() <= std::numeric_limits<int>::max()) {
+    reply.encoded = proto.SerializeAsString();
+    return Send(request, kProto, std::move(reply));
+  }
+  Fail(request, absl::ResourceExhaustedError(absl::StrCat(
+                    "a ", tensorflow::DataTypeString(reply.tensor.dtype()), " tensor encodes to ",
+                    proto.ByteSizeLong(), " bytes, and a protocol buffer holds 2 GB")));
+  if (reply.released) reply.released();
+}
+
+// Pool memory under a tensor. It counts as owned, so the next op may overwrite it in place.
+class PoolBuffer final : public tensorflow::TensorBuffer {
+ public:
+  explicit PoolBuffer(const tfwire_result& result)
+      : TensorBuffer(result.data), size_(result.len), buffer_(result.buffer) {}
+  ~PoolBuffer() override { tfwire_buffer_free(buffer_); }
+
+  size_t size() const override { return size_; }
+  TensorBuffer* root_buffer() override { return this; }
+  void FillAllocationDescription(tensorflow::AllocationDescription* description) const override {
+    description->set_requested_bytes(size_);
+    description->set_allocator_name("tfwire");
+  }
+
+ private:
+  const size_t size_;
+  tfwire_buffer* const buffer_;
+};
+
+}  // namespace
+
+bool IsPlain(tensorflow::DataType dtype) {
+  return tensorflow::DataTypeCanUseMemcpy(dtype) && tensorflow::DataTypeSize(dtype) > 0;
+}
+
+void ReplyWithTensor(tfwire_request* request, const Tensor& tensor,
+                     std::function<void()> released) {
+  Outgoing reply{tensor, {}, std::move(released)};
+  if (IsPlain(tensor.dtype())) return Send(request, kPlain, std::move(reply));
+  Offload([request, reply]() mutable { EncodeAndSend(request, std::move(reply)); });
+}
+
+void ReplyDead(tfwire_request* request) { Send(request, kDead, {}); }
+
+Parcel::Parcel(const tfwire_result& result)
+    : description_(result.meta.len / sizeof(int64_t)),
+      bytes_(tensorflow::DT_UINT8, {static_cast<int64_t>(result.len)},
+             tensorflow::core::RefCountPtr<tensorflow::TensorBuffer>(new PoolBuffer(result))) {
+  std::memcpy(description_.data(), result.meta.data, description_.size() * sizeof(int64_t));
+}
+
+bool Parcel::is_dead() const { return !description_.empty() && description_[0] == kDead; }
+
+bool Parcel::is_plain() const { return !description_.empty() && description_[0] == kPlain; }
+
+absl::StatusOr<Tensor> Parcel::Open() && {
+  const auto malformed = [] {
+    return absl::DataLossError("tfwire: a peer sent a malformed tensor");
+  };
+  tensorflow::TensorShape shape;
+  if (description_.size() < kFirstDimension || !tensorflow::DataType_IsValid(description_[1]) ||
+      !tensorflow::TensorShape::BuildTensorShape(
+           absl::MakeSpan(description_).subspan(kFirstDimension), &shape)
+           .ok()) {
+    return malformed();
+  }
+  const auto dtype = static_cast<tensorflow::DataType>(description_[1]);
+  Tensor owner = std::move(bytes_);
+  const absl::string_view bytes = owner.tensor_data();
+  Tensor tensor;
+  switch (description_[0]) {
+    case kPlain: {
+      const size_t element = IsPlain(dtype) ? tensorflow::DataTypeSize(dtype) : 0;
+      if (element == 0 || bytes.size() % element != 0 ||
+          bytes.size() / element != static_cast<size_t>(shape.num_elements())) {
+        break;
+      }
+      return Tensor(dtype, shape, tensorflow::DMAHelper::buffer(&owner));
+    }
+    case kStrings:
+      if (DecodeStrings(bytes, shape, &tensor)) return tensor;
+      break;
+    case kProto:
+      if (tensorflow::TensorProto proto; proto.ParseFromString(bytes) && tensor.FromProto(proto)) {
+        return tensor;
+      }
+      return absl::InvalidArgumentError(absl::StrCat("tfwire: TensorFlow cannot decode this ",
+                                                     tensorflow::DataTypeString(dtype), " tensor"));
+  }
+  return malformed();
+}
+
+}  // namespace tfwire
