@@ -1,0 +1,118 @@
+"""The `tfwire` command."""
+
+import argparse
+import dataclasses
+import json
+import re
+import signal
+import sys
+from collections.abc import Sequence
+
+import tfwire
+from tfwire import _bench, _demo, _info, _shim
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    # Unwind, so that the tasks of a demo or benchmark are ended too.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        options.run(options)
+    except tfwire.Error as error:
+        print(f"tfwire: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tfwire", description="A fast tensor transport for TensorFlow.")
+    parser.add_argument("--version", action="version", version=f"tfwire {tfwire.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    info = commands.add_parser("info", help="list the transports, whether each is usable, and the settings")
+    info.add_argument("--json", action="store_true", help="print JSON")
+    info.set_defaults(run=_run_info)
+
+    demo = commands.add_parser("demo", help="train in two processes, on gRPC and then on tfwire")
+    demo.add_argument("--transport", type=_transport, default="wire", help="default: wire, the best one")
+    demo.add_argument("--steps", type=_positive, default=150, help="default: %(default)s")
+    demo.set_defaults(run=_run_demo)
+
+    bench = commands.add_parser("bench", help="time TensorFlow steps that pull tensors, beside gRPC")
+    bench.add_argument("--transports", type=_transports, help="such as shm,tcp; default: all that are usable")
+    bench.add_argument("--sizes", type=_sizes, default="4,4KiB,64KiB,1MiB,16MiB,64MiB", help="default: %(default)s")
+    bench.add_argument("--count", type=_positive, default=1, help="tensors in a step; default: %(default)s")
+    bench.add_argument("--rounds", type=_positive, default=30, help="timed steps; default: %(default)s")
+    bench.add_argument("--json", action="store_true", help="print JSON")
+    bench.set_defaults(run=_run_bench)
+
+    build = commands.add_parser("build", help="compile the shim for the installed TensorFlow now")
+    build.add_argument(
+        "--in-package",
+        action="store_true",
+        help="put it in the tfwire package instead of the cache, for every user of a read-only image",
+    )
+    build.set_defaults(run=_run_build)
+    return parser
+
+
+def _run_info(options: argparse.Namespace) -> None:
+    info = _info.gather()
+    print(json.dumps(info, indent=2) if options.json else _info.render(info))
+
+
+def _run_demo(options: argparse.Namespace) -> None:
+    _prepare([options.transport])
+    _demo.run(f"grpc+{options.transport}", options.steps)
+
+
+def _run_bench(options: argparse.Namespace) -> None:
+    transports = options.transports or [name for name, it in tfwire.transports().items() if it["usable"]]
+    _prepare(transports)
+    found = _bench.measure(transports, options.sizes, options.count, options.rounds)
+    print(json.dumps([dataclasses.asdict(it) for it in found], indent=2) if options.json else _bench.table(found))
+
+
+def _run_build(options: argparse.Namespace) -> None:
+    tensorflow = _shim.TensorFlow.find()
+    print(_shim.build(tensorflow, _shim.SHIPPED) if options.in_package else _shim.provide(tensorflow))
+
+
+def _prepare(transports: Sequence[str]) -> None:
+    """Does here what the tasks would do out of sight, and perhaps only after a long wait."""
+    known = tfwire.transports()
+    for name in transports:
+        if name != "wire" and name not in known:
+            raise tfwire.Error(f"no transport is named {name!r}; there are wire, {', '.join(known)}")
+        # The tasks of grpc+mpi are started under mpirun, though this process was not.
+        if name != "wire" and not (known[name]["usable"] or (name == "mpi" and known[name]["plugin"])):
+            raise tfwire.Error(f"{name} cannot be used: {known[name]['reason']}")
+    _shim.provide(_shim.TensorFlow.find())
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+def _transport(text: str) -> str:
+    return text.strip().lower().removeprefix("grpc+")
+
+
+def _transports(text: str) -> list[str]:
+    return list(dict.fromkeys(_transport(name) for name in text.split(",") if name.strip()))
+
+
+def _sizes(text: str) -> list[int]:
+    def size(word: str) -> int:
+        match = re.fullmatch(r"(\d+\.?\d*) *([kmg]?)i?b?", word.strip().lower())
+        if not match or float(match[1]) == 0:
+            raise argparse.ArgumentTypeError(f"{word!r} is not a size such as 4096, 64KiB or 1.5GiB")
+        return max(int(float(match[1]) * 1024 ** " kmg".index(match[2] or " ")), 1)
+
+    return sorted({size(word) for word in text.rstrip(", ").split(",")})

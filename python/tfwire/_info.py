@@ -1,0 +1,49 @@
+"""`tfwire info`: what is installed, which transports work, and every setting."""
+
+import difflib
+import os
+import textwrap
+from typing import Any
+
+import tfwire
+from tfwire import _library, _shim
+
+
+def gather() -> dict[str, Any]:
+    settings = _library.report("settings")
+    try:
+        tensorflow = _shim.TensorFlow.find()
+        shim = _shim.find(tensorflow)
+        installed = {"version": tensorflow.version, "shim": shim and str(shim)}
+    except tfwire.Error:
+        installed = None
+    return {
+        "version": tfwire.__version__,
+        "tensorflow": installed,
+        "transports": tfwire.transports(),
+        "settings": settings,
+        "unknown_settings": sorted(name for name in os.environ if name.startswith("TFWIRE_") and name not in settings),
+    }
+
+
+def render(info: dict[str, Any]) -> str:
+    lines = [f"tfwire {info['version']}"]
+    if tensorflow := info["tensorflow"]:
+        shim = tensorflow["shim"] or "not compiled yet; register() or `tfwire build` will do it"
+        lines.append(f"TensorFlow {tensorflow['version']}, shim {shim}")
+    else:
+        lines.append("TensorFlow is not installed")
+
+    lines += ["", "Transports"]
+    for name, transport in info["transports"].items():
+        lines.append(f"  {name:<7} " + ("usable" if transport["usable"] else f"not usable: {transport['reason']}"))
+
+    lines += ["", "Settings"]
+    for name, setting in info["settings"].items():
+        note = "" if setting["value"] is None else f"   (set; the default is {setting['default'] or 'unset'})"
+        lines.append(f"  {name}={setting['value'] or setting['default']}{note}")
+        lines += textwrap.wrap(setting["help"], 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    for name in info["unknown_settings"]:
+        similar = difflib.get_close_matches(name, info["settings"], n=1, cutoff=0.8)
+        lines.append(f"\n{name} is set, but is no setting of tfwire." + "".join(f" Did you mean {it}?" for it in similar))
+    return "\n".join(lines)

@@ -1,0 +1,35 @@
+"""libtfwire, through ctypes. The shim links the same copy."""
+
+import ctypes
+import functools
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+NATIVE = Path(__file__).parent / "_native"
+LIBRARY = NATIVE / "libtfwire.so"
+
+
+class Error(RuntimeError):
+    """tfwire cannot do what was asked. The message says why."""
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(LIBRARY))
+    except OSError as cause:
+        raise Error(f"cannot load libtfwire: {cause}; install tfwire again with pip") from None
+    library.tfwire_last_error.restype = ctypes.c_char_p
+    library.tfwire_report_free.restype = None
+    return library
+
+
+def report(subject: Literal["pool", "settings", "stats", "transports"]) -> dict[str, Any]:
+    library, text = load(), ctypes.c_char_p()
+    if getattr(library, f"tfwire_report_{subject}")(ctypes.byref(text)) != 0:
+        raise Error(library.tfwire_last_error().decode())
+    try:
+        return dict(json.loads(ctypes.string_at(text)))
+    finally:
+        library.tfwire_report_free(text)

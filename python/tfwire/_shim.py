@@ -1,0 +1,167 @@
+"""Finds, compiles and loads the C++ shim for the TensorFlow that is installed."""
+
+import fcntl
+import hashlib
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from tfwire import _library
+from tfwire._library import LIBRARY, NATIVE, Error
+
+SUPPORTED = ("2.21", "2.22")
+SHIPPED = NATIVE / "shims"
+_SOURCE = NATIVE / "tensorflow"
+
+_lock = threading.Lock()
+_is_loaded = False
+
+
+@dataclass(frozen=True)
+class TensorFlow:
+    """An installed TensorFlow, found without importing it."""
+
+    folder: Path
+    version: str
+
+    @classmethod
+    def find(cls) -> "TensorFlow":
+        spec = importlib.util.find_spec("tensorflow")
+        if spec is None or spec.origin is None:
+            raise Error(f"TensorFlow is not installed; try: pip install 'tensorflow-cpu=={SUPPORTED[-1]}.*'")
+        folder = Path(spec.origin).parent
+        for distribution in metadata.distributions(path=[str(folder.parent)]):
+            if re.fullmatch(r"(tensorflow|tf.nightly)(.cpu|.aarch64|.rocm)?", distribution.name or ""):
+                return cls(folder, distribution.version)
+        return cls(folder, importlib.import_module("tensorflow").__version__)
+
+    @property
+    def abi(self) -> str:
+        """Releases of one minor version share a binary interface. Any other build has its own."""
+        release = re.fullmatch(r"(\d+\.\d+)\.\d+(\.post\d+)?", self.version)
+        return release[1] if release else self.version
+
+    def shim_name(self) -> str:
+        digest = hashlib.sha256(os.uname().machine.encode())
+        for path in sorted([*_SOURCE.iterdir(), NATIVE / "include/tfwire.h"]):
+            digest.update(path.read_bytes())
+        return f"shim-tf{self.abi}-{digest.hexdigest()[:16]}.so"
+
+
+def cache_folder() -> Path:
+    if chosen := _library.report("settings")["TFWIRE_CACHE_DIR"]["value"]:
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "tfwire"
+
+
+def find(tensorflow: TensorFlow) -> Path | None:
+    """The shim, if it was shipped or has been compiled. Nothing is written."""
+    name = tensorflow.shim_name()
+    return next((path for path in (SHIPPED / name, cache_folder() / name) if os.access(path, os.R_OK)), None)
+
+
+def provide(tensorflow: TensorFlow) -> Path:
+    return find(tensorflow) or build(tensorflow, cache_folder())
+
+
+def load() -> None:
+    global _is_loaded
+    with _lock:
+        if _is_loaded:
+            return
+        path = provide(TensorFlow.find())
+        import tensorflow as tf
+
+        _library.load()
+        try:
+            tf.load_library(str(path))
+        except (OSError, tf.errors.OpError) as cause:
+            raise Error(f"cannot load {path}: {cause}; delete it to have it compiled again") from None
+        _is_loaded = True
+
+
+def build(tensorflow: TensorFlow, folder: Path) -> Path:
+    """Compiles the shim into `folder`, unless it is there. Of many processes, only one does."""
+    path = folder / tensorflow.shim_name()
+    if path.exists():
+        return path
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with path.with_suffix(".lock").open("w") as lock:
+            _take(lock.fileno())
+            if not path.exists():
+                _compile(tensorflow, path)
+    except OSError as cause:
+        raise Error(
+            f"cannot write the shim for TensorFlow {tensorflow.version}: {cause}. Set TFWIRE_CACHE_DIR to "
+            "a folder that can be written, or run `tfwire build --in-package` when the image is made"
+        ) from None
+    return path
+
+
+def _take(lock: int) -> None:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        _say("waiting for another process, which is compiling the shim")
+        fcntl.flock(lock, fcntl.LOCK_EX)
+    except OSError:
+        pass  # Some cluster file systems have no locks. Then each process compiles, which is only slow.
+
+
+def _compile(tensorflow: TensorFlow, path: Path) -> None:
+    cmake, ninja = _tool("cmake"), _tool("ninja")
+    if not os.environ.get("CXX") and not any(map(shutil.which, ("c++", "g++", "clang++"))):
+        raise Error(f"the shim for TensorFlow {tensorflow.version} needs a C++ compiler: install g++, or set CXX")
+    untested = "" if tensorflow.abi in SUPPORTED else f" (tfwire is tested on {' and '.join(SUPPORTED)} only)"
+    _say(f"compiling the shim for TensorFlow {tensorflow.version}{untested}, once; it takes a minute or two")
+    start = time.monotonic()
+    # Beside its final place, so that it arrives there whole or not at all.
+    with tempfile.TemporaryDirectory(prefix="building-", dir=path.parent) as scratch:
+        options = {
+            "CMAKE_MAKE_PROGRAM": ninja,
+            "TENSORFLOW_DIR": tensorflow.folder,
+            "TFWIRE_LIBRARY": LIBRARY,
+        }
+        configure = ["-S", str(_SOURCE), "-B", scratch, "-GNinja", *(f"-D{k}={v}" for k, v in options.items())]
+        for arguments in (configure, ["--build", scratch]):
+            step = subprocess.run(
+                [cmake, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+            )
+            if step.returncode != 0:
+                raise _failure(tensorflow, untested, path.with_suffix(".log"), step.stdout + step.stderr)
+        (Path(scratch) / "tfwire_shim.so").replace(path)
+    _say(f"compiled {path} in {time.monotonic() - start:.0f} s")
+
+
+def _failure(tensorflow: TensorFlow, untested: str, log: Path, output: str) -> Error:
+    log.write_text(output)
+    first = re.search(r"^.*(\berror:|undefined reference|CMake Error.*\n).*$", output, re.MULTILINE)
+    cause = " ".join((first[0] if first else output[-300:]).split())
+    return Error(
+        f"the shim does not compile against TensorFlow {tensorflow.version}{untested}: {cause} (see {log})"
+    )
+
+
+def _tool(name: str) -> str:
+    """A program from the package of its name, which need not be on the PATH."""
+    folders = os.get_exec_path()
+    if importlib.util.find_spec(name) is not None:
+        module = importlib.import_module(name)
+        folders.insert(0, getattr(module, "CMAKE_BIN_DIR", None) or getattr(module, "BIN_DIR", ""))
+    if found := shutil.which(name, path=os.pathsep.join(folders)):
+        return found
+    raise Error(f"compiling the shim needs {name}: pip install {name}")
+
+
+def _say(message: str) -> None:
+    print(f"tfwire: {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,150 @@
+"""Python processes on this machine that call functions on request: the tasks of a local cluster."""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tfwire._library import Error
+
+T = TypeVar("T")
+Cluster = dict[str, list[str]]
+
+
+class Task:
+    """One process. It keeps its state from call to call."""
+
+    def __init__(self, connection: Connection, pid: int, log: Path) -> None:
+        self.pid = pid
+        self._connection = connection
+        self._log = log
+
+    def start(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Has the task call a function of a module that it can import."""
+        self._connection.send((function, arguments))
+
+    def result(self) -> Any:
+        """Waits for the oldest call that was started."""
+        try:
+            failure, value = self._connection.recv()
+        except (EOFError, OSError):
+            raise Error(f"a task died. Its last output:\n{self.output()[-3000:]}") from None
+        if failure:
+            raise Error(f"a task failed:\n{failure}")
+        return value
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        self.start(function, *arguments)
+        value: T = self.result()
+        return value
+
+    def output(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def dismiss(self) -> None:
+        """Has the task exit, as a program does at its end."""
+        self._connection.close()
+
+
+def results(tasks: Sequence[Task]) -> list[Any]:
+    """The result of each task. It fails as soon as any does, since the others may then wait for ever."""
+    found: dict[Task, Any] = {}
+    while waiting := [task for task in tasks if task not in found]:
+        found |= {task: task.result() for task in select.select(waiting, [], [])[0]}
+    return [found[task] for task in tasks]
+
+
+@contextlib.contextmanager
+def launch(environments: Sequence[Mapping[str, str]], mpirun: bool = False) -> Iterator[list[Task]]:
+    """Starts a task for each set of further variables, and kills them all at the end."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tfwire-")))
+        door = stack.enter_context(socket.socket(socket.AF_UNIX))
+        door.bind(str(folder / "door"))
+        door.listen(len(environments))
+
+        commands = [
+            ["env", *(f"{k}={v}" for k, v in variables.items()), sys.executable, "-m", __name__, str(folder), str(i)]
+            for i, variables in enumerate(environments)
+        ]
+        processes = []
+        for index, command in enumerate([_under_mpirun(commands)] if mpirun else commands):
+            with (folder / f"{index}.log").open("w") as log:
+                processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log))
+            # MultiWorkerMirroredStrategy catches SIGTERM, but mpirun needs it to end its ranks.
+            stack.callback(processes[-1].wait)
+            stack.callback(processes[-1].terminate if mpirun else processes[-1].kill)
+
+        tasks = {}
+        while len(tasks) < len(environments):
+            if select.select([door], [], [], 0.1)[0]:
+                connection = stack.enter_context(Connection(door.accept()[0].detach()))
+                index, pid = connection.recv()
+                tasks[index] = Task(connection, pid, folder / f"{0 if mpirun else index}.log")
+            elif any(process.poll() is not None for process in processes):
+                raise Error("a task did not start:\n" + "".join(log.read_text() for log in folder.glob("*.log")))
+        yield [tasks[index] for index in sorted(tasks)]
+
+
+def _under_mpirun(commands: list[list[str]]) -> list[str]:
+    if not shutil.which("mpirun"):
+        raise Error("grpc+mpi needs mpirun on the PATH")
+    # As variables, Open MPI's options do not upset MPICH's launcher.
+    open_mpi = [
+        "OMPI_ALLOW_RUN_AS_ROOT=1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
+        "OMPI_MCA_rmaps_base_oversubscribe=1",
+        "OMPI_MCA_hwloc_base_binding_policy=none",
+    ]
+    return ["env", *open_mpi, "mpirun", *[word for each in commands for word in (":", "-n", "1", *each)][1:]]
+
+
+def local_cluster(**jobs: int) -> Cluster:
+    """A cluster spec with this many tasks in each job, on free ports of the loopback address."""
+    with contextlib.ExitStack() as stack:
+
+        def free_address() -> str:
+            probe = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            return f"127.0.0.1:{probe.getsockname()[1]}"
+
+        return {job: [free_address() for _ in range(count)] for job, count in jobs.items()}
+
+
+def tf_config(cluster: Cluster, job: str, index: int, protocol: str) -> dict[str, str]:
+    """The variables of one task of `cluster`."""
+    config = {"cluster": cluster, "task": {"type": job, "index": index}, "rpc_layer": protocol}
+    return {"TF_CONFIG": json.dumps(config), "TF_CPP_MIN_LOG_LEVEL": "2"}
+
+
+def _serve(folder: str, index: int) -> None:
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+    door = socket.socket(socket.AF_UNIX)
+    door.connect(f"{folder}/door")
+    with Connection(door.detach()) as connection, contextlib.suppress(EOFError):
+        connection.send((index, os.getpid()))
+        while True:
+            function, arguments = connection.recv()
+            try:
+                connection.send((None, function(*arguments)))
+            except Exception:
+                connection.send((traceback.format_exc(), None))
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1], int(sys.argv[2]))
