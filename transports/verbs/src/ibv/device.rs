@@ -1,0 +1,158 @@
+use std::ffi::CStr;
+use std::net::Ipv6Addr;
+use std::ptr::NonNull;
+use std::sync::{Arc, Once};
+use std::{io, mem, slice};
+
+use rdma_sys::*;
+
+use super::{checked, created};
+use crate::select::{Fabric, Gid, Limits, PortInfo};
+
+// <infiniband/verbs.h> has these in forms that rdma-sys leaves out.
+const LINK_LAYER_ETHERNET: u8 = 2;
+const PORT_NEEDS_GRH: u8 = 1;
+const GID_TYPE_ROCE_V2: u32 = 2;
+unsafe extern "C" {
+    fn _ibv_query_gid_table(
+        context: *mut ibv_context,
+        entries: *mut ibv_gid_entry,
+        max_entries: usize,
+        flags: u32,
+        entry_size: usize,
+    ) -> isize;
+}
+
+/// The most GIDs in use on one device. The kernel's answer must stay under 64 KiB.
+const MAX_GIDS: usize = 2000;
+
+/// An open RDMA device.
+pub(crate) struct Device {
+    context: NonNull<ibv_context>,
+    name: String,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Device {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Device {}
+
+impl Device {
+    /// Opens each device of this machine. The error of one that is of no use starts with its name.
+    pub(crate) fn open_all() -> io::Result<Vec<io::Result<Arc<Self>>>> {
+        let mut count = 0;
+        // SAFETY: the list has `count` devices and is freed last; open devices outlive it.
+        unsafe {
+            let list = created(ibv_get_device_list(&mut count))?.as_ptr();
+            let devices =
+                slice::from_raw_parts(list, count as usize).iter().map(|&it| Self::open(it)).collect();
+            ibv_free_device_list(list);
+            Ok(devices)
+        }
+    }
+
+    /// # Safety
+    /// `device` is in a list that has not been freed.
+    unsafe fn open(device: *mut ibv_device) -> io::Result<Arc<Self>> {
+        // SAFETY: by the caller; the name ends in a NUL.
+        let (name, transport) =
+            unsafe { (CStr::from_ptr((*device).name.as_ptr()), (*device).transport_type) };
+        let name = name.to_string_lossy().into_owned();
+        if transport != ibv_transport_type::IBV_TRANSPORT_IB {
+            return Err(io::Error::other(format!("{name} is neither InfiniBand nor RoCE")));
+        }
+        survive_forks();
+        // SAFETY: by the caller.
+        match created(unsafe { ibv_open_device(device) }) {
+            Ok(context) => Ok(Arc::new(Self { context, name })),
+            Err(cause) => Err(io::Error::other(format!("{name} cannot be opened: {cause}"))),
+        }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(super) fn context(&self) -> *mut ibv_context {
+        self.context.as_ptr()
+    }
+
+    /// Describes every port, active or not.
+    pub(crate) fn ports(&self) -> io::Result<Vec<PortInfo>> {
+        // SAFETY: zeros are valid in this plain struct, and the context is open.
+        let device = unsafe {
+            let mut device: ibv_device_attr = mem::zeroed();
+            checked(ibv_query_device(self.context(), &mut device)).map(|()| device)?
+        };
+        let gids = self.gids()?;
+        let describe = |number: u8| {
+            // SAFETY: as above.
+            let port = unsafe {
+                let mut port: ibv_port_attr = mem::zeroed();
+                checked(___ibv_query_port(self.context(), number, &mut port)).map(|()| port)?
+            };
+            Ok(PortInfo {
+                device: self.name.clone(),
+                number,
+                is_active: port.state == ibv_port_state::IBV_PORT_ACTIVE,
+                fabric: if port.link_layer == LINK_LAYER_ETHERNET {
+                    Fabric::Roce
+                } else {
+                    Fabric::InfiniBand
+                },
+                lid: port.lid,
+                needs_grh: port.flags & PORT_NEEDS_GRH != 0,
+                gids: gids
+                    .iter()
+                    .filter(|(port, _)| *port == u32::from(number))
+                    .map(|(_, gid)| *gid)
+                    .collect(),
+                limits: Limits {
+                    mtu: 128 << port.active_mtu.clamp(ibv_mtu::IBV_MTU_256, ibv_mtu::IBV_MTU_4096),
+                    partition_keys: port.pkey_tbl_len,
+                    message: port.max_msg_sz as usize,
+                    queue_depth: device.max_qp_wr as u32,
+                    reads_issued: device.max_qp_init_rd_atom.try_into().unwrap_or(u8::MAX),
+                    reads_served: device.max_qp_rd_atom.try_into().unwrap_or(u8::MAX),
+                },
+            })
+        };
+        (1..=device.phys_port_cnt).map(describe).collect()
+    }
+
+    /// The GIDs in use, each with the number of its port.
+    fn gids(&self) -> io::Result<Vec<(u32, Gid)>> {
+        let mut entries = Vec::<ibv_gid_entry>::with_capacity(MAX_GIDS);
+        // SAFETY: there is room for `MAX_GIDS` entries, and the call says how many it has written.
+        unsafe {
+            let size = size_of::<ibv_gid_entry>();
+            let count = _ibv_query_gid_table(self.context(), entries.as_mut_ptr(), MAX_GIDS, 0, size);
+            entries.set_len(count.try_into().map_err(|_| io::Error::from_raw_os_error(-count as i32))?);
+        }
+        let describe = |entry: &ibv_gid_entry| {
+            // A route has one byte for the index.
+            let index = entry.gid_index.try_into().ok()?;
+            // SAFETY: both fields of the union are the same 16 bytes.
+            let address = Ipv6Addr::from(unsafe { entry.gid.raw });
+            Some((entry.port_num, Gid { index, address, is_roce_v2: entry.gid_type == GID_TYPE_ROCE_V2 }))
+        };
+        Ok(entries.iter().filter_map(describe).collect())
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: whatever was made from the context held this device.
+        unsafe { ibv_close_device(self.context()) };
+    }
+}
+
+/// Where the kernel does not copy pinned pages at a fork, the parent's next store would move it to a
+/// new page while the device keeps the old one.
+fn survive_forks() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        // SAFETY: it takes no arguments. It declines, harmlessly, if memory is registered already.
+        unsafe { ibv_fork_init() };
+    });
+}

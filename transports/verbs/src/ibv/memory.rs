@@ -1,0 +1,112 @@
+use std::io;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use rdma_sys::*;
+use tfwire_api::Segment;
+
+use super::{Device, created};
+
+/// A protection domain. The key of a region works only through the queue pairs of its domain.
+pub(crate) struct Domain {
+    raw: NonNull<ibv_pd>,
+    device: Arc<Device>,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Domain {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Domain {}
+
+impl Domain {
+    pub(crate) fn new(device: &Arc<Device>) -> io::Result<Arc<Self>> {
+        // SAFETY: the context is open.
+        let raw = created(unsafe { ibv_alloc_pd(device.context()) })?;
+        Ok(Arc::new(Self { raw, device: device.clone() }))
+    }
+
+    pub(crate) fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
+    pub(super) fn raw(&self) -> *mut ibv_pd {
+        self.raw.as_ptr()
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        // SAFETY: its regions and queue pairs held this domain.
+        unsafe { ibv_dealloc_pd(self.raw()) };
+    }
+}
+
+/// What may be done to a region, besides our own device reading it.
+#[derive(Clone, Copy)]
+pub(crate) enum Rights {
+    None,
+    LocalWrite,
+    RemoteRead,
+    RemoteWrite,
+}
+
+/// Registered memory: pinned, and known to the device until this is dropped.
+pub(crate) struct Region {
+    raw: NonNull<ibv_mr>,
+    _domain: Arc<Domain>,
+}
+
+// SAFETY: libibverbs is thread-safe, and never changes a region by itself.
+unsafe impl Send for Region {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// # Safety
+    /// `memory` stays valid, and open to what `rights` allow, for as long as a key of it can be used.
+    pub(crate) unsafe fn new(domain: &Arc<Domain>, memory: Segment, rights: Rights) -> io::Result<Self> {
+        use ibv_access_flags as Flag;
+        let flags = match rights {
+            Rights::None => Flag(0),
+            Rights::LocalWrite => Flag::IBV_ACCESS_LOCAL_WRITE,
+            Rights::RemoteRead => Flag::IBV_ACCESS_REMOTE_READ,
+            Rights::RemoteWrite => Flag::IBV_ACCESS_REMOTE_WRITE | Flag::IBV_ACCESS_LOCAL_WRITE,
+        };
+        // SAFETY: by the caller.
+        let raw =
+            created(unsafe { ibv_reg_mr(domain.raw(), memory.data.cast(), memory.len, flags.0 as i32) })?;
+        Ok(Self { raw, _domain: domain.clone() })
+    }
+
+    /// The key that a peer names it by.
+    pub(crate) fn remote_key(&self) -> u32 {
+        self.fields().rkey
+    }
+
+    /// As much of the start of `memory` as lies in this region, where it must begin.
+    pub(crate) fn clip(&self, memory: Segment) -> Segment {
+        let end = self.fields().addr.addr() + self.fields().length;
+        memory.slice(0, memory.len.min(end - memory.data.addr()))
+    }
+
+    /// Names `part` in a work request. The device refuses what lies outside the region.
+    pub(super) fn entry(&self, part: Segment) -> ibv_sge {
+        ibv_sge {
+            addr: part.data.expose_provenance() as u64,
+            length: part.len as u32,
+            lkey: self.fields().lkey,
+        }
+    }
+
+    fn fields(&self) -> &ibv_mr {
+        // SAFETY: it lives until `drop`.
+        unsafe { self.raw.as_ref() }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: nothing else frees it. With no window bound, this fails only if the device is gone.
+        unsafe { ibv_dereg_mr(self.raw.as_ptr()) };
+    }
+}

@@ -1,0 +1,80 @@
+//! The verbs transport: reliable queue pairs on InfiniBand and RoCE, through rdma-sys.
+//!
+//! A link has a *mailbox* for messages, and on each port a *rail* for reads and writes:
+//!
+//! ```text
+//!  protection domain      here                      the peer
+//!  the port's             mailbox    <── sends ──>  mailbox
+//!  the port's             requester  ── RDMA ────>  responder
+//!  this peer's alone      responder  <──── RDMA ──  requester
+//! ```
+//!
+//! Three things follow from that split:
+//! - A registration for our own use is made once and serves all peers, yet none of them can name
+//!   it. A key opens the exposed bytes only, to one peer only, and needs no memory windows.
+//! - A message never queues behind a tensor.
+//! - A failed read stops its rail, not the link, and the mailbox carries the repair.
+
+mod credits;
+mod ibv;
+mod link;
+mod mailbox;
+mod pins;
+mod port;
+mod rail;
+mod route;
+mod select;
+mod settings;
+mod transfers;
+mod wire;
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use tfwire_api::{Allocation, Host, Link, Provider, Result, Setting, Side, Transport, export_plugin};
+
+use crate::link::VerbsLink;
+use crate::pins::Pins;
+use crate::port::Port;
+
+/// The verbs transport.
+#[derive(Default)]
+pub struct Verbs;
+
+export_plugin!(tfwire_plugin_verbs, Verbs);
+
+impl Provider for Verbs {
+    fn name(&self) -> &str {
+        "verbs"
+    }
+
+    fn settings(&self) -> Vec<Setting> {
+        settings::declared()
+    }
+
+    fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
+        Ok(Box::new(VerbsTransport { ports: Port::open_chosen(&*host)?, pins: Arc::new(Pins::new(host)) }))
+    }
+}
+
+struct VerbsTransport {
+    ports: Vec<Arc<Port>>,
+    pins: Arc<Pins>,
+}
+
+impl Transport for VerbsTransport {
+    fn link(&self, _side: Side, _waker: Waker) -> Result<Box<dyn Link>> {
+        Ok(Box::new(VerbsLink::new(&self.ports, &self.pins)?))
+    }
+
+    fn forget(&self, allocation: Allocation) {
+        self.pins.forget(allocation);
+    }
+}
+
+impl Drop for VerbsTransport {
+    fn drop(&mut self) {
+        // Links may live on, but `forget` can no longer reach them.
+        self.pins.stop_caching();
+    }
+}

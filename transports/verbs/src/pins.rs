@@ -1,0 +1,162 @@
+//! Registration: what is cached, and what happens at the limit on locked memory.
+//!
+//! A registration names pages, not addresses, so it goes stale when its memory is unmapped. Only the
+//! pool reports that, so only pool memory is cached, and by the identity of its allocation.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
+use tfwire_api::{Allocation, Error, ErrorKind, Host, Level, Result, Segment, Staging};
+
+use crate::ibv::{Domain, Region, Rights};
+
+/// An allocation is registered in blocks of this size, so that a huge one stalls nothing.
+const BLOCK: usize = 16 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Block {
+    allocation: u64,
+    index: usize,
+    /// The address of the domain, which the cached region keeps alive.
+    domain: usize,
+}
+
+/// Registers memory for all the links of one transport.
+pub(crate) struct Pins {
+    pub host: Arc<dyn Host>,
+    /// `None` once nobody is left to report the end of an allocation.
+    cache: Mutex<Option<HashMap<Block, Arc<Region>>>>,
+    has_warned: AtomicBool,
+}
+
+/// Pool memory that stays registered for as long as it is held.
+pub(crate) struct Pinned {
+    // Dropped first.
+    pub region: Region,
+    staging: Staging,
+}
+
+impl Pinned {
+    pub(crate) fn memory(&self) -> Segment {
+        self.staging.segment()
+    }
+}
+
+impl Pins {
+    pub(crate) fn new(host: Arc<dyn Host>) -> Self {
+        Self { host, cache: Mutex::new(Some(HashMap::new())), has_warned: AtomicBool::new(false) }
+    }
+
+    /// Takes `len` bytes from the pool, wipes what tensors have left there, and registers them.
+    pub(crate) fn allocate(&self, domain: &Arc<Domain>, len: usize, rights: Rights) -> Result<Pinned> {
+        let staging = Staging::new(&self.host, len)?;
+        // SAFETY: the memory is ours, and outlives the region.
+        let region = unsafe {
+            staging.segment().data.write_bytes(0, len);
+            self.register(domain, staging.segment(), rights)
+        };
+        Ok(Pinned { region: region.map_err(|error| Error { kind: ErrorKind::Unusable, ..error })?, staging })
+    }
+
+    /// Registers exactly `memory`. At the limit, idle cached regions make way.
+    ///
+    /// # Safety
+    /// As for [`Region::new`].
+    pub(crate) unsafe fn register(
+        &self,
+        domain: &Arc<Domain>,
+        memory: Segment,
+        rights: Rights,
+    ) -> Result<Region> {
+        // SAFETY: by the caller.
+        let attempt = || unsafe { Region::new(domain, memory, rights) };
+        let could_fit = |cause: &io::Error| {
+            cause.kind() == io::ErrorKind::OutOfMemory && limit().is_none_or(|limit| memory.len <= limit)
+        };
+        let is_idle = |_: &Block, region: &Arc<Region>| Arc::strong_count(region) == 1;
+        attempt()
+            .or_else(|cause| if could_fit(&cause) && self.evict(is_idle) { attempt() } else { Err(cause) })
+            .map_err(|cause| {
+                let (len, limit) = (memory.len, describe_limit());
+                ErrorKind::Refused.because(format!("cannot register {len} bytes for RDMA: {cause}; {limit}"))
+            })
+    }
+
+    /// A region for our own end of a read or write. It holds the start of `memory`, perhaps not all.
+    ///
+    /// # Safety
+    /// `memory` stays valid, and open to what `rights` allow, while the device works on it.
+    pub(crate) unsafe fn local(
+        &self,
+        domain: &Arc<Domain>,
+        memory: Segment,
+        rights: Rights,
+    ) -> Result<Arc<Region>> {
+        match self.host.allocation(memory).and_then(|allocation| self.cached(domain, allocation, memory)) {
+            Some(region) => Ok(region),
+            // SAFETY: by the caller.
+            None => unsafe { self.register(domain, memory, rights) }.map(Arc::new),
+        }
+    }
+
+    fn cached(&self, domain: &Arc<Domain>, allocation: Allocation, part: Segment) -> Option<Arc<Region>> {
+        let whole = allocation.memory;
+        let index = (part.data.addr() - whole.data.addr()) / BLOCK;
+        let block = Block { allocation: allocation.id, index, domain: Arc::as_ptr(domain).addr() };
+        if let Some(region) = self.cache.lock().as_ref()?.get(&block) {
+            return Some(region.clone());
+        }
+        let memory = whole.slice(index * BLOCK, BLOCK.min(whole.len - index * BLOCK));
+        // SAFETY: no peer can use this region, and we do only for memory that has been posted.
+        let region = Arc::new(unsafe { self.register(domain, memory, Rights::LocalWrite) }.ok()?);
+        self.cache.lock().as_mut()?.insert(block, region.clone());
+        Some(region)
+    }
+
+    pub(crate) fn forget(&self, allocation: Allocation) {
+        self.evict(|block, _| block.allocation == allocation.id);
+    }
+
+    /// Empties the cache for good.
+    pub(crate) fn stop_caching(&self) {
+        self.cache.lock().take();
+    }
+
+    /// Says whether anything went.
+    fn evict(&self, goes: impl Fn(&Block, &Arc<Region>) -> bool) -> bool {
+        // Deregistering is slow, so it happens after the lock is released.
+        let evicted: Vec<_> = self
+            .cache
+            .lock()
+            .iter_mut()
+            .flat_map(|cache| cache.extract_if(|block, it| goes(block, it)))
+            .collect();
+        !evicted.is_empty()
+    }
+
+    /// Tells the user, once, that `refusal` turns a tensor into messages.
+    pub(crate) fn warn_of_staging(&self, refusal: &Error) {
+        if !self.has_warned.swap(true, Ordering::Relaxed) {
+            self.host.log(
+                Level::Warn,
+                &format!("verbs copies tensors through small buffers, which is slower: {refusal}"),
+            );
+        }
+    }
+}
+
+/// How many bytes this process may lock, unless it is privileged.
+pub(crate) fn limit() -> Option<usize> {
+    getrlimit(Resource::Memlock).current.and_then(|bytes| bytes.try_into().ok())
+}
+
+pub(crate) fn describe_limit() -> String {
+    match limit() {
+        None => "the memlock limit is not the cause".into(),
+        Some(bytes) => format!("the memlock limit is {bytes} bytes (raise it with `ulimit -l unlimited`)"),
+    }
+}
