@@ -21,6 +21,7 @@ mod link;
 mod mailbox;
 mod pins;
 mod port;
+mod probe;
 mod rail;
 mod route;
 mod select;

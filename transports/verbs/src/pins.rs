@@ -81,8 +81,8 @@ impl Pins {
         attempt()
             .or_else(|cause| if could_fit(&cause) && self.evict(is_idle) { attempt() } else { Err(cause) })
             .map_err(|cause| {
-                let (len, limit) = (memory.len, describe_limit());
-                ErrorKind::Refused.because(format!("cannot register {len} bytes for RDMA: {cause}; {limit}"))
+                let (len, cause) = (memory.len, explain(&cause));
+                ErrorKind::Refused.because(format!("cannot register {len} bytes for RDMA: {cause}"))
             })
     }
 
@@ -154,9 +154,12 @@ pub(crate) fn limit() -> Option<usize> {
     getrlimit(Resource::Memlock).current.and_then(|bytes| bytes.try_into().ok())
 }
 
-pub(crate) fn describe_limit() -> String {
-    match limit() {
-        None => "the memlock limit is not the cause".into(),
-        Some(bytes) => format!("the memlock limit is {bytes} bytes (raise it with `ulimit -l unlimited`)"),
+/// Adds the limit to an error that it can have caused. A limit of zero gives a denial.
+pub(crate) fn explain(cause: &io::Error) -> String {
+    match (cause.kind(), limit()) {
+        (io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied, Some(bytes)) => {
+            format!("{cause}; the memlock limit is {bytes} bytes (raise it with `ulimit -l unlimited`)")
+        }
+        _ => cause.to_string(),
     }
 }

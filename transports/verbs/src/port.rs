@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tfwire_api::{Context, Error, ErrorKind, Host, Level, Result};
 
 use crate::ibv::{CompletionQueue, Device, Domain, QueuePair, Role};
+use crate::pins::explain;
 use crate::route::{Address, Route};
 use crate::select::{Choice, choose};
 use crate::settings::Settings;
@@ -86,8 +87,8 @@ impl Port {
     fn made<T>(&self, what: &str, result: std::io::Result<T>) -> Result<T> {
         // Most drivers charge their queues to the same limit as registered memory.
         result.map_err(|cause| {
-            let (port, limit) = (&self.choice.port, crate::pins::describe_limit());
-            ErrorKind::Unusable.because(format!("creating {what} on {port}: {cause}; {limit}"))
+            let (port, cause) = (&self.choice.port, explain(&cause));
+            ErrorKind::Unusable.because(format!("creating {what} on {port}: {cause}"))
         })
     }
 }

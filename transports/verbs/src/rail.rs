@@ -1,22 +1,20 @@
 //! One port's share of a link: reads and writes in both directions, and the repair after one fails.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tfwire_api::{Access, Context, Error, ErrorKind, OpId, Result, Segment};
 
 use crate::ibv::{CompletionQueue, Domain, Fault, QueuePair, Region, Rights, Role, Work};
 use crate::pins::{Pinned, Pins};
 use crate::port::Port;
+use crate::probe::{Attempt, PROBE};
 use crate::route::Route;
 use crate::wire::{PSN_MASK, RailOffer};
 
-/// A probe reads the largest packet there is, since a switch may drop only those.
-const PROBE: usize = 4096;
-/// A probe that fails is repeated for this long: the peer may not have connected yet.
-const PROBE_PATIENCE: Duration = Duration::from_secs(3);
 /// The bytes under way at which a rail takes no more, so that a faster one gets them.
 const MAX_LOAD: usize = 8 << 20;
 
@@ -41,9 +39,7 @@ pub(crate) enum Outcome {
 enum State {
     /// It waits for the peer's offer, or for its word that the responder is reset.
     Closed,
-    Probing {
-        until: Instant,
-    },
+    Probing(Attempt),
     Ready,
     /// The peer has yet to be told.
     Faulted,
@@ -124,8 +120,7 @@ impl Rail {
     /// Puts a closed requester to the probe.
     pub(crate) fn open_requester(&mut self) {
         if let State::Closed = self.state {
-            self.state = State::Probing { until: Instant::now() + PROBE_PATIENCE };
-            self.probe();
+            self.probe(Attempt::first(Instant::now()));
         }
     }
 
@@ -184,12 +179,16 @@ impl Rail {
         for done in &batch {
             match (&self.state, done.status) {
                 _ if done.tag != self.epoch => {}
-                (State::Probing { .. }, Ok(())) => self.state = State::Ready,
-                (&State::Probing { until }, Err(_)) if Instant::now() < until => self.probe(),
-                (State::Probing { .. }, Err(fault)) => self.retire(&fault),
+                (State::Probing(_), Ok(())) => self.state = State::Ready,
+                (&State::Probing(attempt), Err(fault)) => self.probe_after(attempt, &fault),
                 (_, Ok(())) => self.finish_oldest(Outcome::Moved, &mut report),
                 (_, Err(fault)) => self.recover(fault, &mut report)?,
             }
+        }
+        if let State::Probing(attempt) = self.state
+            && attempt.is_overdue(Instant::now())
+        {
+            self.probe_after(attempt, &"no answer");
         }
         Ok(!batch.is_empty())
     }
@@ -227,7 +226,16 @@ impl Rail {
         self.requester.reset()
     }
 
-    fn probe(&mut self) {
+    fn probe_after(&mut self, failed: Attempt, cause: &dyn Display) {
+        match failed.next(Instant::now()) {
+            Some(attempt) => self.probe(attempt),
+            None => self.retire(cause),
+        }
+    }
+
+    /// Every attempt has the same packet numbers, so a responder that saw one answers the next again.
+    fn probe(&mut self, attempt: Attempt) {
+        self.state = State::Probing(attempt);
         let Some((route, theirs)) = self.peer else { return };
         let posted = self.reset_requester().and_then(|()| {
             self.requester.connect(&route, theirs.responder, self.psn, 0)?;
@@ -241,7 +249,7 @@ impl Rail {
         }
     }
 
-    fn retire(&mut self, cause: &dyn std::fmt::Display) {
+    fn retire(&mut self, cause: &dyn Display) {
         let Some((_, theirs)) = &self.peer else { return };
         self.state = State::Retired(ErrorKind::Unreachable.because(format!(
             "{} ({}) does not reach {}: {cause}; check RDMA_DEVICE, RDMA_GID_INDEX and RDMA_MTU at both ends",

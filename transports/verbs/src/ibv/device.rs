@@ -111,7 +111,8 @@ impl Device {
                     mtu: 128 << port.active_mtu.clamp(ibv_mtu::IBV_MTU_256, ibv_mtu::IBV_MTU_4096),
                     partition_keys: port.pkey_tbl_len,
                     message: port.max_msg_sz as usize,
-                    queue_depth: device.max_qp_wr as u32,
+                    // A completion queue serves two work queues at most.
+                    queue_depth: device.max_qp_wr.min(device.max_cqe / 2) as u32,
                     reads_issued: device.max_qp_init_rd_atom.try_into().unwrap_or(u8::MAX),
                     reads_served: device.max_qp_rd_atom.try_into().unwrap_or(u8::MAX),
                 },
