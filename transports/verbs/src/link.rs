@@ -23,7 +23,7 @@ pub(crate) struct VerbsLink {
     mailbox: Mailbox,
     /// Paired with the peer's in order. The first shares its port with the mailbox.
     rails: Vec<Rail>,
-    /// How many retired rails the user has been told of: a bit for each.
+    /// A bit for each retired rail that the user has been told of.
     reported: u32,
     transfers: Transfers,
     /// A region for each rail. None is cached: a key must end with its exposure.

@@ -77,9 +77,9 @@ impl Pins {
         let could_fit = |cause: &io::Error| {
             cause.kind() == io::ErrorKind::OutOfMemory && limit().is_none_or(|limit| memory.len <= limit)
         };
-        let is_idle = |_: &Block, region: &Arc<Region>| Arc::strong_count(region) == 1;
+
         attempt()
-            .or_else(|cause| if could_fit(&cause) && self.evict(is_idle) { attempt() } else { Err(cause) })
+            .or_else(|cause| if could_fit(&cause) && self.release_idle() { attempt() } else { Err(cause) })
             .map_err(|cause| {
                 let (len, cause) = (memory.len, explain(&cause));
                 ErrorKind::Refused.because(format!("cannot register {len} bytes for RDMA: {cause}"))
@@ -119,6 +119,11 @@ impl Pins {
 
     pub(crate) fn forget(&self, allocation: Allocation) {
         self.evict(|block, _| block.allocation == allocation.id);
+    }
+
+    /// Unpins what no transfer is using, and says whether there was any.
+    pub(crate) fn release_idle(&self) -> bool {
+        self.evict(|_, region| Arc::strong_count(region) == 1)
     }
 
     /// Empties the cache for good.

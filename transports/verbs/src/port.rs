@@ -85,7 +85,6 @@ impl Port {
     }
 
     fn made<T>(&self, what: &str, result: std::io::Result<T>) -> Result<T> {
-        // Most drivers charge their queues to the same limit as registered memory.
         result.map_err(|cause| {
             let (port, cause) = (&self.choice.port, explain(&cause));
             ErrorKind::Unusable.because(format!("creating {what} on {port}: {cause}"))
@@ -95,7 +94,7 @@ impl Port {
 
 fn no_device(cause: &str) -> Error {
     ErrorKind::Unusable.because(format!(
-        "no RDMA device ({cause}); verbs needs an InfiniBand or RoCE card, its driver from ibverbs-providers, \
-         the kernel module ib_uverbs and, in a container, /dev/infiniband"
+        "no RDMA device ({cause}); verbs needs an InfiniBand or RoCE card, its driver from \
+         ibverbs-providers, the kernel module ib_uverbs and, in a container, /dev/infiniband"
     ))
 }

@@ -35,7 +35,7 @@ pub(crate) enum Outcome {
 
 /// The state of the requester. The responder's is the peer's concern.
 ///
-/// `Closed → Probing → Ready → Faulted → Closed` is the cycle; a failed probe leaves it for good.
+/// The cycle is `Closed → Probing → Ready → Faulted → Closed`. Only a failed probe or verb leaves it.
 enum State {
     /// It waits for the peer's offer, or for its word that the responder is reset.
     Closed,

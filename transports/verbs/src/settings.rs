@@ -257,8 +257,8 @@ pub(crate) mod tests {
     #[test]
     fn a_bad_value_is_named_as_it_was_spelled() {
         let nonsense = declared().into_iter().map(|setting| format!("{}=:-1", setting.name));
-        let out_of_range = "RDMA_DEVICE=a,,b RDMA_DEVICE=a:0 RDMA_DEVICE_PORT=0 RDMA_GID_INDEX=256 RDMA_MTU=1500 \
-                            RDMA_QUEUE_DEPTH=3 RDMA_QP_TIMEOUT=32 RDMA_RETRY_CNT=8 RDMA_SL=16";
+        let out_of_range = "RDMA_DEVICE=a,,b RDMA_DEVICE=a:0 RDMA_DEVICE_PORT=0 RDMA_GID_INDEX=256 \
+                            RDMA_MTU=1500 RDMA_QUEUE_DEPTH=3 RDMA_QP_TIMEOUT=32 RDMA_RETRY_CNT=8 RDMA_SL=16";
         for word in nonsense.chain(out_of_range.split_whitespace().map(String::from)) {
             let error = read(&word).unwrap_err();
             assert_eq!(error.kind, ErrorKind::Unusable);

@@ -153,7 +153,11 @@ impl Drop for Device {
 fn survive_forks() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
-        // SAFETY: it takes no arguments. It declines, harmlessly, if memory is registered already.
-        unsafe { ibv_fork_init() };
+        // SAFETY: neither takes arguments. The second declines if memory is registered already.
+        unsafe {
+            if ibv_is_fork_initialized() == IBV_FORK_DISABLED {
+                ibv_fork_init();
+            }
+        }
     });
 }
