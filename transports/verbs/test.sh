@@ -8,5 +8,6 @@ tests=$(cargo test --manifest-path "$here/Cargo.toml" --locked --test guest --no
     --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
 [ -x "$tests" ] || { echo "$0: cargo built no test program" >&2; exit 1; }
 
+export RDMA_VM_TIMEOUT=${RDMA_VM_TIMEOUT:-400}
 # One at a time: some tests count a device's packets, or lower the limits of the process.
-RDMA_VM_TIMEOUT=${RDMA_VM_TIMEOUT:-400} exec "$here/../../tests/rigs/rdma-vm.sh" "$tests" --test-threads 1 "$@"
+exec "$here/../../tests/rigs/rdma-vm.sh" "$tests" --test-threads 1 "$@"
