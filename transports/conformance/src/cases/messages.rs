@@ -146,9 +146,9 @@ pub fn a_sleeping_link_is_woken(rig: &Rig) {
 
 pub fn an_idle_link_sleeps(rig: &Rig) {
     let idle = |end: &mut End| {
+        end.recv(&[&Memory::zeroed(8)]);
+        end.recv(&[&Memory::zeroed(8)]);
         end.send_now(b"hello");
-        end.recv(&[&Memory::zeroed(8)]);
-        end.recv(&[&Memory::zeroed(8)]);
         let (until, mut turns) = (Instant::now() + Duration::from_millis(300), 0);
         while let Some(left) = until.checked_duration_since(Instant::now()) {
             end.turn(left).unwrap();
