@@ -1,0 +1,127 @@
+//! Where tfwire departs from UCX's defaults.
+
+use std::ffi::CStr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::{fs, iter, ptr};
+
+use tfwire_api::{Host, Result, Setting};
+
+const TLS: Setting = Setting::new("UCX_TLS", "", "The lanes that UCX may use; all, if unset.");
+const NET_DEVICES: Setting = Setting::new(
+    "UCX_NET_DEVICES",
+    "",
+    "The devices that UCX may use; if unset, every RDMA port and the interface that tfwire listens on.",
+);
+pub(crate) const SETTINGS: [Setting; 2] = [TLS, NET_DEVICES];
+
+/// Where to listen. Its version of IP is the only one that the transport speaks: UCX 1.13 corrupts
+/// its heap when a connection of one version meets a tcp lane of the other.
+pub(crate) fn address(host: &dyn Host) -> IpAddr {
+    if host.address().is_unspecified() { Ipv4Addr::UNSPECIFIED.into() } else { host.address().to_canonical() }
+}
+
+/// Keys and values for `ucp_config_modify`. The user's variables win, except on the version of IP.
+pub(crate) fn overrides(host: &dyn Host) -> Result<Vec<(&'static str, String)>> {
+    let address = address(host);
+    let lanes = TLS.get::<String>(host)?;
+    let mut overrides = Vec::new();
+    let mut prefer = |key, variables: &[&str], value: &str| {
+        if variables.iter().all(|variable| host.setting(variable).is_none()) {
+            overrides.push((key, value.to_owned()));
+        }
+    };
+
+    // UCX warns of a key that no lane takes.
+    let allows = |names: &[&str]| lanes.as_deref().is_none_or(|lanes| selects(lanes, names));
+    if allows(&["sm", "shm", "mm", "posix", "sysv"]) {
+        // Without this, peer-failure mode sends a neighbour's messages over TCP.
+        prefer("MM_ERROR_HANDLING", &["UCX_MM_ERROR_HANDLING"], "y");
+    }
+    if allows(&["sm", "shm", "cma"]) {
+        // And without this, its large ones. UCX only pretends to revoke a reader's access then;
+        // the sideband makes up for that.
+        prefer("MEMORY_INVALIDATE", &["UCX_CMA_MEMORY_INVALIDATE"], "y");
+    }
+    if allows(&["tcp"]) {
+        // The default of 8 KiB takes a system call for every sixteenth of a batch.
+        prefer("TX_SEG_SIZE", &["UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"], "64K");
+        overrides.push(("AF_PRIO", if address.is_ipv6() { "inet6" } else { "inet" }.to_owned()));
+    }
+
+    // The tcp lane listens on every interface that it may use.
+    let devices = NET_DEVICES.get(host)?.or_else(|| {
+        Some(iter::once(interface_of(address)?).chain(rdma_ports()).collect::<Vec<_>>().join(","))
+    });
+    overrides.extend(devices.map(|devices| ("NET_DEVICES", devices)));
+    overrides.extend(lanes.map(|lanes| ("TLS", lanes)));
+    Ok(overrides)
+}
+
+/// Whether a value of `UCX_TLS` lets in the lane that goes by `names`.
+fn selects(list: &str, names: &[&str]) -> bool {
+    let has = |list: &str| list.split(',').any(|name| name == "all" || names.contains(&name));
+    list.strip_prefix('^').map_or_else(|| has(list), |excluded| !has(excluded))
+}
+
+/// The active RDMA ports, as UCX spells them.
+fn rdma_ports() -> impl Iterator<Item = String> {
+    let entries = |folder| fs::read_dir(folder).into_iter().flatten().flatten();
+    entries("/sys/class/infiniband".into()).flat_map(move |device| {
+        entries(device.path().join("ports"))
+            .filter(|port| fs::read_to_string(port.path().join("state")).is_ok_and(|it| it.starts_with("4:")))
+            .map(move |port| format!("{}:{}", device.file_name().display(), port.file_name().display()))
+    })
+}
+
+fn interface_of(address: IpAddr) -> Option<String> {
+    let mut list = ptr::null_mut();
+    // SAFETY: the list is valid from `getifaddrs` until `freeifaddrs`, and the name is copied.
+    unsafe {
+        if libc::getifaddrs(&mut list) != 0 {
+            return None;
+        }
+        let name = iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref())
+            .find(|entry| ip_of(entry.ifa_addr) == Some(address))
+            .map(|entry| CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned());
+        libc::freeifaddrs(list);
+        name
+    }
+}
+
+/// # Safety
+/// `address` is null, or as long as its family says.
+unsafe fn ip_of(address: *const libc::sockaddr) -> Option<IpAddr> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match i32::from(address.as_ref()?.sa_family) {
+            libc::AF_INET => {
+                Some((*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into())
+            }
+            libc::AF_INET6 => {
+                Some(Ipv6Addr::from((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr).into())
+            }
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_interface_of_the_hosts_address_is_found() {
+        assert_eq!(interface_of([127, 0, 0, 1].into()).as_deref(), Some("lo"));
+        assert_eq!(interface_of(Ipv6Addr::LOCALHOST.into()).as_deref(), Some("lo"));
+        assert_eq!(interface_of([0, 0, 0, 0].into()), None);
+    }
+
+    #[test]
+    fn a_list_of_lanes_includes_or_excludes() {
+        for (list, expected) in
+            [("all", true), ("rc,tcp", true), ("sm", false), ("^tcp", false), ("^sm", true)]
+        {
+            assert_eq!(selects(list, &["tcp"]), expected, "{list}");
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! The UCP context, and UCX's status codes as errors.
+
+use std::ffi::{CStr, CString};
+use std::ptr;
+
+use tfwire_api::{Context as _, Error, ErrorKind, Result};
+use tfwire_ucx_sys::*;
+
+/// The devices and memory domains that the links of one endpoint share.
+pub(crate) struct Context(ucp_context_h);
+
+// SAFETY: it is made with `mt_workers_shared`, so UCX locks it.
+unsafe impl Send for Context {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Context {}
+
+struct Config(*mut ucp_config_t);
+
+impl Context {
+    pub(crate) fn new(overrides: &[(&str, String)]) -> Result<Self> {
+        let mut config = ptr::null_mut();
+        // SAFETY: both the prefix and the file name are optional.
+        let read = unsafe { ucp_config_read(ptr::null(), ptr::null(), &mut config) };
+        check(read, ErrorKind::Unusable, "reading the UCX_* variables")?;
+        let config = Config(config);
+        for (key, value) in overrides {
+            let doing = format!("setting UCX_{key}={value}");
+            let [key, value] =
+                [*key, value].map(|text| CString::new(text).context(ErrorKind::Unusable, &doing));
+            // SAFETY: the configuration is live, and UCX copies both strings.
+            let modified = unsafe { ucp_config_modify(config.0, key?.as_ptr(), value?.as_ptr()) };
+            check(modified, ErrorKind::Unusable, &doing)?;
+        }
+
+        let params = ucp_params_t {
+            field_mask: (UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED).into(),
+            features: (UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP).into(),
+            mt_workers_shared: 1,
+            ..Default::default()
+        };
+        let mut context = ptr::null_mut();
+        // SAFETY: the parameters match their mask.
+        let started =
+            unsafe { ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config.0, &mut context) };
+        check(
+            started,
+            ErrorKind::Unusable,
+            "starting UCX (compare UCX_TLS and UCX_NET_DEVICES with `ucx_info -d`)",
+        )?;
+        Ok(Self(context))
+    }
+
+    pub(crate) fn handle(&self) -> ucp_context_h {
+        self.0
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: every worker holds the context, so none is left.
+        unsafe { ucp_cleanup(self.0) }
+    }
+}
+
+impl Drop for Config {
+    fn drop(&mut self) {
+        // SAFETY: `ucp_config_read` made it.
+        unsafe { ucp_config_release(self.0) }
+    }
+}
+
+pub(crate) fn check(status: ucs_status_t, kind: ErrorKind, doing: &str) -> Result<()> {
+    if status == UCS_OK { Ok(()) } else { Err(error(status, kind, doing)) }
+}
+
+pub(crate) fn error(status: ucs_status_t, kind: ErrorKind, doing: &str) -> Error {
+    // SAFETY: UCX has a terminated, static text for every number.
+    let cause = unsafe { CStr::from_ptr(ucs_status_string(status)) };
+    kind.because(format!("{doing}: {}", cause.to_string_lossy()))
+}

@@ -1,0 +1,57 @@
+//! The UCX transport: tagged messages over whichever lanes UCX finds best, in peer-failure mode.
+//!
+//! Each link has a UCP worker to itself. So links share no lock, each has its own descriptor, and
+//! destroying the worker takes UCX's hands off the link's memory whatever state the peer is in.
+
+mod config;
+mod connection;
+mod context;
+mod link;
+mod queue;
+mod sideband;
+mod signals;
+mod worker;
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use tfwire_api::{Host, Link, Provider, Result, Setting, Side, Transport, export_plugin};
+
+use crate::context::Context;
+use crate::link::UcxLink;
+
+export_plugin!(tfwire_plugin_ucx, Ucx);
+
+/// The UCX transport.
+#[derive(Default)]
+pub struct Ucx;
+
+impl Provider for Ucx {
+    fn name(&self) -> &str {
+        "ucx"
+    }
+
+    fn settings(&self) -> Vec<Setting> {
+        config::SETTINGS.to_vec()
+    }
+
+    fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
+        let context = Arc::new(Context::new(&config::overrides(&*host)?)?);
+        Ok(Box::new(UcxTransport { host, context }))
+    }
+}
+
+struct UcxTransport {
+    host: Arc<dyn Host>,
+    context: Arc<Context>,
+}
+
+impl Transport for UcxTransport {
+    fn link(&self, side: Side, _waker: Waker) -> Result<Box<dyn Link>> {
+        Ok(Box::new(UcxLink::new(self.host.clone(), self.context.clone(), side)?))
+    }
+
+    fn needs_socket(&self) -> bool {
+        true
+    }
+}

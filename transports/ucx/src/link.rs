@@ -1,0 +1,242 @@
+//! The life of a link.
+
+use std::net::TcpStream;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tfwire_api::{
+    Capabilities, Completion, Context as _, Error, ErrorKind, Host, Level, Link, Op, OpId, Result, Side, Wait,
+};
+
+use crate::config;
+use crate::connection::{Endpoint, Listener};
+use crate::context::Context;
+use crate::queue::{Receives, Sends};
+use crate::sideband::Sideband;
+use crate::worker::{Request, Worker};
+
+/// How long to spin on a worker that can neither move nor sleep: a peer's full ring has no event.
+const SPIN: Duration = Duration::from_millis(10);
+/// How long a close waits for UCX's requests and for the peer's kernel. Both take microseconds to
+/// milliseconds, unless the peer's machine is gone, and that cannot read this one's memory.
+const GRACE: Duration = Duration::from_secs(1);
+
+pub(crate) struct UcxLink {
+    host: Arc<dyn Host>,
+    /// Random. It is the client id of this side's dial, and the tag of the messages to this side.
+    secret: u64,
+    peer_secret: u64,
+    events: OwnedFd,
+    sideband: Option<Sideband>,
+    /// Gone once the link is quiet.
+    ucp: Option<Ucp>,
+    stage: Stage,
+    busy_since: Option<Instant>,
+}
+
+/// All that UCX knows of a link, in the order in which it must be dropped.
+struct Ucp {
+    sends: Sends,
+    receives: Receives,
+    /// The first flush, and later the close.
+    transition: Option<Request>,
+    endpoint: Option<Endpoint>,
+    listener: Option<Listener>,
+    worker: Worker,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Connecting,
+    AwaitingPeer,
+    Open,
+    Closing { deadline: Instant },
+}
+
+fn not_open() -> Error {
+    ErrorKind::Broken.because("the link is not open")
+}
+
+impl UcxLink {
+    pub(crate) fn new(host: Arc<dyn Host>, context: Arc<Context>, side: Side) -> Result<Self> {
+        let secret = getrandom::u64().context(ErrorKind::Unusable, "drawing a secret")?;
+        let worker = Worker::new(context, secret)?;
+        let events = worker.events()?;
+        let listener =
+            (side == Side::Listener).then(|| Listener::bind(&worker, config::address(&*host))).transpose()?;
+        let (sends, receives) = Default::default();
+        let ucp = Some(Ucp { sends, receives, transition: None, endpoint: None, listener, worker });
+        Ok(Self {
+            host,
+            secret,
+            peer_secret: 0,
+            events,
+            sideband: None,
+            ucp,
+            stage: Stage::Connecting,
+            busy_since: None,
+        })
+    }
+}
+
+impl Ucp {
+    fn start(&mut self, endpoint: Endpoint) -> Result<()> {
+        self.transition = self.endpoint.insert(endpoint).flush(ErrorKind::Unreachable)?;
+        Ok(())
+    }
+
+    /// Drives the connection on, and says whether this side's lanes stand.
+    fn establish(&mut self, peer_secret: u64) -> Result<bool> {
+        self.settle();
+        if let (None, Some(listener)) = (&self.endpoint, &self.listener)
+            && let Some(endpoint) = listener.accept(&self.worker, peer_secret)?
+        {
+            self.start(endpoint)?;
+        }
+        let Some(endpoint) = &self.endpoint else { return Ok(false) };
+        endpoint.check(ErrorKind::Unreachable)?;
+        self.transition
+            .as_ref()
+            .map_or(Ok(true), |flush| flush.poll(ErrorKind::Unreachable, "connecting with UCX"))
+    }
+
+    /// Takes several steps at once, for callers that come only now and then.
+    fn settle(&self) {
+        for _ in 0..16 {
+            self.worker.progress();
+        }
+    }
+
+    fn abandon(&mut self) {
+        self.transition = self.endpoint.take().and_then(Endpoint::close);
+        self.listener = None;
+        self.receives.requests().for_each(|receive| receive.cancel(&self.worker));
+    }
+
+    fn is_idle(&self) -> bool {
+        !self
+            .sends
+            .requests()
+            .chain(self.receives.requests())
+            .chain(&self.transition)
+            .any(Request::is_pending)
+    }
+}
+
+impl Link for UcxLink {
+    fn offer(&mut self) -> Result<Vec<u8>> {
+        let listener = self.ucp.as_ref().and_then(|ucp| ucp.listener.as_ref());
+        let port = listener.map_or(Ok(0), Listener::port)?;
+        let is_ipv6 = u8::from(config::address(&*self.host).is_ipv6());
+        Ok([&[is_ipv6][..], &port.to_le_bytes(), &self.secret.to_le_bytes()].concat())
+    }
+
+    fn connect(&mut self, offer: &[u8], socket: Option<TcpStream>) -> Result<()> {
+        let Ok([peer_is_ipv6, low, high, secret @ ..]) = <[u8; 11]>::try_from(offer) else {
+            return Err(ErrorKind::Unreachable.because("the peer's offer is damaged"));
+        };
+        self.peer_secret = u64::from_le_bytes(secret);
+        let (ucp, socket) = self.ucp.as_mut().zip(socket).ok_or_else(not_open)?;
+        let sideband = self.sideband.insert(Sideband::new(socket));
+        let is_ipv6 = config::address(&*self.host).is_ipv6();
+        let peer = sideband.peer(is_ipv6, u16::from_le_bytes([low, high]))?;
+        if peer.is_ipv6() != is_ipv6 || peer_is_ipv6 != u8::from(is_ipv6) {
+            return Err(ErrorKind::Unreachable
+                .because("UCX speaks IPv6 only between endpoints that each listen on one IPv6 address"));
+        }
+        if ucp.listener.is_none() {
+            ucp.start(Endpoint::dial(&ucp.worker, peer)?)?;
+        }
+        Ok(())
+    }
+
+    fn is_connected(&mut self) -> Result<bool> {
+        let (ucp, sideband) = self.ucp.as_mut().zip(self.sideband.as_mut()).ok_or_else(not_open)?;
+        if self.stage != Stage::Open && ucp.establish(self.peer_secret)? && self.stage == Stage::Connecting {
+            sideband.say_ready()?;
+            self.stage = Stage::AwaitingPeer;
+        }
+        if sideband.peer_is_ready()? && self.stage == Stage::AwaitingPeer {
+            (ucp.transition, ucp.listener, self.stage) = (None, None, Stage::Open);
+            let lanes = ucp.endpoint.iter().flat_map(Endpoint::lanes).collect::<Vec<_>>();
+            self.host.log(Level::Info, &format!("UCX lanes: {}", lanes.join(" ")));
+        }
+        Ok(self.stage == Stage::Open)
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::MESSAGES
+    }
+
+    unsafe fn post(&mut self, id: OpId, op: Op<'_>) -> Result<()> {
+        let Some(Ucp { sends, receives, endpoint: Some(endpoint), worker, .. }) = &mut self.ucp else {
+            return Err(not_open());
+        };
+        // SAFETY: the caller's promise is the same, and the link is quiet only without its worker.
+        unsafe {
+            match op {
+                Op::Send(from) => sends.post(endpoint, self.peer_secret, id, from),
+                Op::Recv(into) => receives.post(worker, self.secret, id, into),
+                Op::Read { .. } | Op::Write { .. } => {
+                    Err(ErrorKind::Broken.because("this link carries no one-sided operation"))
+                }
+            }
+        }
+    }
+
+    fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<bool> {
+        let (Some(Ucp { sends, receives, endpoint: Some(endpoint), worker, .. }), Some(sideband)) =
+            (&mut self.ucp, &mut self.sideband)
+        else {
+            return Err(not_open());
+        };
+        let (before, stepped) = (completions.len(), worker.progress());
+        receives.reap(completions, |message| sideband.confirm(message))?;
+        sends.reap(endpoint, completions)?;
+        let moved = stepped || completions.len() > before;
+        if moved {
+            self.busy_since = None;
+        } else {
+            // Only now: what the peer sent before it went is still good.
+            endpoint.check(ErrorKind::Broken)?;
+        }
+        Ok(moved)
+    }
+
+    fn arm(&mut self) -> Result<Wait> {
+        if self.ucp.as_ref().ok_or_else(not_open)?.worker.arm()? {
+            self.busy_since = None;
+            Ok(Wait::readable(self.events.as_raw_fd()))
+        } else if self.busy_since.get_or_insert_with(Instant::now).elapsed() < SPIN {
+            Ok(Wait::Ready)
+        } else {
+            Ok(Wait::Interval(Duration::from_millis(1)))
+        }
+    }
+
+    fn close(&mut self) -> bool {
+        let Some(ucp) = &mut self.ucp else { return true };
+        if !matches!(self.stage, Stage::Closing { .. }) {
+            if let (Some(sideband), Some(first)) = (&mut self.sideband, ucp.sends.first_unread()) {
+                sideband.retract(first);
+            }
+            ucp.abandon();
+            self.stage = Stage::Closing { deadline: Instant::now() + GRACE };
+        }
+        ucp.settle();
+        ucp.worker.discard_unexpected();
+        let is_late = matches!(self.stage, Stage::Closing { deadline } if deadline < Instant::now());
+        if is_late || (ucp.is_idle() && self.sideband.as_mut().is_none_or(Sideband::is_delivered)) {
+            self.ucp = None;
+        }
+        self.ucp.is_none()
+    }
+}
+
+impl Drop for UcxLink {
+    fn drop(&mut self) {
+        // The endpoint's error handler must not outlive it, even if nobody closed the link.
+        self.close();
+    }
+}
