@@ -1,0 +1,76 @@
+//! The MPI transport: tagged messages on a communicator that each pair of ranks has to itself.
+//!
+//! MPI has nothing to sleep on, so the socket that the core provides serves as a doorbell. Nor can
+//! it take a send back, so a closed link goes on discarding what its peer has sent.
+
+mod doorbell;
+mod drain;
+mod launcher;
+mod link;
+mod meeting;
+mod queue;
+mod request;
+mod runtime;
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use tfwire_api::{Host, Link, Provider, Result, Setting, Side, Transport, export_plugin};
+
+use crate::launcher::Job;
+use crate::link::MpiLink;
+use crate::runtime::Runtime;
+
+export_plugin!(tfwire_plugin_mpi, Mpi);
+
+const DISABLED: Setting =
+    Setting::new("MPI_DISABLED", "0", "Has grpc+mpi carry its tensors over plain gRPC.");
+const OPTIMAL_PATH: Setting = Setting::new(
+    "MPI_OPTIMAL_PATH",
+    "0",
+    "Accepted for old job scripts; tensors always travel as raw buffers.",
+);
+const INIT_TIMEOUT: Setting = Setting::new(
+    "TFWIRE_MPI_INIT_TIMEOUT",
+    "120",
+    "The seconds to wait for the other ranks to initialise MPI.",
+);
+
+/// The MPI transport.
+#[derive(Default)]
+pub struct Mpi;
+
+impl Provider for Mpi {
+    fn name(&self) -> &str {
+        "mpi"
+    }
+
+    fn settings(&self) -> Vec<Setting> {
+        vec![DISABLED, OPTIMAL_PATH, INIT_TIMEOUT]
+    }
+
+    /// Unless the program has initialised MPI, this does, and that waits for every rank to do so.
+    fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
+        let patience = Duration::from_secs(INIT_TIMEOUT.get(&*host)?.unwrap_or_default());
+        Ok(Box::new(MpiTransport(Runtime::get(Job::of_this_process()?, patience)?)))
+    }
+
+    fn check(&self, host: Arc<dyn Host>) -> Result<()> {
+        INIT_TIMEOUT.get::<u64>(&*host)?;
+        Job::of_this_process()?;
+        runtime::check_program()
+    }
+}
+
+struct MpiTransport(&'static Runtime);
+
+impl Transport for MpiTransport {
+    fn link(&self, _side: Side, _waker: Waker) -> Result<Box<dyn Link>> {
+        Ok(Box::new(MpiLink::new(self.0)?))
+    }
+
+    fn needs_socket(&self) -> bool {
+        true
+    }
+}

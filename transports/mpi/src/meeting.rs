@@ -1,0 +1,104 @@
+//! How two ranks find each other: the offer, and the communicator of the pair.
+//!
+//! Duplicating `MPI_COMM_WORLD` would need every rank, at the same point among the program's own
+//! collectives. `MPI_Comm_create_group` needs only the two, but blocks, so it gets a thread.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+
+use mpi::ffi;
+use parking_lot::Mutex;
+use tfwire_api::{Context, ErrorKind, Result};
+
+use crate::request::Pair;
+use crate::runtime::{Runtime, check, enter};
+
+/// Where to reach one half of a link.
+#[derive(Clone, Copy)]
+pub(crate) struct Address {
+    pub(crate) rank: i32,
+    /// For messages to this half; its greeting comes on the next. No other link of the process ever
+    /// has either, so what a closed link leaves behind reaches nobody.
+    pub(crate) tag: i32,
+    /// Random. Getting it back through MPI proves that the rank is the one behind the socket.
+    pub(crate) secret: u64,
+}
+
+impl Address {
+    pub(crate) fn new(runtime: &Runtime) -> Result<Self> {
+        static NEXT_TAG: AtomicI64 = AtomicI64::new(0);
+        let tag =
+            i32::try_from(NEXT_TAG.fetch_add(2, Ordering::Relaxed)).ok().filter(|&tag| tag < runtime.max_tag);
+        Ok(Self {
+            rank: runtime.rank,
+            tag: tag.ok_or_else(|| ErrorKind::Unusable.because("this process has used up MPI's tags"))?,
+            secret: getrandom::u64().context(ErrorKind::Unusable, "drawing a secret")?,
+        })
+    }
+
+    pub(crate) fn to_offer(self, runtime: &Runtime) -> Vec<u8> {
+        let (Self { rank, tag, secret }, Runtime { size, job, .. }) = (self, runtime);
+        format!("{rank} {tag} {secret} {size} {job}\n").into_bytes()
+    }
+
+    pub(crate) fn from_offer(offer: &[u8], runtime: &Runtime) -> Result<Self> {
+        let parse = || {
+            let mut words = str::from_utf8(offer).ok()?.strip_suffix('\n')?.splitn(5, ' ');
+            let (rank, tag) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
+            let (secret, size) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
+            (0..size).contains(&rank).then_some((Self { rank, tag, secret }, size, words.next()?))
+        };
+        match parse() {
+            Some((_, size, job)) if (size, job) != (runtime.size, &runtime.job) => {
+                Err(ErrorKind::Unreachable
+                    .because("the peer belongs to another MPI job: start every task with the same mpirun"))
+            }
+            Some((address, ..)) if (0..runtime.max_tag).contains(&address.tag) => Ok(address),
+            _ => Err(ErrorKind::Unreachable.because("the peer's offer is damaged")),
+        }
+    }
+}
+
+/// The communicator shared with `rank`, once it stands. The first call starts to make it, and the
+/// other rank must be about to do the same.
+pub(crate) fn pair_with(runtime: &'static Runtime, rank: i32) -> Result<Option<Pair>> {
+    static PAIRS: Mutex<BTreeMap<i32, Arc<OnceLock<Result<Pair>>>>> = Mutex::new(BTreeMap::new());
+
+    let mut pairs = PAIRS.lock();
+    if let Some(pair) = pairs.get(&rank) {
+        return pair.get().cloned().transpose();
+    }
+    let pair = Arc::new(OnceLock::new());
+    let made = pair.clone();
+    let builder = thread::Builder::new().name("tfwire-mpi-pair".into());
+    builder
+        .spawn(move || drop(made.set(create(runtime, rank))))
+        .context(ErrorKind::Unusable, "starting a thread")?;
+    pairs.insert(rank, pair);
+    Ok(None)
+}
+
+fn create(runtime: &Runtime, rank: i32) -> Result<Pair> {
+    let _entered = enter()?;
+    let members = [runtime.rank.min(rank), runtime.rank.max(rank)];
+    let count = if rank == runtime.rank { 1 } else { 2 };
+    // It differs between the pairs of one rank, and keeps clear of the small tags that programs like.
+    let tag = runtime.max_tag - (members[0] + members[1]) % runtime.max_tag;
+    let checked =
+        |code| check(code, ErrorKind::Unreachable, &format!("making a communicator with rank {rank}"));
+    // SAFETY: MPI runs, both ranks are in its world, and each handle is written before it is used.
+    unsafe {
+        let (mut world, mut group, mut communicator) =
+            (ffi::RSMPI_GROUP_NULL, ffi::RSMPI_GROUP_NULL, ffi::RSMPI_COMM_NULL);
+        checked(ffi::MPI_Comm_group(ffi::RSMPI_COMM_WORLD, &mut world))?;
+        checked(ffi::MPI_Group_incl(world, count, members.as_ptr(), &mut group))?;
+        let created = ffi::MPI_Comm_create_group(ffi::RSMPI_COMM_WORLD, group, tag, &mut communicator);
+        ffi::MPI_Group_free(&mut group);
+        ffi::MPI_Group_free(&mut world);
+        checked(created)?;
+        checked(ffi::MPI_Comm_set_errhandler(communicator, ffi::RSMPI_ERRORS_RETURN))?;
+        Ok(Pair { communicator, peer: i32::from(rank > runtime.rank) })
+    }
+}

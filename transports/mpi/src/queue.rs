@@ -1,0 +1,130 @@
+//! Posted sends and receives. One segment moves in place; several go through a copy.
+
+use std::collections::VecDeque;
+
+use tfwire_api::{Completion, ErrorKind, OpId, Result, Segment, Segments};
+
+use crate::request::{Channel, Request};
+use crate::runtime::Entered;
+
+/// MPI would copy a message this small anyway. Copying it first lets a link close without waiting
+/// for a peer that is frozen.
+const STAGED: usize = 4 << 10;
+
+#[derive(Default)]
+pub(crate) struct Sends(VecDeque<(OpId, usize, Request)>);
+
+impl Sends {
+    /// # Safety
+    /// The memory fits one message, and stays valid for as long as a request borrows it.
+    pub(crate) unsafe fn post(
+        &mut self,
+        entered: &Entered,
+        to: Channel,
+        id: OpId,
+        from: &[Segment],
+    ) -> Result<()> {
+        let mut from = Segments::new(from);
+        let len = from.len();
+        let request = match *from.as_slice() {
+            // SAFETY: the caller's promise.
+            [whole] if len > STAGED => unsafe { to.send(entered, whole) }?,
+            _ => {
+                let mut bytes = vec![0; len];
+                // SAFETY: the caller's promise.
+                unsafe { from.drain_to(&mut bytes) };
+                Request::send_staged(entered, to, bytes)?
+            }
+        };
+        self.0.push_back((id, len, request));
+        Ok(())
+    }
+
+    /// Completes what the peer has received, except the last `held` sends.
+    pub(crate) fn reap(
+        &mut self,
+        entered: &Entered,
+        held: u64,
+        completions: &mut Vec<Completion>,
+    ) -> Result<()> {
+        while self.0.len() as u64 > held && self.0[0].2.test(entered)? {
+            completions.extend(self.0.pop_front().map(|(id, len, _)| Completion { id, result: Ok(len) }));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn abandon(&mut self) -> impl Iterator<Item = Request> {
+        self.0.drain(..).map(|(.., request)| request)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Receives {
+    posted: VecDeque<(OpId, Segments)>,
+    /// The first one's length and request, once its message has been seen.
+    arriving: Option<(usize, Request)>,
+    completed: u64,
+}
+
+impl Receives {
+    /// # Safety
+    /// The memory stays valid until the receive completes, or is abandoned and borrows nothing.
+    pub(crate) unsafe fn post(&mut self, id: OpId, into: &[Segment]) {
+        self.posted.push_back((id, Segments::new(into)));
+    }
+
+    /// Receives at most one message, and says whether one has begun to arrive.
+    pub(crate) fn reap(
+        &mut self,
+        entered: &Entered,
+        from: Channel,
+        completions: &mut Vec<Completion>,
+    ) -> Result<bool> {
+        let mut began = false;
+        if self.arriving.is_none()
+            && let Some(len) = from.probe(entered)?
+            && let Some((_, into)) = self.posted.front_mut()
+        {
+            if len > into.len() {
+                return Err(ErrorKind::Broken
+                    .because(format!("a message of {len} bytes met a receive of {}", into.len())));
+            }
+            into.truncate(len);
+            let request = match *into.as_slice() {
+                // SAFETY: `post` was promised the memory.
+                [whole] => unsafe { from.receive(entered, whole) }?,
+                _ => Request::receive_staged(entered, from, len)?,
+            };
+            (self.arriving, began) = (Some((len, request)), true);
+        }
+        if let Some((len, request)) = &mut self.arriving
+            && request.test(entered)?
+            && let Some((id, mut into)) = self.posted.pop_front()
+        {
+            // SAFETY: `post` was promised the memory.
+            unsafe { into.fill_from(request.staged().unwrap_or_default()) };
+            completions.push(Completion { id, result: Ok(*len) });
+            self.arriving = None;
+            self.completed += 1;
+        }
+        Ok(began)
+    }
+
+    pub(crate) fn completed(&self) -> u64 {
+        self.completed
+    }
+
+    /// Whether a receive waits for one of the first `announced` messages.
+    pub(crate) fn is_due(&self, announced: u64) -> bool {
+        self.arriving.is_some() || (!self.posted.is_empty() && self.completed < announced)
+    }
+
+    pub(crate) fn abandon(&mut self) -> Option<Request> {
+        self.posted.clear();
+        self.arriving.take().map(|(_, request)| request)
+    }
+}

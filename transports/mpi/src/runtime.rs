@@ -1,0 +1,196 @@
+//! MPI's life in this process: who starts it, who ends it, and that no call comes after the end.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Once, OnceLock};
+use std::time::Duration;
+use std::{process, ptr, thread};
+
+use mpi::ffi;
+use mpi::topology::{Communicator, SimpleCommunicator};
+use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
+use tfwire_api::{Context, ErrorKind, Result};
+
+use crate::launcher::Job;
+
+/// Held for reading by whoever is inside MPI.
+static CALLS: RwLock<()> = RwLock::new(());
+static IS_ENDING: AtomicBool = AtomicBool::new(false);
+
+/// Proof that MPI runs, and will until this is dropped.
+pub(crate) struct Entered(#[expect(dead_code, reason = "it is only held")] RwLockReadGuard<'static, ()>);
+
+/// The process may exit, or mpi4py finalise, while the core's threads still drive links.
+pub(crate) fn enter() -> Result<Entered> {
+    let guard = CALLS.try_read().filter(|_| !IS_ENDING.load(Ordering::SeqCst));
+    guard.map(Entered).ok_or_else(|| ErrorKind::Broken.because("MPI has been finalised"))
+}
+
+pub(crate) struct Runtime {
+    pub(crate) job: String,
+    pub(crate) rank: i32,
+    pub(crate) size: i32,
+    pub(crate) max_tag: i32,
+}
+
+impl Runtime {
+    /// `MPI_Init` waits for every rank, and for ever. So it runs aside, and a later call may still
+    /// succeed where this one ran out of patience.
+    pub(crate) fn get(job: Job, patience: Duration) -> Result<&'static Self> {
+        static STARTED: Once = Once::new();
+        static RUNTIME: OnceLock<Result<Runtime>> = OnceLock::new();
+        static DONE: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());
+
+        fn finish(runtime: Result<Runtime>) {
+            RUNTIME.get_or_init(|| runtime);
+            let _waiters_are_asleep = DONE.0.lock();
+            DONE.1.notify_all();
+        }
+
+        STARTED.call_once(|| {
+            let spawned =
+                thread::Builder::new().name("tfwire-mpi-init".into()).spawn(|| finish(Self::start(job)));
+            if let Err(error) = spawned.context(ErrorKind::Unusable, "starting a thread") {
+                finish(Err(error));
+            }
+        });
+        DONE.1.wait_while_for(&mut DONE.0.lock(), |()| RUNTIME.get().is_none(), patience);
+        let runtime = RUNTIME.get().ok_or_else(|| {
+            ErrorKind::Unusable.because(format!(
+                "MPI did not start within {patience:?}: every rank must open this transport or initialise MPI \
+                 itself; TFWIRE_MPI_INIT_TIMEOUT allows more time"
+            ))
+        })?;
+        check_program()?;
+        runtime.as_ref().map_err(Clone::clone)
+    }
+
+    fn start(job: Job) -> Result<Self> {
+        if !mpi::environment::is_initialized() {
+            initialise()?;
+        }
+        check_program()?;
+        watch_finalisation()?;
+        let world = SimpleCommunicator::world();
+        let (rank, size, max_tag) = (world.rank(), world.size(), max_tag()?);
+        if let Some(launched) = job.size.filter(|&launched| launched != size) {
+            return Err(ErrorKind::Unusable.because(format!(
+                "{launched} ranks were launched, but MPI sees {size}: use the launcher of the MPI that this \
+                 plug-in was built for, or build it again with MPICC set"
+            )));
+        }
+        Ok(Self { job: job.name, rank, size, max_tag })
+    }
+}
+
+fn max_tag() -> Result<i32> {
+    let mut value: *const c_int = ptr::null();
+    // SAFETY: MPI runs, and this attribute is a pointer to an integer that lives as long.
+    unsafe {
+        let code = ffi::MPI_Comm_get_attr(
+            ffi::RSMPI_COMM_WORLD,
+            ffi::MPI_TAG_UB as _,
+            (&raw mut value).cast(),
+            &mut 0,
+        );
+        check(code, ErrorKind::Unusable, "asking for MPI's largest tag")?;
+        Ok(value.as_ref().copied().unwrap_or(i16::MAX.into()))
+    }
+}
+
+/// Says whether what the program has done to MPI, if anything, leaves room for this transport.
+pub(crate) fn check_program() -> Result<()> {
+    let _entered = enter().ok().filter(|_| !mpi::environment::is_finalized()).ok_or_else(|| {
+        ErrorKind::Unusable.because("the program has finalised MPI, which cannot be started again")
+    })?;
+    if !mpi::environment::is_initialized() {
+        return Ok(());
+    }
+    match mpi::environment::threading_support() {
+        mpi::Threading::Multiple => Ok(()),
+        level => Err(ErrorKind::Unusable.because(format!(
+            "MPI runs at thread level {level:?}, but tfwire calls it from threads of its own: initialise it \
+             with MPI_THREAD_MULTIPLE (in mpi4py, leave mpi4py.rc.thread_level at \"multiple\")"
+        ))),
+    }
+}
+
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+fn initialise() -> Result<()> {
+    unsafe extern "C" {
+        /// glibc's `atexit`, which also tells the status.
+        fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+
+    OWNER.store(process::id(), Ordering::SeqCst);
+    // SAFETY: this runs once, before any other call; the plug-in is never unloaded.
+    unsafe {
+        let code = ffi::MPI_Init_thread(ptr::null_mut(), ptr::null_mut(), ffi::RSMPI_THREAD_MULTIPLE, &mut 0);
+        check(code, ErrorKind::Unusable, "initialising MPI")?;
+        for communicator in [ffi::RSMPI_COMM_WORLD, ffi::RSMPI_COMM_SELF] {
+            ffi::MPI_Comm_set_errhandler(communicator, ffi::RSMPI_ERRORS_RETURN);
+        }
+        on_exit(finalise_at_exit, ptr::null_mut());
+    }
+    Ok(())
+}
+
+/// A launcher fails the job if a rank leaves without finalising. But finalising waits for all the
+/// others, so a rank that has failed skips it, and the launcher ends them.
+extern "C" fn finalise_at_exit(status: c_int, _: *mut c_void) {
+    if OWNER.load(Ordering::SeqCst) != process::id() {
+        return;
+    }
+    bar_calls();
+    if status == 0 && !mpi::environment::is_finalized() {
+        // SAFETY: MPI runs, and no thread of ours is inside it.
+        unsafe { ffi::MPI_Finalize() };
+    }
+}
+
+/// Whoever finalises MPI, the first thing it does is to delete the attributes of `MPI_COMM_SELF`.
+fn watch_finalisation() -> Result<()> {
+    type Any = *mut c_void;
+    unsafe extern "C" fn copy(
+        _: ffi::MPI_Comm,
+        _: c_int,
+        _: Any,
+        _: Any,
+        _: Any,
+        is_copied: *mut c_int,
+    ) -> c_int {
+        // SAFETY: MPI passes a place for the answer.
+        unsafe { is_copied.write(0) };
+        ffi::MPI_SUCCESS as c_int
+    }
+    extern "C" fn delete(_: ffi::MPI_Comm, _: c_int, _: Any, _: Any) -> c_int {
+        bar_calls();
+        ffi::MPI_SUCCESS as c_int
+    }
+
+    let (mut key, checked) = (0, |code| check(code, ErrorKind::Unusable, "watching for the end of MPI"));
+    // SAFETY: MPI runs, and the plug-in is never unloaded.
+    unsafe {
+        checked(ffi::MPI_Comm_create_keyval(Some(copy), Some(delete), &mut key, ptr::null_mut()))?;
+        checked(ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, ptr::null_mut()))
+    }
+}
+
+fn bar_calls() {
+    if !IS_ENDING.swap(true, Ordering::SeqCst) {
+        // Only a thread that waits to meet a rank stays inside for long, and that must not stop an exit.
+        drop(CALLS.try_write_for(Duration::from_secs(5)));
+    }
+}
+
+pub(crate) fn check(code: c_int, kind: ErrorKind, doing: &str) -> Result<()> {
+    if code == ffi::MPI_SUCCESS as c_int {
+        return Ok(());
+    }
+    let mut text = [0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1];
+    // SAFETY: the text has the room that MPI asks for.
+    unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut 0) };
+    let cause = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
+    Err(kind.because(format!("{doing}: {cause}")))
+}
