@@ -1,0 +1,58 @@
+//! The one ZeroMQ context of the process. It is never terminated, since that blocks.
+
+use std::ffi::c_void;
+use std::num::NonZeroU8;
+
+use parking_lot::Mutex;
+use tfwire_api::{Context as _, ErrorKind, Result};
+use zmq::Socket;
+
+use crate::gate;
+
+pub(crate) type Threads = NonZeroU8;
+
+/// ZeroMQ's default of 1023 would be a limit on peers.
+const MAX_SOCKETS: i32 = 1 << 14;
+
+/// The zmq crate's own context cannot be given that option.
+pub(crate) struct Context(*mut c_void);
+
+// SAFETY: a ZeroMQ context is thread-safe.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// The first caller chooses the number of threads.
+    pub(crate) fn get(threads: Option<Threads>) -> Result<&'static Self> {
+        static CONTEXT: Mutex<Option<&Context>> = Mutex::new(None);
+
+        let mut shared = CONTEXT.lock();
+        if let Some(context) = *shared {
+            return Ok(context);
+        }
+        // SAFETY: the options are set on a live context, before its first socket.
+        let context = unsafe {
+            let context = created(zmq_sys::zmq_ctx_new(), "starting ZeroMQ")?;
+            zmq_sys::zmq_ctx_set(
+                context,
+                zmq_sys::ZMQ_IO_THREADS as _,
+                threads.map_or(1, Threads::get).into(),
+            );
+            zmq_sys::zmq_ctx_set(context, zmq_sys::ZMQ_MAX_SOCKETS as _, MAX_SOCKETS);
+            Self(context)
+        };
+        gate::guard(context.socket(zmq_sys::ZMQ_REP)?)?;
+        Ok(shared.insert(Box::leak(Box::new(context))))
+    }
+
+    pub(crate) fn socket(&self, kind: u32) -> Result<Socket> {
+        // SAFETY: the context lives for ever, and nothing else owns the new socket.
+        unsafe {
+            Ok(Socket::from_raw(created(zmq_sys::zmq_socket(self.0, kind as _), "making a ZeroMQ socket")?))
+        }
+    }
+}
+
+fn created(handle: *mut c_void, doing: &str) -> Result<*mut c_void> {
+    let made = if handle.is_null() { Err(std::io::Error::last_os_error()) } else { Ok(handle) };
+    made.context(ErrorKind::Unusable, doing)
+}

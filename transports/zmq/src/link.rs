@@ -1,0 +1,145 @@
+//! The life of a link.
+
+use std::net::{IpAddr, TcpStream};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::task::Waker;
+
+use tfwire_api::{Capabilities, Completion, Context as _, ErrorKind, Link, Op, OpId, Result, Wait};
+use zmq::{PollEvents, Socket};
+
+use crate::context::Context;
+use crate::gate::Ticket;
+use crate::ports::{self, Ports};
+use crate::queue::{DEPTH, MAX_LEN, Receives, Sends, lost};
+
+/// How long a closed socket may go on writing out what ZeroMQ has copied of completed sends.
+const LINGER_MS: i32 = 1000;
+
+pub(crate) struct ZmqLink {
+    /// Gone once the link is closed.
+    socket: Option<Socket>,
+    /// The socket's descriptor, which ZeroMQ would close with it.
+    events: OwnedFd,
+    listening: Option<(u16, Ticket)>,
+    sends: Sends,
+    receives: Receives,
+}
+
+impl ZmqLink {
+    pub(crate) fn new(context: &Context, waker: Waker) -> Result<Self> {
+        const DOING: &str = "setting up a ZeroMQ socket";
+        let socket = context.socket(zmq_sys::ZMQ_PAIR)?;
+        let fd = configure(&socket).and_then(|()| socket.get_fd()).context(ErrorKind::Unusable, DOING)?;
+        // SAFETY: the socket keeps it open.
+        let events =
+            unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned().context(ErrorKind::Unusable, DOING)?;
+        let (sends, receives) = (Sends::new(waker), Receives::default());
+        Ok(Self { socket: Some(socket), events, listening: None, sends, receives })
+    }
+
+    pub(crate) fn listen(&mut self, address: IpAddr, ports: Option<Ports>) -> Result<()> {
+        let socket = self.socket.as_ref().ok_or_else(lost)?;
+        let ticket = Ticket::demand(socket)?;
+        self.listening = Some((ports::bind(socket, address, ports)?, ticket));
+        Ok(())
+    }
+
+    /// Asking also rearms the descriptor, which tells only of changes.
+    fn state(&self) -> Result<PollEvents> {
+        loop {
+            match self.socket.as_ref().ok_or_else(lost)?.get_events() {
+                Err(zmq::Error::EINTR) => {}
+                state => return state.context(ErrorKind::Broken, "polling the ZeroMQ socket"),
+            }
+        }
+    }
+}
+
+/// With these options, a socket is writable exactly while its one connection stands.
+fn configure(socket: &Socket) -> zmq::Result<()> {
+    socket.set_immediate(true)?;
+    socket.set_reconnect_ivl(-1)?;
+    // `Sends` bounds this queue.
+    socket.set_sndhwm(0)?;
+    socket.set_rcvhwm(DEPTH as _)?;
+    socket.set_maxmsgsize(MAX_LEN as _)?;
+    socket.set_linger(0)
+}
+
+impl Link for ZmqLink {
+    /// The listener's port and password. The dialer has nothing to say.
+    fn offer(&mut self) -> Result<Vec<u8>> {
+        let offer =
+            |(port, ticket): &(u16, Ticket)| [&port.to_le_bytes(), ticket.password().as_bytes()].concat();
+        Ok(self.listening.as_ref().map(offer).unwrap_or_default())
+    }
+
+    fn connect(&mut self, offer: &[u8], socket: Option<TcpStream>) -> Result<()> {
+        if self.listening.is_some() {
+            return Ok(());
+        }
+        let damaged = || ErrorKind::Unreachable.because("the peer's offer is damaged");
+        let (port, password) = offer.split_first_chunk().ok_or_else(damaged)?;
+        let password =
+            str::from_utf8(password).ok().filter(|it| it.len() == Ticket::LEN).ok_or_else(damaged)?;
+        let mut peer =
+            socket.ok_or_else(lost)?.peer_addr().context(ErrorKind::Unreachable, "finding the peer")?;
+        peer.set_ip(peer.ip().to_canonical());
+        peer.set_port(u16::from_le_bytes(*port));
+
+        let socket = self.socket.as_ref().ok_or_else(lost)?;
+        let dial = || {
+            socket.set_plain_username(Some("tfwire"))?;
+            socket.set_plain_password(Some(password))?;
+            socket.set_ipv6(peer.is_ipv6())?;
+            socket.connect(&format!("tcp://{peer}"))
+        };
+        dial().context(ErrorKind::Unreachable, &format!("dialing {peer} with ZeroMQ"))
+    }
+
+    fn is_connected(&mut self) -> Result<bool> {
+        Ok(self.state()?.contains(zmq::POLLOUT))
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { max_len: MAX_LEN, ..Capabilities::MESSAGES }
+    }
+
+    unsafe fn post(&mut self, id: OpId, op: Op<'_>) -> Result<()> {
+        // SAFETY: the caller's promise is the same, and `close` waits for what was lent.
+        unsafe {
+            match op {
+                Op::Send(from) => self.sends.post(id, from),
+                Op::Recv(into) => self.receives.post(id, into),
+                Op::Read { .. } | Op::Write { .. } => {
+                    return Err(ErrorKind::Broken.because("this link carries no one-sided operation"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<bool> {
+        let socket = self.socket.as_mut().ok_or_else(lost)?;
+        Ok(self.sends.advance(socket, completions)? | self.receives.advance(socket, completions)?)
+    }
+
+    fn arm(&mut self) -> Result<Wait> {
+        let state = self.state()?;
+        if (state.contains(zmq::POLLIN) && !self.receives.is_empty()) || self.sends.arm() {
+            Ok(Wait::Ready)
+        } else if state.is_empty() {
+            Err(lost())
+        } else {
+            Ok(Wait::readable(self.events.as_raw_fd()))
+        }
+    }
+
+    fn close(&mut self) -> bool {
+        if let Some(socket) = self.socket.take().filter(|_| self.sends.is_quiet()) {
+            let _ = socket.set_linger(LINGER_MS);
+        }
+        self.listening = None;
+        self.sends.is_quiet()
+    }
+}
