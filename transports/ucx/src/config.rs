@@ -20,40 +20,45 @@ pub(crate) fn address(host: &dyn Host) -> IpAddr {
     if host.address().is_unspecified() { Ipv4Addr::UNSPECIFIED.into() } else { host.address().to_canonical() }
 }
 
-/// Keys and values for `ucp_config_modify`. The user's variables win, except on the version of IP.
-pub(crate) fn overrides(host: &dyn Host) -> Result<Vec<(&'static str, String)>> {
-    let address = address(host);
-    let lanes = TLS.get::<String>(host)?;
+/// A value for `ucp_config_modify`.
+pub(crate) struct Override {
+    /// The lane's prefix, such as `TCP_`, which UCX 1.13 must not be given and later versions demand.
+    pub(crate) prefix: &'static str,
+    pub(crate) key: &'static str,
+    pub(crate) value: String,
+}
+
+/// The user's variables win, except on the version of IP.
+pub(crate) fn overrides(host: &dyn Host) -> Result<Vec<Override>> {
+    let (address, lanes) = (address(host), TLS.get::<String>(host)?);
     let mut overrides = Vec::new();
-    let mut prefer = |key, variables: &[&str], value: &str| {
-        if variables.iter().all(|variable| host.setting(variable).is_none()) {
-            overrides.push((key, value.to_owned()));
-        }
-    };
+    let mut set =
+        |prefix, key, value: &str| overrides.push(Override { prefix, key, value: value.to_owned() });
+    let is_unset = |variable| host.setting(variable).is_none();
 
     // UCX warns of a key that no lane takes.
     let allows = |names: &[&str]| lanes.as_deref().is_none_or(|lanes| selects(lanes, names));
-    if allows(&["sm", "shm", "mm", "posix", "sysv"]) {
+    if allows(&["sm", "shm", "mm", "posix", "sysv"]) && is_unset("UCX_MM_ERROR_HANDLING") {
         // Without this, peer-failure mode sends a neighbour's messages over TCP.
-        prefer("MM_ERROR_HANDLING", &["UCX_MM_ERROR_HANDLING"], "y");
+        set("", "MM_ERROR_HANDLING", "y");
     }
-    if allows(&["sm", "shm", "cma"]) {
+    if allows(&["sm", "shm", "cma"]) && is_unset("UCX_CMA_MEMORY_INVALIDATE") {
         // And without this, its large ones. UCX only pretends to revoke a reader's access then;
         // the sideband makes up for that.
-        prefer("MEMORY_INVALIDATE", &["UCX_CMA_MEMORY_INVALIDATE"], "y");
+        set("CMA_", "MEMORY_INVALIDATE", "y");
     }
     if allows(&["tcp"]) {
-        // The default of 8 KiB takes a system call for every sixteenth of a batch.
-        prefer("TX_SEG_SIZE", &["UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"], "64K");
-        overrides.push(("AF_PRIO", if address.is_ipv6() { "inet6" } else { "inet" }.to_owned()));
+        set("TCP_", "AF_PRIO", if address.is_ipv6() { "inet6" } else { "inet" });
     }
-
+    if let Some(lanes) = &lanes {
+        set("", "TLS", lanes);
+    }
     // The tcp lane listens on every interface that it may use.
-    let devices = NET_DEVICES.get(host)?.or_else(|| {
-        Some(iter::once(interface_of(address)?).chain(rdma_ports()).collect::<Vec<_>>().join(","))
-    });
-    overrides.extend(devices.map(|devices| ("NET_DEVICES", devices)));
-    overrides.extend(lanes.map(|lanes| ("TLS", lanes)));
+    let nearby =
+        || Some(iter::once(interface_of(address)?).chain(rdma_ports()).collect::<Vec<_>>().join(","));
+    if let Some(devices) = NET_DEVICES.get(host)?.or_else(nearby) {
+        set("", "NET_DEVICES", &devices);
+    }
     Ok(overrides)
 }
 

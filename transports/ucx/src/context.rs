@@ -6,6 +6,8 @@ use std::ptr;
 use tfwire_api::{Context as _, Error, ErrorKind, Result};
 use tfwire_ucx_sys::*;
 
+use crate::config::Override;
+
 /// The devices and memory domains that the links of one endpoint share.
 pub(crate) struct Context(ucp_context_h);
 
@@ -14,22 +16,15 @@ unsafe impl Send for Context {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Context {}
 
-struct Config(*mut ucp_config_t);
-
 impl Context {
-    pub(crate) fn new(overrides: &[(&str, String)]) -> Result<Self> {
+    pub(crate) fn new(overrides: &[Override]) -> Result<Self> {
         let mut config = ptr::null_mut();
         // SAFETY: both the prefix and the file name are optional.
         let read = unsafe { ucp_config_read(ptr::null(), ptr::null(), &mut config) };
         check(read, ErrorKind::Unusable, "reading the UCX_* variables")?;
         let config = Config(config);
-        for (key, value) in overrides {
-            let doing = format!("setting UCX_{key}={value}");
-            let [key, value] =
-                [*key, value].map(|text| CString::new(text).context(ErrorKind::Unusable, &doing));
-            // SAFETY: the configuration is live, and UCX copies both strings.
-            let modified = unsafe { ucp_config_modify(config.0, key?.as_ptr(), value?.as_ptr()) };
-            check(modified, ErrorKind::Unusable, &doing)?;
+        for Override { prefix, key, value } in overrides {
+            config.set(key, value).or_else(|_| config.set(&format!("{prefix}{key}"), value))?;
         }
 
         let params = ucp_params_t {
@@ -59,6 +54,21 @@ impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: every worker holds the context, so none is left.
         unsafe { ucp_cleanup(self.0) }
+    }
+}
+
+struct Config(*mut ucp_config_t);
+
+impl Config {
+    fn set(&self, key: &str, value: &str) -> Result<()> {
+        let doing = format!("setting UCX_{key}={value}");
+        let [key, value] = [key, value].map(|text| CString::new(text).context(ErrorKind::Unusable, &doing));
+        // SAFETY: the configuration is live, and UCX copies both strings.
+        check(
+            unsafe { ucp_config_modify(self.0, key?.as_ptr(), value?.as_ptr()) },
+            ErrorKind::Unusable,
+            &doing,
+        )
     }
 }
 

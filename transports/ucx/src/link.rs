@@ -3,6 +3,7 @@
 use std::net::TcpStream;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use tfwire_api::{
@@ -209,6 +210,8 @@ impl Link for UcxLink {
             self.busy_since = None;
             Ok(Wait::readable(self.events.as_raw_fd()))
         } else if self.busy_since.get_or_insert_with(Instant::now).elapsed() < SPIN {
+            // The peer may need this very core to empty it.
+            thread::yield_now();
             Ok(Wait::Ready)
         } else {
             Ok(Wait::Interval(Duration::from_millis(1)))
