@@ -29,12 +29,13 @@ impl Leftovers {
         self.0.lock().extend(requests);
     }
 
-    /// Says whether MPI has let go of the memory that the core lent.
+    /// Says whether MPI has let go of the memory that the core lent. What it held when finalising
+    /// began it holds for good: `MPI_Finalized` says yes while a peer can still be reading.
     pub(crate) fn is_quiet(&self) -> bool {
         if let Ok(entered) = enter() {
             self.reap(&entered);
         }
-        !self.0.lock().iter().any(Request::borrows) || mpi::environment::is_finalized()
+        !self.0.lock().iter().any(Request::borrows)
     }
 
     /// Says whether any is left.

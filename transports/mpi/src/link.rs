@@ -2,6 +2,7 @@
 
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use tfwire_api::{Capabilities, Completion, Context, Error, ErrorKind, Link, Op, OpId, Result, Wait};
@@ -74,8 +75,9 @@ impl MpiLink {
             let secret = peer.secret.to_le_bytes().to_vec();
             *sent = Some(Request::send_staged(&entered, for_greeting(channels.outgoing), secret)?);
         }
-        if received.is_none()
-            && let Some(len) = for_greeting(channels.incoming).probe(&entered)?
+        // Probing even when it has come keeps MPI going for the peer's sake.
+        if let Some(len) = for_greeting(channels.incoming).probe(&entered)?
+            && received.is_none()
         {
             *received = Some(Request::receive_staged(&entered, for_greeting(channels.incoming), len)?);
         }
@@ -164,6 +166,8 @@ impl Link for MpiLink {
         }
         let is_idle = self.sends.is_empty() && !self.receives.is_due(doorbell.announced());
         if !is_idle && self.stalled_since.get_or_insert_with(Instant::now).elapsed() < SPIN {
+            // The rank that this one waits for may need this very core.
+            thread::yield_now();
             Ok(Wait::Ready)
         } else if doorbell.has_ended() {
             Err(ErrorKind::Broken.because("the peer closed the link"))
