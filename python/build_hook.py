@@ -11,12 +11,14 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 NATIVE = "tfwire/_native"
+# Each is shipped if its library's headers are on this machine.
+PLUGINS = ("verbs", "ucx", "mpi", "zmq")
 
 
 class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":
-            raise SystemExit("tfwire cannot be installed in editable mode: run `pip install .` or `make install-dev`")
+            raise SystemExit("tfwire cannot be installed in editable mode: run `pip install .`")
         root = Path(self.root)
         files = {str(path): f"{NATIVE}/{path.name}" for path in self._libraries()}
         files[str(root / "ffi/include")] = f"{NATIVE}/include"
@@ -31,7 +33,13 @@ class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
         library = self._build("tfwire-ffi")
         if library is None:
             raise SystemExit("cargo could not build libtfwire; its output is above")
-        return [library]
+        libraries = [library]
+        for name in PLUGINS:
+            if plugin := self._build(f"tfwire-{name}"):
+                libraries.append(plugin)
+            else:
+                self.app.display_warning(f"tfwire: leaving out {name}; `tfwire info` will say what it needs")
+        return libraries
 
     def _build(self, crate: str) -> Path | None:
         """The shared library of a crate, if it builds."""
