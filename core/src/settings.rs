@@ -76,7 +76,7 @@ settings! {
         "Threads that help to copy large tensors. The default is one less than the cores, up to 3.";
     spin: Duration = duration, "TFWIRE_SPIN", "50us",
         "How long a link is polled after it last moved, before its thread sleeps.";
-    log: LevelFilter = level, "TFWIRE_LOG", "warn",
+    log: LevelFilter = level, "TFWIRE_LOG", "info",
         "What is logged to standard error: off, error, warn, info or debug.";
     cache_dir: Option<PathBuf> = optional(|path| Ok(path.into())), "TFWIRE_CACHE_DIR", "",
         "Where compiled shims are kept, if not in tfwire under the user's cache folder.";

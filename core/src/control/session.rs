@@ -183,7 +183,8 @@ impl Session {
                 }
                 Action::Won { link, transport, losers } => {
                     self.negotiation = None;
-                    if self.ticket.is_some() {
+                    // Only where there was a choice, and only once for the pair.
+                    if self.ticket.is_some() && local.falls_back {
                         let why = if losers.is_empty() {
                             String::new()
                         } else {
