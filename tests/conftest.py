@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tfwire import _shim
+
+# Tasks import the test modules to find the functions that they are to call.
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
+# The libraries behind the transports keep to the loopback device too.
+os.environ |= dict.fromkeys(
+    ["UCX_NET_DEVICES", "OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"], "lo"
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shim():
+    """Compiled once, before any task is waited for."""
+    return _shim.provide(_shim.TensorFlow.find())

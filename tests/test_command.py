@@ -1,0 +1,81 @@
+"""The `tfwire` command."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TFWIRE = Path(sys.executable).with_name("tfwire")
+
+
+def tfwire(*arguments, **variables):
+    return subprocess.run([TFWIRE, *arguments], env=os.environ | variables, capture_output=True, text=True)
+
+
+def test_info_gives_each_transport_and_setting():
+    printed = tfwire("info", TFWIRE_CHUNK="1MiB", TFWIRE_DISABLED="1").stdout
+    assert re.search(r"shm +usable\n +tcp +usable\n", printed)
+    assert re.search(r"mpi +not usable: this process is not a rank of an MPI job", printed)
+    assert "TFWIRE_CHUNK=1MiB   (set; the default is 2MiB)" in printed and "  RDMA_DEVICE=" in printed
+    assert "TFWIRE_DISABLED is set, but is no setting of tfwire. Did you mean TFWIRE_DISABLE?" in printed
+
+
+def test_the_manual_lists_every_setting():
+    manual = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").rglob("*.md"))
+    settings = json.loads(tfwire("info", "--json").stdout)["settings"]
+    assert len(settings) > 20 and [name for name in settings if f"`{name}`" not in manual] == []
+
+
+def test_demo_trains_to_the_same_weights_on_shared_memory():
+    run = tfwire("demo", "--steps", "40")
+    assert run.returncode == 0, run.stderr
+    row = re.search(
+        r"^grpc\+wire +[\d.]+ ms +[\d.]+x +([\d.]+)% +shm \([\d.]+ MiB\)$", run.stdout, re.MULTILINE
+    )
+    assert float(row[1]) > 75 and "the same weights" in run.stdout
+
+
+def test_bench_sweeps_sizes_and_transports_beside_grpc():
+    run = tfwire(
+        "bench",
+        "--transports",
+        "grpc+SHM, tcp",
+        "--sizes",
+        "1.5 MB,4",
+        "--count",
+        "2",
+        "--rounds",
+        "2",
+        "--json",
+    )
+    assert run.returncode == 0, run.stderr
+    carriers = {"grpc": "grpc", "grpc, malloc tuned": "grpc", "grpc+shm": "shm", "grpc+tcp": "tcp"}
+    found = json.loads(run.stdout)
+    assert [(it["protocol"], it["bytes"], it["count"], it["carried_by"]) for it in found] == [
+        (protocol, size, 2, [carrier]) for protocol, carrier in carriers.items() for size in (4, 3 << 19)
+    ]
+
+    from tfwire import _bench
+
+    header, _, large = _bench.table([_bench.Measurement(**it) for it in found]).splitlines()
+    assert re.split(r"  +", header) == ["step", *carriers]
+    assert re.fullmatch(r"2 x 1.5 MiB +[\d.]+ ms( +[\d.]+ ms +[\d.]+x){3}", large)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "complaint"),
+    [
+        (["bench", "--sizes", "big"], {}, "'big' is not a size"),
+        (["bench", "--rounds", "0"], {}, "'0' is not a whole number above zero"),
+        (["bench", "--transports", "pigeon"], {}, "no transport is named 'pigeon'"),
+        (["demo", "--transport", "shm"], {"TFWIRE_SHM_READS": "2"}, "shm cannot be used: TFWIRE_SHM_READS=2"),
+        (["info"], {"TFWIRE_PORT": "http"}, "TFWIRE_PORT=http: expected a port"),
+    ],
+)
+def test_bad_input_is_named_without_a_traceback(arguments, variables, complaint):
+    run = tfwire(*arguments, **variables)
+    assert run.returncode != 0 and complaint in run.stderr and "Traceback" not in run.stderr
