@@ -46,10 +46,20 @@ class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
         cargo = shutil.which("cargo") or shutil.which("cargo", path=Path.home() / ".cargo/bin")
         if cargo is None:
             raise SystemExit("building tfwire from source needs Rust: install it from https://rustup.rs")
-        command = [cargo, "build", "--release", "--locked", "-p", crate, "--message-format=json-render-diagnostics"]
+        command = [
+            cargo,
+            "build",
+            "--release",
+            "--locked",
+            "-p",
+            crate,
+            "--message-format=json-render-diagnostics",
+        ]
         built = subprocess.run(command, cwd=self.root, stdout=subprocess.PIPE, text=True, check=False)
         if built.returncode != 0:
             return None
         # The crate's own artifact comes last, after those of all that it needs.
-        artifacts = [m for m in map(json.loads, built.stdout.splitlines()) if m["reason"] == "compiler-artifact"]
+        artifacts = [
+            m for m in map(json.loads, built.stdout.splitlines()) if m["reason"] == "compiler-artifact"
+        ]
         return next(Path(name) for name in artifacts[-1]["filenames"] if name.endswith(".so"))

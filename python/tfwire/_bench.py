@@ -1,16 +1,17 @@
 """`tfwire bench`: a worker pulls tensors from a parameter server, on gRPC and on each transport."""
 
+import contextlib
 import ctypes
 import functools
 import statistics
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tfwire
 from tfwire import _table, _tasks
+from tfwire._library import say
 
 STOCK = "grpc"
 TUNED = "grpc, malloc tuned"
@@ -39,18 +40,25 @@ class Measurement:
 def measure(transports: Sequence[str], sizes: Sequence[int], count: int, rounds: int) -> list[Measurement]:
     found = []
     for label in (STOCK, TUNED, *(f"grpc+{name}" for name in transports)):
-        print(f"tfwire: measuring {label}", file=sys.stderr, flush=True)
+        say(f"measuring {label}")
         protocol, extra = (STOCK, TUNED_MALLOC) if label == TUNED else (label, {})
-        cluster = _tasks.local_cluster(worker=1, ps=1)
-        variables = [_tasks.tf_config(cluster, job, 0, protocol) | extra for job in cluster]
-        with _tasks.launch(variables, mpirun=protocol == "grpc+mpi") as tasks:
-            for task in tasks:
-                task.start(_target)
-            _tasks.results(tasks)
+        with serving(protocol, extra) as tasks:
             pids = [task.pid for task in tasks]
             possible = [size for size in sizes if protocol != STOCK or size < _GRPC_LIMIT]
-            found += [tasks[0].call(_pull, label, size, count, rounds, pids) for size in possible]
+            found += [tasks[0].call(pull, label, size, count, rounds, pids) for size in possible]
     return found
+
+
+@contextlib.contextmanager
+def serving(protocol: str, extra: Mapping[str, str] | None = None) -> Iterator[list[_tasks.Task]]:
+    """A worker and a parameter server that are up, with `extra` variables."""
+    cluster = _tasks.local_cluster(worker=1, ps=1)
+    variables = [{**_tasks.tf_config(cluster, job, 0, protocol), **(extra or {})} for job in cluster]
+    with _tasks.launch(variables, mpirun=protocol == "grpc+mpi") as tasks:
+        for task in tasks:
+            task.start(_target)
+        _tasks.results(tasks)
+        yield tasks
 
 
 def table(measurements: Sequence[Measurement]) -> str:
@@ -84,7 +92,7 @@ def _target() -> str:
     return str(_server().target)
 
 
-def _pull(label: str, size: int, count: int, rounds: int, pids: list[int]) -> Measurement:
+def pull(label: str, size: int, count: int, rounds: int, pids: list[int]) -> Measurement:
     import tensorflow.compat.v1 as tf
 
     def contents(index: int) -> tf.Tensor:
@@ -115,8 +123,12 @@ def _pull(label: str, size: int, count: int, rounds: int, pids: list[int]) -> Me
         if not all(session.run(are_right)):
             raise tfwire.Error(f"{label} delivered wrong data at {size} bytes")
 
-    used = [name for name, now in tfwire.stats().items() if now["bytes_received"] > before[name]["bytes_received"]]
-    return Measurement(label, -(-size // 4) * 4, count, statistics.median(seconds), cpu_seconds, used or [STOCK])
+    used = [
+        name for name, now in tfwire.stats().items() if now["bytes_received"] > before[name]["bytes_received"]
+    ]
+    return Measurement(
+        label, -(-size // 4) * 4, count, statistics.median(seconds), cpu_seconds, used or [STOCK]
+    )
 
 
 def _cpu_seconds(pid: int) -> float:

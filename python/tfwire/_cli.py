@@ -9,7 +9,8 @@ import sys
 from collections.abc import Sequence
 
 import tfwire
-from tfwire import _bench, _demo, _info, _shim
+from tfwire import _bench, _demo, _info, _launcher, _shim
+from tfwire._library import say
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,15 +18,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Unwind, so that the tasks of a demo or benchmark are ended too.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        options.run(options)
+        return options.run(options) or 0
     except tfwire.Error as error:
-        print(f"tfwire: {error}", file=sys.stderr)
+        say(str(error))
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,11 +44,24 @@ def _parser() -> argparse.ArgumentParser:
 
     bench = commands.add_parser("bench", help="time TensorFlow steps that pull tensors, beside gRPC")
     bench.add_argument("--transports", type=_transports, help="such as shm,tcp; default: all that are usable")
-    bench.add_argument("--sizes", type=_sizes, default="4,4KiB,64KiB,1MiB,16MiB,64MiB", help="default: %(default)s")
+    bench.add_argument(
+        "--sizes", type=_sizes, default="4,4KiB,64KiB,1MiB,16MiB,64MiB", help="default: %(default)s"
+    )
     bench.add_argument("--count", type=_positive, default=1, help="tensors in a step; default: %(default)s")
     bench.add_argument("--rounds", type=_positive, default=30, help="timed steps; default: %(default)s")
     bench.add_argument("--json", action="store_true", help="print JSON")
     bench.set_defaults(run=_run_bench)
+
+    run = commands.add_parser("run", help="start the tasks of a job on this machine, with TF_CONFIG set")
+    run.add_argument("-n", "-np", dest="workers", type=_positive, required=True, metavar="N", help="workers")
+    run.add_argument("--ps", type=_count, default=0, metavar="M", help="add M parameter servers and a chief")
+    run.add_argument("--transport", type=_transport, default="wire", help="default: wire, the best one")
+    run.add_argument("--max-restarts", type=_count, default=0, metavar="K", help="after failures; default: 0")
+    run.add_argument(
+        "--grace", type=_count, default=10, metavar="SECONDS", help="from SIGTERM to SIGKILL; default: 10"
+    )
+    run.add_argument("command", nargs=argparse.REMAINDER, help="a .py file runs with tfwire registered")
+    run.set_defaults(run=_run_job)
 
     build = commands.add_parser("build", help="compile the shim for the installed TensorFlow now")
     build.add_argument(
@@ -74,7 +87,24 @@ def _run_bench(options: argparse.Namespace) -> None:
     transports = options.transports or [name for name, it in tfwire.transports().items() if it["usable"]]
     _prepare(transports)
     found = _bench.measure(transports, options.sizes, options.count, options.rounds)
-    print(json.dumps([dataclasses.asdict(it) for it in found], indent=2) if options.json else _bench.table(found))
+    print(
+        json.dumps([dataclasses.asdict(it) for it in found], indent=2)
+        if options.json
+        else _bench.table(found)
+    )
+
+
+def _run_job(options: argparse.Namespace) -> int:
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        raise tfwire.Error("run what? For example: tfwire run -n 2 train.py")
+    if options.transport == "mpi":
+        raise tfwire.Error("the tasks of grpc+mpi must be started by mpirun")
+    _check([options.transport])
+    protocol = f"grpc+{options.transport}"
+    return _launcher.run(
+        _launcher.Job(command, options.workers, options.ps, protocol, options.max_restarts, options.grace)
+    )
 
 
 def _run_build(options: argparse.Namespace) -> None:
@@ -84,14 +114,24 @@ def _run_build(options: argparse.Namespace) -> None:
 
 def _prepare(transports: Sequence[str]) -> None:
     """Does here what the tasks would do out of sight, and perhaps only after a long wait."""
-    known = tfwire.transports()
-    for name in transports:
-        if name != "wire" and name not in known:
+    _check(transports)
+    _shim.provide(_shim.TensorFlow.find())
+
+
+def _check(transports: Sequence[str]) -> None:
+    for name in [name for name in transports if name != "wire"]:
+        known = tfwire.transports()
+        if name not in known:
             raise tfwire.Error(f"no transport is named {name!r}; there are wire, {', '.join(known)}")
         # The tasks of grpc+mpi are started under mpirun, though this process was not.
-        if name != "wire" and not (known[name]["usable"] or (name == "mpi" and known[name]["plugin"])):
+        if not (known[name]["usable"] or (name == "mpi" and known[name]["plugin"])):
             raise tfwire.Error(f"{name} cannot be used: {known[name]['reason']}")
-    _shim.provide(_shim.TensorFlow.find())
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
 
 
 def _positive(text: str) -> int:

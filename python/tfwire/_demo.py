@@ -30,10 +30,18 @@ def run(protocol: str, steps: int) -> None:
 
     rows = [("protocol", "step", "speed-up", "accuracy", "transport used")]
     for name, outcome in (("grpc", stock), (protocol, ours)):
-        used = ", ".join(f"{transport} ({_table.size(count)})" for transport, count in outcome.received.items())
+        used = ", ".join(
+            f"{transport} ({_table.size(count)})" for transport, count in outcome.received.items()
+        )
         speed_up = stock.step_seconds / outcome.step_seconds
         rows.append(
-            (name, f"{outcome.step_seconds * 1e3:.1f} ms", f"{speed_up:.2f}x", f"{outcome.accuracy:.1%}", used or "grpc")
+            (
+                name,
+                f"{outcome.step_seconds * 1e3:.1f} ms",
+                f"{speed_up:.2f}x",
+                f"{outcome.accuracy:.1%}",
+                used or "grpc",
+            )
         )
     print(_table.render(rows))
     if ours.weights != stock.weights:

@@ -22,7 +22,9 @@ def gather() -> dict[str, Any]:
         "tensorflow": installed,
         "transports": tfwire.transports(),
         "settings": settings,
-        "unknown_settings": sorted(name for name in os.environ if name.startswith("TFWIRE_") and name not in settings),
+        "unknown_settings": sorted(
+            name for name in os.environ if name.startswith("TFWIRE_") and name not in settings
+        ),
     }
 
 
@@ -36,7 +38,9 @@ def render(info: dict[str, Any]) -> str:
 
     lines += ["", "Transports"]
     for name, transport in info["transports"].items():
-        lines.append(f"  {name:<7} " + ("usable" if transport["usable"] else f"not usable: {transport['reason']}"))
+        lines.append(
+            f"  {name:<7} " + ("usable" if transport["usable"] else f"not usable: {transport['reason']}")
+        )
 
     lines += ["", "Settings"]
     for name, setting in info["settings"].items():
@@ -45,5 +49,8 @@ def render(info: dict[str, Any]) -> str:
         lines += textwrap.wrap(setting["help"], 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     for name in info["unknown_settings"]:
         similar = difflib.get_close_matches(name, info["settings"], n=1, cutoff=0.8)
-        lines.append(f"\n{name} is set, but is no setting of tfwire." + "".join(f" Did you mean {it}?" for it in similar))
+        lines.append(
+            f"\n{name} is set, but is no setting of tfwire."
+            + "".join(f" Did you mean {it}?" for it in similar)
+        )
     return "\n".join(lines)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import json
+import sys
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,10 @@ LIBRARY = NATIVE / "libtfwire.so"
 
 class Error(RuntimeError):
     """tfwire cannot do what was asked. The message says why."""
+
+
+def say(message: str) -> None:
+    print(f"tfwire: {message}", file=sys.stderr, flush=True)
 
 
 @functools.cache

@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -16,13 +15,14 @@ from importlib import metadata
 from pathlib import Path
 
 from tfwire import _library
-from tfwire._library import LIBRARY, NATIVE, Error
+from tfwire._library import LIBRARY, NATIVE, Error, say
 
 SUPPORTED = ("2.21", "2.22")
 SHIPPED = NATIVE / "shims"
 _SOURCE = NATIVE / "tensorflow"
 
-_lock = threading.Lock()
+# Importing TensorFlow registers too, under `tfwire run`.
+_lock = threading.RLock()
 _is_loaded = False
 
 
@@ -112,7 +112,7 @@ def _take(lock: int) -> None:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        _say("waiting for another process, which is compiling the shim")
+        say("waiting for another process, which is compiling the shim")
         fcntl.flock(lock, fcntl.LOCK_EX)
     except OSError:
         pass  # Some cluster file systems have no locks. Then each process compiles, which is only slow.
@@ -121,9 +121,11 @@ def _take(lock: int) -> None:
 def _compile(tensorflow: TensorFlow, path: Path) -> None:
     cmake, ninja = _tool("cmake"), _tool("ninja")
     if not os.environ.get("CXX") and not any(map(shutil.which, ("c++", "g++", "clang++"))):
-        raise Error(f"the shim for TensorFlow {tensorflow.version} needs a C++ compiler: install g++, or set CXX")
+        raise Error(
+            f"the shim for TensorFlow {tensorflow.version} needs a C++ compiler: install g++, or set CXX"
+        )
     untested = "" if tensorflow.abi in SUPPORTED else f" (tfwire is tested on {' and '.join(SUPPORTED)} only)"
-    _say(f"compiling the shim for TensorFlow {tensorflow.version}{untested}, once; it takes a minute or two")
+    say(f"compiling the shim for TensorFlow {tensorflow.version}{untested}, once; it takes a minute or two")
     start = time.monotonic()
     # Beside its final place, so that it arrives there whole or not at all.
     with tempfile.TemporaryDirectory(prefix="building-", dir=path.parent) as scratch:
@@ -132,15 +134,26 @@ def _compile(tensorflow: TensorFlow, path: Path) -> None:
             "TENSORFLOW_DIR": tensorflow.folder,
             "TFWIRE_LIBRARY": LIBRARY,
         }
-        configure = ["-S", str(_SOURCE), "-B", scratch, "-GNinja", *(f"-D{k}={v}" for k, v in options.items())]
+        configure = [
+            "-S",
+            str(_SOURCE),
+            "-B",
+            scratch,
+            "-GNinja",
+            *(f"-D{k}={v}" for k, v in options.items()),
+        ]
         for arguments in (configure, ["--build", scratch]):
             step = subprocess.run(
-                [cmake, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+                [cmake, *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
             )
             if step.returncode != 0:
                 raise _failure(tensorflow, untested, path.with_suffix(".log"), step.stdout + step.stderr)
         (Path(scratch) / "tfwire_shim.so").replace(path)
-    _say(f"compiled {path} in {time.monotonic() - start:.0f} s")
+    say(f"compiled {path} in {time.monotonic() - start:.0f} s")
 
 
 def _failure(tensorflow: TensorFlow, untested: str, log: Path, output: str) -> Error:
@@ -161,7 +174,3 @@ def _tool(name: str) -> str:
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return found
     raise Error(f"compiling the shim needs {name}: pip install {name}")
-
-
-def _say(message: str) -> None:
-    print(f"tfwire: {message}", file=sys.stderr, flush=True)

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 def render(rows: Sequence[Sequence[str]]) -> str:
     """Lines up rows of equal length: the first column to the left, the others to the right."""
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("   ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]).rstrip() for row in rows)
+    return "\n".join(
+        "   ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]).rstrip() for row in rows
+    )
 
 
 def size(count: int) -> str:

@@ -79,7 +79,15 @@ def launch(environments: Sequence[Mapping[str, str]], mpirun: bool = False) -> I
         door.listen(len(environments))
 
         commands = [
-            ["env", *(f"{k}={v}" for k, v in variables.items()), sys.executable, "-m", __name__, str(folder), str(i)]
+            [
+                "env",
+                *(f"{k}={v}" for k, v in variables.items()),
+                sys.executable,
+                "-m",
+                __name__,
+                str(folder),
+                str(i),
+            ]
             for i, variables in enumerate(environments)
         ]
         processes = []
@@ -97,7 +105,9 @@ def launch(environments: Sequence[Mapping[str, str]], mpirun: bool = False) -> I
                 index, pid = connection.recv()
                 tasks[index] = Task(connection, pid, folder / f"{0 if mpirun else index}.log")
             elif any(process.poll() is not None for process in processes):
-                raise Error("a task did not start:\n" + "".join(log.read_text() for log in folder.glob("*.log")))
+                raise Error(
+                    "a task did not start:\n" + "".join(log.read_text() for log in folder.glob("*.log"))
+                )
         yield [tasks[index] for index in sorted(tasks)]
 
 
@@ -131,9 +141,14 @@ def tf_config(cluster: Cluster, job: str, index: int, protocol: str) -> dict[str
     return {"TF_CONFIG": json.dumps(config), "TF_CPP_MIN_LOG_LEVEL": "2"}
 
 
-def _serve(folder: str, index: int) -> None:
+def die_with_parent() -> None:
+    """Has the kernel kill this process when the one that started it ends, even by SIGKILL."""
     set_parent_death_signal = 1
     ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+
+
+def _serve(folder: str, index: int) -> None:
+    die_with_parent()
     door = socket.socket(socket.AF_UNIX)
     door.connect(f"{folder}/door")
     with Connection(door.detach()) as connection, contextlib.suppress(EOFError):

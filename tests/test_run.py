@@ -1,0 +1,141 @@
+"""`tfwire run`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+RUN = [sys.executable, "-m", "tfwire", "run"]
+PRELUDE = """
+import json, os, signal, subprocess, sys, time
+config = json.loads(os.environ["TF_CONFIG"])
+role, index = config["task"]["type"], config["task"]["index"]
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(body):
+        (tmp_path / "job.py").write_text(PRELUDE + textwrap.dedent(body))
+        return tmp_path / "job.py"
+
+    return write
+
+
+def run(*arguments):
+    return subprocess.run([*RUN, *arguments], capture_output=True, text=True)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def test_an_unchanged_script_trains_over_tfwire(script, tmp_path):
+    (tmp_path / "neighbour.py").write_text("SIZE = 100_000")
+    path = script("""
+        assert "tensorflow" not in sys.modules and __name__ == "__main__"
+        import neighbour, tensorflow as tf
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        total = strategy.reduce("sum", strategy.run(lambda: tf.ones([neighbour.SIZE])), axis=None)
+        carriers = [name for name, it in sys.modules["tfwire"].stats().items() if it["bytes_received"]]
+        print(int(total[-1]), *carriers, *sys.argv[1:])
+    """)
+    job = run("-n", "2", "--transport", "tcp", path, "-n", "5")
+    assert (job.returncode, sorted(job.stdout.splitlines())) == (
+        0,
+        [f"[worker {i}] 2 tcp -n 5" for i in (0, 1)],
+    ), job.stderr
+
+
+def test_output_is_labelled_in_whole_lines(script):
+    path = script("""
+        print("one", end="")
+        time.sleep(0.2)
+        print(" line\\nand no end", end="")
+        print("complaint", file=sys.stderr)
+    """)
+    job = run("-n", "2", sys.executable, path)
+    assert sorted(job.stdout.splitlines()) == [
+        f"[worker {i}] {it}" for i in (0, 1) for it in ("and no end", "one line")
+    ]
+    assert sorted(job.stderr.splitlines()) == ["[worker 0] complaint", "[worker 1] complaint"]
+
+
+def test_any_command_gets_tf_config_and_the_chiefs_end_is_the_jobs():
+    program = 'case "$TF_CONFIG" in *\'"type": "chief"\'*) echo "$TF_CONFIG";; *) sleep 600;; esac'
+    job = run("-n", "2", "--ps", "3", "--", "sh", "-c", program)
+    config = json.loads(job.stdout.removeprefix("[chief 0] "))
+    assert (job.returncode, config["rpc_layer"]) == (0, "grpc+wire")
+    assert {role: len(set(tasks)) for role, tasks in config["cluster"].items()} == {
+        "chief": 1,
+        "worker": 2,
+        "ps": 3,
+    }
+
+
+@pytest.mark.parametrize(("failure", "code"), [("sys.exit(7)", 7), ("os.kill(os.getpid(), 9)", 137)])
+def test_the_first_failure_ends_the_job_with_its_code(script, failure, code):
+    job = run("-n", "3", script(f"{failure} if index == 1 else time.sleep(600)"))
+    assert job.returncode == code and job.stderr.startswith("tfwire: worker 1 ")
+
+
+@pytest.mark.parametrize(("restarts", "code"), [("1", 3), ("2", 0)])
+def test_all_tasks_are_restarted_as_often_as_allowed(script, tmp_path, restarts, code):
+    path = script(f"""
+        from pathlib import Path
+        lives = [Path({str(tmp_path)!r}, str(i)) for i in (0, 1)]
+        with lives[index].open("a") as mine:
+            mine.write("x")
+        while not lives[0].exists() or len(lives[0].read_text()) < len(lives[index].read_text()):
+            time.sleep(0.01)
+        sys.exit(3 if index == 1 and len(lives[1].read_text()) < 3 else 0)
+    """)
+    assert run("-n", "2", "--max-restarts", restarts, path).returncode == code
+    assert [(tmp_path / name).read_text() for name in "01"] == ["x" * (int(restarts) + 1)] * 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_a_signal_is_passed_on_and_leaves_no_process(script, number):
+    # Only a launcher that is alive can end what its tasks have started.
+    child = "os.getpid()" if number == signal.SIGKILL else "subprocess.Popen(['sleep', '600']).pid"
+    path = script(f"""
+        for stubborn in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stubborn, lambda number, _: print("ignoring", number))
+        print(os.getpid(), {child})
+        time.sleep(600)
+    """)
+    command = [*RUN, "-n", "2", "--grace", "1", "--max-restarts", "5", path]
+    heed_ctrl_c = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c) as job:
+        pids = [pid for _ in range(2) for pid in job.stdout.readline().split()[2:]]
+        os.kill(job.pid, number)
+        rest = job.stdout.read()
+    if number != signal.SIGKILL:
+        assert (job.returncode, rest.count(f"ignoring {number.value}")) == (128 + number, 2)
+    deadline = time.monotonic() + 30
+    while any(map(is_running, pids)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert len(pids) == 4 and not any(map(is_running, pids))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([], "run what?"),
+        (["missing.py"], "cannot run missing.py: there is no such file"),
+        (["no-such-program"], "cannot run no-such-program: No such file"),
+        (["--transport", "mpi", "true"], "must be started by mpirun"),
+    ],
+)
+def test_a_job_that_cannot_start_says_why(arguments, complaint):
+    job = run("-n", "2", *arguments)
+    assert job.returncode == 1 and complaint in job.stderr
