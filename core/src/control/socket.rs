@@ -51,14 +51,16 @@ impl Socket {
         }
     }
 
-    /// The next message, if all of it has arrived.
+    /// The next message, if all of it has arrived. Nothing beyond it is read: what follows an
+    /// `Attach` belongs to a link.
     pub(super) fn receive(&mut self) -> Result<Option<Message>> {
         loop {
             if let Some(message) = self.parse()? {
                 return Ok(Some(message));
             }
             let mut bytes = [0; 4096];
-            match self.stream.read(&mut bytes) {
+            let wanted = self.missing().min(bytes.len());
+            match self.stream.read(&mut bytes[..wanted]) {
                 Ok(0) => return Err(Code::Unavailable.because("the peer closed the connection")),
                 Ok(len) => self.incoming.extend(&bytes[..len]),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
@@ -68,7 +70,7 @@ impl Socket {
         }
     }
 
-    /// Takes the socket out of the poll, for a link. Neither side has sent more than the `Attach`.
+    /// Takes the socket out of the poll, for a link.
     pub(super) fn into_stream(mut self, registry: &Registry) -> io::Result<std::net::TcpStream> {
         registry.deregister(&mut self.stream)?;
         Ok(self.stream.into())
@@ -81,6 +83,16 @@ impl Socket {
         let _ = registry.deregister(&mut self.stream);
     }
 
+    /// How many bytes it takes to complete the preamble, the count or the message.
+    fn missing(&self) -> usize {
+        let whole = if self.has_preamble { COUNT + self.count().unwrap_or(0) } else { PREAMBLE.len() };
+        whole - self.incoming.len()
+    }
+
+    fn count(&self) -> Option<usize> {
+        self.incoming.first_chunk().map(|&count| u32::from_le_bytes(count) as usize)
+    }
+
     fn parse(&mut self) -> Result<Option<Message>> {
         if !self.has_preamble {
             let Some(preamble) = self.incoming.get(..PREAMBLE.len()) else { return Ok(None) };
@@ -88,9 +100,7 @@ impl Socket {
             self.incoming.drain(..PREAMBLE.len());
             self.has_preamble = true;
         }
-        let Some(len) = self.incoming.first_chunk().map(|&count| u32::from_le_bytes(count) as usize) else {
-            return Ok(None);
-        };
+        let Some(len) = self.count() else { return Ok(None) };
         if len > MAX_MESSAGE {
             return Err(Error::violation(format!("a control message of {len} bytes")));
         }
@@ -110,4 +120,24 @@ fn check_version(theirs: Option<u16>) -> Result<()> {
         None => "it does not speak tfwire's wire protocol".to_owned(),
     };
     Err(Code::FailedPrecondition.because(problem))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_follows_an_attach_is_left_for_the_link() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut caller = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (attach, mut bytes) = (Message::Attach { token: [1; 16], socket: 2 }, PREAMBLE.to_vec());
+        attach.encode(&mut bytes);
+        caller.write_all(&[&bytes[..], b"the link's"].concat()).unwrap();
+        drop(caller);
+
+        let (poll, accepted) = (mio::Poll::new().unwrap(), TcpStream::from_std(listener.accept().unwrap().0));
+        let mut socket = Socket::new(accepted, poll.registry(), Token(0)).unwrap();
+        assert_eq!(socket.receive(), Ok(Some(attach)));
+        assert_eq!(io::read_to_string(socket.into_stream(poll.registry()).unwrap()).unwrap(), "the link's");
+    }
 }
