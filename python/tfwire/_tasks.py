@@ -98,7 +98,7 @@ def launch(environments: Sequence[Mapping[str, str]], mpirun: bool = False) -> I
             stack.callback(processes[-1].wait)
             stack.callback(processes[-1].terminate if mpirun else processes[-1].kill)
 
-        tasks = {}
+        tasks: dict[int, Task] = {}
         while len(tasks) < len(environments):
             if select.select([door], [], [], 0.1)[0]:
                 connection = stack.enter_context(Connection(door.accept()[0].detach()))

@@ -1,0 +1,73 @@
+# Each target does its own set-up. Environments and build products stay outside the checkout.
+
+PYTHON ?= python3
+TENSORFLOW ?= 2.22
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tfwire
+ENV := $(CACHE)/env-tf$(TENSORFLOW)
+
+export PYTHON
+export CARGO_TARGET_DIR ?= $(CACHE)/target
+export PATH := $(ENV)/bin:$(PATH):$(HOME)/.cargo/bin
+export UCX_NET_DEVICES := lo
+
+PIP := $(ENV)/bin/pip --disable-pip-version-check -q
+SOURCES = git ls-files --cached --others --exclude-standard
+
+.NOTPARALLEL:
+.PHONY: demo test test-rust test-python test-full lint format headers bench demo-setup test-setup
+
+demo: demo-setup
+	$(PIP) install .
+	$(ENV)/bin/tfwire demo
+
+test: test-rust test-python
+
+test-rust: test-setup
+	cargo test --locked --workspace
+	transports/mpi/test.sh
+	transports/verbs/test.sh
+	transports/ucx/test-verbs.sh
+
+test-python: test-setup
+	$(PIP) install .
+	$(ENV)/bin/pytest -m "not slow"
+
+test-full: test
+	$(ENV)/bin/pytest -m slow
+	$(MAKE) test-python TENSORFLOW=2.21
+	tests/guest/tensorflow.sh $(ENV)/bin/python
+
+lint: test-setup
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --test '*' -- -D warnings
+	$(ENV)/bin/ruff format --check --no-cache .
+	$(ENV)/bin/ruff check --no-cache .
+	$(ENV)/bin/mypy --cache-dir $(CACHE)/mypy
+	$(SOURCES) '*.c' '*.cc' '*.h' ':!ffi/include' | xargs $(ENV)/bin/clang-format --dry-run --Werror
+	$(SOURCES) '*.sh' .ci/run | xargs $(ENV)/bin/shellcheck
+
+format: test-setup
+	cargo fmt --all
+	$(ENV)/bin/ruff check --no-cache --fix-only .
+	$(ENV)/bin/ruff format --no-cache .
+	$(SOURCES) '*.c' '*.cc' '*.h' ':!ffi/include' | xargs $(ENV)/bin/clang-format -i
+
+headers:
+	UPDATE_HEADERS=1 cargo test --locked -p tfwire-ffi --test headers
+
+bench: test-setup
+	$(PIP) install .
+	$(ENV)/bin/python benches/report.py
+	benches/transports.sh
+
+demo-setup:
+	@scripts/require.sh demo
+	@test -x $(ENV)/bin/pip || $(PYTHON) -m venv $(ENV)
+	$(PIP) install 'tensorflow-cpu==$(TENSORFLOW).*'
+
+test-setup: demo-setup
+	@scripts/require.sh test
+	$(PIP) install -r requirements-dev.txt
+	@# It would pull in a second TensorFlow.
+	$(PIP) install --no-deps 'tf-keras==$(TENSORFLOW).*'

@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Makes sure that the tools and libraries for a make target are there: require.sh demo|test
+# On Debian and Ubuntu it installs what is missing. Anywhere else, or without the right to, it names it.
+set -euo pipefail
+
+missing=()
+need() { # need PACKAGE CHECK...
+    "${@:2}" > /dev/null 2>&1 || missing+=("$1")
+}
+header() { echo "#include <$1>" | cc -E - ; }
+library() { PATH=$PATH:/sbin:/usr/sbin ldconfig -p | grep "$1"; }
+
+need g++ command -v g++
+need python3-venv "${PYTHON:-python3}" -c 'import ensurepip, venv'
+if [ "$1" = test ]; then
+    need git command -v git
+    need pkg-config command -v pkg-config
+    need valgrind command -v valgrind
+    need libclang-dev library 'libclang-[0-9]'
+    need libibverbs-dev header infiniband/verbs.h
+    need librdmacm-dev header rdma/rdma_cma.h
+    need ibverbs-providers test -e /etc/libibverbs.d/rxe.driver
+    need libucx-dev header ucp/api/ucp.h
+    need ucx-utils command -v ucx_perftest
+    need perftest command -v ib_read_bw
+    need libopenmpi-dev mpicc.openmpi -E -x c -include mpi.h /dev/null
+    need openmpi-bin command -v mpirun.openmpi
+    need libmpich-dev mpicc.mpich -E -x c -include mpi.h /dev/null
+    need mpich command -v mpirun.mpich
+    # For the guest with a Soft-RoCE device.
+    need qemu-system-x86 command -v qemu-system-x86_64
+    need busybox-static bash -c 'command -v busybox && ! ldd "$(command -v busybox)"'
+    need cpio command -v cpio
+    need kmod test -x /sbin/depmod
+    need iproute2 command -v ip
+fi
+
+if [ ${#missing[@]} -gt 0 ]; then
+    as_root=()
+    [ "$(id -u)" = 0 ] || as_root=(sudo)
+    echo "Installing ${missing[*]}"
+    if ! { command -v apt-get > /dev/null && "${as_root[@]}" apt-get update -qq &&
+        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+            "${missing[@]}" > /dev/null; }; then
+        echo "Please install these, by their names in Debian: ${missing[*]}" >&2
+        exit 1
+    fi
+fi
+
+command -v cargo > /dev/null || { echo "Please install Rust 1.88 or later: https://rustup.rs" >&2; exit 1; }
