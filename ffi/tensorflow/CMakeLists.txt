@@ -41,7 +41,7 @@ set_target_properties(tfwire_shim PROPERTIES
 # These must be as TensorFlow was built: they change the layout of its classes.
 target_compile_definitions(tfwire_shim PRIVATE NDEBUG _GLIBCXX_USE_CXX11_ABI=1 EIGEN_MAX_ALIGN_BYTES=64)
 target_compile_options(tfwire_shim PRIVATE -O2 -Wall -Wextra $<$<BOOL:${TFWIRE_WERROR}>:-Werror>)
-target_include_directories(tfwire_shim PRIVATE ../include)
+target_include_directories(tfwire_shim PRIVATE . ../include)
 target_include_directories(tfwire_shim SYSTEM PRIVATE
   "${headers}"
   "${headers}/external/farmhash_archive/src"

@@ -13,6 +13,7 @@ import time
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 
 from tfwire import _library
 from tfwire._library import LIBRARY, NATIVE, Error, say
@@ -23,7 +24,7 @@ _SOURCE = NATIVE / "tensorflow"
 
 # Importing TensorFlow registers too, under `tfwire run`.
 _lock = threading.RLock()
-_is_loaded = False
+_ops: ModuleType | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class TensorFlow:
 
     def shim_name(self) -> str:
         digest = hashlib.sha256(os.uname().machine.encode())
-        for path in sorted([*_SOURCE.iterdir(), NATIVE / "include/tfwire.h"]):
+        for path in sorted([*_SOURCE.rglob("*.*"), NATIVE / "include/tfwire.h"]):
             digest.update(path.read_bytes())
         return f"shim-tf{self.abi}-{digest.hexdigest()[:16]}.so"
 
@@ -73,20 +74,22 @@ def provide(tensorflow: TensorFlow) -> Path:
     return find(tensorflow) or build(tensorflow, cache_folder())
 
 
-def load() -> None:
-    global _is_loaded
+def load() -> ModuleType:
+    """Loads the shim, the first time, and returns its ops."""
+    global _ops
     with _lock:
-        if _is_loaded:
-            return
+        if _ops is not None:
+            return _ops
         path = provide(TensorFlow.find())
         import tensorflow as tf
 
         _library.load()
         try:
-            tf.load_library(str(path))
+            ops: ModuleType = tf.load_op_library(str(path))
         except (OSError, tf.errors.OpError) as cause:
             raise Error(f"cannot load {path}: {cause}; delete it to have it compiled again") from None
-        _is_loaded = True
+        _ops = ops
+        return ops
 
 
 def build(tensorflow: TensorFlow, folder: Path) -> Path:
