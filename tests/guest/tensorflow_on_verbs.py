@@ -1,0 +1,67 @@
+"""Sends tensors round three TensorFlow servers on grpc+verbs. `tensorflow.sh` runs it in the guest.
+
+The servers share a process, because importing TensorFlow takes minutes under emulation.
+"""
+
+import socket
+from contextlib import ExitStack
+
+import numpy as np
+import tensorflow as tf
+
+import tfwire
+
+TASKS = 3
+# Empty, inline, just too large for that, and past Soft-RoCE's longest read of 8 MiB.
+ELEMENTS = (0, 1, 1000, 8193, 300_000, 2_500_001)
+INLINE_BYTES = 32 << 10
+
+
+def free_addresses(count: int) -> list[str]:
+    with ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
+
+
+def relay() -> tuple[tf.Tensor, tf.Tensor]:
+    """The input and output of a graph in which each task after the first adds its number, and back."""
+    with tf.device("/job:worker/task:0"):
+        source = tf.compat.v1.placeholder(tf.int32, [None])
+        value = tf.bitwise.invert(source)
+    for task in range(1, TASKS):
+        with tf.device(f"/job:worker/task:{task}"):
+            value = value + task
+    with tf.device("/job:worker/task:0"):
+        return source, tf.bitwise.invert(value)
+
+
+def main() -> None:
+    tfwire.register()
+    cluster = tf.train.ClusterSpec({"worker": free_addresses(TASKS)})
+    servers = [tf.distribute.Server(cluster, "worker", task, protocol="grpc+verbs") for task in range(TASKS)]
+
+    # The optimisers would fold the additions, and the hops with them.
+    config = tf.compat.v1.ConfigProto()
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    random = np.random.default_rng(0)
+    with tf.Graph().as_default(), tf.compat.v1.Session(servers[0].target, config=config) as session:
+        source, result = relay()
+        for elements in ELEMENTS:
+            values = random.integers(-(1 << 30), 1 << 30, elements, dtype=np.int32)
+            expected = ~(~values + sum(range(TASKS)))
+            np.testing.assert_array_equal(session.run(result, {source: values}), expected)
+            print(f"{values.nbytes} bytes went round {TASKS} tasks")
+
+    sizes = [4 * elements for elements in ELEMENTS]
+    stats = tfwire.stats()
+    verbs = stats.pop("verbs")
+    print(f"verbs: {verbs}")
+    assert verbs["tensors_received"] == TASKS * len(sizes)
+    assert verbs["bytes_received"] == TASKS * sum(sizes)
+    assert verbs["bytes_read"] == TASKS * sum(size for size in sizes if size > INLINE_BYTES)
+    assert not any(other["tensors_received"] for other in stats.values()), stats
+
+
+if __name__ == "__main__":
+    main()
