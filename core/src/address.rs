@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 /// Reads `HOST` or `HOST:PORT`. An IPv6 address needs its brackets only before a port.
-pub(crate) fn parse_host_and_port(text: &str) -> Result<(String, Option<u16>), String> {
+pub fn parse_host_and_port(text: &str) -> Result<(String, Option<u16>), String> {
     let is_ipv6 =
         |host: &str| host.split('%').next().is_some_and(|address| address.parse::<Ipv6Addr>().is_ok());
     let (host, port) = match text.rsplit_once(':') {
@@ -32,12 +32,13 @@ pub(crate) fn parse_host(text: &str) -> Result<String, String> {
 }
 
 /// Writes what [`parse_host_and_port`] reads.
-pub(crate) fn join(host: &str, port: u16) -> String {
+pub fn join(host: &str, port: u16) -> String {
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
 /// Listens on the first address of `host` that is this machine's, at the first free port.
-pub(crate) fn listen(host: &str, ports: RangeInclusive<u16>) -> io::Result<TcpListener> {
+/// The listener does not block.
+pub fn listen(host: &str, ports: RangeInclusive<u16>) -> io::Result<TcpListener> {
     let listener = first_success((host, 0).to_socket_addrs()?, |mut address| {
         first_success(ports.clone(), |port| {
             address.set_port(port);
@@ -51,7 +52,7 @@ pub(crate) fn listen(host: &str, ports: RangeInclusive<u16>) -> io::Result<TcpLi
 }
 
 /// Connects to the first of `addresses` that answers. It blocks.
-pub(crate) fn dial(addresses: impl ToSocketAddrs, timeout: Duration) -> io::Result<TcpStream> {
+pub fn dial(addresses: impl ToSocketAddrs, timeout: Duration) -> io::Result<TcpStream> {
     let connect = |address: SocketAddr| TcpStream::connect_timeout(&address, timeout);
     first_success(addresses.to_socket_addrs()?, connect)
 }

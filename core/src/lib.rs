@@ -19,7 +19,7 @@
 //! # Ok::<(), tfwire::Error>(())
 //! ```
 
-mod address;
+pub mod address;
 mod catalog;
 mod codec;
 mod control;

@@ -76,6 +76,18 @@ settings! {
         "Threads that help to copy large tensors. The default is one less than the cores, up to 3.";
     spin: Duration = duration, "TFWIRE_SPIN", "50us",
         "How long a link is polled after it last moved, before its thread sleeps.";
+    coordinator: Option<(String, Option<u16>)> = optional(parse_host_and_port), "TFWIRE_COORDINATOR", "",
+        "HOST or HOST:PORT of rank 0, where the ranks of a group meet, if not where the launcher says.";
+    init_timeout: Duration = timeout, "TFWIRE_INIT_TIMEOUT", "10min",
+        "How long the ranks of a group wait for each other to start.";
+    host_id: Option<String> = optional(|id| Ok(id.into())), "TFWIRE_HOST_ID", "",
+        "Ranks with the same one count as being on one host. The default is the host's name.";
+    stall_warning: Duration = duration, "TFWIRE_STALL_WARNING", "30s",
+        "How often a collective that waits names the missing ranks. 0 is never.";
+    stall_timeout: Duration = duration, "TFWIRE_STALL_TIMEOUT", "30min",
+        "How long a collective waits for a living rank before the group fails. 0 is for ever.";
+    deadlock_timeout: Duration = duration, "TFWIRE_DEADLOCK_TIMEOUT", "60s",
+        "How long all ranks may wait for different collectives before those fail. 0 is for ever.";
     log: LevelFilter = level, "TFWIRE_LOG", "info",
         "What is logged to standard error: off, error, warn, info or debug.";
     cache_dir: Option<PathBuf> = optional(|path| Ok(path.into())), "TFWIRE_CACHE_DIR", "",

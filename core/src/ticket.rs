@@ -29,6 +29,11 @@ impl Ticket {
         Ok(Self { host, port, incarnation, token, name })
     }
 
+    /// The name that the endpoint gave itself.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// The data port, as `HOST:PORT`.
     pub fn address(&self) -> String {
         join(&self.host, self.port)

@@ -1,0 +1,153 @@
+//! What a rank asks of its group, and what it gets.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use tfwire::{Buffer, Bytes, Code, Result};
+
+use crate::{DType, Reduction};
+
+/// So that an error can show several.
+const MAX_NAME: usize = 4096;
+
+/// What the ranks do with their tensors. A row is a slice along the first dimension.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Operation {
+    /// Every rank gets the reduction of all the tensors.
+    AllReduce(Reduction),
+    /// Each rank gets its share of the reduction's rows. The first ranks get one more, if need be.
+    ReduceScatter(Reduction),
+    /// Every rank gets the rows of all, in the order of the ranks. Their numbers may differ.
+    AllGather,
+    /// Every rank gets the root's tensor. The others need to give only its type and shape.
+    Broadcast {
+        /// It is enough for the root itself to know.
+        root: Option<i64>,
+    },
+    /// Each rank deals its rows out to the ranks, and gets theirs in the order of the ranks.
+    AllToAll {
+        /// How many rows go to each rank, if not equally many.
+        splits: Option<Vec<i64>>,
+    },
+    /// Waits for the other ranks.
+    Barrier,
+    /// Lets the others go on without this rank until all have joined, whatever the name.
+    ///
+    /// The outcome is an int32 scalar: the rank that joined last, which has missed nothing.
+    Join,
+}
+
+impl fmt::Display for Operation {
+    /// Shows what the ranks must agree on.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AllReduce(reduction) => write!(f, "allreduce ({reduction})"),
+            Self::ReduceScatter(reduction) => write!(f, "reducescatter ({reduction})"),
+            Self::AllGather => f.write_str("allgather"),
+            Self::Broadcast { .. } => f.write_str("broadcast"),
+            Self::AllToAll { .. } => f.write_str("alltoall"),
+            Self::Barrier => f.write_str("barrier"),
+            Self::Join => f.write_str("join"),
+        }
+    }
+}
+
+/// A collective without its data: what the coordinator sees.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Call {
+    pub(crate) name: String,
+    pub(crate) operation: Operation,
+    pub(crate) dtype: DType,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) is_blocking: bool,
+}
+
+impl Call {
+    pub(crate) fn rows(&self) -> usize {
+        self.shape.first().copied().unwrap_or(1)
+    }
+
+    pub(crate) fn row_len(&self) -> usize {
+        self.shape.iter().skip(1).product::<usize>() * self.dtype.size()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.rows() * self.row_len()
+    }
+
+    /// Its shape, with another number of rows.
+    pub(crate) fn shape_with(&self, rows: usize) -> Vec<usize> {
+        [&[rows], self.shape.get(1..).unwrap_or_default()].concat()
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.operation {
+            Operation::Barrier | Operation::Join => self.operation.fmt(f),
+            _ => write!(f, "{} of {}{:?}", self.operation, self.dtype, self.shape),
+        }
+    }
+}
+
+/// One rank's part in an operation.
+#[derive(Debug)]
+pub struct Collective {
+    pub(crate) call: Call,
+    pub(crate) data: Bytes,
+}
+
+impl Collective {
+    /// It is matched with the other ranks' collectives of this name: each rank's oldest first.
+    pub fn new(name: impl Into<String>, operation: Operation) -> Self {
+        let call =
+            Call { name: name.into(), operation, dtype: DType::U8, shape: vec![0], is_blocking: false };
+        Self { call, data: Bytes::new() }
+    }
+
+    /// Gives it a tensor, in row-major order. `data` is only read; to lend it, use [`Bytes::from_owner`].
+    pub fn tensor(self, dtype: DType, shape: impl Into<Vec<usize>>, data: impl Into<Bytes>) -> Self {
+        Self { call: Call { dtype, shape: shape.into(), ..self.call }, data: data.into() }
+    }
+
+    /// Says that this rank will start nothing else until it ends. If all ranks say so of different
+    /// names, they are told within seconds.
+    pub fn blocking(self) -> Self {
+        Self { call: Call { is_blocking: true, ..self.call }, ..self }
+    }
+
+    /// What only this rank can check. The coordinator checks the rest, so that all ranks hear of it.
+    pub(crate) fn check(&self, rank: usize) -> Result<()> {
+        let Self { call, data } = self;
+        // Without the zeros, so that no product of some dimensions overflows either.
+        let room = call.shape.iter().try_fold(call.dtype.size(), |len, &size| len.checked_mul(size.max(1)));
+        let only_receives =
+            matches!(call.operation, Operation::Broadcast { root } if root != Some(rank as i64));
+        let problem = if call.name.len() > MAX_NAME {
+            format!("a collective's name has {} bytes, and the limit is {MAX_NAME}", call.name.len())
+        } else if room.is_none_or(|room| room > isize::MAX as usize) {
+            format!("{:?}, {call}, is too large", call.name)
+        } else if data.len() != call.len() && !only_receives {
+            format!("{:?}, {call}, has {} bytes and not {}", call.name, data.len(), call.len())
+        } else {
+            return Ok(());
+        };
+        Err(Code::InvalidArgument.because(problem))
+    }
+}
+
+/// A collective that has been started, for [`Group::cancel`](crate::Group::cancel).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CollectiveId(pub u64);
+
+/// The result of a collective.
+#[derive(Debug, Default)]
+pub struct Outcome {
+    /// The tensor, of the type that was given.
+    pub data: Buffer,
+    /// Its shape.
+    pub shape: Vec<usize>,
+    /// For each rank: after an all-gather or an all-to-all, the rows that came from it; after a join,
+    /// the collectives that it has missed.
+    pub counts: Vec<usize>,
+}

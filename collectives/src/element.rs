@@ -1,0 +1,102 @@
+//! What tensors are made of, and how their elements combine.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use tfwire::{Code, Error};
+
+macro_rules! dtypes {
+    ($($variant:ident $name:literal $size:literal,)*) => {
+        /// The type of a tensor's elements. As text it has NumPy's name.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum DType {
+            $(#[doc = $name] $variant,)*
+        }
+
+        impl DType {
+            /// Every one.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// An element's bytes.
+            pub const fn size(self) -> usize {
+                match self { $(Self::$variant => $size,)* }
+            }
+
+            const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+        }
+    };
+}
+
+dtypes! {
+    Bool "bool" 1,
+    I8 "int8" 1, I16 "int16" 2, I32 "int32" 4, I64 "int64" 8,
+    U8 "uint8" 1, U16 "uint16" 2, U32 "uint32" 4, U64 "uint64" 8,
+    F16 "float16" 2, BF16 "bfloat16" 2, F32 "float32" 4, F64 "float64" 8,
+    C64 "complex64" 8, C128 "complex128" 16,
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for DType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let found = Self::ALL.iter().copied().find(|dtype| dtype.name() == name);
+        found.ok_or_else(|| Code::InvalidArgument.because(format!("collectives do not carry {name}")))
+    }
+}
+
+/// How the ranks' elements become one. Integers wrap round, and a NaN always wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reduction {
+    /// The sum.
+    Sum,
+    /// The sum, divided by the size of the group. Integers are rounded towards zero.
+    Average,
+    /// The least.
+    Min,
+    /// The greatest.
+    Max,
+    /// The product.
+    Product,
+}
+
+impl Reduction {
+    const NAMES: [(Self, &str); 5] = [
+        (Self::Sum, "sum"),
+        (Self::Average, "average"),
+        (Self::Min, "min"),
+        (Self::Max, "max"),
+        (Self::Product, "product"),
+    ];
+
+    pub(crate) fn applies_to(self, dtype: DType) -> bool {
+        match dtype {
+            DType::Bool => matches!(self, Self::Min | Self::Max),
+            DType::C64 | DType::C128 => matches!(self, Self::Sum | Self::Average),
+            _ => true,
+        }
+    }
+}
+
+impl fmt::Display for Reduction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(Self::NAMES[*self as usize].1)
+    }
+}
+
+impl FromStr for Reduction {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let found = Self::NAMES.iter().find(|it| it.1 == name).map(|it| it.0);
+        found.ok_or_else(|| Code::InvalidArgument.because(format!("there is no reduction {name:?}")))
+    }
+}

@@ -1,0 +1,44 @@
+//! All-reduce and its relatives, over any transport of tfwire.
+//!
+//! The ranks of a [`Group`] start [`Collective`]s in any order, and those of one name are matched.
+//! Every rank gets the same bits, in every run: the order in which an element is reduced depends on
+//! its tensor and on the group's hosts, and not on the algorithm or on what it was fused with.
+//!
+//! ```
+//! use tfwire::{Runtime, Settings};
+//! use tfwire_collectives::{Collective, DType, Operation, Reduction, World};
+//!
+//! // Under `tfwire run`, mpirun or Slurm this finds the other ranks.
+//! let world = World::join(&Runtime::new(Settings::from_env()?))?;
+//! let sum = Collective::new("votes", Operation::AllReduce(Reduction::Sum));
+//! let total = world.group().run(sum.tensor(DType::U8, [2], vec![1, 0]))?;
+//! assert_eq!(*total.data, [world.size() as u8, 0]);
+//! # Ok::<(), tfwire::Error>(())
+//! ```
+
+mod agreement;
+mod algorithms;
+mod collective;
+mod coordinator;
+mod driver;
+mod element;
+mod group;
+mod kernel;
+mod layout;
+mod letters;
+mod member;
+mod message;
+mod patch;
+mod switchboard;
+mod task;
+mod wires;
+mod world;
+
+pub use collective::{Collective, CollectiveId, Operation, Outcome};
+pub use element::{DType, Reduction};
+pub use group::{Group, Node};
+pub use member::Member;
+pub use world::World;
+
+/// A member's place in its group.
+type Rank = usize;

@@ -1,0 +1,76 @@
+use std::fmt;
+use std::str::FromStr;
+
+use tfwire::{Code, Error, Ticket};
+
+use crate::Rank;
+
+/// Changes with the messages, the algorithms or their thresholds: ranks must share all three.
+const VERSION: &str = "tfwire-collectives/1";
+
+/// What the others must know of a rank. As text it holds the ticket, so keep it as secret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Member {
+    pub(crate) ticket: Ticket,
+    /// Ranks with the same one reduce from each other's memory. It has no spaces.
+    pub(crate) host: String,
+}
+
+impl fmt::Display for Member {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{VERSION} {} {}", self.host, self.ticket)
+    }
+}
+
+impl FromStr for Member {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match text.splitn(3, ' ').collect::<Vec<_>>()[..] {
+            [VERSION, host, ticket] => Ok(Self { ticket: ticket.parse()?, host: host.to_owned() }),
+            [version, _, _] if version.starts_with("tfwire-collectives/") => {
+                Err(Code::FailedPrecondition
+                    .because(format!("a rank speaks {version}, and this one {VERSION}")))
+            }
+            _ => Err(Code::InvalidArgument.because(format!("expected a member: {VERSION} HOST TICKET"))),
+        }
+    }
+}
+
+/// The names of a group's ranks, for errors.
+#[derive(Clone)]
+pub(crate) struct Names(pub(crate) Vec<String>);
+
+impl Names {
+    /// "rank 1, rank 4 and rank 5", cut short if they are many.
+    pub(crate) fn list(&self, ranks: impl IntoIterator<Item = Rank>) -> String {
+        enumerate(ranks.into_iter().map(|rank| self.0[rank].clone()).collect())
+    }
+
+    /// "this on rank 0 and rank 2; that on rank 1", from what each rank has.
+    pub(crate) fn contrast(&self, things: impl IntoIterator<Item = (Rank, String)>) -> String {
+        let mut camps: Vec<(String, Vec<Rank>)> = Vec::new();
+        for (rank, thing) in things {
+            match camps.iter_mut().find(|camp| camp.0 == thing) {
+                Some(camp) => camp.1.push(rank),
+                None => camps.push((thing, vec![rank])),
+            }
+        }
+        let describe = |(thing, ranks): (String, Vec<Rank>)| format!("{thing} on {}", self.list(ranks));
+        camps.into_iter().take(MOST_LISTED).map(describe).collect::<Vec<_>>().join("; ")
+    }
+}
+
+const MOST_LISTED: usize = 8;
+
+/// "a, b and c", or "a, b and 20 more".
+pub(crate) fn enumerate(mut items: Vec<String>) -> String {
+    if items.len() > MOST_LISTED + 1 {
+        let more = items.split_off(MOST_LISTED).len();
+        items.push(format!("{more} more"));
+    }
+    match items.split_last() {
+        Some((last, others)) if !others.is_empty() => format!("{} and {last}", others.join(", ")),
+        _ => items.concat(),
+    }
+}

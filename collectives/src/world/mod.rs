@@ -1,0 +1,122 @@
+//! The group of all the processes of a job, and its subsets.
+
+mod launch;
+mod meeting;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tfwire::{Code, Options, Result, Runtime};
+
+use self::launch::Launch;
+use crate::{Collective, Group, Member, Node, Operation, layout};
+
+/// This process's place in its job. Dropping it leaves.
+pub struct World {
+    node: Arc<Node>,
+    members: Vec<Member>,
+    local_ranks: Vec<usize>,
+    cross_ranks: Vec<usize>,
+    group: Arc<Group>,
+    subsets: Mutex<BTreeMap<Vec<usize>, Arc<Group>>>,
+}
+
+impl World {
+    /// Finds the other ranks from the variables of `tfwire run`, `TF_CONFIG`, mpirun or Slurm, and
+    /// waits for them. With none of those it is alone.
+    pub fn join(runtime: &Runtime) -> Result<Self> {
+        let settings = runtime.settings();
+        let launch = Launch::find(settings)?;
+        let deadline = meeting::Deadline::new(settings.init_timeout);
+        let mut options =
+            Options::new(format!("rank {}", launch.rank), meeting::own_host(&launch, &deadline)?);
+        if let Some(transport) = &launch.transport {
+            options = options.transport(transport);
+        }
+        let node = Node::open(runtime, options, drop).map_err(|error| match error.code {
+            Code::NoRoute => {
+                Code::FailedPrecondition.because(format!("collectives cannot go round tfwire: {error}"))
+            }
+            _ => error,
+        })?;
+        let members = meeting::attend(&launch, node.member(), settings, &deadline)?;
+        let group = Arc::new(Group::form(&node, "world", members.clone())?);
+        let hosts = layout::by_host(members.iter().map(|member| &member.host));
+        let local_ranks =
+            hosts.iter().find(|ranks| ranks.contains(&launch.rank)).cloned().unwrap_or_default();
+        let local_rank = local_ranks.partition_point(|&rank| rank < launch.rank);
+        let cross_ranks = hosts.iter().filter_map(|ranks| ranks.get(local_rank).copied()).collect();
+        let world = Self { node, members, local_ranks, cross_ranks, group, subsets: Mutex::default() };
+        // So that a rank that cannot be reached is named here, and not in the first step.
+        world.group.run(Collective::new("init", Operation::Barrier))?;
+        Ok(world)
+    }
+
+    /// The group of all ranks.
+    pub fn group(&self) -> &Arc<Group> {
+        &self.group
+    }
+
+    /// This process's rank.
+    pub fn rank(&self) -> usize {
+        self.group.rank()
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.group.size()
+    }
+
+    /// The ranks on this host, rising.
+    pub fn local_ranks(&self) -> &[usize] {
+        &self.local_ranks
+    }
+
+    /// The ranks that have the same place on their hosts as this one has on its own.
+    pub fn cross_ranks(&self) -> &[usize] {
+        &self.cross_ranks
+    }
+
+    /// The group of these ranks, in rising order and with this one among them.
+    ///
+    /// It is formed at the first call. Until its first rank has made that call, a stall goes unnamed.
+    pub fn subset(&self, ranks: &[usize]) -> Result<Arc<Group>> {
+        if !ranks.is_sorted_by(|a, b| a < b) || ranks.last() >= Some(&self.size()) {
+            let problem = format!("{ranks:?} are not rising ranks from 0 to {}", self.size() - 1);
+            return Err(Code::InvalidArgument.because(problem));
+        }
+        if !ranks.contains(&self.rank()) {
+            return Err(
+                Code::InvalidArgument.because(format!("rank {} is not in the subset {ranks:?}", self.rank()))
+            );
+        }
+        let mut subsets = self.subsets.lock();
+        if let Some(group) = subsets.get(ranks) {
+            return Ok(group.clone());
+        }
+        let members = ranks.iter().map(|&rank| self.members[rank].clone()).collect();
+        let group = Arc::new(Group::form(&self.node, &format!("subset-{:x}", fingerprint(ranks)), members)?);
+        Ok(subsets.entry(ranks.to_vec()).or_insert(group).clone())
+    }
+
+    /// Ends every group, lets the collectives that are running finish, and closes the endpoint.
+    pub fn leave(&self) {
+        self.group.leave();
+        let subsets: Vec<_> = self.subsets.lock().values().cloned().collect();
+        subsets.iter().for_each(|group| group.leave());
+        self.node.directory().endpoint().close();
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+/// A short name for something long, the same in every build (FNV-1a of its debug form).
+fn fingerprint(value: impl std::fmt::Debug) -> u64 {
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{value:?}").bytes().fold(0xcbf2_9ce4_8422_2325, step)
+}

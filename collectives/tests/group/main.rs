@@ -1,0 +1,6 @@
+//! Groups of real endpoints, in one process.
+
+mod failures;
+mod harness;
+mod results;
+mod world;
