@@ -17,6 +17,9 @@ typedef struct tfwire_buffer tfwire_buffer;
 // Serves tensors to the holders of its ticket, and fetches them from other endpoints.
 typedef struct tfwire_endpoint tfwire_endpoint;
 
+// A reference to ranks that do collectives together.
+typedef struct tfwire_group tfwire_group;
+
 // A reference to a connection.
 typedef struct tfwire_peer tfwire_peer;
 
@@ -38,7 +41,67 @@ typedef struct tfwire_bytes {
 // Takes a peer's request for `key`, which is valid during the call.
 //
 // Answer it exactly once, now or later, with `tfwire_request_reply` or `tfwire_request_fail`.
+// Keys that start with "tfwire/" are reserved.
 typedef void (*tfwire_serve)(void *context, struct tfwire_request *request, struct tfwire_bytes key);
+
+// Says that tfwire has let go of data that it was lent.
+typedef void (*tfwire_release)(void *context);
+
+// How a collective ended. All but `buffer` and its bytes is valid only during the callback.
+typedef struct tfwire_outcome {
+  // `TFWIRE_FAILED_PRECONDITION` if the ranks disagree, and `TFWIRE_UNAVAILABLE` if one has gone.
+  tfwire_status status;
+  // After a failure: the collective, the ranks and the first cause, in UTF-8.
+  struct tfwire_bytes message;
+  // The result, aligned to 64. After a join it is an int32: the rank that joined last.
+  void *data;
+  // Its bytes.
+  size_t len;
+  // Owns `data`; the callee must free it. Null after a failure.
+  struct tfwire_buffer *buffer;
+  // The result's dimensions.
+  const size_t *shape;
+  // Their number.
+  size_t shape_len;
+  // For each rank: the rows that came from it in an all-gather or an all-to-all, or the collectives
+  // that it has missed before a join.
+  const size_t *counts;
+  // Their number, which is zero after any other operation.
+  size_t counts_len;
+} tfwire_outcome;
+
+// One rank's part in an operation. A row is a slice along the first dimension.
+typedef struct tfwire_collective {
+  // It is matched with the other ranks' collectives of this name: each rank's oldest first.
+  const char *name;
+  // "allreduce", "reducescatter", "allgather", "broadcast", "alltoall", "barrier" or "join".
+  const char *operation;
+  // For the first two: "sum", "average", "min", "max" or "product".
+  const char *reduction;
+  // For a broadcast, the root, of which it is enough that the root itself knows. For an all-to-all,
+  // the rows that go to each rank, unless they are equally many.
+  const int64_t *arguments;
+  // Their number, which may be zero.
+  size_t arguments_len;
+  // NumPy's name for the type of the elements, or "bfloat16".
+  const char *dtype;
+  // The dimensions.
+  const size_t *shape;
+  // Their number.
+  size_t shape_len;
+  // The elements, in row-major order. They are only read, and a broadcast needs only the root's.
+  struct tfwire_bytes data;
+  // Says that this rank starts nothing else meanwhile, so that a deadlock is reported sooner.
+  bool is_blocking;
+  // Called exactly once, when `data` is no longer read, even if the start fails. It may be null.
+  tfwire_release release;
+  // Called exactly once, unless the start fails. After a success, `release` comes first.
+  void (*done)(void *context, const struct tfwire_outcome *outcome);
+  // For `release`.
+  void *release_context;
+  // For `done`.
+  void *done_context;
+} tfwire_collective;
 
 // How a fetch ended. All but `buffer` and its bytes is valid only during the callback.
 typedef struct tfwire_result {
@@ -61,8 +124,21 @@ typedef struct tfwire_result {
 // Takes the end of a fetch.
 typedef void (*tfwire_done)(void *context, const struct tfwire_result *result);
 
-// Says that tfwire has let go of a reply's data.
-typedef void (*tfwire_release)(void *context);
+// Where a rank is.
+typedef struct tfwire_place {
+  // Among all ranks.
+  size_t rank;
+  // Their number.
+  size_t size;
+  // Among the ranks of its host.
+  size_t local_rank;
+  // Their number.
+  size_t local_size;
+  // Among the ranks with its local rank.
+  size_t cross_rank;
+  // Their number.
+  size_t cross_size;
+} tfwire_place;
 
 // Success.
 #define TFWIRE_OK 0
@@ -117,6 +193,9 @@ tfwire_status tfwire_endpoint_open(const char *name,
 tfwire_status tfwire_endpoint_ticket(const struct tfwire_endpoint *endpoint,
                                      const char **ticket);
 
+// Gives the line that stands for the endpoint in `tfwire_group_form`. It holds the ticket.
+tfwire_status tfwire_endpoint_member(const struct tfwire_endpoint *endpoint, const char **member);
+
 // Starts to connect to the endpoint behind `ticket`, and remembers it as `alias`.
 //
 // Fetches wait until the connection stands. A null ticket says that the peer runs without tfwire:
@@ -139,6 +218,37 @@ tfwire_status tfwire_endpoint_find(const struct tfwire_endpoint *endpoint,
 // Its fetches complete with `TFWIRE_ABORTED` and its replies are released. It waits for that, except
 // inside one of the endpoint's callbacks. Its peers, requests and buffers stay safe to use and free.
 void tfwire_endpoint_free(struct tfwire_endpoint *endpoint);
+
+// Takes the endpoint's place in a group.
+//
+// `members` has a line from `tfwire_endpoint_member` for each rank, in order. Each of them makes this
+// call, at any time, with the same `members` and the same `id`, which has no spaces and which none has
+// used before. Without `has_stall_timeout`, a rank that is late is only logged.
+tfwire_status tfwire_group_form(const struct tfwire_endpoint *endpoint,
+                                const char *id,
+                                const char *members,
+                                bool has_stall_timeout,
+                                struct tfwire_group **group);
+
+// Starts all of `collectives` or none. Small all-reduces that start together are fused.
+//
+// Their ids count up from `first_id`. Their callbacks must not wait, and may run inside any call on a
+// group, this one too.
+tfwire_status tfwire_group_start(const struct tfwire_group *group,
+                                 const struct tfwire_collective *collectives,
+                                 size_t count,
+                                 uint64_t *first_id);
+
+// Has a collective fail soon with `TFWIRE_CANCELLED`, unless every rank has started it.
+tfwire_status tfwire_group_cancel(const struct tfwire_group *group, uint64_t id);
+
+// Fails every collective of the group with this cause, at every rank, now and from now on.
+tfwire_status tfwire_group_abort(const struct tfwire_group *group,
+                                 tfwire_status status,
+                                 struct tfwire_bytes message);
+
+// Frees a reference, which may be null. With the last one this rank leaves, which ends the group.
+void tfwire_group_free(struct tfwire_group *group);
 
 // Asks for the tensor `key`, which need not exist yet, and gives an id to cancel it by.
 //
@@ -212,6 +322,19 @@ tfwire_status tfwire_request_fail(struct tfwire_request *request,
 
 // Why the last call that failed on this thread did. It is valid until the next one fails.
 const char *tfwire_last_error(void);
+
+// Finds the job's other ranks from the variables of `tfwire run`, `TF_CONFIG`, mpirun or Slurm, and
+// waits for them. With none of those the process is alone. It does nothing if the process has joined.
+tfwire_status tfwire_world_join(void);
+
+// Ends the job's groups, and waits for the collectives that are running. All may then join again.
+tfwire_status tfwire_world_leave(void);
+
+// Says where this rank is. Before joining, the status is `TFWIRE_FAILED_PRECONDITION`.
+tfwire_status tfwire_world_place(struct tfwire_place *place);
+
+// Gives the group of these ranks, which rise and include this one, or of all if `count` is zero.
+tfwire_status tfwire_world_group(const size_t *ranks, size_t count, struct tfwire_group **group);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,6 +1,8 @@
 use std::ffi::{CString, c_char, c_void};
+use std::sync::Arc;
 
-use tfwire::{Bytes, Directory, Endpoint, Options, Request};
+use tfwire::{Bytes, Options, Request};
+use tfwire_collectives::Node;
 
 use crate::pointer::{Context, borrow, free, into_handle, null, optional_text, output, text};
 use crate::runtime::runtime;
@@ -8,13 +10,22 @@ use crate::{c_string, guard, tfwire_bytes, tfwire_peer, tfwire_request, tfwire_s
 
 /// Serves tensors to the holders of its ticket, and fetches them from other endpoints.
 pub struct tfwire_endpoint {
-    directory: Directory,
+    pub(crate) node: Arc<Node>,
     ticket: CString,
+    member: CString,
+}
+
+impl Drop for tfwire_endpoint {
+    /// Its groups may outlive it.
+    fn drop(&mut self) {
+        self.node.directory().endpoint().close();
+    }
 }
 
 /// Takes a peer's request for `key`, which is valid during the call.
 ///
 /// Answer it exactly once, now or later, with `tfwire_request_reply` or `tfwire_request_fail`.
+/// Keys that start with "tfwire/" are reserved.
 pub type tfwire_serve =
     Option<unsafe extern "C" fn(context: *mut c_void, request: *mut tfwire_request, key: tfwire_bytes)>;
 
@@ -42,14 +53,15 @@ pub unsafe extern "C" fn tfwire_endpoint_open(
             options = options.transport(transport);
         }
         let (serve, context) = (serve.ok_or_else(|| null("serve"))?, Context::new(context));
-        let endpoint = Endpoint::open(runtime()?, options, move |request: Request| {
+        let node = Node::open(runtime()?, options, move |request: Request| {
             // The callee may answer, and so free the request, before it is done with the key.
             let key = Bytes::clone(request.key());
             // SAFETY: the caller vouches for its callback.
             unsafe { serve(context.get(), into_handle(tfwire_request(request)), tfwire_bytes::lend(&key)) }
         })?;
-        let ticket = c_string(&endpoint.ticket().to_string());
-        out.write(into_handle(tfwire_endpoint { directory: Directory::new(endpoint), ticket }));
+        let ticket = c_string(&node.directory().endpoint().ticket().to_string());
+        let member = c_string(&node.member().to_string());
+        out.write(into_handle(tfwire_endpoint { node, ticket, member }));
         Ok(())
     })
 }
@@ -64,6 +76,20 @@ pub unsafe extern "C" fn tfwire_endpoint_ticket(
         // SAFETY: the caller passes a live handle and a place for the result, or null.
         let (endpoint, out) = unsafe { (borrow(endpoint, "endpoint")?, output(ticket, "ticket")?) };
         out.write(endpoint.ticket.as_ptr());
+        Ok(())
+    })
+}
+
+/// Gives the line that stands for the endpoint in `tfwire_group_form`. It holds the ticket.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_endpoint_member(
+    endpoint: *const tfwire_endpoint,
+    member: *mut *const c_char,
+) -> tfwire_status {
+    guard(|| {
+        // SAFETY: the caller passes a live handle and a place for the result, or null.
+        let (endpoint, out) = unsafe { (borrow(endpoint, "endpoint")?, output(member, "member")?) };
+        out.write(endpoint.member.as_ptr());
         Ok(())
     })
 }
@@ -90,7 +116,7 @@ pub unsafe extern "C" fn tfwire_endpoint_connect(
             )
         };
         let ticket = ticket.map(str::parse).transpose()?;
-        out.write(into_handle(tfwire_peer(endpoint.directory.introduce(alias, ticket.as_ref())?)));
+        out.write(into_handle(tfwire_peer(endpoint.node.directory().introduce(alias, ticket.as_ref())?)));
         Ok(())
     })
 }
@@ -109,7 +135,7 @@ pub unsafe extern "C" fn tfwire_endpoint_find(
         // SAFETY: the caller passes a live handle, a string and a place for the result, or null.
         let (endpoint, alias, out) =
             unsafe { (borrow(endpoint, "endpoint")?, text(alias, "alias")?, output(peer, "peer")?) };
-        out.write(into_handle(tfwire_peer(endpoint.directory.find(alias)?)));
+        out.write(into_handle(tfwire_peer(endpoint.node.directory().find(alias)?)));
         Ok(())
     })
 }

@@ -2,17 +2,23 @@
 #![expect(non_camel_case_types, reason = "these are the names in C")]
 #![expect(clippy::missing_safety_doc, reason = "each function's text is its contract, written for C")]
 
+mod collective;
 mod endpoint;
+mod group;
 mod peer;
 mod pointer;
 mod report;
 mod request;
 mod runtime;
 mod status;
+mod world;
 
+pub use collective::*;
 pub use endpoint::*;
+pub use group::*;
 pub use peer::*;
 pub use pointer::tfwire_bytes;
 pub use report::*;
 pub use request::*;
 pub use status::*;
+pub use world::*;

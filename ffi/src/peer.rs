@@ -16,6 +16,12 @@ pub struct tfwire_buffer {
     _memory: Buffer,
 }
 
+impl tfwire_buffer {
+    pub(crate) fn new(memory: Buffer) -> Self {
+        Self { _memory: memory }
+    }
+}
+
 /// How a fetch ended. All but `buffer` and its bytes is valid only during the callback.
 #[repr(C)]
 pub struct tfwire_result {
@@ -111,8 +117,7 @@ fn with_result(outcome: Result<Fetched>, borrowed: Option<Segment>, call: impl F
     match outcome {
         Ok(Fetched { meta, data }) => {
             let memory = borrowed.unwrap_or(data.segment());
-            let buffer =
-                if borrowed.is_some() { buffer } else { into_handle(tfwire_buffer { _memory: data }) };
+            let buffer = if borrowed.is_some() { buffer } else { into_handle(tfwire_buffer::new(data)) };
             call(&tfwire_result {
                 meta: tfwire_bytes::lend(&meta),
                 data: memory.data.cast(),

@@ -15,7 +15,11 @@ if(NOT EXISTS "${headers}/tensorflow/core/distributed_runtime/rpc/grpc_server_li
 endif()
 
 add_library(tfwire_shim MODULE
-  collectives.cc
+  collectives/executor.cc
+  collectives/group.cc
+  collectives/ops.cc
+  collectives/remote_access.cc
+  collectives/rosters.cc
   offload.cc
   pull.cc
   rendezvous.cc

@@ -14,6 +14,8 @@ inline constexpr char kTicketKey[] = "tfwire/ticket";
 
 inline constexpr char kTensorKind[] = "step";
 inline constexpr char kBufferKind[] = "collective";
+inline constexpr char kRosterKind[] = "roster";
+inline constexpr char kMemberKind[] = "member";
 
 // "step STEP RENDEZVOUS_KEY"
 inline std::string TensorKey(int64_t step_id, absl::string_view rendezvous_key) {
@@ -24,6 +26,16 @@ inline std::string TensorKey(int64_t step_id, absl::string_view rendezvous_key) 
 inline std::string BufferKey(int64_t step_id, uint64_t incarnation, absl::string_view device,
                              absl::string_view buffer_key) {
   return absl::StrCat(kBufferKind, " ", step_id, " ", incarnation, " ", device, " ", buffer_key);
+}
+
+// "roster GROUP_KEY"
+inline std::string RosterKey(int32_t group_key) {
+  return absl::StrCat(kRosterKind, " ", group_key);
+}
+
+// "member INCARNATION TASK", of the one that asks.
+inline std::string MemberKey(uint64_t incarnation, absl::string_view task) {
+  return absl::StrCat(kMemberKind, " ", static_cast<int64_t>(incarnation), " ", task);
 }
 
 }  // namespace tfwire

@@ -31,6 +31,21 @@ void Pull::Abort(const absl::Status& status) {
   call_options_.StartCancel();
 }
 
+void Pull::AbortWith(tensorflow::CancellationManager* manager) {
+  if (manager == nullptr) return;
+  const auto abort = [self = shared_from_this()] {
+    self->Abort(absl::CancelledError("tfwire: the collective was cancelled"));
+  };
+  const tensorflow::CancellationToken token = manager->get_cancellation_token();
+  if (!manager->RegisterCallback(token, abort)) return abort();
+  registrations_.emplace_back(manager, token);
+}
+
+void Pull::IgnoreCancellation() {
+  // Without waiting: a cancellation that is under way holds its own reference.
+  for (const auto& [manager, token] : registrations_) manager->TryDeregisterCallback(token);
+}
+
 absl::Status Pull::abort_status() const {
   std::lock_guard lock(mutex_);
   return abort_status_;

@@ -6,11 +6,14 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "tensorflow/core/distributed_runtime/call_options.h"
 #include "tensorflow/core/distributed_runtime/worker_cache.h"
+#include "tensorflow/core/framework/cancellation.h"
 #include "tfwire.h"
 
 namespace tfwire {
@@ -36,6 +39,8 @@ class Pull : public std::enable_shared_from_this<Pull> {
 
   void Start();
   void Abort(const absl::Status& status);
+  // Aborts when `manager`, which may be null, is cancelled. Call `IgnoreCancellation` at the end.
+  void AbortWith(tensorflow::CancellationManager* manager);
   // Why it was aborted, if it was.
   absl::Status abort_status() const;
 
@@ -44,6 +49,8 @@ class Pull : public std::enable_shared_from_this<Pull> {
   virtual void Failed(const absl::Status& status) = 0;
   // tfwire does not reach the task, and has asked it for nothing.
   virtual void FallBack() = 0;
+
+  void IgnoreCancellation();
 
   using Rpc = std::function<void(tensorflow::WorkerInterface*, tensorflow::CallOptions*,
                                  tensorflow::StatusCallback)>;
@@ -62,6 +69,8 @@ class Pull : public std::enable_shared_from_this<Pull> {
   const std::string key_;
   const std::optional<absl::Span<char>> memory_;
   tensorflow::CallOptions call_options_;
+  absl::InlinedVector<std::pair<tensorflow::CancellationManager*, tensorflow::CancellationToken>, 2>
+      registrations_;
 
   mutable std::mutex mutex_;
   absl::Status abort_status_;

@@ -8,7 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "collectives.h"
+#include "collectives/executor.h"
 #include "protocol.h"
 #include "rendezvous.h"
 #include "status.h"

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/numbers.h"
+#include "collectives/executor.h"
 #include "keys.h"
 #include "staging.h"
 #include "status.h"
@@ -56,12 +57,22 @@ void Worker::RecvBufAsync(tensorflow::CallOptions* options,
 
 void Worker::Serve(tfwire_request* request, absl::string_view key) {
   const absl::string_view kind = NextWord(&key);
-  int64_t step_id = 0;
-  const bool has_step = absl::SimpleAtoi(NextWord(&key), &step_id);
-  const absl::Status status = has_step && kind == kTensorKind   ? ServeTensor(request, step_id, key)
-                              : has_step && kind == kBufferKind ? ServeBuffer(request, step_id, key)
-                                                                : UnknownKey();
+  int64_t number = 0;
+  const absl::Status status = !absl::SimpleAtoi(NextWord(&key), &number) ? UnknownKey()
+                              : kind == kTensorKind ? ServeTensor(request, number, key)
+                              : kind == kBufferKind ? ServeBuffer(request, number, key)
+                                                    : ServeRosters(request, kind, number, key);
   if (!status.ok()) Fail(request, status);
+}
+
+absl::Status Worker::ServeRosters(tfwire_request* request, absl::string_view kind, int64_t number,
+                                  absl::string_view task) {
+  if (kind != kRosterKind && kind != kMemberKind) return UnknownKey();
+  const auto rosters = RostersOf(env_->collective_executor_mgr.get());
+  if (rosters == nullptr) return absl::UnavailableError("this task's cluster is being updated");
+  kind == kRosterKind ? rosters->ServeRoster(request, number)
+                      : rosters->ServeMember(request, task, number);
+  return absl::OkStatus();
 }
 
 absl::Status Worker::ServeTensor(tfwire_request* request, int64_t step_id, absl::string_view key) {

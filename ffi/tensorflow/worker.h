@@ -25,6 +25,8 @@ class Worker final : public tensorflow::GrpcWorker {
   // After an error they have not answered.
   absl::Status ServeTensor(tfwire_request* request, int64_t step_id, absl::string_view key);
   absl::Status ServeBuffer(tfwire_request* request, int64_t step_id, absl::string_view key);
+  absl::Status ServeRosters(tfwire_request* request, absl::string_view kind, int64_t number,
+                            absl::string_view task);
 
   const std::string ticket_;
 };

@@ -1,34 +1,19 @@
-// Tests the C ABI as a C program uses it. It prints the first check that fails, and exits with 1.
+// Tests the C ABI as a C program uses it.
 
 #include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "check.h"
 #include "tfwire.h"
 #include "tfwire_plugin.h"
-
-#define CHECK(condition)                                                                \
-  do {                                                                                  \
-    if (!(condition)) {                                                                 \
-      fprintf(stderr, "line %d: %s (%s)\n", __LINE__, #condition, tfwire_last_error()); \
-      exit(1);                                                                          \
-    }                                                                                   \
-  } while (0)
-#define CHECK_OK(call) CHECK((call) == TFWIRE_OK)
-// The call is refused, with an error that names the argument.
-#define CHECK_REFUSED(call, name) \
-  CHECK((call) == TFWIRE_INVALID_ARGUMENT && strstr(tfwire_last_error(), name))
 
 enum { LARGE = 3 * 1000 * 1000 };
 static unsigned char tensor[LARGE];
 static const tfwire_bytes nothing = {NULL, 0};
 
 static tfwire_bytes text(const char* string) { return (tfwire_bytes){string, strlen(string)}; }
-
-static void copy_text(char* target, size_t room, tfwire_bytes bytes) {
-  snprintf(target, room, "%.*s", (int)bytes.len, (const char*)bytes.data);
-}
 
 // The serving side hands every request to the main thread.
 typedef struct {

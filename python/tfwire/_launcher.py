@@ -111,10 +111,12 @@ class _Attempt:
     def _start_all(self) -> None:
         job, command = self.job, _with_tfwire_registered(self.job.command)
         others = {"chief": 1, "ps": job.servers} if job.servers else {}
-        cluster = _tasks.local_cluster(worker=job.workers, **others)
+        cluster = _tasks.local_cluster(worker=job.workers, meeting=1, **others)
+        # A port of its own, so that a task may use tfwire.collectives beside a TensorFlow server.
+        (meeting,) = cluster.pop("meeting")
         for role, addresses in cluster.items():
             for index in range(len(addresses)):
-                variables = {"PYTHONUNBUFFERED": "1", **os.environ}
+                variables = {"PYTHONUNBUFFERED": "1", **os.environ, "TFWIRE_COORDINATOR": meeting}
                 variables["TF_CONFIG"] = _tasks.tf_config(cluster, role, index, job.protocol)["TF_CONFIG"]
                 self._start(f"{role} {index}", command, variables)
 

@@ -30,10 +30,15 @@ def load() -> ctypes.CDLL:
     return library
 
 
+def check(status: int) -> None:
+    """Raises the error of the call that this thread has just made, if it failed."""
+    if status != 0:
+        raise Error(load().tfwire_last_error().decode())
+
+
 def report(subject: Literal["pool", "settings", "stats", "transports"]) -> dict[str, Any]:
     library, text = load(), ctypes.c_char_p()
-    if getattr(library, f"tfwire_report_{subject}")(ctypes.byref(text)) != 0:
-        raise Error(library.tfwire_last_error().decode())
+    check(getattr(library, f"tfwire_report_{subject}")(ctypes.byref(text)))
     try:
         return dict(json.loads(ctypes.string_at(text)))
     finally:

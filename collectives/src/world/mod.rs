@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tfwire::{Code, Options, Result, Runtime};
+use tfwire::{Code, Options, Result, Runtime, Settings};
 
 use self::launch::Launch;
 use crate::{Collective, Group, Member, Node, Operation, layout};
@@ -26,7 +26,11 @@ impl World {
     /// Finds the other ranks from the variables of `tfwire run`, `TF_CONFIG`, mpirun or Slurm, and
     /// waits for them. With none of those it is alone.
     pub fn join(runtime: &Runtime) -> Result<Self> {
-        let settings = runtime.settings();
+        Self::join_by(runtime, runtime.settings())
+    }
+
+    /// As [`join`](Self::join), by variables that may be newer than the runtime's.
+    pub fn join_by(runtime: &Runtime, settings: &Settings) -> Result<Self> {
         let launch = Launch::find(settings)?;
         let deadline = meeting::Deadline::new(settings.init_timeout);
         let mut options =

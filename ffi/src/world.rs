@@ -1,0 +1,109 @@
+//! The process's one place in its job.
+
+use std::process;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, RwLock};
+use tfwire::{Code, Result, Settings};
+use tfwire_collectives::World;
+
+use crate::pointer::{array, into_handle, output};
+use crate::runtime::runtime;
+use crate::{guard, tfwire_group, tfwire_status};
+
+/// With the process that joined it. A forked child has none of its threads.
+static WORLD: RwLock<Option<(u32, Arc<World>)>> = RwLock::new(None);
+
+/// Where a rank is.
+#[repr(C)]
+pub struct tfwire_place {
+    /// Among all ranks.
+    pub rank: usize,
+    /// Their number.
+    pub size: usize,
+    /// Among the ranks of its host.
+    pub local_rank: usize,
+    /// Their number.
+    pub local_size: usize,
+    /// Among the ranks with its local rank.
+    pub cross_rank: usize,
+    /// Their number.
+    pub cross_size: usize,
+}
+
+/// Finds the job's other ranks from the variables of `tfwire run`, `TF_CONFIG`, mpirun or Slurm, and
+/// waits for them. With none of those the process is alone. It does nothing if the process has joined.
+#[unsafe(no_mangle)]
+pub extern "C" fn tfwire_world_join() -> tfwire_status {
+    static JOINING: Mutex<()> = Mutex::new(());
+    guard(|| {
+        let _turn = JOINING.lock();
+        if WORLD.read().is_some() {
+            return active_world().map(drop);
+        }
+        // Programs set TF_CONFIG themselves, and perhaps only after their first call into tfwire.
+        let world = Arc::new(World::join_by(runtime()?, &Settings::from_env()?)?);
+        *WORLD.write() = Some((process::id(), world));
+        Ok(())
+    })
+}
+
+/// Ends the job's groups, and waits for the collectives that are running. All may then join again.
+#[unsafe(no_mangle)]
+pub extern "C" fn tfwire_world_leave() -> tfwire_status {
+    guard(|| {
+        let joined = WORLD.write().take_if(|(owner, _)| *owner == process::id());
+        joined.inspect(|(_, world)| world.leave());
+        Ok(())
+    })
+}
+
+/// Says where this rank is. Before joining, the status is `TFWIRE_FAILED_PRECONDITION`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_world_place(place: *mut tfwire_place) -> tfwire_status {
+    guard(|| {
+        // SAFETY: the caller passes a place for the result, or null.
+        let (out, (_, world)) = (unsafe { output(place, "place") }?, joined_world()?);
+        let (local, cross) = (world.local_ranks(), world.cross_ranks());
+        let among = |ranks: &[usize]| ranks.iter().position(|&rank| rank == world.rank()).unwrap_or_default();
+        out.write(tfwire_place {
+            rank: world.rank(),
+            size: world.size(),
+            local_rank: among(local),
+            local_size: local.len(),
+            cross_rank: among(cross),
+            cross_size: cross.len(),
+        });
+        Ok(())
+    })
+}
+
+/// Gives the group of these ranks, which rise and include this one, or of all if `count` is zero.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_world_group(
+    ranks: *const usize,
+    count: usize,
+    group: *mut *mut tfwire_group,
+) -> tfwire_status {
+    guard(|| {
+        // SAFETY: the caller passes that many ranks and a place for the result, or null.
+        let (ranks, out) = unsafe { (array(ranks, count, "ranks")?, output(group, "group")?) };
+        let world = active_world()?;
+        let group = if ranks.is_empty() { world.group().clone() } else { world.subset(ranks)? };
+        out.write(into_handle(tfwire_group(group)));
+        Ok(())
+    })
+}
+
+fn joined_world() -> Result<(u32, Arc<World>)> {
+    let joined = WORLD.read().clone();
+    joined.ok_or_else(|| {
+        Code::FailedPrecondition.because("the group has not been initialized: call init() first")
+    })
+}
+
+fn active_world() -> Result<Arc<World>> {
+    let (owner, world) = joined_world()?;
+    let forked = || Code::FailedPrecondition.because("a forked process cannot use its parent's group");
+    (owner == process::id()).then_some(world).ok_or_else(forked)
+}

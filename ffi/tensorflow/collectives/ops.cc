@@ -1,0 +1,166 @@
+// The ops behind tfwire.collectives. Loading this file registers them.
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "collectives/group.h"
+#include "status.h"
+#include "tensorflow/core/framework/op.h"
+#include "tensorflow/core/framework/op_kernel.h"
+#include "tensorflow/core/framework/shape_inference.h"
+
+namespace tfwire {
+namespace {
+
+using tensorflow::OpKernelConstruction;
+using tensorflow::OpKernelContext;
+using tensorflow::Tensor;
+using tensorflow::shape_inference::InferenceContext;
+
+absl::Status CollectiveShapes(InferenceContext* c) {
+  std::string operation;
+  TF_RETURN_IF_ERROR(c->GetAttr("operation", &operation));
+  const bool changes_rows =
+      operation == "allgather" || operation == "alltoall" || operation == "reducescatter";
+  for (int i = 0; i + 1 < c->num_outputs(); ++i) {
+    auto shape = c->input(i);
+    if (changes_rows && c->Rank(shape) > 0) {
+      TF_RETURN_IF_ERROR(c->ReplaceDim(shape, 0, c->UnknownDim(), &shape));
+    }
+    c->set_output(i, shape);
+  }
+  c->set_output(c->num_outputs() - 1, c->Vector(c->UnknownDim()));
+  return absl::OkStatus();
+}
+
+// A collective for each tensor, in the subset `ranks` of the job, or in all of it.
+REGISTER_OP("TfwireCollective")
+    .Input("tensors: T")
+    .Input("arguments: int64")
+    .Output("results: T")
+    .Output("counts: int64")
+    .Attr(
+        "T: list({bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, half, bfloat16, "
+        "float, double, complex64, complex128})")
+    // What the ranks' ops are matched by, if not by the node's name.
+    .Attr("key: string")
+    .Attr("operation: string")
+    .Attr("reduction: string = ''")
+    .Attr("ranks: list(int) = []")
+    .Attr("is_blocking: bool = false")
+    // For TensorFlow 1's loops, whose iterations overlap.
+    .Attr("is_keyed_by_iteration: bool = false")
+    .SetIsStateful()
+    .SetIsDistributedCommunication()
+    .SetShapeFn(CollectiveShapes);
+
+// Inlining a branch puts "/_12/" into its nodes' names, which depends on the rest of a rank's
+// graph.
+std::string WithoutSerialNumbers(const std::string& node) {
+  std::vector<absl::string_view> parts = absl::StrSplit(node, '/');
+  const auto is_serial = [](absl::string_view part) {
+    return absl::ConsumePrefix(&part, "_") && absl::c_all_of(part, absl::ascii_isdigit);
+  };
+  parts.erase(std::remove_if(parts.begin(), parts.end(), is_serial), parts.end());
+  return absl::StrJoin(parts, "/");
+}
+
+class CollectiveOp final : public tensorflow::AsyncOpKernel {
+ public:
+  explicit CollectiveOp(OpKernelConstruction* c) : AsyncOpKernel(c) {
+    std::vector<int64_t> ranks;
+    OP_REQUIRES_OK(c, c->GetAttr("key", &key_));
+    OP_REQUIRES_OK(c, c->GetAttr("operation", &operation_));
+    OP_REQUIRES_OK(c, c->GetAttr("reduction", &reduction_));
+    OP_REQUIRES_OK(c, c->GetAttr("ranks", &ranks));
+    OP_REQUIRES_OK(c, c->GetAttr("is_blocking", &is_blocking_));
+    OP_REQUIRES_OK(c, c->GetAttr("is_keyed_by_iteration", &is_keyed_by_iteration_));
+    ranks_.assign(ranks.begin(), ranks.end());
+    if (key_.empty()) key_ = WithoutSerialNumbers(name());
+  }
+
+  void ComputeAsync(OpKernelContext* c, DoneCallback done) override {
+    tfwire_group* group = nullptr;
+    OP_REQUIRES_OK_ASYNC(c, CallStatus(tfwire_world_group(ranks_.data(), ranks_.size(), &group)),
+                         done);
+    std::vector<Tensor> tensors;
+    for (int i = 0; i + 1 < c->num_inputs(); ++i) tensors.push_back(c->input(i));
+    const auto arguments = c->input(tensors.size()).unaligned_flat<int64_t>();
+    GroupCall call{key_, operation_.c_str(), reduction_.c_str(), {}, is_blocking_};
+    call.arguments.assign(arguments.data(), arguments.data() + arguments.size());
+    if (is_keyed_by_iteration_) absl::StrAppend(&call.name, " #", c->frame_iter().iter_id);
+
+    RunOn(AdoptGroup(group), call, tensors, c->cancellation_manager(),
+          [c, done = std::move(done)](absl::StatusOr<GroupResult> result) {
+            OP_REQUIRES_OK_ASYNC(c, result.status(), done);
+            int output = 0;
+            for (Tensor& tensor : result->tensors) c->set_output(output++, std::move(tensor));
+            Tensor* counts = nullptr;
+            const int64_t size = result->counts.size();
+            OP_REQUIRES_OK_ASYNC(c, c->allocate_output(output, {size}, &counts), done);
+            std::copy_n(result->counts.begin(), size, counts->flat<int64_t>().data());
+            done();
+          });
+  }
+
+ private:
+  std::string key_;
+  std::string operation_;
+  std::string reduction_;
+  std::vector<size_t> ranks_;
+  bool is_blocking_ = false;
+  bool is_keyed_by_iteration_ = false;
+};
+
+REGISTER_KERNEL_BUILDER(Name("TfwireCollective").Device(tensorflow::DEVICE_CPU), CollectiveOp);
+
+// Joins the job, for programs that do so in a session.
+REGISTER_OP("TfwireInit")
+    .SetIsStateful()
+    .SetIsDistributedCommunication()
+    .SetShapeFn([](InferenceContext*) { return absl::OkStatus(); });
+
+class InitOp final : public tensorflow::OpKernel {
+ public:
+  using OpKernel::OpKernel;
+  void Compute(OpKernelContext* c) override { OP_REQUIRES_OK(c, CallStatus(tfwire_world_join())); }
+};
+
+REGISTER_KERNEL_BUILDER(Name("TfwireInit").Device(tensorflow::DEVICE_CPU), InitOp);
+
+// Where this rank is when the graph runs, which may be in another job than the one that made it.
+REGISTER_OP("TfwirePlace")
+    .Output("rank: int32")
+    .Output("size: int32")
+    .Output("local_rank: int32")
+    .Output("local_size: int32")
+    .SetIsStateful()
+    .SetShapeFn([](InferenceContext* c) {
+      for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Scalar());
+      return absl::OkStatus();
+    });
+
+class PlaceOp final : public tensorflow::OpKernel {
+ public:
+  using OpKernel::OpKernel;
+  void Compute(OpKernelContext* c) override {
+    tfwire_place place;
+    OP_REQUIRES_OK(c, CallStatus(tfwire_world_place(&place)));
+    int output = 0;
+    for (const size_t number : {place.rank, place.size, place.local_rank, place.local_size}) {
+      c->set_output(output++, Tensor(static_cast<int32_t>(number)));
+    }
+  }
+};
+
+REGISTER_KERNEL_BUILDER(Name("TfwirePlace").Device(tensorflow::DEVICE_CPU), PlaceOp);
+
+}  // namespace
+}  // namespace tfwire

@@ -1,0 +1,142 @@
+// Tests the C ABI of collectives, with two ranks in one process.
+
+#include <semaphore.h>
+#include <stdatomic.h>
+
+#include "check.h"
+#include "tfwire.h"
+
+enum { LENGTH = 200 * 1000 };
+static int32_t numbers[2][LENGTH];
+
+typedef struct {
+  sem_t done;
+  atomic_int releases;
+  size_t length;
+  tfwire_outcome outcome;
+  char message[256];
+} Call;
+
+static void release(void* call) { ((Call*)call)->releases++; }
+
+static void done(void* context, const tfwire_outcome* outcome) {
+  Call* call = context;
+  call->outcome = *outcome;
+  copy_text(call->message, sizeof call->message, outcome->message);
+  sem_post(&call->done);
+}
+
+static tfwire_collective sum(Call* call, const int32_t* values, size_t length) {
+  *call = (Call){.length = length};
+  sem_init(&call->done, 0, 0);
+  return (tfwire_collective){.name = "w",
+                             .operation = "allreduce",
+                             .reduction = "sum",
+                             .dtype = "int32",
+                             .shape = &call->length,
+                             .shape_len = 1,
+                             .data = {values, length * 4},
+                             .release = release,
+                             .done = done,
+                             .release_context = call,
+                             .done_context = call};
+}
+
+// Has both ranks sum so many numbers, and waits for them.
+static void run(tfwire_group* groups[2], Call calls[2], size_t first_length, size_t second_length) {
+  uint64_t id;
+  for (int rank = 0; rank < 2; rank++) {
+    const tfwire_collective it =
+        sum(&calls[rank], numbers[rank], rank ? second_length : first_length);
+    CHECK_OK(tfwire_group_start(groups[rank], &it, 1, &id));
+  }
+  for (int rank = 0; rank < 2; rank++) sem_wait(&calls[rank].done);
+}
+
+static void a_failed_start_releases_all_and_completes_none(tfwire_group* group) {
+  const char* complaints[] = {"name",  "string", "gossip",  "reduction",
+                              "shape", "done",   "4 bytes", "group"};
+  for (int fault = 0; fault < 8; fault++) {
+    Call calls[3];
+    tfwire_collective all[3];
+    uint64_t id;
+    for (int i = 0; i < 3; i++) all[i] = sum(&calls[i], numbers[0], 2);
+    if (fault == 0) all[1].name = NULL;
+    if (fault == 1) all[1].dtype = "string";
+    if (fault == 2) all[1].operation = "gossip";
+    if (fault == 3) all[1].reduction = NULL;
+    if (fault == 4) all[1].shape = NULL;
+    if (fault == 5) all[1].done = NULL;
+    if (fault == 6) all[1].data.len = 4;
+    CHECK_REFUSED(tfwire_group_start(fault == 7 ? NULL : group, all, 3, &id), complaints[fault]);
+    for (int i = 0; i < 3; i++) CHECK(calls[i].releases == 1 && sem_trywait(&calls[i].done) != 0);
+  }
+}
+
+static void a_process_alone_is_a_world_of_one(void) {
+  tfwire_place place;
+  tfwire_group* group = NULL;
+  const size_t other = 1;
+  CHECK(tfwire_world_place(&place) == TFWIRE_FAILED_PRECONDITION);
+  CHECK_OK(tfwire_world_join());
+  CHECK(tfwire_world_place(&place) == TFWIRE_OK && place.rank == 0 && place.size == 1);
+  CHECK_REFUSED(tfwire_world_group(&other, 1, &group), "[1]");
+  CHECK_OK(tfwire_world_group(NULL, 0, &group));
+  CHECK_OK(tfwire_world_leave());
+
+  Call call;
+  uint64_t id;
+  const tfwire_collective late = sum(&call, numbers[0], 1);
+  CHECK_OK(tfwire_group_start(group, &late, 1, &id));
+  CHECK(sem_wait(&call.done) == 0 && strstr(call.message, "rank 0 has left"));
+  tfwire_group_free(group);
+}
+
+static void serve(void* context, tfwire_request* request, tfwire_bytes key) {
+  CHECK(!"a group's request reached the program" && context && request && key.len);
+}
+
+int main(void) {
+  tfwire_endpoint* endpoints[2];
+  tfwire_group* groups[2];
+  char members[1024] = "";
+  for (int rank = 0; rank < 2; rank++) {
+    const char* member;
+    CHECK_OK(
+        tfwire_endpoint_open(rank ? "b" : "a", "127.0.0.1", "tcp", serve, NULL, &endpoints[rank]));
+    CHECK_OK(tfwire_endpoint_member(endpoints[rank], &member));
+    strcat(strcat(members, member), "\n");
+    for (int i = 0; i < LENGTH; i++) numbers[rank][i] = i + rank;
+  }
+  CHECK_REFUSED(tfwire_group_form(endpoints[0], "pair", "", true, &groups[0]), "among");
+  CHECK(tfwire_group_form(endpoints[0], "pair", "tfwire-collectives/0 a b", true, &groups[0]) !=
+        TFWIRE_OK);
+  CHECK(strstr(tfwire_last_error(), "a rank speaks tfwire-collectives/0"));
+  for (int rank = 0; rank < 2; rank++) {
+    CHECK_OK(tfwire_group_form(endpoints[rank], "pair", members, true, &groups[rank]));
+  }
+  a_failed_start_releases_all_and_completes_none(groups[1]);
+
+  Call calls[2];
+  run(groups, calls, 1, 2);
+  CHECK(calls[1].outcome.status == TFWIRE_FAILED_PRECONDITION &&
+        strstr(calls[1].message, "int32[2] on b"));
+  run(groups, calls, LENGTH, LENGTH);
+  for (int rank = 0; rank < 2; rank++) {
+    const tfwire_outcome* outcome = &calls[rank].outcome;
+    CHECK(outcome->status == TFWIRE_OK && outcome->len == LENGTH * 4 && calls[rank].releases == 1);
+    for (int i = 0; i < LENGTH; i++) CHECK(((const int32_t*)outcome->data)[i] == 2 * i + 1);
+    tfwire_buffer_free(outcome->buffer);
+  }
+  CHECK_OK(tfwire_group_abort(groups[1], TFWIRE_ABORTED, (tfwire_bytes){"enough", 6}));
+  run(groups, calls, 1, 1);
+  CHECK(calls[0].outcome.status == TFWIRE_ABORTED && strstr(calls[0].message, "failed: enough"));
+  for (int rank = 0; rank < 2; rank++) {
+    tfwire_endpoint_free(endpoints[rank]);
+    tfwire_group_free(groups[rank]);
+  }
+
+  a_process_alone_is_a_world_of_one();
+  printf("tfwire %s\n", tfwire_version());
+  return 0;
+}

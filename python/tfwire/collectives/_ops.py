@@ -1,0 +1,226 @@
+"""The collectives on tensors."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from tfwire.collectives import _kernel
+from tfwire.collectives._kernel import Tensor
+from tfwire.collectives._world import ProcessSet, global_process_set
+
+
+class Reduction(enum.Enum):
+    """How the ranks' elements become one. Its members are also `hvd.Sum`, `hvd.Average` and so on."""
+
+    Sum = "sum"
+    Average = "average"
+    Min = "min"
+    Max = "max"
+    Product = "product"
+
+
+Sum, Average, Min, Max, Product = Reduction
+
+
+class Compressor(Protocol):
+    """Makes a tensor smaller for its way, and restores it."""
+
+    def compress(self, tensor: Tensor) -> tuple[Tensor, Any]: ...
+    def decompress(self, tensor: Tensor, context: Any) -> Tensor: ...
+
+
+class _Narrowing:
+    def __init__(self, dtype: Any) -> None:
+        self._dtype = dtype
+
+    def compress(self, tensor: Tensor) -> tuple[Tensor, Any]:
+        is_wider = self._dtype is not None and tensor.dtype.is_floating and tensor.dtype.size > 2
+        return (tf.cast(tensor, self._dtype), tensor.dtype) if is_wider else (tensor, None)
+
+    def decompress(self, tensor: Tensor, context: Any) -> Tensor:
+        return tensor if context is None else tf.cast(tensor, context)
+
+
+class Compression:
+    """For `compression=`: floats travel, and are reduced, as they are, as float16 or as bfloat16."""
+
+    none: Compressor = _Narrowing(None)
+    fp16: Compressor = _Narrowing(tf.float16)
+    bf16: Compressor = _Narrowing(tf.bfloat16)
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = Compression.none,
+    op: Reduction | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+) -> Tensor:
+    """Reduces a tensor over the ranks, by `op`: the average, unless it says otherwise.
+
+    `IndexedSlices` are gathered, and stay sparse. The factors multiply the tensor before and after.
+    `average` is the older way to choose between Average and Sum. The devices are ignored.
+    """
+    options = (average, "", "", compression, op, prescale_factor, postscale_factor, name, process_set)
+    return grouped_allreduce([tensor], *options, ignore_name_scope)[0]
+
+
+def grouped_allreduce(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = Compression.none,
+    op: Reduction | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+) -> list[Tensor]:
+    """As `allreduce`, for several tensors of any types at once. Each gets the bits that it would alone."""
+    if average is not None and op is not None:
+        raise ValueError("give op or average, and not both")
+    op = Reduction(op or (Average if average is None or average else Sum))
+    where: dict[str, Any] = {"ranks": process_set._ranks, "ignore_name_scope": ignore_name_scope}
+    results, dense = list(tensors), {}
+    for index, tensor in enumerate(results):
+        if isinstance(tensor, tf.IndexedSlices):
+            factor = prescale_factor * postscale_factor
+            results[index] = _gather_slices(tensor, op, factor, name=name and f"{name}/{index}", **where)
+        else:
+            dense[index] = compression.compress(_scaled(tf.convert_to_tensor(tensor), prescale_factor))
+    if dense:
+        inputs = [compressed for compressed, _ in dense.values()]
+        totals, _ = _kernel.run("allreduce", inputs, reduction=op.value, name=name, **where)
+        for (index, (_, context)), total in zip(dense.items(), totals, strict=True):
+            results[index] = _scaled(compression.decompress(total, context), postscale_factor)
+    return results
+
+
+def _gather_slices(slices: Any, op: Reduction, factor: float, **where: Any) -> Any:
+    if op not in (Sum, Average):
+        raise NotImplementedError(f"IndexedSlices have a Sum and an Average, but no {op.name}")
+    (values, indices), counts = _kernel.run("allgather", [slices.values, slices.indices], **where)
+    if op is Average:
+        divide = tf.truncatediv if values.dtype.is_integer else tf.divide
+        values = divide(values, tf.cast(tf.size(counts), values.dtype))
+    return tf.IndexedSlices(_scaled(values, factor), indices, slices.dense_shape)
+
+
+def _scaled(tensor: Tensor, factor: float) -> Tensor:
+    if factor == 1:
+        return tensor
+    if tensor.dtype.is_integer:
+        return tf.cast(tf.cast(tensor, tf.float64) * factor, tensor.dtype)
+    return tensor * factor
+
+
+def allgather(
+    tensor: Tensor,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Joins the ranks' tensors along the first dimension, in which they may differ."""
+    return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
+
+
+def grouped_allgather(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    """As `allgather`, for several tensors at once."""
+    where: dict[str, Any] = {"ranks": process_set._ranks, "ignore_name_scope": ignore_name_scope}
+    return _kernel.run("allgather", tensors, name=name, **where)[0] if len(tensors) else []
+
+
+def broadcast(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """The tensor of `root_rank`, which is a rank of the job. All ranks give the same type and shape."""
+    return grouped_broadcast(
+        [tensor], root_rank, process_set, name=name, ignore_name_scope=ignore_name_scope
+    )[0]
+
+
+def grouped_broadcast(
+    tensors: Sequence[Tensor], root: int, process_set: ProcessSet, **naming: Any
+) -> list[Tensor]:
+    if ranks := process_set._ranks:
+        if int(root) not in ranks:
+            raise ValueError(f"the root, rank {root}, is not in {process_set}")
+        root = ranks.index(int(root))
+    return _kernel.run("broadcast", tensors, ranks=ranks, arguments=root, **naming)[0]
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Tensor = None,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Deals the tensor's rows out to the ranks, and joins those that come from each.
+
+    `splits` says how many go to each rank; without it they are equally many. With it, the result is a
+    pair: the tensor, and how many rows came from each rank.
+    """
+    where: dict[str, Any] = {"ranks": process_set._ranks, "ignore_name_scope": ignore_name_scope}
+    arguments = () if splits is None else splits
+    (result,), counts = _kernel.run("alltoall", [tensor], arguments=arguments, name=name, **where)
+    return result if splits is None else (result, tf.cast(counts, tf.int32))
+
+
+def reducescatter(
+    tensor: Tensor,
+    device_dense: str = "",
+    compression: Compressor = Compression.none,
+    op: Reduction = Average,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    """As `allreduce`, but each rank gets its share of the rows. The first get one more, if need be."""
+    where: dict[str, Any] = {"ranks": process_set._ranks, "ignore_name_scope": ignore_name_scope}
+    compressed, context = compression.compress(_scaled(tf.convert_to_tensor(tensor), prescale_factor))
+    (share,), _ = _kernel.run(
+        "reducescatter", [compressed], reduction=Reduction(op).value, name=name, **where
+    )
+    return _scaled(compression.decompress(share, context), postscale_factor)
+
+
+def barrier(process_set: ProcessSet = global_process_set, name: str | None = None) -> Any:
+    """Waits for the other ranks. In a graph it returns its op."""
+    _, counts = _kernel.run("barrier", [tf.zeros([0])], ranks=process_set._ranks, name=name)
+    return None if tf.executing_eagerly() else counts.op
+
+
+def join() -> Tensor:
+    """Says that this rank has run out of data, and waits until all have. It returns the last to do so.
+
+    Meanwhile the others' collectives go on without this rank. An Average still divides by `size()`.
+    """
+    return join_and_count()[0]
+
+
+def join_and_count() -> tuple[Tensor, Tensor]:
+    """The last rank to join, and how many collectives each rank has missed."""
+    (last,), missed = _kernel.run("join", [tf.constant(0)])
+    return last, missed

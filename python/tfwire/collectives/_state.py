@@ -1,0 +1,106 @@
+"""Passing variables and Python objects between the ranks."""
+
+import contextlib
+import pickle
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from tfwire.collectives import _kernel, _ops
+from tfwire.collectives._world import ProcessSet, global_process_set, rank
+
+T = TypeVar("T")
+
+
+def broadcast_variables(
+    variables: Iterable[Any],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+    inplace: bool = False,
+) -> Any:
+    """Gives the variables the values that they have at `root_rank`. In a graph it returns its op."""
+    variables = list(variables)
+    values = _ops.grouped_broadcast(variables, root_rank, process_set) if variables else []
+    assigned = [variable.assign(value) for variable, value in zip(variables, values, strict=True)]
+    return None if tf.executing_eagerly() else tf.group(assigned)
+
+
+def broadcast_global_variables(root_rank: int) -> Any:
+    """An op that broadcasts all the variables of a TensorFlow 1 graph."""
+    if tf.executing_eagerly():
+        raise RuntimeError("there are no global variables in eager mode: use broadcast_variables")
+    return broadcast_variables(tf.compat.v1.global_variables(), root_rank)
+
+
+class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):  # type: ignore[misc]
+    """Runs `broadcast_global_variables` when a monitored session starts. The device is ignored."""
+
+    def __init__(self, root_rank: int, device: str = "") -> None:
+        self.root_rank = root_rank
+
+    def begin(self) -> None:
+        self._broadcast = broadcast_global_variables(self.root_rank)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        session.run(self._broadcast)
+
+
+def broadcast_object(
+    obj: T,
+    root_rank: int = 0,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> T:
+    """The object of `root_rank`, by pickle. It runs at once, in graph mode too, and needs no session."""
+    if root_rank not in process_set.ranks:
+        raise ValueError(f"the root, rank {root_rank}, is not among the ranks {process_set.ranks}")
+    # Gathering with one giver needs no first round for the length.
+    found = _gather_pickles(obj if rank() == root_rank else _NOTHING, name, process_set)
+    givers = [giver for giver, it in zip(process_set.ranks, found, strict=True) if len(it)]
+    if givers != [root_rank]:
+        raise ValueError(
+            f"the root of broadcast_object is rank {root_rank} here, but ranks {givers} gave one"
+        )
+    result: T = _unpickle(found[process_set.ranks.index(root_rank)])
+    return result
+
+
+def allgather_object(
+    obj: T, session: Any = None, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[T]:
+    """The objects of all ranks, in order, as in `broadcast_object`. Ranks that have joined give none."""
+    return [_unpickle(it) for it in _gather_pickles(obj, name, process_set) if len(it)]
+
+
+_NOTHING = object()
+
+
+class _Unpicklable(str):
+    """Sent in an object's place, so that every rank gets the error and none waits."""
+
+
+def _gather_pickles(obj: object, name: str | None, process_set: ProcessSet) -> list[Any]:
+    try:
+        pickled = b"" if obj is _NOTHING else pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+    except Exception as cause:
+        pickled = pickle.dumps(_Unpicklable(f"rank {rank()} cannot pickle its object: {cause}"))
+    with _eagerly():
+        own = np.frombuffer(pickled, np.uint8)
+        (gathered,), counts = _kernel.run("allgather", [own], ranks=process_set._ranks, name=name)
+        return list(np.split(gathered.numpy(), np.cumsum(counts.numpy())[:-1]))
+
+
+def _unpickle(pickled: Any) -> Any:
+    obj = pickle.loads(pickled.data)
+    if isinstance(obj, _Unpicklable):
+        raise pickle.PicklingError(obj)
+    return obj
+
+
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    with tf.init_scope(), tf.__internal__.eager_context.eager_mode():
+        yield
