@@ -19,13 +19,19 @@ def noise(rank, length, dtype):
 
 
 def run_every_op(cpus=1):
-    """The digest of what many collectives give, whether tfwire's algorithms ran them, and what carried them."""
+    """The digest of many collectives' results, whether tfwire's algorithms ran, and on what transports."""
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * cpus
     )
     task = resolver()
     tf.distribute.MultiWorkerMirroredStrategy(task)
     size, keys, digest = 3 * cpus, iter(range(1000, 1 << 30)), hashlib.sha256()
+
+    # Without these, tf.function runs a task's ops one after the other.
+    tokens = []
+    for cpu in range(cpus):
+        with tf.device(f"/job:worker/task:{task.task_id}/cpu:{cpu}"):
+            tokens.append(tf.Variable(0.0))
 
     def on_devices(op, make, **options):
         @tf.function(autograph=False)
@@ -34,6 +40,8 @@ def run_every_op(cpus=1):
             for cpu in range(cpus):
                 with tf.device(f"/job:worker/task:{task.task_id}/cpu:{cpu}"):
                     inputs = make(task.task_id * cpus + cpu)
+                    if "Bcast" not in op.__name__:
+                        inputs["ordering_token"] = [tokens[cpu].handle]
                     results.append(op(**inputs, group_size=size, group_key=77, instance_key=key, **options))
             return results
 
@@ -41,7 +49,7 @@ def run_every_op(cpus=1):
             digest.update(repr(result.shape).encode() + result.numpy().tobytes())
 
     def reduce(make, merge="Add", final="Id"):
-        on_devices(tf.raw_ops.CollectiveReduceV2, make, merge_op=merge, final_op=final, ordering_token=[])
+        on_devices(tf.raw_ops.CollectiveReduceV2, make, merge_op=merge, final_op=final)
 
     for length in [1, 48, 1001, 300_007]:
         for dtype in ["float32", "float16", "bfloat16", "float64", "int32", "int64"]:
@@ -51,7 +59,7 @@ def run_every_op(cpus=1):
 
             for merge, final in REDUCTIONS if dtype == "float32" else REDUCTIONS[1:2]:
                 reduce(make, merge, final)
-        on_devices(tf.raw_ops.CollectiveGatherV2, make, ordering_token=[])
+        on_devices(tf.raw_ops.CollectiveGatherV2, make)
         if cpus == 1 and task.task_id == 1:
             on_devices(tf.raw_ops.CollectiveBcastSendV2, make)
         elif cpus == 1:

@@ -207,9 +207,9 @@ def reducescatter(
 
 
 def barrier(process_set: ProcessSet = global_process_set, name: str | None = None) -> Any:
-    """Waits for the other ranks. In a graph it returns its op."""
+    """Waits for the other ranks. For a session it returns its op."""
     _, counts = _kernel.run("barrier", [tf.zeros([0])], ranks=process_set._ranks, name=name)
-    return None if tf.executing_eagerly() else counts.op
+    return None if tf.compat.v1.executing_eagerly_outside_functions() else counts.op
 
 
 def join() -> Tensor:

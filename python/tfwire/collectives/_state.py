@@ -20,11 +20,11 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,
 ) -> Any:
-    """Gives the variables the values that they have at `root_rank`. In a graph it returns its op."""
+    """Gives the variables the values that they have at `root_rank`. For a session it returns its op."""
     variables = list(variables)
     values = _ops.grouped_broadcast(variables, root_rank, process_set) if variables else []
     assigned = [variable.assign(value) for variable, value in zip(variables, values, strict=True)]
-    return None if tf.executing_eagerly() else tf.group(assigned)
+    return None if tf.compat.v1.executing_eagerly_outside_functions() else tf.group(assigned)
 
 
 def broadcast_global_variables(root_rank: int) -> Any:

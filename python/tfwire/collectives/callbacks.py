@@ -73,7 +73,8 @@ class BroadcastGlobalVariablesCallback(_EvensOut):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._weights_copied = None
-        if len(set(allgather_object(len(self.model.weights), name="weights of the model"))) == 1:
+        count = len(self.model.weights) if self.model.built else None
+        if set(allgather_object(count, name="weights of the model")) == {count} != {None}:
             self._copy()
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
