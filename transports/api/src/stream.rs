@@ -3,10 +3,11 @@
 //! Each message travels as its length, in eight little-endian bytes, and then its bytes.
 
 use std::collections::VecDeque;
+use std::os::fd::RawFd;
 
 use arrayvec::ArrayVec;
 
-use crate::{Completion, ErrorKind, MAX_SEGMENTS, Op, OpId, Result, Segment, Segments};
+use crate::{Completion, ErrorKind, MAX_SEGMENTS, Op, OpId, Result, Segment, Segments, Wait};
 
 const HEADER: usize = size_of::<u64>();
 
@@ -162,5 +163,13 @@ impl Framed {
     /// Whether [`progress`](Self::progress) has work although the stream may have no news.
     pub fn is_ready(&self) -> bool {
         self.is_receiving() && self.header_read == HEADER
+    }
+
+    /// What [`Link::arm`](crate::Link::arm) returns, if the stream is the descriptor `fd`.
+    pub fn wait_on(&self, fd: RawFd) -> Wait {
+        if self.is_ready() {
+            return Wait::Ready;
+        }
+        Wait::Descriptor { fd, readable: self.is_receiving(), writable: self.is_sending() }
     }
 }

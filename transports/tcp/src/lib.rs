@@ -75,15 +75,7 @@ impl Link for TcpLink {
     }
 
     fn arm(&mut self) -> Result<Wait> {
-        if self.messages.is_ready() {
-            return Ok(Wait::Ready);
-        }
-        let fd = connected(&mut self.socket)?.as_raw_fd();
-        Ok(Wait::Descriptor {
-            fd,
-            readable: self.messages.is_receiving(),
-            writable: self.messages.is_sending(),
-        })
+        Ok(self.messages.wait_on(connected(&mut self.socket)?.as_raw_fd()))
     }
 
     fn close(&mut self) -> bool {
