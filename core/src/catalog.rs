@@ -21,7 +21,18 @@ const OWN_PLUGINS: &[(&str, &str, &str)] = &[
 
 /// The transports that are part of this build.
 pub(crate) fn linked() -> Vec<Box<dyn Provider>> {
-    vec![Box::new(tfwire_shm::Shm), Box::new(tfwire_tcp::Tcp)]
+    vec![
+        Box::new(tfwire_shm::Shm),
+        Box::new(tfwire_tcp::Tcp),
+        #[cfg(feature = "verbs")]
+        Box::new(tfwire_verbs::Verbs),
+        #[cfg(feature = "ucx")]
+        Box::new(tfwire_ucx::Ucx),
+        #[cfg(feature = "mpi")]
+        Box::new(tfwire_mpi::Mpi),
+        #[cfg(feature = "zmq")]
+        Box::new(tfwire_zmq::Zmq),
+    ]
 }
 
 /// A transport, and whether it can be used.
