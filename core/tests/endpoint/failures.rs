@@ -6,6 +6,7 @@ use tfwire::{Bytes, Code, Directory, Fetch};
 use tfwire_conformance::Memory;
 
 use crate::harness::*;
+use crate::paths::{on_every_path, scaled};
 
 on_every_path!(
     a_killed_peer_fails_all_that_waits,
@@ -16,10 +17,11 @@ on_every_path!(
 
 fn a_killed_peer_fails_all_that_waits(transport: &str, variables: Variables<'_>) {
     let (remote, client) = (Remote::new(variables), Node::new(variables));
-    let (peer, memory) = (client.endpoint.connect(&remote.ticket), Memory::zeroed(1 << 30));
+    let (peer, memory) = (client.endpoint.connect(&remote.ticket), Memory::zeroed(scaled(1 << 30)));
     let parked = start(&peer, Fetch::new("never"));
     // SAFETY: the memory outlives the wait.
-    let moving = start(&peer, unsafe { Fetch::new((1 << 30).to_string()).into_memory(memory.segment()) });
+    let moving =
+        start(&peer, unsafe { Fetch::new(scaled(1 << 30).to_string()).into_memory(memory.segment()) });
     check(&peer, 1).unwrap();
     remote.signal(libc::SIGKILL);
 
@@ -68,7 +70,7 @@ fn a_tensor_that_was_released_arrives_although_its_sender_closes(transport: &str
         }
     }
     let client = Node::new(variables);
-    for len in [10, 100_000, 6 << 20].repeat(10) {
+    for len in [10, 100_000, scaled(6 << 20)].repeat(10) {
         let (server, (sender, released)) = (Node::new(variables), mpsc::channel());
         let fetch = start(&client.connect(&server), Fetch::new("last"));
         server.next_parked().reply("", Bytes::from_owner(Tells(vec![7; len], sender)));

@@ -106,7 +106,7 @@ impl Remote {
             std::process::exit(0);
         }
         let mut child = Command::new(env::current_exe().unwrap())
-            .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
+            .args(["--exact", thread::current().name().unwrap(), "--include-ignored", "--nocapture"])
             .env(MARK, "1")
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
@@ -129,25 +129,3 @@ impl Drop for Remote {
         let _ = self.child.wait();
     }
 }
-
-/// Defines the given tests once for each way in which the built-in transports move a tensor.
-macro_rules! on_every_path {
-    ($($test:ident),* $(,)?) => {
-        $crate::harness::on_every_path!(@path tcp, "tcp", &[("TFWIRE_TRANSPORTS", "tcp")], $($test)*);
-        $crate::harness::on_every_path!(@path shm, "shm", &[("TFWIRE_TRANSPORTS", "shm")], $($test)*);
-        $crate::harness::on_every_path!(
-            @path shm_rings, "shm", &[("TFWIRE_TRANSPORTS", "shm"), ("TFWIRE_SHM_READS", "0")], $($test)*
-        );
-    };
-    (@path $module:ident, $transport:literal, $variables:expr, $($test:ident)*) => {
-        mod $module {
-            $(
-                #[test]
-                fn $test() {
-                    super::$test($transport, $variables);
-                }
-            )*
-        }
-    };
-}
-pub(crate) use on_every_path;

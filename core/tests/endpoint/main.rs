@@ -3,4 +3,7 @@
 mod connecting;
 mod failures;
 mod harness;
+mod paths;
+mod plugins;
+mod ranking;
 mod transfers;

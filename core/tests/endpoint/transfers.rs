@@ -5,6 +5,7 @@ use tfwire::{Code, Error, Fetch, MAX_KEY, MAX_META};
 use tfwire_conformance::{Memory, pattern};
 
 use crate::harness::*;
+use crate::paths::{on_every_path, scaled};
 
 on_every_path!(
     every_size_arrives_whole,
@@ -17,8 +18,9 @@ on_every_path!(
 fn every_size_arrives_whole(transport: &str, variables: Variables<'_>) {
     let (remote, client) = (Remote::new(variables), Node::new(variables));
     let peer = client.endpoint.connect(&remote.ticket);
-    let sizes: Vec<usize> =
-        (0..25).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]).collect();
+    let sizes: Vec<usize> = (0..=scaled(1 << 24).ilog2())
+        .flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1])
+        .collect();
     sizes.iter().for_each(|&len| check(&peer, len).unwrap());
 
     let stats = client.runtime.stats()[transport];
@@ -26,7 +28,7 @@ fn every_size_arrives_whole(transport: &str, variables: Variables<'_>) {
         (peer.transport(), stats.bytes_received),
         (Some(transport), sizes.iter().sum::<usize>() as u64)
     );
-    let reads = transport == "shm" && !variables.contains(&("TFWIRE_SHM_READS", "0"));
+    let reads = ["shm", "verbs"].contains(&transport) && !variables.contains(&("TFWIRE_SHM_READS", "0"));
     let large = sizes.iter().filter(|&&len| reads && len > client.runtime.settings().inline);
     assert_eq!(stats.bytes_read, large.sum::<usize>() as u64);
 }
@@ -70,7 +72,8 @@ fn many_threads_fetch_in_both_directions(transport: &str, variables: Variables<'
         for (seed, peer) in (0..16).zip([&forwards, &backwards].into_iter().cycle()) {
             let mut random = fastrand::Rng::with_seed(seed);
             scope.spawn(move || {
-                (0..100).for_each(|_| check(peer, random.usize(..3 << 20) >> random.u32(..20)).unwrap())
+                (0..100)
+                    .for_each(|_| check(peer, random.usize(..scaled(3 << 20)) >> random.u32(..20)).unwrap())
             });
         }
     });
@@ -79,7 +82,7 @@ fn many_threads_fetch_in_both_directions(transport: &str, variables: Variables<'
 
 fn cancelled_transfers_leave_the_link_usable(transport: &str, variables: Variables<'_>) {
     let (server, client) = (Node::new(variables), Node::new(variables));
-    let (peer, tensor) = (client.connect(&server), tfwire::Bytes::from(pattern(1, 24 << 20)));
+    let (peer, tensor) = (client.connect(&server), tfwire::Bytes::from(pattern(1, scaled(24 << 20))));
     for round in 0..30 {
         let fetch = start(&peer, Fetch::new("large"));
         server.next_parked().reply("", tensor.clone());
