@@ -24,6 +24,7 @@ mod catalog;
 mod codec;
 mod control;
 mod directory;
+mod elf;
 mod endpoint;
 mod engine;
 mod error;

@@ -11,6 +11,8 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use tfwire_api::Provider;
 use tfwire_api::plugin::{Plugin, PluginTable};
 
+use crate::elf;
+
 /// The plug-ins in `folders` and then beside this library, by name. The first of a name wins.
 pub(crate) fn find(folders: &[PathBuf]) -> BTreeMap<String, PathBuf> {
     let mut found = BTreeMap::new();
@@ -52,6 +54,7 @@ pub(crate) enum Failure {
 /// Opens the plug-in `name` for good.
 pub(crate) fn load(name: &str, path: &Path) -> Result<Plugin, Failure> {
     let origin = path.display().to_string();
+    elf::check(path).map_err(|problem| Failure::Foreign(format!("{origin} {problem}")))?;
     // SAFETY: whoever put a plug-in on the path trusts its code.
     let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
     let library = library.map_err(|cause| Failure::Loader(cause.to_string()))?;
