@@ -11,8 +11,8 @@ use crate::gate;
 
 pub(crate) type Threads = NonZeroU8;
 
-/// ZeroMQ's default of 1023 would be a limit on peers.
-const MAX_SOCKETS: i32 = 1 << 14;
+/// ZeroMQ's default of 1023 would be a limit on peers, each of which takes up to three.
+const MAX_SOCKETS: i32 = 3 << 14;
 
 /// The zmq crate's own context cannot be given that option.
 pub(crate) struct Context(*mut c_void);

@@ -7,6 +7,7 @@ mod context;
 mod gate;
 mod link;
 mod loan;
+mod monitor;
 mod ports;
 mod queue;
 
@@ -64,8 +65,9 @@ struct ZmqTransport {
 impl Transport for ZmqTransport {
     fn link(&self, side: Side, waker: Waker) -> Result<Box<dyn Link>> {
         let mut link = ZmqLink::new(self.context, waker)?;
-        if side == Side::Listener {
-            link.listen(self.address, self.ports)?;
+        match side {
+            Side::Listener => link.listen(self.address, self.ports)?,
+            Side::Dialer => link.monitor(self.context)?,
         }
         Ok(Box::new(link))
     }

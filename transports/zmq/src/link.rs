@@ -4,37 +4,45 @@ use std::net::{IpAddr, TcpStream};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::task::Waker;
 
+use rustix::event::epoll;
 use tfwire_api::{Capabilities, Completion, Context as _, ErrorKind, Link, Op, OpId, Result, Wait};
 use zmq::{PollEvents, Socket};
 
 use crate::context::Context;
 use crate::gate::Ticket;
+use crate::monitor::{Connection, Monitor};
 use crate::ports::{self, Ports};
 use crate::queue::{DEPTH, MAX_LEN, Receives, Sends, lost};
 
 /// How long a closed socket may go on writing out what ZeroMQ has copied of completed sends.
 const LINGER_MS: i32 = 1000;
+const SETTING_UP: &str = "setting up a ZeroMQ socket";
 
 pub(crate) struct ZmqLink {
     /// Gone once the link is closed.
     socket: Option<Socket>,
-    /// The socket's descriptor, which ZeroMQ would close with it.
+    /// An epoll set, with the descriptors of the socket and of its monitor.
     events: OwnedFd,
     listening: Option<(u16, Ticket)>,
+    /// The dialer's.
+    monitor: Option<Monitor>,
     sends: Sends,
     receives: Receives,
 }
 
 impl ZmqLink {
     pub(crate) fn new(context: &Context, waker: Waker) -> Result<Self> {
-        const DOING: &str = "setting up a ZeroMQ socket";
         let socket = context.socket(zmq_sys::ZMQ_PAIR)?;
-        let fd = configure(&socket).and_then(|()| socket.get_fd()).context(ErrorKind::Unusable, DOING)?;
-        // SAFETY: the socket keeps it open.
-        let events =
-            unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned().context(ErrorKind::Unusable, DOING)?;
+        configure(&socket).context(ErrorKind::Unusable, SETTING_UP)?;
+        let events = epoll::create(epoll::CreateFlags::CLOEXEC).context(ErrorKind::Unusable, SETTING_UP)?;
+        watch(&events, &socket)?;
         let (sends, receives) = (Sends::new(waker), Receives::default());
-        Ok(Self { socket: Some(socket), events, listening: None, sends, receives })
+        Ok(Self { socket: Some(socket), events, listening: None, monitor: None, sends, receives })
+    }
+
+    pub(crate) fn monitor(&mut self, context: &Context) -> Result<()> {
+        let monitor = Monitor::start(context, self.socket.as_ref().ok_or_else(lost)?)?;
+        watch(&self.events, &self.monitor.insert(monitor).events)
     }
 
     pub(crate) fn listen(&mut self, address: IpAddr, ports: Option<Ports>) -> Result<()> {
@@ -55,10 +63,17 @@ impl ZmqLink {
     }
 }
 
-/// With these options, a socket is writable exactly while its one connection stands.
+fn watch(events: &OwnedFd, socket: &Socket) -> Result<()> {
+    let fd = socket.get_fd().context(ErrorKind::Unusable, SETTING_UP)?;
+    // SAFETY: the socket keeps it open.
+    let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+    epoll::add(events, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
+        .context(ErrorKind::Unusable, SETTING_UP)
+}
+
 fn configure(socket: &Socket) -> zmq::Result<()> {
-    socket.set_immediate(true)?;
-    socket.set_reconnect_ivl(-1)?;
+    // Weeks, so the link is closed first. With "never", a dialer loses what it has yet to read.
+    socket.set_reconnect_ivl(i32::MAX)?;
     // `Sends` bounds this queue.
     socket.set_sndhwm(0)?;
     socket.set_rcvhwm(DEPTH as _)?;
@@ -98,7 +113,12 @@ impl Link for ZmqLink {
     }
 
     fn is_connected(&mut self) -> Result<bool> {
-        Ok(self.state()?.contains(zmq::POLLOUT))
+        match self.monitor.as_mut().map(Monitor::connection).transpose()? {
+            None => Ok(self.state()?.contains(zmq::POLLOUT)),
+            Some(Connection::Ended) => Err(ErrorKind::Unreachable
+                .because("its ZeroMQ port refused the connection; TFWIRE_ZMQ_PORTS pins that port")),
+            Some(connection) => Ok(connection == Connection::Standing),
+        }
     }
 
     fn capabilities(&self) -> Capabilities {
@@ -125,10 +145,13 @@ impl Link for ZmqLink {
     }
 
     fn arm(&mut self) -> Result<Wait> {
+        // In this order, so that the state shows every message that came before the end.
+        let connection = self.monitor.as_mut().map(Monitor::connection).transpose()?;
         let state = self.state()?;
+        let has_ended = connection.map_or(!state.contains(zmq::POLLOUT), |it| it == Connection::Ended);
         if (state.contains(zmq::POLLIN) && !self.receives.is_empty()) || self.sends.arm() {
             Ok(Wait::Ready)
-        } else if state.is_empty() {
+        } else if has_ended && !state.contains(zmq::POLLIN) {
             Err(lost())
         } else {
             Ok(Wait::readable(self.events.as_raw_fd()))
@@ -136,10 +159,20 @@ impl Link for ZmqLink {
     }
 
     fn close(&mut self) -> bool {
+        if let Some((monitor, socket)) = self.monitor.take().zip(self.socket.as_mut()) {
+            monitor.stop(socket);
+        }
         if let Some(socket) = self.socket.take().filter(|_| self.sends.is_quiet()) {
             let _ = socket.set_linger(LINGER_MS);
         }
         self.listening = None;
         self.sends.is_quiet()
+    }
+}
+
+impl Drop for ZmqLink {
+    fn drop(&mut self) {
+        // The monitor must be stopped even if nobody closed the link.
+        self.close();
     }
 }

@@ -23,11 +23,14 @@ pub(crate) struct Sends {
     /// Each with the count of returned frames at which it is due.
     in_flight: VecDeque<(Completion, u64)>,
     lender: Lender,
+    /// The connection has ended. `arm` reports that, once all that arrived has been received.
+    is_refused: bool,
 }
 
 impl Sends {
     pub(crate) fn new(waker: Waker) -> Self {
-        Self { waiting: VecDeque::new(), in_flight: VecDeque::new(), lender: Lender::new(waker) }
+        let (waiting, in_flight) = Default::default();
+        Self { waiting, in_flight, lender: Lender::new(waker), is_refused: false }
     }
 
     /// # Safety
@@ -43,7 +46,7 @@ impl Sends {
         let written = self.in_flight.partition_point(|&(_, due)| due <= returned);
         completions.extend(self.in_flight.drain(..written).map(|(completion, _)| completion));
 
-        let handed = self.waiting.len().min(DEPTH - self.in_flight.len());
+        let handed = self.ready();
         for (id, mut body) in self.waiting.drain(..handed) {
             let completion = Completion { id, result: Ok(body.len()) };
             loop {
@@ -51,7 +54,10 @@ impl Sends {
                 // SAFETY: `post` was promised the memory.
                 match unsafe { self.lender.send(socket, frame, !body.is_empty()) } {
                     // The socket has no high-water mark of its own to refuse at.
-                    Err(zmq::Error::EAGAIN) => return Err(lost()),
+                    Err(zmq::Error::EAGAIN) => {
+                        self.is_refused = true;
+                        return Ok(true);
+                    }
                     sent => sent.context(ErrorKind::Broken, "sending")?,
                 }
                 if body.is_empty() {
@@ -65,12 +71,16 @@ impl Sends {
 
     /// Says whether [`advance`](Self::advance) has work. If not, the waker will tell when it has.
     pub(crate) fn arm(&self) -> bool {
-        let has_room = !self.waiting.is_empty() && self.in_flight.len() < DEPTH;
-        has_room
+        self.ready() > 0
             || self.in_flight.front().is_some_and(|&(_, due)| {
                 self.lender.await_return();
                 due <= self.lender.returned()
             })
+    }
+
+    /// How many sends can be handed to ZeroMQ now.
+    fn ready(&self) -> usize {
+        if self.is_refused { 0 } else { self.waiting.len().min(DEPTH - self.in_flight.len()) }
     }
 
     pub(crate) fn is_quiet(&self) -> bool {

@@ -92,6 +92,16 @@ fn only_the_holder_of_the_offer_is_served_and_only_once() {
 }
 
 #[test]
+fn a_port_that_refuses_is_unreachable_without_a_deadline() {
+    let mut listener = End::new(&*Rig::new(Zmq).open(), Side::Listener);
+    let mut offer = listener.link.offer().unwrap();
+    *offer.last_mut().unwrap() = b'x';
+    let mut dialer = dial(&offer);
+    assert!(!connects(&mut dialer, Duration::from_secs(30)));
+    assert_eq!(dialer.link.is_connected().unwrap_err().kind, ErrorKind::Unreachable);
+}
+
+#[test]
 fn a_link_listens_on_the_hosts_address_and_the_pinned_port_alone() {
     // Holding the port on one loopback address keeps it from other tests, and proves the link's choice.
     let held = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();

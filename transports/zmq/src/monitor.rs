@@ -1,0 +1,60 @@
+//! How a dialing socket learns that its connection stands, or has ended.
+//!
+//! A socket that has bound shows both by being writable or not. One that dials does so only under
+//! options with which ZeroMQ also throws away, at the end, the messages that have already arrived.
+
+use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tfwire_api::{Context as _, ErrorKind, Result};
+use zmq::Socket;
+use zmq_sys::{ZMQ_EVENT_CONNECT_RETRIED, ZMQ_EVENT_DISCONNECTED, ZMQ_EVENT_HANDSHAKE_SUCCEEDED};
+
+use crate::context::Context;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Connection {
+    Awaited,
+    Standing,
+    Ended,
+}
+
+pub(crate) struct Monitor {
+    pub(crate) events: Socket,
+    connection: Connection,
+}
+
+impl Monitor {
+    /// Watches `socket`, which has not dialed yet. End it with [`stop`](Self::stop).
+    pub(crate) fn start(context: &Context, socket: &Socket) -> Result<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let name = format!("inproc://monitor-{}", NEXT.fetch_add(1, Ordering::Relaxed));
+        let wanted = ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_CONNECT_RETRIED | ZMQ_EVENT_DISCONNECTED;
+        let events = context.socket(zmq_sys::ZMQ_PAIR)?;
+        let started = socket.monitor(&name, wanted as _).and_then(|()| events.connect(&name));
+        started.context(ErrorKind::Unusable, "monitoring a ZeroMQ socket")?;
+        Ok(Self { events, connection: Connection::Awaited })
+    }
+
+    /// Takes in the news, which also rearms the descriptor of `events`.
+    pub(crate) fn connection(&mut self) -> Result<Connection> {
+        loop {
+            let event = match self.events.recv_multipart(zmq::DONTWAIT) {
+                Err(zmq::Error::EINTR) => continue,
+                Err(zmq::Error::EAGAIN) => return Ok(self.connection),
+                event => event.context(ErrorKind::Broken, "reading the ZeroMQ monitor")?,
+            };
+            let has_succeeded = event[0].starts_with(&(ZMQ_EVENT_HANDSHAKE_SUCCEEDED as u16).to_ne_bytes());
+            self.connection = match self.connection {
+                Connection::Awaited if has_succeeded => Connection::Standing,
+                _ => Connection::Ended,
+            };
+        }
+    }
+
+    /// An event that nobody listens for would block ZeroMQ's I/O thread for good.
+    pub(crate) fn stop(self, socket: &mut Socket) {
+        // SAFETY: the socket is live, and a null name asks for no monitor.
+        unsafe { zmq_sys::zmq_socket_monitor(socket.as_mut_ptr(), ptr::null(), 0) };
+    }
+}
