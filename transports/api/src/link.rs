@@ -111,7 +111,8 @@ pub type OpId = u64;
 pub enum Op<'a> {
     /// Sends one message, which may be empty. It may wait until the peer posts its receive.
     ///
-    /// Once it has completed, the message needs no further [`Link::progress`] on this side.
+    /// Once it has completed, the peer can receive the message even if this side closes at once, and
+    /// even if the peer's own sends fail from then on.
     Send(&'a [Segment]),
     /// Receives the next message. One that does not fit breaks the link.
     Recv(&'a [Segment]),

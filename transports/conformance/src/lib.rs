@@ -41,6 +41,7 @@ macro_rules! conformance {
             a_damaged_offer_does_not_panic
             an_unconnected_link_closes
             a_closed_link_leaves_memory_alone
+            completed_sends_outlive_their_link
             closed_links_leak_nothing
             reads_fetch_exposed_memory
             reads_and_messages_interleave

@@ -34,6 +34,8 @@ pub(crate) struct UcxLink {
     ucp: Option<Ucp>,
     stage: Stage,
     busy_since: Option<Instant>,
+    /// Why sending has ended. It is reported once what the peer sent before has been received.
+    send_failure: Option<Error>,
 }
 
 /// All that UCX knows of a link, in the order in which it must be dropped.
@@ -77,6 +79,7 @@ impl UcxLink {
             ucp,
             stage: Stage::Connecting,
             busy_since: None,
+            send_failure: None,
         })
     }
 }
@@ -177,7 +180,12 @@ impl Link for UcxLink {
         // SAFETY: the caller's promise is the same, and the link is quiet only without its worker.
         unsafe {
             match op {
-                Op::Send(from) => sends.post(endpoint, self.peer_secret, id, from),
+                Op::Send(from) => {
+                    if self.send_failure.is_none() {
+                        self.send_failure = sends.post(endpoint, self.peer_secret, id, from).err();
+                    }
+                    Ok(())
+                }
                 Op::Recv(into) => receives.post(worker, self.secret, id, into),
                 Op::Read { .. } | Op::Write { .. } => {
                     Err(ErrorKind::Broken.because("this link carries no one-sided operation"))
@@ -194,13 +202,16 @@ impl Link for UcxLink {
         };
         let (before, stepped) = (completions.len(), worker.progress());
         receives.reap(completions, |message| sideband.confirm(message))?;
-        sends.reap(endpoint, completions)?;
+        if self.send_failure.is_none() {
+            self.send_failure = sends.reap(endpoint, completions).err();
+        }
         let moved = stepped || completions.len() > before;
         if moved {
             self.busy_since = None;
         } else {
             // Only now: what the peer sent before it went is still good.
             endpoint.check(ErrorKind::Broken)?;
+            self.send_failure.clone().map_or(Ok(()), Err)?;
         }
         Ok(moved)
     }

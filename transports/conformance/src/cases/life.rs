@@ -61,6 +61,29 @@ pub fn a_closed_link_leaves_memory_alone(rig: &Rig) {
     });
 }
 
+/// A task may exit once its last tensor has left, while the peer is still busy and still asking.
+pub fn completed_sends_outlive_their_link(rig: &Rig) {
+    for dialer_leaves in [false, true] {
+        let (dialer, listener) = rig.pair();
+        let (mut leaving, mut staying) = if dialer_leaves { (dialer, listener) } else { (listener, dialer) };
+        for seed in 0..4 {
+            leaving.send(&[&Memory::new(pattern(seed, 100))]);
+        }
+        // A transport whose sends wait for the receive completes none.
+        let until = Instant::now() + Duration::from_millis(200);
+        while Instant::now() < until && leaving.completion_order().len() < 4 {
+            assert!(leaving.idle() && staying.idle());
+        }
+        let completed = leaving.completion_order().len() as u64;
+        drop(leaving);
+        for seed in 0..completed {
+            thread::sleep(Duration::from_millis(20));
+            staying.send(&[&Memory::zeroed(8)]);
+            assert_same(&staying.recv_now(100), &pattern(seed, 100));
+        }
+    }
+}
+
 pub fn closed_links_leak_nothing(rig: &Rig) {
     let cycle = || rig.run(|end| end.send_now(b"hello"), |end| assert_eq!(end.recv_now(5), b"hello"));
     let held = || {
