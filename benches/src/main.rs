@@ -1,0 +1,109 @@
+//! One process serves a tensor and another fetches it, again and again, as TensorFlow's tasks do.
+//!
+//! The two roles are separate commands so that `mpirun` can start them. `transports.sh` runs them.
+
+use std::error::Error;
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use tfwire::{Bytes, Endpoint, Fetch, Options, Request, Runtime, Settings};
+
+const USAGE: &str = "usage: tfwire-bench serve|fetch TRANSPORT TICKET_FILE BYTES ROUNDS
+Start both roles with the same arguments, and a file that does not exist yet. The fetcher prints MB/s.";
+const WARM_UP: usize = 3;
+const PATIENCE: Duration = Duration::from_secs(60);
+
+type Outcome = Result<(), Box<dyn Error>>;
+
+struct Run<'a> {
+    runtime: Runtime,
+    transport: &'a str,
+    ticket: &'a Path,
+    len: usize,
+    rounds: usize,
+}
+
+fn main() -> ExitCode {
+    let outcome = run(&env::args().skip(1).collect::<Vec<_>>());
+    outcome
+        .inspect_err(|error| eprintln!("tfwire-bench: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn run(arguments: &[String]) -> Outcome {
+    let [role, transport, ticket, len, rounds] = arguments else { return Err(USAGE.into()) };
+    let count = |text: &str| {
+        text.parse().ok().filter(|&it| it > 0).ok_or(format!("{text:?} is not a whole number above zero"))
+    };
+    let runtime = Runtime::new(Settings::from_env()?);
+    let run = Run { runtime, transport, ticket: Path::new(ticket), len: count(len)?, rounds: count(rounds)? };
+    match role.as_str() {
+        "serve" => run.serve(),
+        "fetch" => run.fetch(),
+        _ => Err(USAGE.into()),
+    }
+}
+
+/// Every page is written, as a real tensor's are. Untouched ones would all be the kernel's one zero page.
+fn contents(len: usize) -> impl Iterator<Item = u8> {
+    (0..=250).cycle().take(len)
+}
+
+impl Run<'_> {
+    fn open(&self, name: &str, handler: impl FnMut(Request) + Send + 'static) -> tfwire::Result<Endpoint> {
+        Endpoint::open(&self.runtime, Options::new(name, "127.0.0.1").transport(self.transport), handler)
+    }
+
+    fn serve(&self) -> Outcome {
+        let (tensor, (asked, asker)) = (contents(self.len).collect::<Bytes>(), mpsc::sync_channel(1));
+        let endpoint = self.open("server", move |request| {
+            let _ = asked.try_send(request.peer().clone());
+            request.reply("", tensor.clone());
+        })?;
+        fs::write(self.ticket, format!("{}\n", endpoint.ticket()))
+            .map_err(|cause| format!("{}: {cause}", self.ticket.display()))?;
+        let fetcher = asker.recv_timeout(PATIENCE).map_err(|_| "nobody came to fetch")?;
+        while fetcher.failure().is_none() {
+            thread::sleep(Duration::from_millis(100));
+        }
+        Ok(())
+    }
+
+    fn fetch(&self) -> Outcome {
+        let endpoint = self.open("fetcher", drop)?;
+        let peer = endpoint.connect(&self.await_ticket()?.trim().parse()?);
+        let fetch = || -> Result<_, Box<dyn Error>> {
+            let (done, fetched) = mpsc::channel();
+            peer.fetch(Fetch::new("tensor").timeout(PATIENCE), move |result| _ = done.send(result))?;
+            Ok(fetched.recv()??.data)
+        };
+        (0..WARM_UP).try_for_each(|_| fetch().map(drop))?;
+
+        let start = Instant::now();
+        (1..self.rounds).try_for_each(|_| fetch().map(drop))?;
+        let (last, seconds) = (fetch()?, start.elapsed().as_secs_f64());
+
+        let counted = self.runtime.stats().get(self.transport).map(|stats| stats.bytes_received);
+        if !last.iter().copied().eq(contents(self.len)) {
+            return Err("the tensor that arrived is not the one expected".into());
+        } else if counted != Some(((WARM_UP + self.rounds) * self.len) as u64) {
+            return Err(format!("the bytes were not counted on {}", self.transport).into());
+        }
+        println!("{:.1}", (self.rounds * self.len) as f64 / seconds / 1e6);
+        Ok(())
+    }
+
+    fn await_ticket(&self) -> Result<String, String> {
+        let deadline = Instant::now() + PATIENCE;
+        while Instant::now() < deadline {
+            match fs::read_to_string(self.ticket) {
+                Ok(ticket) if ticket.ends_with('\n') => return Ok(ticket),
+                _ => thread::sleep(Duration::from_millis(10)),
+            }
+        }
+        Err(format!("no server wrote {}", self.ticket.display()))
+    }
+}
