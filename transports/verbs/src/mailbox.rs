@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::slice;
 
-use tfwire_api::{Completion, Context, ErrorKind, OpId, Result, Segment, Segments};
+use tfwire_api::{Completion, Context, Error, ErrorKind, OpId, Result, Segment, Segments};
 
 use crate::credits::{Credits, SPARE_SLOTS};
 use crate::ibv::{CompletionQueue, Done, QueuePair, Rights, Role, Work};
@@ -57,6 +57,7 @@ pub(crate) struct Mailbox {
     next_slot: u16,
     inbox: VecDeque<Message>,
     arrivals: VecDeque<Arrival>,
+    failure: Option<Error>,
 }
 
 impl Mailbox {
@@ -85,6 +86,7 @@ impl Mailbox {
             next_slot: 0,
             inbox: VecDeque::new(),
             arrivals: VecDeque::new(),
+            failure: None,
         };
         (0..mailbox.depth()).try_for_each(|slot| mailbox.await_send(slot))?;
         Ok(mailbox)
@@ -129,10 +131,13 @@ impl Mailbox {
     ) -> Result<bool> {
         let batch = self.completions.poll().context(ErrorKind::Broken, "polling for messages")?;
         let reaped = batch.iter().try_for_each(|done| self.reap(done, completed, &mut on_signal));
-        let moved = !batch.is_empty() || self.has_work();
-        // What arrived ahead of a failure is still good.
+        let (moved, before) = (!batch.is_empty() || self.has_work(), completed.len());
+        self.failure = self.failure.take().or(reaped.err());
         self.deliver(completed)?;
-        reaped?;
+        if let Some(failure) = &self.failure {
+            // What arrived ahead of it is still good, and the core posts one receive at a time.
+            return if completed.len() > before { Ok(true) } else { Err(failure.clone()) };
+        }
         while self.can_transmit() {
             self.transmit()?;
         }

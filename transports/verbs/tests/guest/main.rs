@@ -5,7 +5,10 @@ mod ports;
 mod registration;
 mod rig;
 
-use tfwire_conformance::{Rig, conformance};
+use std::thread;
+use std::time::Duration;
+
+use tfwire_conformance::{Memory, Rig, conformance};
 use tfwire_verbs::Verbs;
 
 /// The emulated device moves some 30 MB/s.
@@ -17,3 +20,17 @@ conformance!(direct, one_sided(Rig::new(Verbs)));
 conformance!(through_the_table, one_sided(Rig::through_table::<Verbs>()));
 conformance!(striped, one_sided(Rig::new(Verbs)).setting("RDMA_DEVICE", "rxe0,rxe1"));
 conformance!(shallow_queues, one_sided(Rig::new(Verbs)).setting("RDMA_QUEUE_DEPTH", "4"));
+
+#[test]
+fn messages_that_arrived_outlive_a_failed_queue_pair() {
+    // Soft-RoCE takes the default, 7, to mean for ever.
+    let (mut leaving, mut staying) = Rig::new(Verbs).setting("RDMA_RETRY_CNT", "6").pair();
+    (0..3).for_each(|index| leaving.send_now(&[index]));
+    drop(leaving);
+    let unanswered = staying.send(&[&Memory::zeroed(8)]);
+    staying.idle();
+    // The device gives up on that send after half a second.
+    thread::sleep(Duration::from_secs(2));
+    (0..3).for_each(|index| assert_eq!(staying.recv_now(1), [index]));
+    assert!(staying.wait(unanswered).is_err());
+}
