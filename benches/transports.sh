@@ -36,7 +36,7 @@ tfwire() {
 
 library_ucx() {
     client_of ucx_perftest -t tag_bw -s "$bytes" -n "$rounds" -w 3 -f -v |
-        awk -F , '/^[0-9]/ { print $6 * 1.048576 }'
+        awk -F , '/^ *[0-9]/ { print $6 * 1.048576 }'
 }
 
 library_mpi() {
