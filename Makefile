@@ -27,6 +27,8 @@ test-rust: test-setup
 	transports/mpi/test.sh
 	transports/verbs/test.sh
 	transports/ucx/test-verbs.sh
+	tests/guest/endpoint.sh
+	cargo test --locked --workspace --all-features --test endpoint -- plugins:: ranking:: every_size
 
 test-python: test-setup
 	$(PIP) install .

@@ -20,7 +20,7 @@ trap 'jobs -p | xargs -r kill; rm -rf "$scratch"' EXIT
 export TFWIRE_LOG=warn UCX_NET_DEVICES=lo OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo
 mpirun=(timeout 120 mpirun --allow-run-as-root --oversubscribe --bind-to none)
 
-# Each of the next four prints millions of bytes a second.
+# Each of the next five prints millions of bytes a second.
 
 tfwire() {
     local arguments=("$1" "$scratch/ticket" "$bytes" "$rounds")
@@ -34,17 +34,19 @@ tfwire() {
     fi
 }
 
-library_ucx() {
+ucx_perftest() {
     client_of ucx_perftest -t tag_bw -s "$bytes" -n "$rounds" -w 3 -f -v |
         awk -F , '/^ *[0-9]/ { print $6 * 1.048576 }'
 }
 
-library_mpi() {
+pingpong() { "${mpirun[@]}" -n 2 python3 benches/pingpong.py "$bytes" $((rounds / 2)); }
+
+mpi4py_bench() {
     "${mpirun[@]}" -n 2 python3 -m mpi4py.bench pingpong -m "$bytes" -n "$bytes" \
         --skip-huge 3 --loop-huge $((rounds / 2)) --no-header | awk '{ print $2 }'
 }
 
-library_verbs() {
+ib_read_bw() {
     client_of ib_read_bw -d rxe0 -x 1 -F -s "$bytes" -n "$rounds" --output bandwidth |
         awk 'END { print $1 * 1.048576 }'
 }
@@ -55,23 +57,23 @@ client_of() {
     for port in {23400..23500}; do
         [ -n "$(ss -Htan "sport = $port")" ] || break
     done
-    timeout 120 "$@" -p "$port" > "$scratch/server.log" &
+    timeout 120 "$@" -p "$port" &> "$scratch/server.log" &
     until [ -n "$(ss -Htln "sport = $port")" ]; do
         kill -0 $! 2> /dev/null || { cat "$scratch/server.log" >&2; return 1; }
         sleep 0.05
     done
-    timeout 120 "$@" -p "$port" 127.0.0.1
+    timeout 120 "$@" -p "$port" 127.0.0.1 2> "$scratch/client.log" || { cat "$scratch/client.log" >&2; return 1; }
     wait $!
 }
 
 median() { sort -g "$1" | awk '{ sorted[NR] = $1 } END { print sorted[int((NR + 1) / 2)] }'; }
 
-# row LABEL TRANSPORT NAME_OF_ITS_BENCHMARK
+# row LABEL TRANSPORT ITS_BENCHMARK
 row() {
     local run
     rm -f "$scratch"/{ours,theirs}
     for ((run = 0; run < runs; run++)); do
-        "library_$2" >> "$scratch/theirs"
+        "$3" >> "$scratch/theirs"
         tfwire "$2" >> "$scratch/ours"
     done
     awk -v label="$1" -v size=$((bytes >> 20)) -v name="$3" -v ours="$(median "$scratch/ours")" \
@@ -101,7 +103,12 @@ for case; do
     case $case in
         ucx-tcp) UCX_TLS=tcp row "ucx, tcp lane" ucx ucx_perftest ;;
         ucx-shm) UCX_TLS=sm,tcp row "ucx, shared-memory lanes" ucx ucx_perftest ;;
-        mpi) row "mpi, shared memory" mpi "mpi4py's ping-pong" ;;
+        mpi)
+            # The sender's page size sets the speed, and NumPy's default is not malloc's.
+            NUMPY_MADVISE_HUGEPAGE=0 row "mpi, 4 KiB pages" mpi pingpong
+            GLIBC_TUNABLES=glibc.malloc.hugetlb=1 row "mpi, huge pages" mpi pingpong
+            row "mpi, against the zero page" mpi mpi4py_bench
+            ;;
         verbs) RDMA_VM_ENV="CARGO_TARGET_DIR RUNS" tests/rigs/rdma-vm.sh "$self" --in-guest ;;
     esac
 done
