@@ -8,6 +8,7 @@ use tfwire_api::{Context as _, ErrorKind, Result};
 use zmq::Socket;
 
 use crate::gate;
+use crate::queue::{DEPTH, MAX_LEN};
 
 pub(crate) type Threads = NonZeroU8;
 
@@ -40,6 +41,7 @@ impl Context {
             zmq_sys::zmq_ctx_set(context, zmq_sys::ZMQ_MAX_SOCKETS as _, MAX_SOCKETS);
             Self(context)
         };
+        keep_freed_pages();
         gate::guard(context.socket(zmq_sys::ZMQ_REP)?)?;
         Ok(shared.insert(Box::leak(Box::new(context))))
     }
@@ -50,6 +52,13 @@ impl Context {
             Ok(Socket::from_raw(created(zmq_sys::zmq_socket(self.0, kind as _), "making a ZeroMQ socket")?))
         }
     }
+}
+
+/// ZeroMQ mallocs each message that arrives, and glibc would give the pages back after every burst,
+/// to be faulted in again. But it keeps twice the largest block that it has seen freed. Unlike
+/// `mallopt`, this leaves the user's own tuning in force.
+fn keep_freed_pages() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(DEPTH * MAX_LEN / 2)));
 }
 
 fn created(handle: *mut c_void, doing: &str) -> Result<*mut c_void> {
