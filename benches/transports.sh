@@ -14,6 +14,7 @@ bench=${CARGO_TARGET_DIR:-target}/release/tfwire-bench
 runs=${RUNS:-5}
 bytes=$((64 << 20))
 rounds=30
+serve="serve"
 scratch=$(mktemp -d)
 trap 'jobs -p | xargs -r kill; rm -rf "$scratch"' EXIT
 
@@ -26,9 +27,9 @@ tfwire() {
     local arguments=("$1" "$scratch/ticket" "$bytes" "$rounds")
     rm -f "$scratch/ticket"
     if [ "$1" = mpi ]; then
-        "${mpirun[@]}" -n 1 "$bench" serve "${arguments[@]}" : -n 1 "$bench" fetch "${arguments[@]}"
+        "${mpirun[@]}" -n 1 "$bench" $serve "${arguments[@]}" : -n 1 "$bench" fetch "${arguments[@]}"
     else
-        "$bench" serve "${arguments[@]}" &
+        "$bench" $serve "${arguments[@]}" &
         "$bench" fetch "${arguments[@]}"
         wait $!
     fi
@@ -106,8 +107,8 @@ for case; do
         mpi)
             # The sender's page size sets the speed, and NumPy's default is not malloc's.
             NUMPY_MADVISE_HUGEPAGE=0 row "mpi, 4 KiB pages" mpi pingpong
-            GLIBC_TUNABLES=glibc.malloc.hugetlb=1 row "mpi, huge pages" mpi pingpong
-            row "mpi, against the zero page" mpi mpi4py_bench
+            serve=serve-huge row "mpi, huge pages" mpi pingpong
+            serve=serve-huge row "mpi, against the zero page" mpi mpi4py_bench
             ;;
         verbs) RDMA_VM_ENV="CARGO_TARGET_DIR RUNS" tests/rigs/rdma-vm.sh "$self" --in-guest ;;
     esac

@@ -11,8 +11,9 @@ use std::{env, fs, thread};
 
 use tfwire::{Bytes, Endpoint, Fetch, Options, Request, Runtime, Settings};
 
-const USAGE: &str = "usage: tfwire-bench serve|fetch TRANSPORT TICKET_FILE BYTES ROUNDS
-Start both roles with the same arguments, and a file that does not exist yet. The fetcher prints MB/s.";
+const USAGE: &str = "usage: tfwire-bench serve|serve-huge|fetch TRANSPORT TICKET_FILE BYTES ROUNDS
+Start both roles with the same arguments, and a file that does not exist yet. The fetcher prints MB/s.
+serve keeps its tensor in malloc's memory, as TensorFlow does, and serve-huge on huge pages.";
 const WARM_UP: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -41,7 +42,12 @@ fn run(arguments: &[String]) -> Outcome {
     let runtime = Runtime::new(Settings::from_env()?);
     let run = Run { runtime, transport, ticket: Path::new(ticket), len: count(len)?, rounds: count(rounds)? };
     match role.as_str() {
-        "serve" => run.serve(),
+        "serve" => run.serve(contents(run.len).collect()),
+        "serve-huge" => {
+            let mut buffer = run.runtime.pool().take(run.len)?;
+            buffer.iter_mut().zip(contents(run.len)).for_each(|(place, byte)| *place = byte);
+            run.serve(Bytes::from_owner(buffer))
+        }
         "fetch" => run.fetch(),
         _ => Err(USAGE.into()),
     }
@@ -57,8 +63,8 @@ impl Run<'_> {
         Endpoint::open(&self.runtime, Options::new(name, "127.0.0.1").transport(self.transport), handler)
     }
 
-    fn serve(&self) -> Outcome {
-        let (tensor, (asked, asker)) = (contents(self.len).collect::<Bytes>(), mpsc::sync_channel(1));
+    fn serve(&self, tensor: Bytes) -> Outcome {
+        let (asked, asker) = mpsc::sync_channel(1);
         let endpoint = self.open("server", move |request| {
             let _ = asked.try_send(request.peer().clone());
             request.reply("", tensor.clone());
