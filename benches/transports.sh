@@ -27,9 +27,9 @@ tfwire() {
     local arguments=("$1" "$scratch/ticket" "$bytes" "$rounds")
     rm -f "$scratch/ticket"
     if [ "$1" = mpi ]; then
-        "${mpirun[@]}" -n 1 "$bench" $serve "${arguments[@]}" : -n 1 "$bench" fetch "${arguments[@]}"
+        "${mpirun[@]}" -n 1 "$bench" "$serve" "${arguments[@]}" : -n 1 "$bench" fetch "${arguments[@]}"
     else
-        "$bench" $serve "${arguments[@]}" &
+        "$bench" "$serve" "${arguments[@]}" &
         "$bench" fetch "${arguments[@]}"
         wait $!
     fi
