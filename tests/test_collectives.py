@@ -66,6 +66,8 @@ def match_numpy():
         if dtype != "bool":
             assert_equal(hvd.reducescatter(all_values[rank], op=hvd.Sum), sum(it[rank] for it in shares))
     assert_equal(hvd.alltoall(tf.fill([size], rank)), np.arange(size, dtype="int32"))
+    tiny = np.float32([1e-42])
+    assert_equal(hvd.allreduce(tiny, op=hvd.Sum), tiny * size)
     hvd.barrier()
     return rank, size, hvd.local_rank(), hvd.local_size(), hvd.cross_size(), list(received())
 

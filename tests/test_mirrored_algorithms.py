@@ -134,13 +134,13 @@ def reduce_in_a_session():
     """Grappler merges these into one collective, whose output must stay in the memory that it gave it."""
     config = tf1.ConfigProto(device_filters=[f"/job:worker/task:{resolver().task_id}"])
     config.experimental.collective_group_leader = "/job:worker/replica:0/task:0"
-    config.graph_options.optimizer_options.opt_level = tf1.OptimizerOptions.L0
     rewrites = config.graph_options.rewrite_options
+    rewrites.arithmetic_optimization = rewrites.OFF
     rewrites.scoped_allocator_optimization = rewrites.ON
     rewrites.scoped_allocator_opts.enable_op.append("CollectiveReduce")
     task = resolver()
     target = tf.distribute.Server(task.cluster_spec(), "worker", task.task_id, task.rpc_layer, config).target
-    with tf.Graph().as_default(), tf.device(f"/job:worker/task:{task.task_id}/cpu:0"):
+    with tf.Graph().as_default(), tf.name_scope("step"), tf.device(f"/job:worker/task:{task.task_id}/cpu:0"):
         x = tf1.placeholder(tf.float32, [100])
         group = {"group_size": 2, "group_key": 1, "merge_op": "Add", "final_op": "Id", "subdiv_offsets": [0]}
         sums = [

@@ -3,12 +3,11 @@
 //! Every NaN leaves as the same one. Which payload survives is up to the processor and the order of
 //! its operands, and ranks must agree to the bit.
 
-use bytemuck::{Pod, bytes_of, cast_slice_mut, pod_read_unaligned};
-use half::f16;
-use half::slice::HalfFloatSliceExt;
+use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use multiversion::multiversion;
 
-use crate::{DType, Reduction};
+use crate::narrow::{Brain, Half};
+use crate::{DType, Reduction, denormals};
 
 /// One reduction on one type.
 #[derive(Clone, Copy)]
@@ -21,7 +20,7 @@ pub(crate) struct Kernel {
 
 /// Calls a generic function with the type of a dtype's numbers.
 macro_rules! with_number {
-    ($dtype:expr, $function:ident $arguments:tt, F16 => $half:expr) => {
+    ($dtype:expr, $function:ident $arguments:tt) => {
         match $dtype {
             DType::I8 => $function::<i8> $arguments,
             DType::I16 => $function::<i16> $arguments,
@@ -31,7 +30,7 @@ macro_rules! with_number {
             DType::U16 => $function::<u16> $arguments,
             DType::U32 => $function::<u32> $arguments,
             DType::U64 => $function::<u64> $arguments,
-            DType::F16 => $half,
+            DType::F16 => $function::<Half> $arguments,
             DType::BF16 => $function::<Brain> $arguments,
             DType::F32 | DType::C64 => $function::<f32> $arguments,
             DType::F64 | DType::C128 => $function::<f64> $arguments,
@@ -43,22 +42,13 @@ impl Kernel {
     /// Reduces `next` into `total`, element by element.
     pub(crate) fn fold(self, total: &mut [u8], next: &[u8]) {
         assert_eq!(total.len(), next.len());
-        with_number!(self.dtype, fold(self.reduction, total, next), F16 => {
-            for (total, next) in total.chunks_mut(HALF_BLOCK).zip(next.chunks(HALF_BLOCK)) {
-                let mut next = Widened::new(next);
-                Widened::new(total).apply(total, |wide| fold::<f32>(self.reduction, wide, next.bytes()));
-            }
-        })
+        denormals::kept(&mut || with_number!(self.dtype, fold(self.reduction, total, next)));
     }
 
     /// Turns the fold over all ranks into the result.
     pub(crate) fn finish(self, total: &mut [u8]) {
         if self.reduction == Reduction::Average {
-            with_number!(self.dtype, divide(total, self.group_size), F16 => {
-                for total in total.chunks_mut(HALF_BLOCK) {
-                    Widened::new(total).apply(total, |wide| divide::<f32>(wide, self.group_size));
-                }
-            })
+            denormals::kept(&mut || with_number!(self.dtype, divide(total, self.group_size)));
         }
     }
 }
@@ -124,69 +114,17 @@ number!(f32, f64: |a, b|
     canonical!(if b < a || b.is_nan() { b } else { a }),
     canonical!(if b > a || b.is_nan() { b } else { a }),
     canonical!(a / b as Self));
-number!(Brain: |a, b|
+number!(Half, Brain: |a, b|
     Self::round(a.widen().sum(b.widen())),
     Self::round(a.widen().product(b.widen())),
     Self::round(a.widen().least(b.widen())),
     Self::round(a.widen().greatest(b.widen())),
     Self::round(a.widen().over(b)));
 
-/// A bfloat16. The conversions of `half` branch on NaNs, which keeps loops from being vectorised.
-#[derive(Clone, Copy, Pod, bytemuck::Zeroable)]
-#[repr(transparent)]
-struct Brain(u16);
-
-impl Brain {
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        f32::from_bits(u32::from(self.0) << 16)
-    }
-
-    /// To the nearest, ties to even. The canonical NaN stays one.
-    #[inline(always)]
-    fn round(value: f32) -> Self {
-        let bits = value.to_bits();
-        Self(((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16)
-    }
-}
-
-/// The bytes of float16 that are widened at a time.
-const HALF_BLOCK: usize = 2048;
-
-/// A block of float16, as float32.
-struct Widened {
-    narrow: [f16; HALF_BLOCK / 2],
-    wide: [f32; HALF_BLOCK / 2],
-    len: usize,
-}
-
-impl Widened {
-    #[inline(always)]
-    fn new(bytes: &[u8]) -> Self {
-        let len = bytes.len() / 2;
-        let mut block = Self { narrow: [f16::ZERO; HALF_BLOCK / 2], wide: [0.0; HALF_BLOCK / 2], len };
-        // Through a copy, since the bytes need not be aligned.
-        cast_slice_mut(&mut block.narrow[..len]).copy_from_slice(bytes);
-        block.narrow[..len].convert_to_f32_slice(&mut block.wide[..len]);
-        block
-    }
-
-    fn bytes(&mut self) -> &mut [u8] {
-        cast_slice_mut(&mut self.wide[..self.len])
-    }
-
-    /// Changes the numbers, and rounds them into `bytes`.
-    fn apply(&mut self, bytes: &mut [u8], change: impl FnOnce(&mut [u8])) {
-        change(self.bytes());
-        self.narrow[..self.len].convert_from_f32_slice(&self.wide[..self.len]);
-        bytes.copy_from_slice(cast_slice_mut(&mut self.narrow[..self.len]));
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use bytemuck::{cast_slice, pod_collect_to_vec};
-    use half::bf16;
+    use half::{bf16, f16};
 
     use super::*;
 

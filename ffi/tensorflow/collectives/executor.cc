@@ -78,20 +78,26 @@ class Executor final : public tensorflow::BaseCollectiveExecutor {
     rosters_->Abort(status);
   }
 
+  // An op starts here, in case its algorithm blocks. Ours never do, and a thread costs them a
+  // tenth.
+  void RunClosure(std::function<void()> closure) override {
+    has_stock_ops_ ? BaseCollectiveExecutor::RunClosure(std::move(closure)) : closure();
+  }
+
   // Ours need only the group. That saves the gRPC call by which TensorFlow checks each instance.
   void CompleteParamsAsync(const tensorflow::DeviceAttributes& device, CollectiveParams* params,
                            tensorflow::CancellationManager* cancellation,
                            StatusCallback done) override {
     const std::optional<Group> known = rosters_->Find(params->group.group_key);
     if (!Translate(*params) || (known && *known == nullptr)) {
-      return BaseCollectiveExecutor::CompleteParamsAsync(device, params, cancellation, done);
+      return CompleteStockParams(device, params, cancellation, done);
     }
     if (!known) done = WithTimeout(*params, "waiting for other workers", std::move(done));
     // The device and its attributes outlive any op.
     const auto decided = [this, &device, params, cancellation, done](const absl::Status& status) {
       if (!status.ok()) return done(FirstCause(status));
       if (*rosters_->Find(params->group.group_key) == nullptr) {
-        return BaseCollectiveExecutor::CompleteParamsAsync(device, params, cancellation, done);
+        return CompleteStockParams(device, params, cancellation, done);
       }
       params->instance.impl_details.collective_name = kOurImplementation;
       done(status);
@@ -111,6 +117,7 @@ class Executor final : public tensorflow::BaseCollectiveExecutor {
   void ExecuteAsync(tensorflow::OpKernelContext* op, const CollectiveParams* params,
                     const std::string& key, StatusCallback done) override {
     if (params->instance.impl_details.collective_name != kOurImplementation) {
+      has_stock_ops_ = true;
       return BaseCollectiveExecutor::ExecuteAsync(op, params, key, std::move(done));
     }
     const Group group = rosters_->Find(params->group.group_key).value_or(nullptr);
@@ -126,6 +133,8 @@ class Executor final : public tensorflow::BaseCollectiveExecutor {
     if (params->instance.type == tensorflow::GATHER_COLLECTIVE && tensor.dims() == 0) {
       (void)tensor.CopyFrom(op->input(0), {1});
     }
+    // Otherwise this thread would spin for its next op, on a core that the endpoint's needs.
+    if (tensor.TotalBytes() <= 4096) call.linger = std::chrono::microseconds(300);
     RunOn(group, call, {tensor}, op->cancellation_manager(),
           [this, op, done = WithTimeout(*params, "during execution", std::move(done))](
               absl::StatusOr<GroupResult> result) {
@@ -134,6 +143,14 @@ class Executor final : public tensorflow::BaseCollectiveExecutor {
   }
 
  private:
+  void CompleteStockParams(const tensorflow::DeviceAttributes& device, CollectiveParams* params,
+                           tensorflow::CancellationManager* cancellation, StatusCallback done) {
+    has_stock_ops_ = true;
+    RunClosure([this, &device, params, cancellation, done = std::move(done)] {
+      BaseCollectiveExecutor::CompleteParamsAsync(device, params, cancellation, done);
+    });
+  }
+
   // Aborts, as TensorFlow does, unless `done` is called within the op's timeout.
   StatusCallback WithTimeout(const CollectiveParams& params, const char* when,
                              StatusCallback done) {
@@ -160,6 +177,7 @@ class Executor final : public tensorflow::BaseCollectiveExecutor {
   }
 
   const std::shared_ptr<Rosters> rosters_;
+  std::atomic<bool> has_stock_ops_ = false;
 };
 
 class CollectiveMgr final : public tensorflow::RpcCollectiveExecutorMgr {

@@ -2,6 +2,7 @@
 
 #include <mutex>
 #include <optional>
+#include <thread>
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
@@ -132,7 +133,14 @@ void RunOn(const Group& group, const GroupCall& call, absl::Span<const Tensor> t
   uint64_t first_id = 0;
   const tfwire_status started =
       tfwire_group_start(group.get(), collectives.data(), collectives.size(), &first_id);
-  if (started == TFWIRE_OK) return flight->CancelWithTheStep(group, first_id);
+  if (started == TFWIRE_OK) {
+    flight->CancelWithTheStep(group, first_id);
+    const auto until = std::chrono::steady_clock::now() + call.linger;
+    while (flight.use_count() > 1 && std::chrono::steady_clock::now() < until) {
+      std::this_thread::yield();
+    }
+    return;
+  }
   flight->Fail(CallStatus(started));
   for (const auto& collective : collectives)
     delete static_cast<Passenger*>(collective.done_context);

@@ -1,6 +1,7 @@
 // Collectives on TensorFlow's tensors.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -25,6 +26,8 @@ struct GroupCall {
   const char* reduction = "";
   std::vector<int64_t> arguments;
   bool is_blocking = false;
+  // How long the caller's thread waits for the end, yielding, so as to go on with the step itself.
+  std::chrono::microseconds linger{0};
 };
 
 struct GroupResult {

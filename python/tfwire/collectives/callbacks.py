@@ -172,7 +172,9 @@ def _copy_state(model: Any, root: int) -> None:
     count = broadcast_object(len(of_optimizer()), root, name="variables of the optimizer")
     if len(of_optimizer()) < count:
         _optimizers.build(model.optimizer, model.trainable_variables)
-    broadcast_variables([*model.weights, *of_optimizer()[:count]], root)
+    # In tf-keras the learning rate is not among the optimizer's variables.
+    rate = [it for it in [model.optimizer.learning_rate] if isinstance(it, tf.Variable)]
+    broadcast_variables([*model.weights, *of_optimizer()[:count], *rate], root)
 
 
 def _is_numeric(value: object) -> bool:
