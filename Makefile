@@ -61,6 +61,8 @@ headers:
 bench: test-setup
 	$(PIP) install .
 	$(ENV)/bin/python benches/report.py
+	$(ENV)/bin/python benches/collectives.py $(TORCH_PYTHON)
+	cargo bench --locked -p tfwire-collectives --bench all_reduce
 	benches/transports.sh
 
 demo-setup:

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import numpy as np
 
 import tfwire
@@ -22,9 +21,9 @@ ROUNDS = 30
 PLOT = Path(__file__).parents[1] / "docs/performance.png"
 
 
-def median_seconds(step: Callable[[], object]) -> float:
+def median_seconds(step: Callable[[], object], rounds: int = ROUNDS) -> float:
     seconds = []
-    for _ in range(3 + ROUNDS):
+    for _ in range(3 + rounds):
         start = time.perf_counter()
         step()
         seconds.append(time.perf_counter() - start)
@@ -70,6 +69,8 @@ def idle(protocol: str, seconds: int = 12) -> list[str]:
 
 
 def plot(sweep: Sequence[_bench.Measurement]) -> None:
+    import matplotlib.pyplot as plt
+
     figure, axes = plt.subplots(figsize=(8, 4.5), layout="constrained")
     for protocol in dict.fromkeys(it.protocol for it in sweep):
         points = [(it.bytes, it.seconds * 1e3) for it in sweep if it.protocol == protocol]

@@ -91,3 +91,16 @@ def test_the_example_on_three_ranks_matches_one_process(options, tmp_path):
 @pytest.mark.slow
 def test_the_example_finishes_with_unequal_numbers_of_batches():
     assert "unseen digits" in output_of(*RUN, "-n", "3", EXAMPLE, "--unequal", "--epochs", "3")
+
+
+def test_the_exit_code_is_that_of_the_rank_that_failed_first_however_slowly_it_exits():
+    program = """
+import atexit, sys, time
+atexit.register(lambda: hvd.rank() and time.sleep(3))
+import tfwire.collectives as hvd
+hvd.init()
+sys.exit(7) if hvd.rank() else hvd.barrier()
+"""
+    assert (
+        subprocess.run([*RUN, "-n", "2", sys.executable, "-c", program], capture_output=True).returncode == 7
+    )

@@ -116,6 +116,25 @@ def test_ranks_with_unequal_numbers_of_batches_finish_alike(three, which):
     assert first[2:] == (18, pytest.approx(0.03))
 
 
+def fit_in_other_ways(which):
+    keras, callbacks = KERAS[which](), [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
+    data = dataset(True).map(lambda x, y: (tf.cast(x, tf.float32) / 20, y))
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse", steps_per_execution=3)
+    model.fit(data, callbacks=callbacks, verbose=0)
+    # As `compile` wraps it under mixed_float16.
+    model.compile(
+        keras.mixed_precision.LossScaleOptimizer(hvd.DistributedOptimizer(keras.optimizers.SGD())), "mse"
+    )
+    return flat(model.get_weights()).tobytes(), error_of(lambda: model.fit(data, verbose=0))[1]
+
+
+@pytest.mark.parametrize("which", KERAS)
+def test_several_steps_at_once_start_alike_and_loss_scaling_outside_is_refused(three, which):
+    results = three(fit_in_other_ways, which)
+    assert all(it == results[0][0] and "checked for overflow: write" in error for it, error in results)
+
+
 def resume_from_the_roots_checkpoint(path):
     model = new_model(tf.keras, hvd.rank())
     model.compile(hvd.DistributedOptimizer(tf.keras.optimizers.Adam()), "mse")

@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ NUMPY = {hvd.Sum: np.add, hvd.Min: np.minimum, hvd.Max: np.maximum, hvd.Product:
 
 @pytest.fixture(scope="module")
 def tasks():
-    with processes(8, TFWIRE_DEADLOCK_TIMEOUT="3s", TFWIRE_STALL_WARNING="1s") as started:
+    with processes(8, TFWIRE_DEADLOCK_TIMEOUT="4s", TFWIRE_STALL_WARNING="1s") as started:
         yield started
 
 
@@ -111,6 +112,7 @@ def use_the_options():
     with pytest.raises(pickle.PicklingError, match="rank 1 cannot pickle"):
         hvd.allgather_object(threading.Lock() if rank == 1 else None)
 
+    assert "has not been added" in error_of(hvd.barrier, hvd.ProcessSet([0, 2]))[1]
     odd = hvd.add_process_set([2, 0])
     assert (odd.size(), odd.rank(), odd.included()) == (2, [0, -1, 1][rank], rank != 1)
     if odd.included():
@@ -155,6 +157,31 @@ def issue_in_another_order():
 
 def test_ops_in_functions_match_by_name_in_any_order(three):
     assert three(issue_in_another_order) == [4**3 * 3] * 3
+
+
+def race():
+    def late(x, is_late):
+        return tf.numpy_function(lambda x: (time.sleep(0.3 * is_late), x)[1], [x], x.dtype, stateful=False)
+
+    inner = tf.function(lambda x: hvd.allreduce(late(x, hvd.rank() == 0), op=hvd.Sum, name="total"))
+
+    @tf.function
+    def one_name_twice(x):
+        return hvd.allreduce(late(x, hvd.rank() != 0), op=hvd.Sum, name="total"), inner(100 * x)
+
+    @tf.function
+    def step(x, is_last):
+        total = hvd.allreduce(late(x, hvd.rank() == 1), op=hvd.Sum)
+        tf.cond(is_last, hvd.join, lambda: 0)
+        return total
+
+    steps = [1] if hvd.rank() else [1, 10]
+    totals = [int(it) for it in one_name_twice(tf.constant(1))]
+    return totals + [int(step(tf.constant(x), tf.constant(x == steps[-1]))) for x in steps]
+
+
+def test_neither_a_nested_name_nor_a_join_overtakes(three):
+    assert three(race) == [[3, 300, 3, 10], [3, 300, 3], [3, 300, 3]]
 
 
 def compare_gradients(is_graph):
@@ -210,6 +237,12 @@ def disagree():
     def step(x):
         return [hvd.allreduce(tf.ones(1 << 16) * index) for index in range(8)], hvd.allreduce(x, name="w")
 
+    def gradient_of_another_variable():
+        variables = [tf.Variable(1.0), tf.Variable(1.0)]
+        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+            loss = variables[is_odd] * 2
+        tape.gradient(loss, variables)
+
     errors = []
     for call in [
         lambda: hvd.allreduce(tf.ones([2, 3 + is_odd])),
@@ -217,6 +250,8 @@ def disagree():
         lambda: (hvd.allgather if is_odd else hvd.allreduce)([1]),
         lambda: hvd.broadcast(1, int(is_odd)),
         lambda: hvd.allreduce(1, name="b" if is_odd else "a"),
+        lambda: hvd.grouped_allreduce([1] * (2 + is_odd)),
+        gradient_of_another_variable,
         lambda: step(tf.ones([2 + is_odd])),
     ]:
         errors.append(error_of(call))
@@ -232,6 +267,8 @@ def test_ranks_that_disagree_all_see_how_and_go_on(three):
         "allgather of int32[1] on rank 1",
         "broadcast from rank 0 on rank 0 and rank 2; broadcast from rank 1 on rank 1",
         '"a" on rank 0 and rank 2; "b" on rank 1',
+        '"(unnamed) [3 of 3]" on rank 1',
+        '"gradients but [1]" on rank 0 and rank 2; "gradients but [0]" on rank 1',
         "float32[3] on rank 1",
     ]
     for errors in three(disagree):

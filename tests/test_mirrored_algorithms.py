@@ -140,8 +140,10 @@ def reduce_in_a_session():
     rewrites.scoped_allocator_opts.enable_op.append("CollectiveReduce")
     task = resolver()
     target = tf.distribute.Server(task.cluster_spec(), "worker", task.task_id, task.rpc_layer, config).target
-    with tf.Graph().as_default(), tf.name_scope("step"), tf.device(f"/job:worker/task:{task.task_id}/cpu:0"):
-        x = tf1.placeholder(tf.float32, [100])
+    with tf.Graph().as_default(), tf.device(f"/job:worker/task:{task.task_id}/cpu:0"):
+        scalar = tf1.placeholder(tf.float32, [])
+        # Grappler does not trust the shape of what is fed.
+        x = tf.fill([100], scalar)
         group = {"group_size": 2, "group_key": 1, "merge_op": "Add", "final_op": "Id", "subdiv_offsets": [0]}
         sums = [
             tf.raw_ops.CollectiveReduce(input=x * (key + 2), instance_key=key, **group) + 1
@@ -150,7 +152,7 @@ def reduce_in_a_session():
         options, metadata = tf1.RunOptions(output_partition_graphs=True), tf1.RunMetadata()
         options.experimental.collective_graph_key = 1
         with tf1.Session(target, config=config) as session:
-            found = [session.run(sums, {x: [step] * 100}, options, metadata) for step in range(3)]
+            found = [session.run(sums, {scalar: step}, options, metadata) for step in range(3)]
     ops = {node.op for graph in metadata.partition_graphs for node in graph.node}
     return np.array(found)[:, :, -1].tolist(), "_ScopedAllocatorSplit" in ops, list(received())
 

@@ -78,7 +78,7 @@ impl Group {
             node,
             id,
             members,
-            Patience { stall: Duration::ZERO, ..node.runtime.settings().into() },
+            Patience { stall: Duration::ZERO, deadlock: Duration::ZERO, ..node.runtime.settings().into() },
         )
     }
 

@@ -334,6 +334,8 @@ tfwire_status tfwire_world_leave(void);
 tfwire_status tfwire_world_place(struct tfwire_place *place);
 
 // Gives the group of these ranks, which rise and include this one, or of all if `count` is zero.
+//
+// The first call forms it. Have all ranks pass a barrier between that and its first collective.
 tfwire_status tfwire_world_group(const size_t *ranks, size_t count, struct tfwire_group **group);
 
 #ifdef __cplusplus

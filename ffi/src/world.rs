@@ -79,6 +79,8 @@ pub unsafe extern "C" fn tfwire_world_place(place: *mut tfwire_place) -> tfwire_
 }
 
 /// Gives the group of these ranks, which rise and include this one, or of all if `count` is zero.
+///
+/// The first call forms it. Have all ranks pass a barrier between that and its first collective.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_world_group(
     ranks: *const usize,

@@ -26,7 +26,7 @@ class Outcome:
 def run(protocol: str, steps: int) -> None:
     parameters = sum(inputs * outputs for inputs, outputs in _LAYERS)
     print(f"Two workers train {parameters:,} weights on handwritten digits for {steps} steps.\n", flush=True)
-    stock, ours = _train_on_two_workers("grpc", steps), _train_on_two_workers(protocol, steps)
+    stock, ours = train_on_two_workers("grpc", steps), train_on_two_workers(protocol, steps)
 
     rows = [("protocol", "step", "speed-up", "accuracy", "transport used")]
     for name, outcome in (("grpc", stock), (protocol, ours)):
@@ -49,7 +49,7 @@ def run(protocol: str, steps: int) -> None:
     print("\nBoth runs ended with the same weights, bit for bit.")
 
 
-def _train_on_two_workers(protocol: str, steps: int) -> Outcome:
+def train_on_two_workers(protocol: str, steps: int) -> Outcome:
     cluster = _tasks.local_cluster(worker=2)
     variables = [_tasks.tf_config(cluster, "worker", index, protocol) for index in range(2)]
     with _tasks.launch(variables, mpirun=protocol == "grpc+mpi") as workers:

@@ -34,6 +34,7 @@ pub(crate) struct Coordinator {
     running: BTreeMap<u64, bool>,
     batches_made: u64,
     last_progress: Instant,
+    last_warning: Instant,
     verdicts: Vec<(Rank, Verdict)>,
     has_ended: bool,
 }
@@ -42,7 +43,6 @@ pub(crate) struct Coordinator {
 struct Waiting {
     by_rank: Vec<VecDeque<(CollectiveId, Call)>>,
     since: Instant,
-    warnings: u32,
 }
 
 struct Fusion {
@@ -63,6 +63,7 @@ impl Coordinator {
             running: BTreeMap::new(),
             batches_made: 0,
             last_progress: now,
+            last_warning: now,
             verdicts: Vec::new(),
             has_ended: false,
             names,
@@ -77,7 +78,7 @@ impl Coordinator {
             Report::Ask(id, call) if call.operation == Operation::Join => self.join(rank, id, now),
             Report::Ask(id, call) => {
                 let (name, by_rank) = (call.name.clone(), || vec![VecDeque::new(); self.joined.len()]);
-                let fresh = || Waiting { by_rank: by_rank(), since: now, warnings: 0 };
+                let fresh = || Waiting { by_rank: by_rank(), since: now };
                 self.waiting.entry(name.clone()).or_insert_with(fresh).by_rank[rank].push_back((id, call));
                 self.try_to_match(&name, now);
             }
@@ -143,7 +144,7 @@ impl Coordinator {
         {
             let oldest = waiting.by_rank.iter_mut().enumerate();
             let calls: Vec<_> = oldest.filter_map(|(rank, calls)| Some((rank, calls.pop_front()?))).collect();
-            (waiting.since, waiting.warnings) = (now, 0);
+            waiting.since = now;
             if waiting.is_empty() {
                 self.waiting.remove(name);
             }

@@ -38,27 +38,43 @@ fn has_passed(limit: Duration, waited: Duration) -> bool {
 impl Coordinator {
     /// Whether [`check_stalls`](Self::check_stalls) could find anything.
     pub(crate) fn is_waiting(&self) -> bool {
-        !self.waiting.is_empty()
+        !self.has_ended && (!self.waiting.is_empty() || self.joined.iter().any(Option::is_some))
     }
 
     pub(crate) fn check_stalls(&mut self, now: Instant) {
-        self.check_deadlock(now);
-        let oldest = self.waiting.iter_mut().min_by_key(|(_, waiting)| waiting.since);
-        let Some((name, waiting)) = oldest else { return };
-        let waited = now - waiting.since;
-        let is_over = has_passed(self.patience.stall, waited);
-        if !is_over && !has_passed(self.patience.warning * (waiting.warnings + 1), waited) {
+        if !self.is_waiting() {
             return;
         }
-        waiting.warnings += 1;
-        let missing = self.names.list(waiting.missing(&self.joined));
-        let stall = format!("{name:?} has waited {:.1} s for {missing}", waited.as_secs_f32());
+        self.check_deadlock(now);
+        let ranks = 0..self.joined.len();
+        let (what, since, callers): (_, _, Vec<_>) = match self.waiting.iter().min_by_key(|it| it.1.since) {
+            Some((name, it)) => (
+                format!("{name:?}"),
+                it.since,
+                ranks.clone().filter(|&rank| !it.by_rank[rank].is_empty()).collect(),
+            ),
+            // For as long as the others do collectives, they are not late.
+            None => (
+                "join".into(),
+                self.last_progress,
+                ranks.clone().filter(|&rank| self.joined[rank].is_some()).collect(),
+            ),
+        };
+        let is_over = has_passed(self.patience.stall, now - since);
+        if callers.is_empty()
+            || !(is_over || has_passed(self.patience.warning, now - since.max(self.last_warning)))
+        {
+            return;
+        }
+        self.last_warning = now;
+        let missing =
+            self.names.list(ranks.filter(|&rank| !callers.contains(&rank) && self.joined[rank].is_none()));
+        let stall = format!("{what} has waited {:.1} s for {missing}", (now - since).as_secs_f32());
         if is_over {
             // For good, or a latecomer's call would be matched with the others' next one.
             return self.end(Code::DeadlineExceeded.because(format!("{stall} (TFWIRE_STALL_TIMEOUT)")));
         }
-        let callers = (0..self.joined.len()).filter(|&rank| !waiting.by_rank[rank].is_empty());
-        self.verdicts.extend(callers.map(|rank| (rank, Verdict::Warn(stall.clone()))));
+        self.verdicts.extend(callers.into_iter().map(|rank| (rank, Verdict::Warn(stall.clone()))));
     }
 
     /// If every rank waits for something that another has not asked for, they disagree on names.

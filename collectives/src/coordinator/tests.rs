@@ -116,3 +116,16 @@ fn a_join_frees_what_waits_for_the_rank_and_counts_what_it_misses() {
     rig.ask(&[0, 1], 1, Collective::new("", Operation::Join));
     assert_eq!(rig.told(2), ["joined 1 [0, 0, 1]"]);
 }
+
+#[test]
+fn a_join_stalls_only_once_the_others_fall_silent() {
+    let mut rig = Rig::new();
+    rig.ask(&[2], 0, Collective::new("", Operation::Join));
+    for id in 0..10 {
+        rig.wait(20);
+        rig.ask(&[0, 1], id, sum("a", 1 << 20));
+        assert!(rig.told(2).is_empty());
+    }
+    rig.wait(30);
+    assert_eq!(rig.told(2), ["join has waited 30.0 s for rank 0 and rank 1"]);
+}

@@ -84,7 +84,8 @@ impl World {
 
     /// The group of these ranks, in rising order and with this one among them.
     ///
-    /// It is formed at the first call. Until its first rank has made that call, a stall goes unnamed.
+    /// It is formed at the first call. Have all ranks pass a barrier between that and its first use:
+    /// a member that has not formed it cannot be told of a stall, and so holds up the others.
     pub fn subset(&self, ranks: &[usize]) -> Result<Arc<Group>> {
         if !ranks.is_sorted_by(|a, b| a < b) || ranks.last() >= Some(&self.size()) {
             let problem = format!("{ranks:?} are not rising ranks from 0 to {}", self.size() - 1);

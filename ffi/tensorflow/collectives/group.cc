@@ -110,7 +110,9 @@ void RunOn(const Group& group, const GroupCall& call, absl::Span<const Tensor> t
   for (size_t i = 0; i < tensors.size(); ++i) {
     const Tensor& tensor = tensors[i];
     auto& [name, dtype, shape] = luggage[i];
-    name = i == 0 ? call.name : absl::StrCat(call.name, "[", i, "]");
+    // With their number, so that lists of different lengths match in no part.
+    name = call.name;
+    if (tensors.size() > 1) absl::StrAppend(&name, " [", i + 1, " of ", tensors.size(), "]");
     dtype = NumpyName(tensor.dtype());
     for (const auto dimension : tensor.shape()) shape.push_back(dimension.size);
 

@@ -55,6 +55,8 @@ REGISTER_OP("TfwireCollective")
     .Attr("reduction: string = ''")
     .Attr("ranks: list(int) = []")
     .Attr("is_blocking: bool = false")
+    // For a key that is unique only in its own function, which may be called from another.
+    .Attr("is_keyed_by_depth: bool = false")
     // For TensorFlow 1's loops, whose iterations overlap.
     .Attr("is_keyed_by_iteration: bool = false")
     .SetIsStateful()
@@ -83,7 +85,15 @@ class CollectiveOp final : public tensorflow::AsyncOpKernel {
     OP_REQUIRES_OK(c, c->GetAttr("is_blocking", &is_blocking_));
     OP_REQUIRES_OK(c, c->GetAttr("is_keyed_by_iteration", &is_keyed_by_iteration_));
     ranks_.assign(ranks.begin(), ranks.end());
-    if (key_.empty()) key_ = WithoutSerialNumbers(name());
+    bool is_keyed_by_depth = false;
+    OP_REQUIRES_OK(c, c->GetAttr("is_keyed_by_depth", &is_keyed_by_depth));
+    // Calls at one depth run in turn, so that is all it takes to tell ops of one name apart.
+    const std::vector<absl::string_view> calls = absl::StrSplit(name(), "PartitionedCall");
+    if (key_.empty()) {
+      key_ = WithoutSerialNumbers(name());
+    } else if (is_keyed_by_depth && calls.size() > 1) {
+      absl::StrAppend(&key_, " at depth ", calls.size() - 1);
+    }
   }
 
   void ComputeAsync(OpKernelContext* c, DoneCallback done) override {

@@ -1,5 +1,6 @@
 """Reducing a model's gradients over the ranks."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,7 +47,12 @@ class Reducer:
             elif self.scale_local_gradients:
                 reduced[index] = tf.scalar_mul(1 / self.process_set.size(), gradient)
         # In a graph each goes as soon as it is computed. Eagerly, all have been.
-        for indices in [list(shared)] if tf.executing_eagerly() else [[index] for index in shared]:
+        name = (
+            _name_of_all_but(sorted(set(range(len(reduced))) - set(shared)))
+            if tf.executing_eagerly()
+            else None
+        )
+        for indices in [list(shared)] if name else [[index] for index in shared]:
             with tf.name_scope(f"gradient_{indices[0]}" if indices else "gradients"):
                 totals = _ops.grouped_allreduce(
                     [shared[index] for index in indices],
@@ -54,11 +60,19 @@ class Reducer:
                     op=self.op,
                     prescale_factor=1 / self.gradient_predivide_factor,
                     postscale_factor=self.gradient_predivide_factor,
+                    name=name,
                     process_set=self.process_set,
                 )
             for index, total in zip(indices, totals, strict=True):
                 reduced[index] = total
         return reduced
+
+
+def _name_of_all_but(missing: list[int]) -> str:
+    """Ranks with gradients for different variables must not be matched."""
+    if len(missing) > 20:
+        return f"gradients but {len(missing)} ({zlib.crc32(bytes(str(missing), 'ascii')):x})"
+    return f"gradients but {missing}" if missing else "gradients"
 
 
 class Accumulator:

@@ -1,7 +1,7 @@
 """The one op behind all collectives, and its gradient."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -51,15 +51,40 @@ def run(
             tensors,
             arguments,
             key=key,
+            is_keyed_by_depth=not ignore_name_scope,
             is_keyed_by_iteration=is_in_old_loop,
             name=node or operation,
             **attributes,
         )
-    # tf.function would run them one by one in program order, which rules out fusion and any other order.
-    ordering = getattr(graph, "experimental_acd_manager", None)
-    if ordering is not None and operation not in ("barrier", "join"):
-        ordering.run_independently(counts.op)
+    if operation == "join":
+        _keep_program_order(graph)
+    elif operation != "barrier":
+        _free_from_program_order(graph, counts.op)
     return list(results), counts
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Has ops run at once, in graph mode too."""
+    with tf.init_scope(), tf.__internal__.eager_context.eager_mode():
+        yield
+
+
+def _free_from_program_order(graph: Any, op: Any) -> None:
+    """tf.function would run the ops one by one, which rules out fusion and any other order."""
+    ordering = getattr(graph, "experimental_acd_manager", None)
+    if ordering is not None and not getattr(graph, "_tfwire_joins", False):
+        ordering.run_independently(op)
+
+
+def _keep_program_order(graph: Any) -> None:
+    """A join must overtake no collective: of its own graph, or of those that it is traced in."""
+    while (ordering := getattr(graph, "experimental_acd_manager", None)) is not None:
+        graph._tfwire_joins = True
+        for op in [op for op in ordering._independent_ops if op.type == "TfwireCollective"]:
+            ordering._independent_ops.remove(op)
+            op._clear_attr("_independent_side_effects")
+        graph = getattr(graph, "outer_graph", None)
 
 
 @tf.RegisterGradient("TfwireCollective")  # type: ignore[untyped-decorator]

@@ -1,6 +1,7 @@
 """Optimizers that reduce their gradients first: before clipping, accumulation and loss scaling."""
 
 import copy
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -43,6 +44,7 @@ def DistributedOptimizer(
     def step(
         self: Any, gradients: Sequence[Tensor], variables: Sequence[Any], apply: Callable[..., Any]
     ) -> Any:
+        _refuse_outer_loss_scaling(self)
         if accumulator is None:
             return apply(reducer.reduce(gradients, variables))
         build(self, variables)
@@ -96,6 +98,18 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
             optimizer, "built", getattr(optimizer, "_built", False)
         ):
             optimizer.build(variables)
+
+
+def _refuse_outer_loss_scaling(optimizer: Any) -> None:
+    """It skips a step on its own rank's overflow, before any reduction. Nothing but the stack shows it."""
+    for frame, _ in traceback.walk_stack(None):
+        if "loss_scale" in frame.f_code.co_filename or "autograph_generated" in frame.f_code.co_filename:
+            caller = frame.f_locals.get("self")
+            if "LossScale" in type(caller).__name__ and getattr(caller, "inner_optimizer", None) is optimizer:
+                raise ValueError(
+                    "the ranks' gradients must be reduced before they are checked for overflow: write "
+                    "hvd.DistributedOptimizer(LossScaleOptimizer(optimizer)), which compile leaves as it is"
+                )
 
 
 def _unzip(pairs: Iterable[tuple[Tensor, Any]]) -> tuple[list[Tensor], list[Any]]:

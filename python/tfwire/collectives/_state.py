@@ -1,8 +1,7 @@
 """Passing variables and Python objects between the ranks."""
 
-import contextlib
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -87,7 +86,7 @@ def _gather_pickles(obj: object, name: str | None, process_set: ProcessSet) -> l
         pickled = b"" if obj is _NOTHING else pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
     except Exception as cause:
         pickled = pickle.dumps(_Unpicklable(f"rank {rank()} cannot pickle its object: {cause}"))
-    with _eagerly():
+    with _kernel.eagerly():
         own = np.frombuffer(pickled, np.uint8)
         (gathered,), counts = _kernel.run("allgather", [own], ranks=process_set._ranks, name=name)
         return list(np.split(gathered.numpy(), np.cumsum(counts.numpy())[:-1]))
@@ -98,9 +97,3 @@ def _unpickle(pickled: Any) -> Any:
     if isinstance(obj, _Unpicklable):
         raise pickle.PicklingError(obj)
     return obj
-
-
-@contextlib.contextmanager
-def _eagerly() -> Iterator[None]:
-    with tf.init_scope(), tf.__internal__.eager_context.eager_mode():
-        yield

@@ -1,12 +1,14 @@
 """This process's place in its job, and subsets of the job."""
 
-import atexit
 import ctypes
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 
 from tfwire import _library, _shim
+from tfwire.collectives import _kernel
+
+_added: set[tuple[int, ...]] = set()
 
 
 class _Place(ctypes.Structure):
@@ -20,14 +22,14 @@ class ProcessSet:
     """Some of the ranks, for the `process_set` of an op. Give it to `init` or `add_process_set` first."""
 
     def __init__(self, ranks: Iterable[int]) -> None:
-        self._ranks = sorted(map(int, ranks))
-        if not self._ranks or self._ranks[0] < 0 or len(set(self._ranks)) < len(self._ranks):
-            raise ValueError(f"a process set needs ranks from 0 up, each once, and not {self._ranks}")
+        self._members = sorted(map(int, ranks))
+        if not self._members or self._members[0] < 0 or len(set(self._members)) < len(self._members):
+            raise ValueError(f"a process set needs ranks from 0 up, each once, and not {self._members}")
 
     @property
     def ranks(self) -> list[int]:
         """Its members, by their ranks in the job."""
-        return list(self._ranks or range(size()))
+        return list(self._members or range(size()))
 
     def size(self) -> int:
         """The number of its members."""
@@ -41,13 +43,20 @@ class ProcessSet:
         """Whether this process is a member."""
         return rank() in self.ranks
 
+    @property
+    def _ranks(self) -> list[int]:
+        """As the ops take them: none for all."""
+        if self._members and tuple(self._members) not in _added:
+            raise ValueError(f"{self} has not been added: all ranks must call add_process_set with it")
+        return self._members
+
     def __repr__(self) -> str:
-        return f"ProcessSet({self._ranks or 'all'})"
+        return f"ProcessSet({self._members or 'all'})"
 
 
 class _AllRanks(ProcessSet):
     def __init__(self) -> None:
-        self._ranks = []
+        self._members = []
 
 
 global_process_set: ProcessSet = _AllRanks()
@@ -80,22 +89,26 @@ def init(*, process_sets: Sequence[ProcessSet] | str = ()) -> None:
         add_process_set(process_set)
 
 
-@atexit.register
 def shutdown() -> None:
-    """Leaves the job, as the end of the program does. Collectives that need this rank then fail."""
+    """Leaves the job, which a program need not do at its end. Collectives that need this rank then fail."""
+    _added.clear()
     _library.load().tfwire_world_leave()
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Makes a subset of the ranks ready for use, and returns it. Each of its members must call this."""
+    """Makes a subset of the ranks ready for use, and returns it. All ranks must call this."""
     added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
     if added.ranks[-1] >= size():
         raise ValueError(f"{added} does not fit a job of {size()} ranks")
     if added.included():
-        library, group, ranks = _library.load(), ctypes.c_void_p(), added._ranks
+        library, group, ranks = _library.load(), ctypes.c_void_p(), added._members
         array, count = (ctypes.c_size_t * len(ranks))(*ranks), ctypes.c_size_t(len(ranks))
         _library.check(library.tfwire_world_group(array, count, ctypes.byref(group)))
         library.tfwire_group_free(group)
+    # Until all members have formed it, nobody would name one that is missing.
+    with _kernel.eagerly():
+        _kernel.run("barrier", [[0]], name=f"add_process_set {added.ranks}"[:4000])
+    _added.add(tuple(added._members))
     return added
 
 

@@ -70,16 +70,19 @@ class BroadcastGlobalVariablesCallback(_EvensOut):
         super().__init__()
         self.root_rank = root_rank
         self._weights_copied: int | None = None
+        self._has_stepped = False
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._weights_copied = None
+        self._weights_copied, self._has_stepped = None, False
         count = len(self.model.weights) if self.model.built else None
         if set(allgather_object(count, name="weights of the model")) == {count} != {None}:
             self._copy()
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        if batch == 0 and self._weights_copied != len(self.model.weights):
+        # Not by its number, which is not 0 with steps_per_execution.
+        if not self._has_stepped and self._weights_copied != len(self.model.weights):
             self._copy()
+        self._has_stepped = True
 
     def _copy(self) -> None:
         _copy_state(self.model, self.root_rank)
@@ -119,7 +122,10 @@ class LearningRateScheduleCallback(_Callback):
         steps_per_epoch: int | None = None,
     ) -> None:
         super().__init__()
-        self._rate = lambda epoch: initial_lr * (multiplier(epoch) if callable(multiplier) else multiplier)
+        self._initial_rate = initial_lr
+        self._multiplier: Callable[[float], float] = (
+            multiplier if callable(multiplier) else lambda _: multiplier
+        )
         self._start, self._end, self._is_staircase = (
             start_epoch,
             end_epoch,
@@ -142,7 +148,8 @@ class LearningRateScheduleCallback(_Callback):
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         is_due = self._start <= self._epoch and (self._end is None or self._epoch < self._end)
         if is_due and (batch == 0 or not self._is_staircase):
-            self.model.optimizer.learning_rate = self._rate(self._epoch + batch / (self._steps or 1))
+            epoch = self._epoch + batch / (self._steps or 1)
+            self.model.optimizer.learning_rate = self._initial_rate * self._multiplier(epoch)
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
