@@ -22,6 +22,8 @@ pub struct Options {
     name: String,
     host: String,
     transport: Option<String>,
+    port: Option<u16>,
+    is_public: bool,
 }
 
 impl Options {
@@ -30,12 +32,23 @@ impl Options {
     /// `name` is for errors and logs. `host` is the name or address by which peers know this machine.
     /// A peer that no transport reaches fails with [`Code::NoRoute`].
     pub fn new(name: impl Into<String>, host: impl Into<String>) -> Self {
-        Self { name: name.into(), host: host.into(), transport: None }
+        Self { name: name.into(), host: host.into(), transport: None, port: None, is_public: false }
     }
 
     /// Uses this transport and no other.
     pub fn transport(self, transport: impl Into<String>) -> Self {
         Self { transport: Some(transport.into()), ..self }
+    }
+
+    /// Stands alone, outside any cluster: it listens on `host` at this port, or with 0 at any, whatever
+    /// the settings say, and nothing goes round it, so no error is [`Code::NoRoute`].
+    pub fn standalone(self, port: u16) -> Self {
+        Self { port: Some(port), ..self }
+    }
+
+    /// Admits anyone who can reach the port, with [`Ticket::public`].
+    pub fn public(self) -> Self {
+        Self { is_public: true, ..self }
     }
 }
 
@@ -65,8 +78,11 @@ impl Endpoint {
         options: Options,
         handler: impl FnMut(Request) + Send + 'static,
     ) -> Result<Self> {
-        let (settings, falls_back) = (runtime.settings(), options.transport.is_none());
-        check_enabled(settings, options.transport.as_deref())?;
+        let (settings, is_standalone) = (runtime.settings(), options.port.is_some());
+        let falls_back = options.transport.is_none() && !is_standalone;
+        if !is_standalone {
+            check_enabled(settings, options.transport.as_deref())?;
+        }
         if options.name.len() > MAX_NAME {
             return Err(
                 Code::InvalidArgument.because(format!("an endpoint's name has over {MAX_NAME} bytes"))
@@ -74,8 +90,12 @@ impl Endpoint {
         }
         let (listener, local_address, host) = listen(settings, &options)?;
         let candidates = open_transports(runtime, options.transport.as_deref(), local_address.ip())?;
-        let (host, port) = settings.public_address.clone().unwrap_or((host, None));
-        let ticket = Ticket::issue(options.name, host, port.unwrap_or(local_address.port()))?;
+        let (host, port) = settings.public_address.clone().filter(|_| !is_standalone).unwrap_or((host, None));
+        let port = port.unwrap_or(local_address.port());
+        let ticket = match options.is_public {
+            true => Ticket::without_secrets(options.name, host, port),
+            false => Ticket::issue(options.name, host, port)?,
+        };
 
         let cannot_start =
             |cause: io::Error| Code::ResourceExhausted.because(format!("cannot start an endpoint: {cause}"));
@@ -175,6 +195,14 @@ fn check_enabled(settings: &Settings, transport: Option<&str>) -> Result<()> {
 /// Opens the data port, and returns it with its address and the host to tell peers.
 fn listen(settings: &Settings, options: &Options) -> Result<(TcpListener, SocketAddr, String)> {
     let own_host = parse_host(&options.host);
+    if let Some(port) = options.port {
+        let host = own_host.map_err(|why| Code::InvalidArgument.because(why))?;
+        let opened = address::listen(&host, port..=port).and_then(|it| Ok((it.local_addr()?, it)));
+        let (address, listener) = opened.map_err(|cause| {
+            Code::FailedPrecondition.because(format!("cannot listen on {}: {cause}", address::join(&host, port)))
+        })?;
+        return Ok((listener, address, host));
+    }
     let host = settings.address.clone().map_or(own_host.clone(), Ok);
     let opened = host.and_then(|host| {
         let listener = address::listen(&host, settings.ports.clone()).map_err(|cause| cause.to_string())?;

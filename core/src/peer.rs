@@ -111,6 +111,13 @@ impl Peer {
     }
 }
 
+impl PartialEq for Peer {
+    /// Whether both are the same connection.
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
 pub(crate) fn closed() -> Error {
     Code::Aborted.because("the endpoint is closed")
 }

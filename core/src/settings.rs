@@ -76,6 +76,8 @@ settings! {
         "Threads that help to copy large tensors. The default is one less than the cores, up to 3.";
     spin: Duration = duration, "TFWIRE_SPIN", "50us",
         "How long a link is polled after it last moved, before its thread sleeps.";
+    stream_warn_after: Duration = timeout, "TFWIRE_STREAM_WARN_AFTER", "10s",
+        "How long a stream's reader or publisher waits before it says what for.";
     log: LevelFilter = level, "TFWIRE_LOG", "info",
         "What is logged to standard error: off, error, warn, info or debug.";
     cache_dir: Option<PathBuf> = optional(|path| Ok(path.into())), "TFWIRE_CACHE_DIR", "",

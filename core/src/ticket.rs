@@ -29,6 +29,15 @@ impl Ticket {
         Ok(Self { host, port, incarnation, token, name })
     }
 
+    /// The ticket of any [public](crate::Options::public) endpoint at this address. No other admits it.
+    pub fn public(host: &str, port: u16) -> Self {
+        Self::without_secrets(join(host, port), host.to_owned(), port)
+    }
+
+    pub(crate) fn without_secrets(name: String, host: String, port: u16) -> Self {
+        Self { host, port, incarnation: 0, token: Token::default(), name }
+    }
+
     /// The data port, as `HOST:PORT`.
     pub fn address(&self) -> String {
         join(&self.host, self.port)

@@ -13,12 +13,19 @@ pub struct Fetch {
     pub(crate) key: Bytes,
     pub(crate) borrowed: Option<Segment>,
     pub(crate) deadline: Option<Instant>,
+    pub(crate) most: usize,
 }
 
 impl Fetch {
     /// Fetches `key` into a buffer from the pool, and waits for as long as the peer lives.
     pub fn new(key: impl Into<Bytes>) -> Self {
-        Self { key: key.into(), borrowed: None, deadline: None }
+        Self { key: key.into(), borrowed: None, deadline: None, most: usize::MAX }
+    }
+
+    /// Fails with [`ResourceExhausted`](crate::Code::ResourceExhausted), and takes no buffer, if the
+    /// tensor has more bytes than this.
+    pub fn at_most(self, len: usize) -> Self {
+        Self { most: len, ..self }
     }
 
     /// Fails with [`DeadlineExceeded`](crate::Code::DeadlineExceeded) this long from now.

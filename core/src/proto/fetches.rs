@@ -271,6 +271,8 @@ impl Fetches {
     ) -> Result<Option<&mut Arriving>> {
         let Some(pending) = unanswered(&mut self.pending, id)? else { return Ok(None) };
         let place = match pending.fetch.borrowed {
+            _ if len > pending.fetch.most => Err(Code::ResourceExhausted
+                .because(format!("it has {len} bytes, and the limit is {}", pending.fetch.most))),
             None => self.pool.take(len).map(|buffer| (buffer.segment(), buffer)),
             Some(memory) if memory.len == len => Ok((memory, Buffer::default())),
             Some(memory) => {

@@ -228,3 +228,27 @@ fn a_transport_that_fails_to_connect_gives_way_to_the_next() {
         }
     });
 }
+
+#[test]
+fn only_a_public_endpoint_admits_by_address_alone() {
+    let cluster = [("TFWIRE_ADDRESS", "127.0.0.4"), ("TFWIRE_DISABLE", "1")];
+    let open = |options: Options| Node::open(runtime(&cluster), options.standalone(0)).unwrap();
+    let options = || Options::new("node", "127.0.0.1");
+    let (public, private, client) = (open(options().public()), open(options()), open(options()));
+    let call = |node: &Node| {
+        check(&client.endpoint.connect(&Ticket::public("127.0.0.1", node.endpoint.local_address().port())), 9)
+    };
+    call(&public).unwrap();
+    let refusal = call(&private).unwrap_err();
+    assert!(refusal.code == Code::Unavailable && refusal.message.contains("the token is not"), "{refusal}");
+}
+
+#[test]
+fn a_tensor_over_the_limit_takes_no_buffer() {
+    let (server, client) = (Node::new(&[]), Node::new(&[]));
+    let peer = client.connect(&server);
+    let fetch = |len: usize| start(&peer, tfwire::Fetch::new(len.to_string()).at_most(1 << 20)).wait();
+    assert_eq!(fetch((1 << 20) + 1).unwrap_err().code, Code::ResourceExhausted);
+    assert!(client.runtime.pool().stats().idle < 1 << 20);
+    assert_eq!(fetch(1 << 20).unwrap().data.len(), 1 << 20);
+}
