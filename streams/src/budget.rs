@@ -1,0 +1,76 @@
+//! The memory of a publisher: its messages, from `send` until they have left.
+
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex};
+use tfwire::{Code, Result};
+
+/// What a message is charged beyond its bytes, so that tiny ones are bounded too.
+const OVERHEAD: usize = 256;
+
+pub(crate) struct Budget {
+    cap: usize,
+    state: Mutex<State>,
+    released: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    held: usize,
+    messages: usize,
+    is_closed: bool,
+}
+
+/// Gives its bytes back when dropped.
+pub(crate) struct Reservation {
+    budget: Arc<Budget>,
+    len: usize,
+}
+
+impl Budget {
+    pub(crate) fn new(cap: usize) -> Arc<Self> {
+        Arc::new(Self { cap, state: Mutex::default(), released: Condvar::new() })
+    }
+
+    /// Waits for room, or for all else to have left.
+    pub(crate) fn reserve(self: &Arc<Self>, len: usize, until: Instant) -> Result<Poll<Reservation>> {
+        let len = len.saturating_add(OVERHEAD);
+        let must_wait = |state: &mut State| {
+            !state.is_closed && state.messages > 0 && len > self.cap.saturating_sub(state.held)
+        };
+        let mut state = self.state.lock();
+        self.released.wait_while_until(&mut state, must_wait, until);
+        if state.is_closed {
+            return Err(Code::FailedPrecondition.because("the publisher is closed"));
+        }
+        if must_wait(&mut state) {
+            return Ok(Poll::Pending);
+        }
+        (state.held, state.messages) = (state.held + len, state.messages + 1);
+        Ok(Poll::Ready(Reservation { budget: self.clone(), len }))
+    }
+
+    /// Refuses further messages.
+    pub(crate) fn close(&self) {
+        self.state.lock().is_closed = true;
+        self.released.notify_all();
+    }
+
+    /// Waits for every message to have left, and returns how many have not.
+    pub(crate) fn drain(&self, until: Instant) -> usize {
+        let mut state = self.state.lock();
+        self.released.wait_while_until(&mut state, |state| state.messages > 0, until);
+        state.messages
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let mut state = self.budget.state.lock();
+        (state.held, state.messages) = (state.held - self.len, state.messages - 1);
+        drop(state);
+        self.budget.released.notify_all();
+    }
+}

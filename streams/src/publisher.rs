@@ -1,0 +1,168 @@
+use std::num::NonZero;
+use std::sync::Arc;
+use std::task::{Poll, ready};
+use std::time::Instant;
+
+use bytes::Bytes;
+use tfwire::{Code, Result, Runtime};
+
+use crate::budget::Budget;
+use crate::connections::Connections;
+use crate::url::{Pattern, Role, Url, summary};
+use crate::{Array, Format, PublisherOptions, Wait, wire, within, zmtp};
+
+/// Where a publisher's messages wait for their readers. It drops each once that has left.
+pub(crate) trait Sink: Send + Sync {
+    /// Listens or connects, and returns the URL with the port that was picked.
+    fn open(self: Arc<Self>, url: &Url, connections: &Arc<Connections>) -> Result<Url>;
+
+    fn push(&self, frames: Vec<Bytes>);
+
+    /// Tells the readers that there is no more, and says whether they have all heard.
+    fn finish(self: Arc<Self>, until: Instant) -> bool;
+}
+
+/// Sends elements to the readers of a stream. Any number of threads may.
+///
+/// Dropping it without [`close`](Self::close) drops what has not left, and on `wire://` gives its
+/// readers an error.
+pub struct Publisher {
+    urls: Vec<Url>,
+    format: Format,
+    budget: Arc<Budget>,
+    sink: Arc<dyn Sink>,
+    connections: Arc<Connections>,
+}
+
+impl Publisher {
+    /// Listens, or starts to connect. The readers may come later.
+    pub fn open(runtime: &Runtime, options: PublisherOptions) -> Result<Self> {
+        let urls = Url::parse_all(&options.urls, Role::Publisher, options.bind)?;
+        let (first, cap) = (&urls[0], options.buffer_bytes.get());
+        let refuse = |why: &str| Err(Code::InvalidArgument.because(why));
+        if let Some(other) =
+            urls.iter().find(|url| (url.pattern, &url.topic) != (first.pattern, &first.topic))
+        {
+            return refuse(&format!(
+                "{first} and {other} deliver differently, so each needs its own publisher"
+            ));
+        }
+        let is_wire = first.pattern == Pattern::Wire;
+        let format = options.format.unwrap_or(if is_wire { Format::Wire } else { Format::Tenbin });
+        let readers = options.readers.map_or(urls.len(), NonZero::get);
+        let (sink, cap): (Arc<dyn Sink>, _) = match first.pattern {
+            Pattern::Wire if format != Format::Wire => {
+                return refuse("wire:// has its own format, and takes no other");
+            }
+            Pattern::Wire => (Arc::new(wire::Dealer::new(readers)), cap),
+            _ if options.readers.is_some() => return refuse("readers= is for wire://: ZeroMQ has no end"),
+            Pattern::Pipeline => (Arc::new(zmtp::Sender::pipeline()), cap),
+            // It never waits: each subscriber has the cap to itself, and misses what is over it.
+            Pattern::Broadcast => (Arc::new(zmtp::Sender::broadcast(&first.topic, cap)), usize::MAX),
+        };
+
+        let connections = Connections::new(runtime);
+        let open = |url: &Url| sink.clone().open(url, &connections).map_err(|cause| within(url, cause));
+        let urls = urls.iter().map(open).collect::<Result<_>>().inspect_err(|_| connections.stop())?;
+        Ok(Self { urls, format, budget: Budget::new(cap), sink, connections })
+    }
+
+    /// Waits for room, and queues a copy of the arrays as one element. After an error it has not.
+    ///
+    /// A wait without a timeout fails with [`Code::Unavailable`] once every reader on `wire://` has
+    /// been gone for `TFWIRE_CONNECT_TIMEOUT`. So does one in [`flush`](Self::flush) or `close`.
+    pub fn send(&self, arrays: &[Array<'_>], wait: &mut Wait) -> Result<Poll<()>> {
+        let draft = self.format.draft(arrays)?;
+        self.waiting(wait, "no room to send to", |until| {
+            let Poll::Ready(reservation) = self.budget.reserve(draft.len(), until)? else {
+                return Ok(Poll::Pending);
+            };
+            let buffer = self.connections.runtime.pool().take(draft.len())?;
+            self.sink.push(draft.write(buffer, reservation));
+            Ok(Poll::Ready(()))
+        })
+    }
+
+    /// Waits until every element has left: on `wire://` for a reader, and else for the kernel.
+    pub fn flush(&self, wait: &mut Wait) -> Result<Poll<()>> {
+        self.waiting(wait, "cannot flush", |until| Ok(self.drain(until)))
+    }
+
+    /// Refuses further elements, waits until the readers have the last, and ends the stream.
+    ///
+    /// After an error it may be called again.
+    pub fn close(&self, wait: &mut Wait) -> Result<Poll<()>> {
+        let attempt = |until| {
+            self.budget.close();
+            if !self.connections.is_stopped() {
+                if self.urls[0].pattern != Pattern::Broadcast {
+                    ready!(self.drain(until));
+                }
+                if !self.sink.clone().finish(until) {
+                    return Poll::Pending;
+                }
+                self.connections.stop();
+            }
+            Poll::Ready(())
+        };
+        self.waiting(wait, "cannot close", |until| Ok(attempt(until)))
+    }
+
+    /// Leaves at once, as dropping does, and returns how many elements had not left.
+    pub fn abort(&self) -> usize {
+        if self.connections.is_inherited() || self.connections.is_stopped() {
+            return 0;
+        }
+        self.budget.close();
+        let unsent = self.budget.drain(Instant::now());
+        self.connections.stop();
+        unsent
+    }
+
+    /// The URLs, expanded. A port of 0 is the one that the system picked.
+    pub fn urls(&self) -> Vec<String> {
+        self.urls.iter().map(Url::to_string).collect()
+    }
+
+    fn drain(&self, until: Instant) -> Poll<()> {
+        if self.connections.is_stopped() || self.budget.drain(until) == 0 {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
+    }
+
+    fn waiting(
+        &self,
+        wait: &mut Wait,
+        problem: &str,
+        attempt: impl FnOnce(Instant) -> Result<Poll<()>>,
+    ) -> Result<Poll<()>> {
+        self.connections.check_process()?;
+        let settings = self.connections.runtime.settings();
+        let lack = |time: &str| {
+            let (readers, unsent) = (self.connections.describe("reader"), self.budget.drain(Instant::now()));
+            format!(
+                "{problem} {} {time}: {readers}, and {unsent} element(s) have not left",
+                summary(&self.urls)
+            )
+        };
+        let progress = wait.slice(settings.stream_warn_after, attempt, lack)?;
+        let patience = settings.connect_timeout;
+        if progress.is_pending()
+            && wait.timeout.is_none()
+            && self.urls[0].pattern == Pattern::Wire
+            && self.connections.deserted_for().is_some_and(|time| time.min(wait.waited) >= patience)
+        {
+            let time = format!("for {patience:?} after the last reader left (TFWIRE_CONNECT_TIMEOUT)");
+            return Err(Code::Unavailable.because(lack(&time)));
+        }
+        Ok(progress)
+    }
+}
+
+impl Drop for Publisher {
+    fn drop(&mut self) {
+        self.abort();
+    }
+}

@@ -1,0 +1,54 @@
+//! Waiting in slices, between which the caller can run signal handlers or give up.
+
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use tfwire::{Code, Result};
+
+const SLICE: Duration = Duration::from_millis(50);
+
+/// One wait, over as many calls as it takes.
+///
+/// A call that takes it blocks for at most 50 ms. If it returns [`Poll::Pending`] it has done nothing
+/// that matters: call it again with the same `Wait`, or do not.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Wait {
+    /// After this long the call fails with [`Code::DeadlineExceeded`].
+    pub timeout: Option<Duration>,
+    /// The time so far.
+    pub waited: Duration,
+}
+
+/// Repeats a call that takes a [`Wait`] until it is ready.
+pub fn wait<T>(timeout: Option<Duration>, mut call: impl FnMut(&mut Wait) -> Result<Poll<T>>) -> Result<T> {
+    let mut wait = Wait { timeout, waited: Duration::ZERO };
+    loop {
+        if let Poll::Ready(value) = call(&mut wait)? {
+            return Ok(value);
+        }
+    }
+}
+
+impl Wait {
+    /// Runs `attempt`, which gives up at the time that it is told. `lack` says what has not happened.
+    pub(crate) fn slice<T>(
+        &mut self,
+        warn_after: Duration,
+        attempt: impl FnOnce(Instant) -> Result<Poll<T>>,
+        lack: impl FnOnce(&str) -> String,
+    ) -> Result<Poll<T>> {
+        let (start, before) = (Instant::now(), self.waited);
+        let left = self.timeout.map_or(SLICE, |timeout| timeout.saturating_sub(before).min(SLICE));
+        if let ready @ Poll::Ready(_) = attempt(start + left)? {
+            return Ok(ready);
+        }
+        self.waited = before.saturating_add(start.elapsed());
+        if let Some(timeout) = self.timeout.filter(|&timeout| self.waited >= timeout) {
+            return Err(Code::DeadlineExceeded.because(lack(&format!("within the timeout of {timeout:?}"))));
+        }
+        if before < warn_after && warn_after <= self.waited {
+            tracing::warn!("{}; still waiting", lack(&format!("for {warn_after:?}")));
+        }
+        Ok(Poll::Pending)
+    }
+}

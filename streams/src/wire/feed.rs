@@ -1,0 +1,168 @@
+//! The reader's side: for each publisher a thread that claims room and takes elements.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::{Condvar, Mutex};
+use tfwire::{Code, Error, Fetched, Peer, Request, Result};
+
+use super::meeting::{self, Party};
+use super::message::{Ask, answer, refuse, sizes, start};
+use crate::connections::{Connections, spawn};
+use crate::inbox::{Claim, Inbox, too_large};
+use crate::url::{Role, Url};
+
+/// Tensors in flight take turns, so that many would all arrive late. Two offers hide a round trip.
+const OFFERS_IN_FLIGHT: usize = 2;
+
+/// Delivers to `inbox` from `url` until the stop, and returns the URL with the port that was picked.
+pub(crate) fn receive(url: &Url, inbox: &Arc<Inbox>, connections: &Arc<Connections>) -> Result<Url> {
+    meeting::open(Arc::new(Feeds { inbox: inbox.clone(), feeds: Mutex::default() }), url, connections)
+}
+
+struct Feeds {
+    inbox: Arc<Inbox>,
+    feeds: Mutex<Vec<Arc<Feed>>>,
+}
+
+struct Feed {
+    peer: Peer,
+    url: Arc<str>,
+    inbox: Arc<Inbox>,
+    order: Mutex<Order>,
+    advanced: Condvar,
+}
+
+/// Puts what happens back in the order in which it was asked for: a small element overtakes a large one.
+#[derive(Default)]
+struct Order {
+    /// From the oldest that has not happened.
+    events: VecDeque<Option<Event>>,
+    /// How many came before those.
+    passed: usize,
+    is_over: bool,
+}
+
+enum Event {
+    Taken(Claim, Result<Fetched>),
+    Ended(Request),
+    Lost(Error),
+}
+
+impl Party for Feeds {
+    const ROLE: Role = Role::Reader;
+
+    fn joined(self: Arc<Self>, peer: &Peer, url: &Url) {
+        let (inbox, order, advanced) = (self.inbox.clone(), Mutex::default(), Condvar::new());
+        let feed = Arc::new(Feed { peer: peer.clone(), url: url.text.clone(), inbox, order, advanced });
+        self.inbox.producer_joined();
+        self.feeds.lock().push(feed.clone());
+        let running = feed.clone();
+        if let Err(cause) = spawn(move || running.run()) {
+            feed.lose(cause);
+        }
+    }
+
+    fn asked(&self, ask: Ask, request: Request) {
+        match self.feeds.lock().iter().find(|feed| feed.peer == *request.peer()) {
+            Some(feed) if ask == Ask::End => feed.happen(feed.expect(), Event::Ended(request)),
+            _ => refuse(request),
+        }
+    }
+
+    fn left(&self, peer: &Peer, cause: Error) {
+        self.feeds.lock().extract_if(.., |feed| feed.peer == *peer).for_each(|feed| feed.lose(cause.clone()));
+    }
+}
+
+impl Feed {
+    fn run(self: Arc<Self>) {
+        let mut offers_end_at = VecDeque::new();
+        loop {
+            if let Err(cause) = self.take_an_offer() {
+                return self.lose(cause);
+            }
+            let mut order = self.order.lock();
+            offers_end_at.push_back(order.passed + order.events.len());
+            if offers_end_at.len() == OFFERS_IN_FLIGHT
+                && let Some(oldest) = offers_end_at.pop_front()
+            {
+                self.advanced.wait_while(&mut order, |order| order.passed < oldest);
+            }
+        }
+    }
+
+    fn take_an_offer(self: &Arc<Self>) -> Result<()> {
+        let offer = start(&self.peer, Ask::Offer.fetch())()?;
+        let (limit, mut has_passed) = (self.inbox.limits().message_bytes, false);
+        for size in sizes(&offer) {
+            let room = if size <= limit { size } else { 0 };
+            let claim =
+                self.inbox.claim(room, || has_passed = self.peer.fetch(Ask::Pass.fetch(), drop).is_ok())?;
+            let (feed, place) = (self.clone(), self.expect());
+            let taken = move |result| feed.happen(place, Event::Taken(claim, result));
+            if let Err(cause) = self.peer.fetch(Ask::Take { room, limit }.fetch(), taken) {
+                self.happen(place, Event::Lost(cause.clone()));
+                return Err(cause);
+            }
+            if has_passed {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn lose(&self, cause: Error) {
+        self.happen(self.expect(), Event::Lost(cause));
+    }
+
+    /// Keeps a place in the order, at which something must [happen](Self::happen).
+    fn expect(&self) -> usize {
+        let mut order = self.order.lock();
+        order.events.push_back(None);
+        order.passed + order.events.len() - 1
+    }
+
+    fn happen(&self, place: usize, event: Event) {
+        let order = &mut *self.order.lock();
+        order.events[place - order.passed] = Some(event);
+        while let Some(event) = order.events.front_mut().and_then(Option::take) {
+            order.events.pop_front();
+            order.passed += 1;
+            if !order.is_over {
+                order.is_over = !self.pass_on(event);
+            }
+        }
+        self.advanced.notify_one();
+    }
+
+    /// Says whether more may follow.
+    fn pass_on(&self, event: Event) -> bool {
+        match event {
+            Event::Taken(claim, Ok(Fetched { data, .. })) if !data.is_empty() => {
+                claim.deliver(&self.url, Ok(vec![Bytes::from_owner(data)]));
+            }
+            Event::Taken(claim, Ok(nothing)) => {
+                if let Some(len) = sizes(&nothing).next() {
+                    claim.deliver(&self.url, Err(too_large(len, self.inbox.limits().message_bytes)));
+                }
+            }
+            Event::Ended(request) => {
+                self.inbox.producer_left(Ok(()));
+                answer(request, []);
+                return false;
+            }
+            Event::Taken(_, Err(cause)) | Event::Lost(cause) => {
+                let (url, name, cause) = (&self.url, self.peer.name(), self.peer.failure().unwrap_or(&cause));
+                let problem =
+                    format!("{url}: the publisher ({name}) was lost before it closed the stream: {cause}");
+                // TensorFlow would turn an Unavailable from a dataset into an Internal.
+                self.inbox.producer_left(Err(Code::Aborted.because(problem)));
+                self.peer.close();
+                return false;
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,105 @@
+//! PULL and SUB: from a connection into the inbox.
+
+use std::io::{self, ErrorKind, Read};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tfwire::{Code, Pool, Result};
+
+use super::codec::{Header, Kind, answer_ping, await_frame, skip, write_message};
+use super::socket::{Connection, Service};
+use crate::connections::Connections;
+use crate::element::MAX_COMPONENTS;
+use crate::inbox::{Claim, Inbox, too_large};
+use crate::url::{Pattern, Url};
+
+/// A topic, and a header and data for each component.
+const MAX_FRAMES: usize = 1 + 2 * MAX_COMPONENTS;
+
+/// Delivers to `inbox` from `url` until the stop, and returns the URL with the port that was picked.
+pub(crate) fn receive(
+    url: &Url,
+    inbox: &Arc<Inbox>,
+    connections: &Arc<Connections>,
+    receive_buffer: Option<usize>,
+) -> Result<Url> {
+    let kind = if url.pattern == Pattern::Broadcast { Kind::Sub } else { Kind::Pull };
+    let (inbox, runtime) = (inbox.clone(), connections.runtime.clone());
+    let serve = move |mut connection: Connection<'_>| {
+        if kind == Kind::Sub {
+            write_message(&mut connection.output, &[format!("\x01{}", connection.url.topic).into()])?;
+        }
+        let counters = runtime.counters("zmtp");
+        while await_frame(&mut connection.input) {
+            let header = Header::read(&mut connection.input).map_err(explain)?;
+            if header.is_command() {
+                obey(header, &mut connection)?;
+                continue;
+            }
+            let mut claim = inbox.claim(0, || {}).map_err(io::Error::other)?;
+            let limit = inbox.limits().message_bytes;
+            let frames =
+                message(header, &mut connection, &mut claim, limit, runtime.pool()).map_err(explain)?;
+            frames.iter().for_each(|frames| counters.received(frames.iter().map(|it| it.len() as u64).sum()));
+            claim.deliver(&connection.url.text, frames);
+        }
+        Ok(())
+    };
+    Service { kind, url: url.clone(), connections: connections.clone(), receive_buffer, serve }.open()
+}
+
+/// Reads a message to its end, so that the connection outlasts one that is refused.
+fn message(
+    mut header: Header,
+    connection: &mut Connection<'_>,
+    claim: &mut Claim,
+    limit: usize,
+    pool: &Pool,
+) -> io::Result<Result<Vec<Bytes>>> {
+    let (mut message, mut total) = (Ok(Vec::new()), 0u64);
+    loop {
+        total = total.saturating_add(header.len);
+        let room = message.and_then(|frames: Vec<Bytes>| {
+            if total > limit as u64 {
+                return Err(too_large(format_args!("at least {total}"), limit));
+            }
+            if frames.len() == MAX_FRAMES {
+                return Err(
+                    Code::ResourceExhausted.because(format!("a message has over {MAX_FRAMES} frames"))
+                );
+            }
+            claim.grow(header.len as usize)?;
+            Ok((frames, pool.take(header.len as usize)?))
+        });
+        message = match room {
+            Ok((mut frames, mut buffer)) => {
+                connection.input.read_exact(&mut buffer)?;
+                frames.push(Bytes::from_owner(buffer));
+                Ok(frames)
+            }
+            Err(refusal) => skip(&mut connection.input, header.len).map(|()| Err(refusal))?,
+        };
+        if !header.has_more() {
+            return Ok(message);
+        }
+        header = Header::read(&mut connection.input)?;
+        while header.is_command() {
+            obey(header, connection)?;
+            header = Header::read(&mut connection.input)?;
+        }
+    }
+}
+
+fn obey(header: Header, connection: &mut Connection<'_>) -> io::Result<()> {
+    answer_ping(&header.read_short(&mut connection.input)?, &mut connection.output)
+}
+
+fn explain(cause: io::Error) -> io::Error {
+    match cause.kind() {
+        ErrorKind::UnexpectedEof => io::Error::other("its sender left in mid-message"),
+        ErrorKind::WouldBlock => {
+            io::Error::other("its sender fell silent in mid-message (TFWIRE_PEER_TIMEOUT)")
+        }
+        _ => cause,
+    }
+}

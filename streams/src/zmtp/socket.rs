@@ -1,0 +1,172 @@
+//! Listening and connecting as ZeroMQ does: either side may come first, and come again.
+
+use std::io::{self, BufReader, ErrorKind, IoSlice, Write};
+use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, path};
+
+use socket2::{SockAddr, Socket, Type};
+use tfwire::{Code, Result};
+
+use super::codec::{Kind, handshake};
+use crate::connections::{Connections, spawn};
+use crate::url::{Address, Url};
+
+/// How long to let descriptors come free, if that is why accepting failed.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// A connection after its handshake. A read fails once it has waited for `TFWIRE_PEER_TIMEOUT`.
+pub(super) struct Connection<'a> {
+    pub(super) url: &'a Url,
+    pub(super) input: BufReader<&'a Socket>,
+    pub(super) output: Output<'a>,
+}
+
+/// Writes without raising SIGPIPE, which a program in C may not have ignored.
+#[derive(Clone, Copy)]
+pub(super) struct Output<'a>(pub(super) &'a Socket);
+
+impl Write for Output<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.send_with_flags(bytes, libc::MSG_NOSIGNAL)
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        let most = slices.len().min(libc::UIO_MAXIOV as usize);
+        self.0.send_vectored_with_flags(&slices[..most], libc::MSG_NOSIGNAL)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(super) struct Service<F> {
+    pub(super) kind: Kind,
+    pub(super) url: Url,
+    pub(super) connections: Arc<Connections>,
+    pub(super) receive_buffer: Option<usize>,
+    /// Has each connection for as long as that lasts.
+    pub(super) serve: F,
+}
+
+impl<F: Fn(Connection<'_>) -> io::Result<()> + Send + Sync + 'static> Service<F> {
+    /// Listens or keeps connecting until the stop, and returns the URL with the port that was picked.
+    pub(super) fn open(mut self) -> Result<Url> {
+        if !self.url.binds {
+            let (url, connections) = (self.url.clone(), self.connections.clone());
+            connections.keep_dialing(&url, move || self.dial().map(|socket| self.run(socket)))?;
+            return Ok(url);
+        }
+        let cannot = |cause| Code::FailedPrecondition.because(format!("cannot listen: {cause}"));
+        let listener =
+            Arc::new(self.first_success(|socket, address| self.bind(socket, address)).map_err(cannot)?);
+        let address = listener.local_addr().map_err(cannot)?;
+        self.url = self.url.bound_to(address.as_socket().map_or(0, |address| address.port()));
+        let (url, connections, door) = (self.url.clone(), self.connections.clone(), listener.clone());
+        let file = address.as_pathname().and_then(|file| Some((path::absolute(file).ok()?, inode(file)?)));
+
+        let accepting = spawn(move || Arc::new(self).accept(&door))?;
+        connections.on_stop(move || {
+            if let Some((file, _)) = file.filter(|(file, ours)| inode(file) == Some(*ours)) {
+                let _ = fs::remove_file(file);
+            }
+            let _ = listener.shutdown(Shutdown::Both);
+            let _ = accepting.join();
+        });
+        Ok(url)
+    }
+
+    fn bind(&self, socket: &Socket, address: &SockAddr) -> io::Result<()> {
+        // A process that died has left its file. libzmq would also take it from one that lives.
+        if let Some(file) = address.as_pathname()
+            && fs::symlink_metadata(file).is_ok_and(|it| it.file_type().is_socket())
+        {
+            let probe = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+            if probe.connect(address).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) {
+                fs::remove_file(file)?;
+            }
+        }
+        socket.set_reuse_address(true)?;
+        socket.bind(address)?;
+        socket.listen(i32::MAX)
+    }
+
+    fn accept(self: Arc<Self>, listener: &Socket) {
+        loop {
+            let service = self.clone();
+            let accepted = listener.accept().map_err(|cause| Code::Unavailable.because(cause.to_string()));
+            if let Err(cause) = accepted.and_then(|(socket, _)| spawn(move || service.run(socket))) {
+                self.connections.complain(&self.url, format_args!("cannot accept a connection: {cause}"));
+                if !self.connections.pause(ACCEPT_RETRY) {
+                    return;
+                }
+            }
+        }
+    }
+
+    fn dial(&self) -> io::Result<Socket> {
+        self.first_success(|socket, address| {
+            socket.connect_timeout(address, self.connections.runtime.settings().connect_timeout)?;
+            // TCP connects to itself if it happens to pick the very port that nobody listens on.
+            let is_own = !address.is_unix() && socket.local_addr()? == socket.peer_addr()?;
+            if is_own { Err(ErrorKind::ConnectionRefused.into()) } else { Ok(()) }
+        })
+    }
+
+    /// Tries a new socket on each of the URL's addresses.
+    fn first_success(&self, attempt: impl Fn(&Socket, &SockAddr) -> io::Result<()>) -> io::Result<Socket> {
+        let addresses = match &self.url.address {
+            Address::Ipc(name) => {
+                vec![SockAddr::unix(name.strip_prefix('@').map_or(name.clone(), |it| format!("\0{it}")))?]
+            }
+            Address::Tcp(host, port) => {
+                // libzmq leaves IPv6 off unless it is told, so a peer's `localhost` is 127.0.0.1.
+                let mut addresses: Vec<_> = (host.as_str(), *port).to_socket_addrs()?.collect();
+                addresses.sort_by_key(SocketAddr::is_ipv6);
+                addresses.into_iter().map(SockAddr::from).collect()
+            }
+        };
+        let open = |address: &SockAddr| {
+            let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+            self.receive_buffer
+                .map_or(Ok(()), |len| socket.set_recv_buffer_size(len.min(i32::MAX as usize)))?;
+            attempt(&socket, address).map(|()| socket)
+        };
+        let (first, others) =
+            addresses.split_first().ok_or_else(|| io::Error::other("the name has no address"))?;
+        open(first).or_else(|error| others.iter().find_map(|address| open(address).ok()).ok_or(error))
+    }
+
+    fn run(&self, socket: Socket) {
+        let socket = Arc::new(socket);
+        let to_stop = socket.clone();
+        let _hook = self.connections.on_stop_while(move || _ = to_stop.shutdown(Shutdown::Both));
+        let (settings, mut input) = (self.connections.runtime.settings(), BufReader::new(&*socket));
+        // Both mean nothing on ipc.
+        let _ = (socket.set_tcp_nodelay(true), socket.set_keepalive(true));
+        let greeted = socket.set_read_timeout(Some(settings.peer_timeout));
+        match greeted.and_then(|()| handshake(self.kind, &mut input, &mut Output(&socket))) {
+            Ok(()) => {
+                let _presence = self.connections.arrive();
+                if let Err(cause) =
+                    (self.serve)(Connection { url: &self.url, input, output: Output(&socket) })
+                {
+                    self.connections.complain(&self.url, format_args!("dropped a connection: {cause}"));
+                }
+            }
+            Err(cause) if cause.kind() == ErrorKind::InvalidData => {
+                self.connections.complain(&self.url, format_args!("turned a peer away: {cause}"));
+            }
+            Err(cause) => _ = self.connections.note(&self.url, format_args!("a peer did not greet: {cause}")),
+        }
+        // Closing is not enough if a forked child has a copy.
+        let _ = socket.shutdown(Shutdown::Both);
+    }
+}
+
+fn inode(file: &path::Path) -> Option<u64> {
+    fs::symlink_metadata(file).ok().map(|it| it.ino())
+}
