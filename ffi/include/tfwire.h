@@ -14,14 +14,38 @@
 // Memory from the pool.
 typedef struct tfwire_buffer tfwire_buffer;
 
+// A client's question.
+typedef struct tfwire_call tfwire_call;
+
+// Calls one service.
+typedef struct tfwire_client tfwire_client;
+
+// Tensors that have arrived. Their items may be changed, and unless there are none are aligned to 64.
+typedef struct tfwire_element tfwire_element;
+
 // Serves tensors to the holders of its ticket, and fetches them from other endpoints.
 typedef struct tfwire_endpoint tfwire_endpoint;
+
+// Keeps the items of one component.
+typedef struct tfwire_memory tfwire_memory;
 
 // A reference to a connection.
 typedef struct tfwire_peer tfwire_peer;
 
+// Sends elements to the readers of a stream.
+typedef struct tfwire_publisher tfwire_publisher;
+
 // A peer's request for a tensor.
 typedef struct tfwire_request tfwire_request;
+
+// Answers the calls of those that hold its ticket, each with any number of tensors.
+typedef struct tfwire_service tfwire_service;
+
+// The tensors that a reader expects of each element.
+typedef struct tfwire_signature tfwire_signature;
+
+// Reads a stream up to its end.
+typedef struct tfwire_subscriber tfwire_subscriber;
 
 // `TFWIRE_OK`, or why not. From 1 to 16 these are the codes of gRPC and TensorFlow, and a peer may
 // fail a request with any of those.
@@ -64,6 +88,47 @@ typedef void (*tfwire_done)(void *context, const struct tfwire_result *result);
 // Says that tfwire has let go of a reply's data.
 typedef void (*tfwire_release)(void *context);
 
+// One tensor of an element.
+typedef struct tfwire_component {
+  // Where it is in the element's lists and dicts, as JSON such as `[0,"image"]`.
+  struct tfwire_bytes path;
+  // A name such as `float32` or `string` or, to send, one of NumPy's type strings such as `>f4`.
+  struct tfwire_bytes dtype;
+  // The number of dimensions.
+  size_t rank;
+  // Their sizes.
+  const size_t *shape;
+  // To send, the bytes from item to item along each dimension. Null if they follow row by row.
+  const ptrdiff_t *strides;
+  // The first item. Strings are each one's length in 64 bits, and then all their bytes.
+  void *data;
+  // The number of bytes, unless there are strides.
+  size_t len;
+  // Whether it is plain numbers of 64 bits, which take the type that the reader asks for.
+  bool is_literal;
+} tfwire_component;
+
+// One wait, over as many calls as it takes. Set `timeout` and zero the rest.
+//
+// A call that takes it blocks for at most 50 ms. If it returns `TFWIRE_OK` with `is_pending` set, it
+// has done nothing: see to signals and cancellation, and then call it again, or do not.
+typedef struct tfwire_wait {
+  // The seconds after which the call fails with `TFWIRE_DEADLINE_EXCEEDED`. Negative is never.
+  double timeout;
+  // The seconds so far.
+  double waited;
+  // Whether the last call is still to do.
+  bool is_pending;
+} tfwire_wait;
+
+// Takes a call, whose `question` is valid until it is answered.
+//
+// Answer it exactly once, now or later, with `tfwire_call_answer` or `tfwire_call_into_request`.
+typedef void (*tfwire_ask)(void *context, struct tfwire_call *call, struct tfwire_bytes question);
+
+// Takes the request for one tensor of an answer, to reply to as to any other.
+typedef void (*tfwire_send)(void *context, size_t index, struct tfwire_request *request);
+
 // Success.
 #define TFWIRE_OK 0
 
@@ -96,6 +161,9 @@ typedef void (*tfwire_release)(void *context);
 
 // tfwire does not carry this, and has sent nothing of it. Take your own path, if you have one.
 #define TFWIRE_NO_ROUTE 100
+
+// A message of a stream is malformed.
+#define TFWIRE_DATA_LOSS 15
 
 #ifdef __cplusplus
 extern "C" {
@@ -212,6 +280,152 @@ tfwire_status tfwire_request_fail(struct tfwire_request *request,
 
 // Why the last call that failed on this thread did. It is valid until the next one fails.
 const char *tfwire_last_error(void);
+
+// Gives the tensors of an element, which last as long as it does.
+tfwire_status tfwire_element_components(const struct tfwire_element *element,
+                                        const struct tfwire_component **components,
+                                        size_t *count);
+
+// Has the items of one component outlast the element, until `memory` is freed.
+tfwire_status tfwire_element_keep(const struct tfwire_element *element,
+                                  size_t index,
+                                  struct tfwire_memory **memory);
+
+// Frees an element, which may be null.
+void tfwire_element_free(struct tfwire_element *element);
+
+// Lets go of a component's items. It may be null.
+void tfwire_memory_free(struct tfwire_memory *memory);
+
+// Writes a message in the format of this name, and gives its frames as the components of `frames`.
+tfwire_status tfwire_encode(const char *format,
+                            const struct tfwire_component *components,
+                            size_t count,
+                            struct tfwire_element **frames);
+
+// Listens, or starts to connect. The readers may come later.
+//
+// `options` is `{"urls": […]}` with any of `bind`, `format`, `buffer_bytes` and `readers`, which mean
+// what they do in Python.
+tfwire_status tfwire_publisher_open(const char *options,
+                                    struct tfwire_publisher **publisher);
+
+// Reports the URLs as a JSON list, with the ports that were picked. Free it with `tfwire_report_free`.
+tfwire_status tfwire_publisher_urls(const struct tfwire_publisher *publisher,
+                                    char **json);
+
+// Waits for room, and queues a copy of the components as one element.
+tfwire_status tfwire_publisher_send(const struct tfwire_publisher *publisher,
+                                    const struct tfwire_component *components,
+                                    size_t count,
+                                    struct tfwire_wait *wait);
+
+// Waits until every element has left.
+tfwire_status tfwire_publisher_flush(const struct tfwire_publisher *publisher,
+                                     struct tfwire_wait *wait);
+
+// Refuses further elements, waits until the readers have the last, and ends the stream.
+tfwire_status tfwire_publisher_close(const struct tfwire_publisher *publisher,
+                                     struct tfwire_wait *wait);
+
+// Leaves at once, unless it is closed, and gives how many elements had not left.
+//
+// Its readers on `wire://` get `TFWIRE_ABORTED`.
+tfwire_status tfwire_publisher_abort(const struct tfwire_publisher *publisher, size_t *unsent);
+
+// Aborts and frees a publisher, which may be null.
+void tfwire_publisher_free(struct tfwire_publisher *publisher);
+
+// Opens a service as `tfwire_endpoint_open` does an endpoint. A `port` of 0 leaves it to the settings.
+tfwire_status tfwire_service_open(const char *name,
+                                  const char *host,
+                                  uint16_t port,
+                                  tfwire_ask ask,
+                                  void *context,
+                                  struct tfwire_service **service);
+
+// Gives the text that a client needs, which lasts as long as the service, and the port.
+tfwire_status tfwire_service_ticket(const struct tfwire_service *service,
+                                    const char **ticket,
+                                    uint16_t *port);
+
+// Closes and frees a service, which may be null. Its calls stay safe to answer.
+void tfwire_service_free(struct tfwire_service *service);
+
+// Answers with a note, which is copied, and `count` tensors, and frees the call.
+//
+// `send` is called for each tensor in turn. `release`, which may be null, is called exactly once,
+// whatever this returns: after the last `send`, or once the client is lost.
+tfwire_status tfwire_call_answer(struct tfwire_call *call,
+                                 struct tfwire_bytes note,
+                                 size_t count,
+                                 tfwire_send send,
+                                 tfwire_release release,
+                                 void *context);
+
+// Frees a call, and gives the request underneath, for `tfwire_request_fail`.
+tfwire_status tfwire_call_into_request(struct tfwire_call *call, struct tfwire_request **request);
+
+// Connects to the service behind `ticket`, and waits until it has answered.
+tfwire_status tfwire_client_connect(const char *ticket, struct tfwire_client **client);
+
+// Waits for an answer, and passes it to `done` inside this call: first the note, as the `meta` of an
+// empty tensor, and then each tensor.
+//
+// A failure is passed instead, once. It is the service's own, `TFWIRE_CANCELLED`, or `TFWIRE_NO_ROUTE`
+// if the service is lost.
+tfwire_status tfwire_client_call(const struct tfwire_client *client,
+                                 struct tfwire_bytes question,
+                                 tfwire_done done,
+                                 void *context);
+
+// Fails every call, now and from now on.
+tfwire_status tfwire_client_cancel(const struct tfwire_client *client);
+
+// Disconnects and frees a client, which may be null.
+void tfwire_client_free(struct tfwire_client *client);
+
+// Checks the options of a stream. No socket is opened until it starts.
+//
+// `options` is `{"urls": […]}` with any of `bind`, `format`, `on_error`, `buffer_bytes`,
+// `max_message_bytes` and `producers`, which mean what they do in Python, and of `buffer_elements`,
+// `socket_buffer_bytes` and `shared_as`. Subscribers of a process that have the same URLs and the same
+// `shared_as` share one stream; if it listens, any name will do.
+tfwire_status tfwire_subscriber_new(const char *options,
+                                    struct tfwire_subscriber **subscriber);
+
+// Listens and connects, unless this or a subscriber that shares its stream has.
+tfwire_status tfwire_subscriber_start(const struct tfwire_subscriber *subscriber);
+
+// Waits for the next element. It is null while the wait is pending, and from the end of the stream on.
+//
+// With a `signature`, which may be null, it has exactly those tensors. After an error the stream goes
+// on: a bad message is `TFWIRE_DATA_LOSS`, `TFWIRE_INVALID_ARGUMENT` or `TFWIRE_RESOURCE_EXHAUSTED`,
+// and a publisher that has gone without closing is `TFWIRE_ABORTED`.
+tfwire_status tfwire_subscriber_recv(const struct tfwire_subscriber *subscriber,
+                                     const struct tfwire_signature *signature,
+                                     struct tfwire_wait *wait,
+                                     struct tfwire_element **element);
+
+// Reports `{"urls": […], "skipped": …}`. Free it with `tfwire_report_free`.
+tfwire_status tfwire_subscriber_report(const struct tfwire_subscriber *subscriber, char **json);
+
+// Frees the addresses, drops what has not been read, and fails every read of the stream.
+tfwire_status tfwire_subscriber_close(const struct tfwire_subscriber *subscriber);
+
+// Frees a subscriber, which may be null. The last of a stream closes it. Elements stay valid.
+void tfwire_subscriber_free(struct tfwire_subscriber *subscriber);
+
+// Reads a signature: a JSON list of `{"path": [0], "position": 0, "dtype": "uint8", "shape": [null, 3]}`.
+//
+// `position` is the tensor's place in a message without keys. With `"kind": "sparse"` it is three
+// components: indices, values and dense shape. With `"kind": {"ragged": {"rank": 1, "splits": "int64"}}`
+// it is its values and then its row splits.
+tfwire_status tfwire_signature_new(const char *json,
+                                   struct tfwire_signature **signature);
+
+// Frees a signature, which may be null.
+void tfwire_signature_free(struct tfwire_signature *signature);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -9,6 +9,7 @@ mod report;
 mod request;
 mod runtime;
 mod status;
+mod stream;
 
 pub use endpoint::*;
 pub use peer::*;
@@ -16,3 +17,4 @@ pub use pointer::tfwire_bytes;
 pub use report::*;
 pub use request::*;
 pub use status::*;
+pub use stream::*;

@@ -104,7 +104,11 @@ unsafe fn fetch(
     Ok(())
 }
 
-fn with_result(outcome: Result<Fetched>, borrowed: Option<Segment>, call: impl FnOnce(&tfwire_result)) {
+pub(crate) fn with_result(
+    outcome: Result<Fetched>,
+    borrowed: Option<Segment>,
+    call: impl FnOnce(&tfwire_result),
+) {
     let (none, data, buffer) = (tfwire_bytes::lend(&[]), ptr::null_mut(), ptr::null_mut());
     let empty =
         tfwire_result { status: TFWIRE_OK, message: none, details: none, meta: none, data, len: 0, buffer };

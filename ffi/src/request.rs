@@ -12,9 +12,9 @@ pub struct tfwire_request(pub(crate) Request);
 pub type tfwire_release = Option<unsafe extern "C" fn(context: *mut c_void)>;
 
 /// Tells the caller when dropped.
-struct Receipt {
-    release: tfwire_release,
-    context: Context,
+pub(crate) struct Receipt {
+    pub(crate) release: tfwire_release,
+    pub(crate) context: Context,
 }
 
 impl Drop for Receipt {

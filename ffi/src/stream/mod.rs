@@ -1,0 +1,17 @@
+//! Streams of tensors. Options and signatures are JSON, so that they can grow without a change of ABI.
+
+mod element;
+mod publisher;
+mod service;
+mod subscriber;
+mod wait;
+
+pub use self::element::*;
+pub use self::publisher::*;
+pub use self::service::*;
+pub use self::subscriber::*;
+pub use self::wait::*;
+use crate::tfwire_status;
+
+/// A message of a stream is malformed.
+pub const TFWIRE_DATA_LOSS: tfwire_status = 15;
