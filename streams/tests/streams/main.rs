@@ -1,0 +1,7 @@
+//! The formats on their own, and real streams on the loopback address.
+
+mod delivery;
+mod harness;
+mod properties;
+mod signatures;
+mod vectors;
