@@ -26,9 +26,6 @@ typedef struct tfwire_element tfwire_element;
 // Serves tensors to the holders of its ticket, and fetches them from other endpoints.
 typedef struct tfwire_endpoint tfwire_endpoint;
 
-// Keeps the items of one component.
-typedef struct tfwire_memory tfwire_memory;
-
 // A reference to a connection.
 typedef struct tfwire_peer tfwire_peer;
 
@@ -85,7 +82,7 @@ typedef struct tfwire_result {
 // Takes the end of a fetch.
 typedef void (*tfwire_done)(void *context, const struct tfwire_result *result);
 
-// Says that tfwire has let go of a reply's data.
+// Says that tfwire has let go of data that it was lent.
 typedef void (*tfwire_release)(void *context);
 
 // One tensor of an element.
@@ -286,16 +283,13 @@ tfwire_status tfwire_element_components(const struct tfwire_element *element,
                                         const struct tfwire_component **components,
                                         size_t *count);
 
-// Has the items of one component outlast the element, until `memory` is freed.
+// Has the items of one component outlast the element, until `buffer` is freed.
 tfwire_status tfwire_element_keep(const struct tfwire_element *element,
                                   size_t index,
-                                  struct tfwire_memory **memory);
+                                  struct tfwire_buffer **buffer);
 
 // Frees an element, which may be null.
 void tfwire_element_free(struct tfwire_element *element);
-
-// Lets go of a component's items. It may be null.
-void tfwire_memory_free(struct tfwire_memory *memory);
 
 // Writes a message in the format of this name, and gives its frames as the components of `frames`.
 tfwire_status tfwire_encode(const char *format,

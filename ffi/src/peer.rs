@@ -14,6 +14,18 @@ pub struct tfwire_peer(pub(crate) Peer);
 /// Memory from the pool.
 pub struct tfwire_buffer {
     _memory: Buffer,
+    /// Instead, a share in a buffer that holds several tensors.
+    _share: Bytes,
+}
+
+impl tfwire_buffer {
+    pub(crate) fn new(memory: Buffer) -> Self {
+        Self { _memory: memory, _share: Bytes::new() }
+    }
+
+    pub(crate) fn sharing(share: Bytes) -> Self {
+        Self { _memory: Buffer::default(), _share: share }
+    }
 }
 
 /// How a fetch ended. All but `buffer` and its bytes is valid only during the callback.
@@ -115,8 +127,7 @@ pub(crate) fn with_result(
     match outcome {
         Ok(Fetched { meta, data }) => {
             let memory = borrowed.unwrap_or(data.segment());
-            let buffer =
-                if borrowed.is_some() { buffer } else { into_handle(tfwire_buffer { _memory: data }) };
+            let buffer = if borrowed.is_some() { buffer } else { into_handle(tfwire_buffer::new(data)) };
             call(&tfwire_result {
                 meta: tfwire_bytes::lend(&meta),
                 data: memory.data.cast(),

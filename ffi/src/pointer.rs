@@ -24,9 +24,8 @@ impl tfwire_bytes {
     /// # Safety
     /// Unless it is null, `data` points to `len` bytes that last for `'a`.
     pub(crate) unsafe fn get<'a>(self, name: &str) -> Result<&'a [u8]> {
-        self.check(name)?;
-        // SAFETY: by the caller and the check.
-        Ok(if self.len == 0 { &[] } else { unsafe { slice::from_raw_parts(self.data.cast(), self.len) } })
+        // SAFETY: by the caller.
+        unsafe { array(self.data.cast(), self.len, name) }
     }
 
     pub(crate) fn check(self, name: &str) -> Result<()> {
@@ -93,6 +92,14 @@ pub(crate) unsafe fn free<T>(handle: *mut T) {
 pub(crate) unsafe fn output<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut MaybeUninit<T>> {
     // SAFETY: by the caller.
     unsafe { pointer.cast::<MaybeUninit<T>>().as_mut() }.ok_or_else(|| null(name))
+}
+
+/// # Safety
+/// `first` is null, or points to `len` elements that last for `'a`.
+pub(crate) unsafe fn array<'a, T>(first: *const T, len: usize, name: &str) -> Result<&'a [T]> {
+    tfwire_bytes { data: first.cast(), len: len.saturating_mul(size_of::<T>()) }.check(name)?;
+    // SAFETY: by the caller and the check.
+    Ok(if len == 0 { &[] } else { unsafe { slice::from_raw_parts(first, len) } })
 }
 
 /// # Safety

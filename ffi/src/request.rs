@@ -8,13 +8,24 @@ use crate::{guard, tfwire_bytes, tfwire_status};
 /// A peer's request for a tensor.
 pub struct tfwire_request(pub(crate) Request);
 
-/// Says that tfwire has let go of a reply's data.
+/// Says that tfwire has let go of data that it was lent.
 pub type tfwire_release = Option<unsafe extern "C" fn(context: *mut c_void)>;
 
 /// Tells the caller when dropped.
 pub(crate) struct Receipt {
-    pub(crate) release: tfwire_release,
-    pub(crate) context: Context,
+    release: tfwire_release,
+    context: Context,
+}
+
+impl Receipt {
+    pub(crate) fn new(release: tfwire_release, context: *mut c_void) -> Self {
+        Self { release, context: Context::new(context) }
+    }
+
+    /// The caller's memory, which lasts until the receipt is dropped.
+    pub(crate) fn lend(self, data: &'static [u8]) -> Bytes {
+        Bytes::from_owner(Lent { data, _receipt: self })
+    }
 }
 
 impl Drop for Receipt {
@@ -52,12 +63,12 @@ pub unsafe extern "C" fn tfwire_request_reply(
     context: *mut c_void,
 ) -> tfwire_status {
     guard(|| {
-        let receipt = Receipt { release, context: Context::new(context) };
+        let receipt = Receipt::new(release, context);
         // SAFETY: the caller gives the handle up, and lends `data` until the receipt is dropped.
         let (request, bytes) =
             unsafe { (take(request, "request")?.0, both(meta.get("meta"), data.get("data"))) };
         answer(request, bytes, |request, (meta, data)| {
-            request.reply(Bytes::copy_from_slice(meta), Bytes::from_owner(Lent { data, _receipt: receipt }));
+            request.reply(Bytes::copy_from_slice(meta), receipt.lend(data));
         })
     })
 }

@@ -16,6 +16,14 @@ endif()
 
 add_library(tfwire_shim MODULE
   collectives.cc
+  data/copy_dataset.cc
+  data/interrupts.cc
+  data/pin_op.cc
+  data/pull_ops.cc
+  data/reader.cc
+  data/service_client.cc
+  data/service_server.cc
+  data/stream_dataset.cc
   offload.cc
   pull.cc
   rendezvous.cc

@@ -7,9 +7,9 @@
 #include "absl/strings/str_cat.h"
 #include "counted.h"
 #include "offload.h"
+#include "pool_buffer.h"
 #include "status.h"
 #include "tensorflow/core/common_runtime/dma_helper.h"
-#include "tensorflow/core/framework/allocation_description.pb.h"
 #include "tensorflow/core/framework/tensor.pb.h"
 
 namespace tfwire {
@@ -95,25 +95,6 @@ void EncodeAndSend(tfwire_request* request, Outgoing reply) {
   if (reply.released) reply.released();
 }
 
-// Pool memory under a tensor. It counts as owned, so the next op may overwrite it in place.
-class PoolBuffer final : public tensorflow::TensorBuffer {
- public:
-  explicit PoolBuffer(const tfwire_result& result)
-      : TensorBuffer(result.data), size_(result.len), buffer_(result.buffer) {}
-  ~PoolBuffer() override { tfwire_buffer_free(buffer_); }
-
-  size_t size() const override { return size_; }
-  TensorBuffer* root_buffer() override { return this; }
-  void FillAllocationDescription(tensorflow::AllocationDescription* description) const override {
-    description->set_requested_bytes(size_);
-    description->set_allocator_name("tfwire");
-  }
-
- private:
-  const size_t size_;
-  tfwire_buffer* const buffer_;
-};
-
 }  // namespace
 
 bool IsPlain(tensorflow::DataType dtype) {
@@ -132,7 +113,7 @@ void ReplyDead(tfwire_request* request) { Send(request, kDead, {}); }
 Parcel::Parcel(const tfwire_result& result)
     : description_(result.meta.len / sizeof(int64_t)),
       bytes_(tensorflow::DT_UINT8, {static_cast<int64_t>(result.len)},
-             tensorflow::core::RefCountPtr<tensorflow::TensorBuffer>(new PoolBuffer(result))) {
+             PoolBuffer::Adopt(result.buffer, result.data, result.len)) {
   std::memcpy(description_.data(), result.meta.data, description_.size() * sizeof(int64_t));
 }
 

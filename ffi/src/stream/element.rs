@@ -1,12 +1,12 @@
 use std::ffi::{c_char, c_void};
-use std::{ptr, slice};
+use std::ptr;
 
 use tfwire::{Bytes, Code, Result};
 use tfwire_streams::{Array, Component, Dtype, Format};
 
-use crate::pointer::{borrow, free, into_handle, null, output, text};
+use crate::pointer::{array, borrow, free, into_handle, output, text};
 use crate::runtime::runtime;
-use crate::{guard, tfwire_bytes, tfwire_status};
+use crate::{guard, tfwire_buffer, tfwire_bytes, tfwire_status};
 
 /// One tensor of an element.
 #[repr(C)]
@@ -34,11 +34,6 @@ pub struct tfwire_element {
     views: Vec<tfwire_component>,
     components: Vec<Component>,
     _paths: Vec<String>,
-}
-
-/// Keeps the items of one component.
-pub struct tfwire_memory {
-    _items: Bytes,
 }
 
 impl tfwire_element {
@@ -80,19 +75,19 @@ pub unsafe extern "C" fn tfwire_element_components(
     })
 }
 
-/// Has the items of one component outlast the element, until `memory` is freed.
+/// Has the items of one component outlast the element, until `buffer` is freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_element_keep(
     element: *const tfwire_element,
     index: usize,
-    memory: *mut *mut tfwire_memory,
+    buffer: *mut *mut tfwire_buffer,
 ) -> tfwire_status {
     guard(|| {
         // SAFETY: the caller passes a live handle and a place for the result, or null.
-        let (element, out) = unsafe { (borrow(element, "element")?, output(memory, "memory")?) };
+        let (element, out) = unsafe { (borrow(element, "element")?, output(buffer, "buffer")?) };
         let absent = || Code::InvalidArgument.because(format!("the element has no component {index}"));
         let component = element.components.get(index).ok_or_else(absent)?;
-        out.write(into_handle(tfwire_memory { _items: component.data.clone() }));
+        out.write(into_handle(tfwire_buffer::sharing(component.data.clone())));
         Ok(())
     })
 }
@@ -102,13 +97,6 @@ pub unsafe extern "C" fn tfwire_element_keep(
 pub unsafe extern "C" fn tfwire_element_free(element: *mut tfwire_element) {
     // SAFETY: the caller gives the handle up.
     unsafe { free(element) }
-}
-
-/// Lets go of a component's items. It may be null.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn tfwire_memory_free(memory: *mut tfwire_memory) {
-    // SAFETY: the caller gives the handle up.
-    unsafe { free(memory) }
 }
 
 /// Writes a message in the format of this name, and gives its frames as the components of `frames`.
@@ -143,31 +131,20 @@ pub(super) unsafe fn arrays<'a>(components: *const tfwire_component, count: usiz
         str::from_utf8(bytes).map_err(|_| Code::InvalidArgument.because("a path or dtype is not UTF-8"))
     };
     // SAFETY: by the caller.
-    let array = |it: &tfwire_component| unsafe {
+    let describe = |it: &tfwire_component| unsafe {
         let (path, dtype) = (utf8(it.path.get("path")?)?.parse()?, utf8(it.dtype.get("dtype")?)?);
-        let shape = list(it.shape, it.rank, "shape")?;
-        let array = if it.strides.is_null() {
+        let shape = array(it.shape, it.rank, "shape")?;
+        let described = if it.strides.is_null() {
             Array::new(path, dtype, shape, tfwire_bytes { data: it.data, len: it.len }.get("data")?)
         } else {
-            Array::strided(path, dtype, shape, list(it.strides, it.rank, "strides")?, |extent| {
+            Array::strided(path, dtype, shape, array(it.strides, it.rank, "strides")?, |extent| {
                 let data =
                     if it.data.is_null() { it.data } else { it.data.wrapping_byte_offset(extent.start) };
                 tfwire_bytes { data, len: extent.len() }.get("data")
             })
         };
-        Ok(array?.literal(it.is_literal))
+        Ok(described?.literal(it.is_literal))
     };
     // SAFETY: by the caller.
-    unsafe { list(components, count, "components") }?.iter().map(array).collect()
-}
-
-/// # Safety
-/// Unless it is null, `items` points to `count` that last for `'a`.
-unsafe fn list<'a, T>(items: *const T, count: usize, name: &str) -> Result<&'a [T]> {
-    match count {
-        0 => Ok(&[]),
-        _ if items.is_null() => Err(null(name)),
-        // SAFETY: by the caller.
-        _ => Ok(unsafe { slice::from_raw_parts(items, count) }),
-    }
+    unsafe { array(components, count, "components") }?.iter().map(describe).collect()
 }

@@ -96,8 +96,7 @@ pub unsafe extern "C" fn tfwire_call_answer(
     context: *mut c_void,
 ) -> tfwire_status {
     guard(|| {
-        let context = Context::new(context);
-        let receipt = Receipt { release, context };
+        let (receipt, context) = (Receipt::new(release, context), Context::new(context));
         // SAFETY: the caller gives the handle up, and lends the bytes.
         let (call, note) = unsafe { (take(call, "call")?.0, note.get("note")?) };
         let send = send.ok_or_else(|| null("send"))?;
