@@ -60,6 +60,7 @@ bench: test-setup
 	$(PIP) install .
 	$(ENV)/bin/python benches/report.py
 	benches/transports.sh
+	$(ENV)/bin/python benches/input.py
 
 demo-setup:
 	@scripts/require.sh demo
@@ -71,3 +72,5 @@ test-setup: demo-setup
 	$(PIP) install -r requirements-dev.txt
 	@# It would pull in a second TensorFlow.
 	$(PIP) install --no-deps 'tf-keras==$(TENSORFLOW).*'
+	@# It asks for PyTorch, and runs without.
+	$(PIP) install --no-deps tensorcom==0.1.0

@@ -199,7 +199,8 @@ fn listen(settings: &Settings, options: &Options) -> Result<(TcpListener, Socket
         let host = own_host.map_err(|why| Code::InvalidArgument.because(why))?;
         let opened = address::listen(&host, port..=port).and_then(|it| Ok((it.local_addr()?, it)));
         let (address, listener) = opened.map_err(|cause| {
-            Code::FailedPrecondition.because(format!("cannot listen on {}: {cause}", address::join(&host, port)))
+            Code::FailedPrecondition
+                .because(format!("cannot listen on {}: {cause}", address::join(&host, port)))
         })?;
         return Ok((listener, address, host));
     }

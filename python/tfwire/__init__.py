@@ -6,13 +6,26 @@ call of any function here; `tfwire info` lists them.
 """
 
 from importlib import metadata
-from typing import TypedDict, cast
+from typing import TYPE_CHECKING, TypedDict, cast
 
 from tfwire import _library, _shim
 from tfwire._library import Error
 
+if TYPE_CHECKING:
+    from tfwire._streams import Publisher, Subscriber
+
 __all__ = ["Error", "PoolStats", "Stats", "Transport", "pool_stats", "register", "stats", "transports"]
+__all__ += ["Publisher", "Subscriber"]
 __version__ = metadata.version("tfwire")
+
+
+def __getattr__(name: str) -> object:
+    # They import NumPy, which reads variables that a script under `tfwire run` has yet to set.
+    if name in ("Publisher", "Subscriber"):
+        from tfwire import _streams
+
+        return getattr(_streams, name)
+    raise AttributeError(f"module 'tfwire' has no attribute {name!r}")
 
 
 class Stats(TypedDict):

@@ -1,0 +1,6 @@
+"""Both ends of a stream, for programs without TensorFlow."""
+
+from tfwire._streams.publisher import Publisher
+from tfwire._streams.subscriber import Subscriber
+
+__all__ = ["Publisher", "Subscriber"]

@@ -1,0 +1,116 @@
+import contextlib
+import weakref
+from ctypes import byref, c_size_t, c_void_p
+from types import TracebackType
+from typing import Any
+
+from tfwire._library import Error, say
+from tfwire._streams import abi
+from tfwire._streams.outgoing import Components
+
+_LINGER_SECONDS = 5
+
+
+class Publisher:
+    """Sends elements to a `tfwire.data.StreamDataset`, a `tfwire.Subscriber` or any ZeroMQ reader.
+
+    It may be used from several threads, and needs no TensorFlow. Use it in a `with`, or call `close`: on
+    wire:// that ends the stream, and a publisher that goes without it is an error at its readers.
+
+    Args:
+        urls: one URL or several, such as "wire://trainer:7880" or "zpush://trainer{0..3}:7880". Each
+            element goes to one of their readers, except with zpub.
+        format: over ZeroMQ, "tenbin" (the default), "tenbin-single", "nvzmq", "zmq-ops", "msgpack-numpy",
+            "json" or "wire".
+        bind: whether to listen, where the URL does not say. The default is to connect.
+        buffer_bytes: the most memory in elements that have not left; 64 MiB by default.
+        readers: on wire://, how many must have come before `close` returns; by default one for each URL.
+        timeout: the seconds that a call may wait, unless it is given its own.
+
+    Raises:
+        ValueError: if a URL or an option is wrong.
+        tfwire.Error: if it cannot listen. Every other error here but TypeError is one of these too.
+    """
+
+    def __init__(
+        self,
+        urls: abi.Urls,
+        *,
+        format: str | None = None,
+        bind: bool | None = None,
+        buffer_bytes: int | None = None,
+        readers: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        abi.seconds(timeout)
+        self._timeout, self._handle = timeout, c_void_p()
+        options = abi.options(urls, bind, format=format, buffer_bytes=buffer_bytes, readers=readers)
+        abi.call("tfwire_publisher_open", options.encode(), byref(self._handle))
+        # They run in the opposite order.
+        abi.free_with(self, "publisher", self._handle)
+        self._leave = weakref.finalize(self, _leave, self._handle)
+
+    @property
+    def urls(self) -> list[str]:
+        """The URLs, expanded. A port of 0 is the one that the system picked."""
+        return list(abi.report("tfwire_publisher_urls", self._handle))
+
+    def send(self, arrays: Any, timeout: float | None = None) -> None:
+        """Waits for room, and queues a copy of one element. Its arrays may be reused at once.
+
+        Args:
+            arrays: an array, or lists, tuples and dicts of them. An array is NumPy's, with any strides, or
+                anything in host memory that speaks DLPack, or Python's own numbers and strings. A sparse
+                tensor is `(indices, values, dense_shape)` and a ragged one `(values, row_splits)`;
+                TensorFlow's and SciPy's are taken apart here.
+            timeout: in seconds.
+
+        Raises:
+            TypeError, ValueError: if the format cannot carry it.
+            TimeoutError: if there was no room in time.
+            ConnectionError: if there is no timeout, and the last reader on wire:// left long ago.
+                After any error nothing has been sent, and the publisher still works.
+        """
+        components = Components(arrays)
+        self._wait("tfwire_publisher_send", timeout, *components.arguments)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Waits until every element has left. It raises as `send` does."""
+        self._wait("tfwire_publisher_flush", timeout)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Waits until the readers have every element, and ends the stream. It raises as `send` does."""
+        self._wait("tfwire_publisher_close", timeout)
+
+    def __enter__(self) -> "Publisher":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        """Closes, unless the block has failed: then its readers must not take the stream for complete."""
+        try:
+            if error is None:
+                self.close()
+            elif isinstance(error, Exception) and not isinstance(error, TimeoutError | abi.PeerLostError):
+                self._leave()
+        finally:
+            _abort(self._handle)
+
+    def _wait(self, function: str, timeout: float | None, *arguments: Any) -> None:
+        timeout = self._timeout if timeout is None else timeout
+        abi.wait(timeout, lambda wait: abi.call(function, self._handle, *arguments, wait))
+
+
+def _leave(handle: c_void_p) -> None:
+    """Gives what was sent a last chance to leave, without ending the stream."""
+    with contextlib.suppress(Error):
+        abi.wait(_LINGER_SECONDS, lambda wait: abi.call("tfwire_publisher_flush", handle, wait))
+    _abort(handle)
+
+
+def _abort(handle: c_void_p) -> None:
+    unsent = c_size_t()
+    abi.call("tfwire_publisher_abort", handle, byref(unsent))
+    if unsent:
+        say(f"a publisher has gone without closing, and {unsent.value} element(s) had not left")

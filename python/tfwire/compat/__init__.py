@@ -1,0 +1,1 @@
+"""Covers with the signatures of the packages that tfwire succeeds."""

@@ -1,0 +1,104 @@
+import uuid
+from ctypes import byref, c_void_p
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from tfwire import _shim
+from tfwire._streams import abi
+from tfwire._streams.subscriber import Stream
+from tfwire.data import _signature
+
+
+class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
+    """The elements that other processes send, with no Python on their way.
+
+    It listens or connects when it is first iterated, and stays so for as long as it lives. A further
+    iterator reads on where the last one stopped; after the end of a stream it waits for the next.
+
+    Args:
+        urls: one URL or several, such as "wire://0.0.0.0:7880" or "zsub://loader{0..3}:7880".
+        output_signature: `tf.TensorSpec`s, `tf.SparseTensorSpec`s and `tf.RaggedTensorSpec`s, in tuples and
+            dicts. A dict takes a message's tensors by key or, if that has none, in the order written here.
+        format: over ZeroMQ, "tenbin", "nvzmq", "zmq-ops", "msgpack-numpy", "json" or "wire". By default
+            each message's is recognised.
+        bind: whether to listen, where the URL does not say. The default is to.
+        timeout: the seconds to wait for an element before `tf.errors.DeadlineExceededError`.
+        on_error: whether a bad message is raised, or is skipped and counted. The stream goes on either way.
+        buffer_bytes: the most memory in messages that have not been read; 64 MiB by default.
+        max_message_bytes: a larger message is a bad one, and takes no memory; 1 GiB by default.
+        producers: on wire://, how many publishers must have closed before the stream ends; by default one
+            for each URL. It never ends while one is connected.
+
+    Raises:
+        TypeError, ValueError: if an argument is wrong.
+    """
+
+    def __init__(
+        self,
+        urls: abi.Urls,
+        output_signature: Any,
+        *,
+        format: str | None = None,
+        bind: bool | None = None,
+        timeout: float | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        buffer_bytes: int | None = None,
+        max_message_bytes: int | None = None,
+        producers: int | None = None,
+    ) -> None:
+        options = abi.options(
+            urls,
+            bind,
+            format=format,
+            on_error=on_error,
+            buffer_bytes=buffer_bytes,
+            max_message_bytes=max_message_bytes,
+            producers=producers,
+            shared_as=uuid.uuid4().hex,
+        )
+        self._stream = Stream(options)
+        source = _Source(options, _signature.normalize(output_signature), abi.seconds(timeout))
+
+        pipeline = tf.data.Options()
+        # It has its own buffer, and one behind it would take elements away with each iterator.
+        pipeline.experimental_optimization.inject_prefetch = False
+        # Each worker has a stream of its own, of which sharding would throw most away.
+        pipeline.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+        self._input = source.with_options(pipeline)
+        super().__init__(self._input._variant_tensor)
+
+    @property
+    def element_spec(self) -> Any:
+        return self._input.element_spec
+
+    @property
+    def skipped(self) -> int:
+        """How many bad messages this process has skipped."""
+        return int(self._stream.report("skipped"))
+
+    @property
+    def urls(self) -> list[str]:
+        """The URLs, expanded. Once it has been iterated, a port of 0 is the one that the system picked."""
+        return list(self._stream.report("urls"))
+
+    def _inputs(self) -> list[Any]:
+        return [self._input]
+
+
+class _Source(tf.data.Dataset):  # type: ignore[misc]
+    def __init__(self, options: str, signature: Any, timeout: float) -> None:
+        self._signature, attributes = signature, _signature.attributes(signature)
+        # In a graph, the op would find fault with it only when it runs.
+        checked = c_void_p()
+        abi.call("tfwire_signature_new", attributes["signature"].encode(), byref(checked))
+        abi.freer("signature")(checked)
+        make = _shim.load().tfwire_stream_dataset
+        super().__init__(make(options=options, timeout=timeout, **attributes, **self._flat_structure))
+
+    @property
+    def element_spec(self) -> Any:
+        return self._signature
+
+    def _inputs(self) -> list[Any]:
+        return []
