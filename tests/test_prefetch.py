@@ -1,0 +1,146 @@
+"""prefetch_to_device, in a task that has two CPUs and XLA's device, and towards another task."""
+
+import itertools
+import threading
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import clusters
+import tfwire
+from tfwire import _tasks
+from tfwire.data import StreamDataset, prefetch_to_device
+
+v1 = tf.compat.v1
+REMOTE, ACCELERATOR = "/job:ps/replica:0/task:0/device:CPU:0", "/device:XLA_CPU:0"
+CPUS = ["/device:CPU:0", "/device:CPU:1", REMOTE]
+
+
+@pytest.fixture(scope="module")
+def tasks():
+    spec = _tasks.local_cluster(ps=1)
+    environments = [
+        {"TF_XLA_FLAGS": "--tf_xla_enable_xla_devices"},
+        _tasks.tf_config(spec, "ps", 0, "grpc+wire"),
+    ]
+    with _tasks.launch(environments) as (task, server):
+        server.start(clusters.serve)
+        task.call(connect, spec)
+        server.result()
+        yield task
+
+
+def connect(spec):
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec(spec), protocol="grpc+wire")
+
+
+def mixed():
+    def element(number):
+        sparse = tf.SparseTensor([[0, 1]], [number], [2, 2])
+        ragged = tf.RaggedTensor.from_row_lengths(tf.range(number), [0, number])
+        return {"number": number, "parts": (sparse, ragged, tf.strings.as_string(number))}
+
+    return tf.data.Dataset.range(4).map(element)
+
+
+def iterate_eagerly(device, buffer_size):
+    dataset = mixed().apply(prefetch_to_device(device, buffer_size))
+    assert dataset.element_spec == mixed().element_spec
+    for _ in range(2):
+        for pair in itertools.zip_longest(dataset, mixed()):
+            assert pair[0]["number"].device.endswith(device)
+            tf.nest.map_structure(np.testing.assert_array_equal, *pair, expand_composites=True)
+    return tf.function(lambda iterator: next(iterator)["number"] + next(iterator)["number"])(
+        iter(dataset)
+    ).numpy()
+
+
+@pytest.mark.parametrize("buffer_size", [None, tf.data.AUTOTUNE, 1])
+@pytest.mark.parametrize("device", CPUS)
+def test_specs_and_elements_are_kept(tasks, device, buffer_size):
+    assert tasks.call(iterate_eagerly, device, buffer_size) == 1
+
+
+def iterate_in_a_session(device, is_one_shot):
+    config = v1.ConfigProto(device_count={"CPU": 2})
+    with tf.Graph().as_default(), v1.Session(config=config) as session:
+        dataset = mixed().apply(prefetch_to_device(device))
+        with tf.device(device):
+            iterator = (
+                v1.data.make_one_shot_iterator if is_one_shot else v1.data.make_initializable_iterator
+            )(dataset)
+            element = iterator.get_next()
+        numbers = []
+        for count in [4] if is_one_shot else [2, 4]:
+            is_one_shot or session.run(iterator.initializer)
+            numbers += [session.run(element)["parts"][0].values[0] for _ in range(count)]
+        return numbers, [clusters.error_of(session.run, element)[0] for _ in range(2)]
+
+
+@pytest.mark.parametrize("device", CPUS[:2])
+def test_one_shot_and_initializable_iterators(tasks, device):
+    assert tasks.call(iterate_in_a_session, device, True) == ([0, 1, 2, 3], ["OutOfRangeError"] * 2)
+    assert tasks.call(iterate_in_a_session, device, False) == ([0, 1, 0, 1, 2, 3], ["OutOfRangeError"] * 2)
+
+
+def resume(device, folder):
+    dataset = tf.data.Dataset.range(20).shuffle(20, seed=1).apply(prefetch_to_device(device, 3))
+    iterator, restored = iter(dataset), iter(dataset)
+    before = [int(next(iterator)) for _ in range(5)]
+    saved = tf.train.Checkpoint(iterator=iterator).save(folder / "saved")
+    tf.train.Checkpoint(iterator=restored).restore(saved).assert_consumed()
+    return before, list(map(int, iterator)), list(map(int, restored))
+
+
+@pytest.mark.parametrize("device", CPUS)
+def test_the_iterator_is_saved_with_what_it_has_prefetched(tasks, device, tmp_path):
+    before, after, restored = tasks.call(resume, device, tmp_path)
+    assert after == restored and sorted(before + after) == list(range(20))
+
+
+def copy_ahead(device):
+    made = threading.Semaphore(0)
+    dataset = tf.data.Dataset.from_generator(
+        lambda: (made.release() or number for number in itertools.count()),
+        output_signature=tf.TensorSpec([], tf.int64),
+    )
+    iterator = iter(dataset.apply(prefetch_to_device(device, 3)))
+    return int(next(iterator)), all(made.acquire(timeout=60) for _ in range(4))
+
+
+def test_it_copies_ahead_while_the_step_is_away(tasks):
+    assert tasks.call(copy_ahead, "/cpu:1") == (0, True)
+
+
+def stream_to(device):
+    image, spec = np.arange(100_000, dtype="float32"), tf.TensorSpec([None], tf.float32)
+    stream = StreamDataset(f"wire://{_tasks.local_cluster(reader=1)['reader'][0]}", {"image": spec})
+    dataset = stream.apply(prefetch_to_device(device))
+    assert dataset.element_spec == stream.element_spec
+    iterator = iter(dataset)
+    with tfwire.Publisher(stream.urls) as sender:
+        sender.send({"image": image})
+        arrived = next(iterator)["image"]
+        # With its next read pending.
+        del iterator
+    np.testing.assert_array_equal(arrived, image)
+    return arrived.device
+
+
+@pytest.mark.parametrize("device", [*CPUS, ACCELERATOR])
+def test_a_stream_goes_on_to_the_device(tasks, device):
+    assert tasks.call(stream_to, device).endswith(device)
+
+
+def pinned_copies(device):
+    with tf.Graph().as_default() as graph:
+        pair = tf.data.Dataset.from_tensors((1.0, {"label": 2}))
+        assert pair.apply(prefetch_to_device(device)).element_spec == pair.element_spec
+    return sum(node.op == "TfwirePin" for it in graph.as_graph_def().library.function for node in it.node_def)
+
+
+def test_only_tensors_for_an_accelerator_are_staged(tasks):
+    assert [tasks.call(pinned_copies, device) for device in ("/cpu:1", "/gpu:0")] == [0, 2]
