@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import tfwire
-from peers import carried_by, free_address
+from peers import assert_same, carried_by, free_address
 from tfwire import _tasks
 
 service = tf.data.experimental.service
@@ -73,7 +73,7 @@ def test_elements_travel_over_our_transports(tasks, transport, compression):
     with served_by(tasks[transport]) as distribute, carried_by(transport):
         before = tfwire.stats()[transport]["bytes_received"]
         for pair in zip(distribute(elements(), compression=compression), elements(), strict=True):
-            tf.nest.map_structure(np.testing.assert_array_equal, *pair, expand_composites=True)
+            assert_same(*(tf.nest.flatten(it, expand_composites=True) for it in pair))
         assert tfwire.stats()[transport]["bytes_received"] - before > 10 * 1_000_000
     tasks[transport].call(stop_working)
 

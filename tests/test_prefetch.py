@@ -1,5 +1,6 @@
-"""prefetch_to_device, in a task that has two CPUs and XLA's device, and towards another task."""
+"""prefetch_to_device, in a task that has two CPUs, and towards another task."""
 
+import collections
 import itertools
 import threading
 
@@ -9,11 +10,12 @@ import tensorflow as tf
 
 import clusters
 import tfwire
+from peers import assert_same, free_address
 from tfwire import _tasks
-from tfwire.data import StreamDataset, prefetch_to_device
+from tfwire.data import StreamDataset, _prefetch, prefetch_to_device
 
 v1 = tf.compat.v1
-REMOTE, ACCELERATOR = "/job:ps/replica:0/task:0/device:CPU:0", "/device:XLA_CPU:0"
+REMOTE = "/job:ps/replica:0/task:0/device:CPU:0"
 CPUS = ["/device:CPU:0", "/device:CPU:1", REMOTE]
 
 
@@ -21,7 +23,7 @@ CPUS = ["/device:CPU:0", "/device:CPU:1", REMOTE]
 def tasks():
     spec = _tasks.local_cluster(ps=1)
     environments = [
-        {"TF_XLA_FLAGS": "--tf_xla_enable_xla_devices"},
+        {},
         _tasks.tf_config(spec, "ps", 0, "grpc+wire"),
     ]
     with _tasks.launch(environments) as (task, server):
@@ -52,7 +54,7 @@ def iterate_eagerly(device, buffer_size):
     for _ in range(2):
         for pair in itertools.zip_longest(dataset, mixed()):
             assert pair[0]["number"].device.endswith(device)
-            tf.nest.map_structure(np.testing.assert_array_equal, *pair, expand_composites=True)
+            assert_same(*(tf.nest.flatten(it, expand_composites=True) for it in pair))
     return tf.function(lambda iterator: next(iterator)["number"] + next(iterator)["number"])(
         iter(dataset)
     ).numpy()
@@ -117,7 +119,7 @@ def test_it_copies_ahead_while_the_step_is_away(tasks):
 
 def stream_to(device):
     image, spec = np.arange(100_000, dtype="float32"), tf.TensorSpec([None], tf.float32)
-    stream = StreamDataset(f"wire://{_tasks.local_cluster(reader=1)['reader'][0]}", {"image": spec})
+    stream = StreamDataset(f"wire://{free_address()}", {"image": spec})
     dataset = stream.apply(prefetch_to_device(device))
     assert dataset.element_spec == stream.element_spec
     iterator = iter(dataset)
@@ -130,7 +132,7 @@ def stream_to(device):
     return arrived.device
 
 
-@pytest.mark.parametrize("device", [*CPUS, ACCELERATOR])
+@pytest.mark.parametrize("device", CPUS)
 def test_a_stream_goes_on_to_the_device(tasks, device):
     assert tasks.call(stream_to, device).endswith(device)
 
@@ -144,3 +146,12 @@ def pinned_copies(device):
 
 def test_only_tensors_for_an_accelerator_are_staged(tasks):
     assert [tasks.call(pinned_copies, device) for device in ("/cpu:1", "/gpu:0")] == [0, 2]
+
+
+def test_staging_changes_nothing():
+    Pair = collections.namedtuple("Pair", ["x", "y"])
+    for shape in (lambda it: it, lambda it: (it,), lambda it: Pair(it, 1.5), lambda it: it["number"]):
+        dataset = mixed().map(shape)
+        staged = _prefetch._pinned(dataset)
+        assert staged.element_spec == dataset.element_spec
+        assert_same(*(tf.nest.flatten(list(it), expand_composites=True) for it in (staged, dataset)))

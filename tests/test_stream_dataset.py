@@ -230,11 +230,15 @@ def test_a_wait_times_out_or_is_cancelled_and_loses_nothing():
     ):
         next(iterator)
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        number = tf.compat.v1.data.make_one_shot_iterator(StreamDataset(url, NUMBER)).get_next()
+        iterator = tf.compat.v1.data.make_initializable_iterator(StreamDataset(url, NUMBER))
+        number = iterator.get_next()
+        session.run(iterator.initializer)
         with pytest.raises(tf.errors.DeadlineExceededError):
             session.run(number, options=tf.compat.v1.RunOptions(timeout_in_ms=300))
         with elsewhere(Publisher, url) as sender:
             sender.send(7)
+            # TensorFlow's iterators stay cancelled.
+            session.run(iterator.initializer)
             assert session.run(number) == 7
 
 
@@ -255,8 +259,9 @@ def test_a_bad_argument_is_named_at_once(url, signature, error, complaint):
 
 STARVED = """
 import signal, sys, threading, tensorflow as tf, tfwire.data
-dataset = tfwire.data.StreamDataset(["wire://127.0.0.1:0", "zpull://127.0.0.1:0"], tf.TensorSpec([], tf.int64))
-for wait in (next, tf.function(next)):
+urls = ["wire://127.0.0.1:0", "zpull://127.0.0.1:0"]
+dataset = tfwire.data.StreamDataset(urls, tf.TensorSpec([], tf.int64))
+for wait in (next, tf.function(lambda iterator: iterator.get_next())):
     for pipeline in (dataset, dataset.batch(2).prefetch(1)):
         iterator = iter(pipeline)
         # As a notebook does before each cell.

@@ -62,9 +62,12 @@ def test_tensorcom_reads_a_publisher_on_each_scheme(sending, reading, place):
 @pytest.mark.parametrize(("format", "multipart"), [("tenbin", True), ("tenbin_single", False)])
 def test_both_framings_carry_infos_as_keys(format, multipart):
     address, named = free_address(), {"img": BATCH[0], "label": BATCH[1]}
-    with Subscriber(f"zpull://{address}", format="tenbin") as reader, elsewhere(
-        tensorcom.Connection, f"zpush://{address}", multipart=multipart, infos=list(named)
-    ) as sender:
+    with (
+        Subscriber(f"zpull://{address}", format="tenbin") as reader,
+        elsewhere(
+            tensorcom.Connection, f"zpush://{address}", multipart=multipart, infos=list(named)
+        ) as sender,
+    ):
         sender.send(BATCH)
         assert_same(reader.recv(PATIENCE), named)
     with elsewhere(

@@ -78,21 +78,23 @@ class StreamPullOp final : public tensorflow::AsyncOpKernel {
 
   void ComputeAsync(OpKernelContext* op, DoneCallback done) override {
     Offload([this, op, done = std::move(done)] {
-      Pull(op);
+      OP_REQUIRES_OK_ASYNC(op, Pull(op), done);
       done();
     });
   }
 
  private:
-  void Pull(OpKernelContext* op) const {
+  absl::Status Pull(OpKernelContext* op) const {
     tensorflow::core::RefCountPtr<StreamResource> stream;
-    OP_REQUIRES_OK(op, LookupResource(op, tensorflow::HandleFromInput(op, 0), &stream));
-    OP_REQUIRES_VALUE(auto tensors, op,
-                      Read(stream->subscriber, signature_, -1, op->cancellation_manager()));
-    OP_REQUIRES(op, tensors.has_value(), absl::OutOfRangeError("tfwire: the stream has ended"));
-    OP_REQUIRES(op, tensors->size() == size_t(op->num_outputs()),
-                absl::InvalidArgumentError("tfwire: the types do not match the signature"));
+    TF_RETURN_IF_ERROR(LookupResource(op, tensorflow::HandleFromInput(op, 0), &stream));
+    TF_ASSIGN_OR_RETURN(auto tensors,
+                        Read(stream->subscriber, signature_, -1, op->cancellation_manager()));
+    if (!tensors.has_value()) return absl::OutOfRangeError("tfwire: the stream has ended");
+    if (tensors->size() != size_t(op->num_outputs())) {
+      return absl::InvalidArgumentError("tfwire: the types do not match the signature");
+    }
     for (int i = 0; i < op->num_outputs(); ++i) op->set_output(i, std::move((*tensors)[i]));
+    return {};
   }
 
   Signature signature_;
