@@ -60,7 +60,7 @@ bench: test-setup
 	$(PIP) install .
 	$(ENV)/bin/python benches/report.py
 	benches/transports.sh
-	$(ENV)/bin/python benches/input.py
+	$(ENV)/bin/python benches/streams.py
 
 demo-setup:
 	@scripts/require.sh demo

@@ -155,3 +155,28 @@ def test_staging_changes_nothing():
         staged = _prefetch._pinned(dataset)
         assert staged.element_spec == dataset.element_spec
         assert_same(*(tf.nest.flatten(list(it), expand_composites=True) for it in (staged, dataset)))
+
+
+def iterate_across_tasks():
+    with clusters.session() as session:
+        with tf.device(clusters.WORKER):
+            stream = StreamDataset(f"wire://{free_address()}", tf.TensorSpec([], tf.int64))
+        with tf.device(REMOTE):
+            iterator = v1.data.make_initializable_iterator(stream.apply(prefetch_to_device(REMOTE)))
+            number = iterator.get_next()
+            unplaced = mixed().apply(prefetch_to_device(REMOTE))
+            one_shot = v1.data.make_one_shot_iterator(unplaced).get_next()["number"]
+        numbers = [session.run(one_shot) for _ in range(4)]
+        for epoch in (10, 20):
+            session.run(iterator.initializer)
+            with tfwire.Publisher(stream.urls) as sender:
+                sender.send(epoch)
+            numbers += [session.run(number), clusters.error_of(session.run, number)[0]]
+        return numbers, list(clusters.received())
+
+
+def test_a_session_prefetches_from_one_task_to_another():
+    with clusters.cluster("grpc+wire", ps=1, worker=1) as (server, worker):
+        server.start(clusters.serve)
+        numbers, transports = worker.call(iterate_across_tasks)
+    assert numbers == [0, 1, 2, 3, 10, "OutOfRangeError", 20, "OutOfRangeError"] and transports == ["shm"]

@@ -259,19 +259,27 @@ def test_a_bad_argument_is_named_at_once(url, signature, error, complaint):
 
 STARVED = """
 import signal, sys, threading, tensorflow as tf, tfwire.data
-urls = ["wire://127.0.0.1:0", "zpull://127.0.0.1:0"]
-dataset = tfwire.data.StreamDataset(urls, tf.TensorSpec([], tf.int64))
-for wait in (next, tf.function(lambda iterator: iterator.get_next())):
-    for pipeline in (dataset, dataset.batch(2).prefetch(1)):
-        iterator = iter(pipeline)
-        # As a notebook does before each cell.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            wait(iterator)
-        except KeyboardInterrupt:
-            print("interrupted", file=sys.stderr, flush=True)
-        del iterator
-pending = iter(dataset.prefetch(1))
+
+def stream():
+    return tfwire.data.StreamDataset(["wire://127.0.0.1:0", "zpull://127.0.0.1:0"], tf.TensorSpec([], "int8"))
+
+def in_a_session():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        session.run(tf.compat.v1.data.make_one_shot_iterator(stream()).get_next())
+
+for wait in (
+    lambda: next(iter(stream())),
+    lambda: next(iter(stream().batch(2).prefetch(1))),
+    lambda: tf.function(lambda iterator: iterator.get_next())(iter(stream().prefetch(1))),
+    in_a_session,
+):
+    # As a notebook does before each cell.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        wait()
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr, flush=True)
+pending = iter(stream().prefetch(1))
 threading.Thread(target=next, args=[pending], daemon=True).start()
 sys.stdin.readline()
 """

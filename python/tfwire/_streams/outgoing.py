@@ -28,28 +28,28 @@ class Components:
             array, dtype = _as_array(leaf)
         except (TypeError, ValueError, OverflowError) as cause:
             raise TypeError(f"cannot send component {list(path)}: {cause}") from None
-        shape, strides = (c_size_t * array.ndim)(*array.shape), None
+        is_packed = dtype == "string" or array.flags.c_contiguous
+        layout = _layout(path, dtype, array.shape, None if is_packed else array.strides)
         if dtype == "string":
             array = _pack(array)
-        elif not array.flags.c_contiguous:
-            strides = (c_ssize_t * array.ndim)(*array.strides)
-        texts = _text(path), _text(dtype)
-        self._kept += array, texts
-        return Component(
-            *(field for text in texts for field in (addressof(text), len(text))),
-            len(shape),
-            shape,
-            strides,
-            array.__array_interface__["data"][0],
-            array.nbytes,
-            _is_plain(leaf),
-        )
+        self._kept += array, layout
+        component = Component.from_buffer_copy(layout[0])
+        component.data, component.len = array.ctypes.data, array.nbytes
+        component.is_literal = _is_plain(leaf)
+        return component
 
 
 @functools.lru_cache(maxsize=1024)
-def _text(text: str | Path) -> Any:
-    encoded = (text if isinstance(text, str) else json.dumps(text)).encode()
-    return create_string_buffer(encoded, len(encoded))
+def _layout(
+    path: Path, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...] | None
+) -> tuple[Component, object]:
+    """A component without its items, and the texts that it points to. Most elements repeat the last's."""
+    texts = [create_string_buffer(text.encode()) for text in (json.dumps(path), dtype)]
+    component = Component(*(field for text in texts for field in (addressof(text), len(text) - 1)))
+    component.rank, component.shape = len(shape), (c_size_t * len(shape))(*shape)
+    if strides is not None:
+        component.strides = (c_ssize_t * len(shape))(*strides)
+    return component, texts
 
 
 def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:

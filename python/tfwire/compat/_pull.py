@@ -9,12 +9,14 @@ import tensorflow as tf
 
 from tfwire import _shim
 from tfwire._streams import abi
+from tfwire.data import _interrupts
 
 
 def open_stream(
     url: str, *, hwm: int, name: str | None = None, bind: bool | None = None, **others: Any
 ) -> Any:
     """An `hwm` of 0 leaves only the cap on bytes."""
+    _interrupts.prepare()
     shared_as = name or uuid.uuid4().hex
     options = abi.options(url, bind, buffer_elements=hwm or 2**63, shared_as=shared_as, **others)
     return _shim.load().tfwire_stream_handle(options=options, is_kept=not tf.executing_eagerly())

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tfwire import _shim
 from tfwire._streams import abi
 from tfwire._streams.subscriber import Stream
-from tfwire.data import _signature
+from tfwire.data import _interrupts, _signature
 
 
 class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
@@ -58,6 +58,7 @@ class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
             shared_as=uuid.uuid4().hex,
         )
         self._stream = Stream(options)
+        _interrupts.prepare()
         source = _Source(options, _signature.normalize(output_signature), abi.seconds(timeout))
 
         pipeline = tf.data.Options()
