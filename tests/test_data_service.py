@@ -10,8 +10,9 @@ import pytest
 import tensorflow as tf
 
 import tfwire
-from peers import assert_same, carried_by, free_address
+from peers import assert_same, carried_by, elsewhere, free_address, send_all
 from tfwire import _tasks
+from tfwire.data import StreamDataset
 
 service = tf.data.experimental.service
 _workers = []
@@ -76,6 +77,15 @@ def test_elements_travel_over_our_transports(tasks, transport, compression):
             assert_same(*(tf.nest.flatten(it, expand_composites=True) for it in pair))
         assert tfwire.stats()[transport]["bytes_received"] - before > 10 * 1_000_000
     tasks[transport].call(stop_working)
+
+
+def test_a_worker_reads_a_stream_that_the_trainer_has_only_described(tasks):
+    url = f"wire://{free_address()}"
+    with served_by(tasks["shm"]) as distribute, elsewhere(tfwire.Publisher, url) as sender:
+        sender.run(send_all, range(5))
+        dataset = distribute(StreamDataset(url, tf.TensorSpec([], tf.int64)))
+        assert list(dataset.as_numpy_iterator()) == list(range(5))
+    tasks["shm"].call(stop_working)
 
 
 def test_an_error_of_the_dataset_reaches_the_trainer(tasks):

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.sparse
 
 import peers
 import tfwire
@@ -64,6 +65,11 @@ def test_structures_strings_and_bfloat16_arrive_as_they_were_sent(echo):
     )
     strings = echo(["é", b"\0\0", [b"a\0", b""], np.array([["x"], ["yz"]]), np.array([], "S1")])
     assert [it.tolist() for it in strings] == ["é".encode(), b"\0\0", [b"a\0", b""], [[b"x"], [b"yz"]], []]
+
+
+def test_a_scipy_matrix_is_sent_as_a_sparse_tensor_in_canonical_order(echo):
+    matrix = scipy.sparse.dok_matrix(np.array([[0, 1.5, 0], [2.5, 0, 0]])).tocsc()
+    assert_same(echo(matrix), [np.array([[0, 1], [1, 0]]), np.array([1.5, 2.5]), np.array([2, 3])])
 
 
 class OnlyDlpack:
@@ -187,17 +193,15 @@ def test_a_publisher_that_fails_or_is_forgotten_delivers_and_is_no_end(reader):
     assert sorted(numbers) == [1, 2, 3]
 
 
-def fill(sender):
-    """How many blocks a publisher takes before it has no room, and the memory that it then holds."""
-    for count in range(10_000):
-        try:
-            sender.send([BLOCK], timeout=0.5)
-        except TimeoutError:
-            return count, tfwire.pool_stats()["tensors"]
-
-
 class Filler(Publisher):
-    fill = fill
+    def fill(self):
+        """How many blocks it takes before it has no room, and the memory that it then holds."""
+        for count in range(10_000):
+            try:
+                self.send([BLOCK], timeout=0.5)
+            except TimeoutError:
+                return count, tfwire.pool_stats()["tensors"]
+        raise AssertionError("it never waits")
 
 
 def test_a_fast_producer_against_a_stalled_reader_stays_under_the_caps():

@@ -86,6 +86,7 @@ impl Connections {
         drop(state);
         self.stopped.notify_all();
         hooks.into_values().for_each(|hook| hook());
+        self.runtime.pool().trim(Duration::ZERO);
     }
 
     pub(crate) fn is_stopped(&self) -> bool {

@@ -44,7 +44,8 @@ impl Wait {
         }
         self.waited = before.saturating_add(start.elapsed());
         if let Some(timeout) = self.timeout.filter(|&timeout| self.waited >= timeout) {
-            return Err(Code::DeadlineExceeded.because(lack(&format!("within the timeout of {timeout:?}"))));
+            return Err(Code::DeadlineExceeded
+                .because(lack(&format!("within the timeout of {}s", timeout.as_secs_f32()))));
         }
         if before < warn_after && warn_after <= self.waited {
             tracing::warn!("{}; still waiting", lack(&format!("for {warn_after:?}")));

@@ -92,7 +92,7 @@ class Publisher:
         try:
             if error is None:
                 self.close()
-            elif isinstance(error, Exception) and not isinstance(error, TimeoutError | abi.PeerLostError):
+            elif not isinstance(error, KeyboardInterrupt | abi.TimedOutError | abi.PeerLostError):
                 self._leave()
         finally:
             _abort(self._handle)

@@ -20,7 +20,7 @@ class CopyDataset(tf.data.Dataset):  # type: ignore[misc]
     def __init__(self, dataset: Any, source: str, target: str, is_remote: bool) -> None:
         self._input, self._source = dataset, source
         flat = dataset._flat_structure
-        policy = dataset.options().experimental_external_state_policy
+        policy = dataset._options_attr.experimental_external_state_policy
         policy = policy or tf.data.experimental.ExternalStatePolicy.FAIL
         find_input, lent = self._lend_by_name() if is_remote else self._lend()
 

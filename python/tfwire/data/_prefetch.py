@@ -56,6 +56,10 @@ class _Remote(tf.data.Dataset):  # type: ignore[misc]
             context.async_wait()
         return iterator
 
+    def options(self) -> Any:
+        """TensorFlow would fetch the dataset itself to read them."""
+        return self._options_attr
+
     @property
     def element_spec(self) -> Any:
         return self._input.element_spec

@@ -107,11 +107,16 @@ impl Party for Dealer {
             }
             Ask::Take { room, limit } => {
                 reader.promised = reader.promised.saturating_sub(1);
-                let is_answer =
-                    state.queue.front().is_some_and(|next| next.len() <= room || next.len() > limit);
-                match is_answer.then(|| state.queue.pop_front()).flatten() {
-                    Some(element) if element.len() <= limit => request.reply(Bytes::new(), element),
-                    too_large => answer(request, too_large.map(|element| element.len())),
+                match state.queue.pop_front() {
+                    Some(next) if next.len() > limit => answer(request, [next.len()]),
+                    Some(next) if next.len() <= room => request.reply(Bytes::new(), next),
+                    Some(next) => {
+                        // It was offered a later one. Next time it is offered this, whoever else was.
+                        state.queue.push_front(next);
+                        state.readers.iter_mut().for_each(|reader| reader.promised = 0);
+                        answer(request, []);
+                    }
+                    None => answer(request, []),
                 }
             }
             Ask::Join(_) | Ask::End => refuse(request),
