@@ -19,11 +19,12 @@
 //! # Ok::<(), tfwire::Error>(())
 //! ```
 
-mod address;
+pub mod address;
 mod catalog;
 mod codec;
 mod control;
 mod directory;
+mod elf;
 mod endpoint;
 mod engine;
 mod error;

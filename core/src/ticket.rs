@@ -38,6 +38,11 @@ impl Ticket {
         Self { host, port, incarnation: 0, token: Token::default(), name }
     }
 
+    /// The name that the endpoint gave itself.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// The data port, as `HOST:PORT`.
     pub fn address(&self) -> String {
         join(&self.host, self.port)
