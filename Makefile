@@ -64,6 +64,7 @@ bench: test-setup
 	$(ENV)/bin/python benches/collectives.py $(TORCH_PYTHON)
 	cargo bench --locked -p tfwire-collectives --bench all_reduce
 	benches/transports.sh
+	$(ENV)/bin/python benches/streams.py
 
 demo-setup:
 	@scripts/require.sh demo
@@ -75,3 +76,5 @@ test-setup: demo-setup
 	$(PIP) install -r requirements-dev.txt
 	@# It would pull in a second TensorFlow.
 	$(PIP) install --no-deps 'tf-keras==$(TENSORFLOW).*'
+	@# It asks for PyTorch, and runs without.
+	$(PIP) install --no-deps tensorcom==0.1.0

@@ -88,6 +88,8 @@ settings! {
         "How long a collective waits for a living rank before the group fails. 0 is for ever.";
     deadlock_timeout: Duration = duration, "TFWIRE_DEADLOCK_TIMEOUT", "60s",
         "How long all ranks may wait for different collectives before those fail. 0 is for ever.";
+    stream_warn_after: Duration = timeout, "TFWIRE_STREAM_WARN_AFTER", "10s",
+        "How long a stream's reader or publisher waits before it says what for.";
     log: LevelFilter = level, "TFWIRE_LOG", "info",
         "What is logged to standard error: off, error, warn, info or debug.";
     cache_dir: Option<PathBuf> = optional(|path| Ok(path.into())), "TFWIRE_CACHE_DIR", "",

@@ -11,6 +11,7 @@ mod report;
 mod request;
 mod runtime;
 mod status;
+mod stream;
 mod world;
 
 pub use collective::*;
@@ -21,4 +22,5 @@ pub use pointer::tfwire_bytes;
 pub use report::*;
 pub use request::*;
 pub use status::*;
+pub use stream::*;
 pub use world::*;

@@ -14,6 +14,18 @@ pub struct tfwire_peer(pub(crate) Peer);
 /// Memory from the pool.
 pub struct tfwire_buffer {
     _memory: Buffer,
+    /// Instead, a share in a buffer that holds several tensors.
+    _share: Bytes,
+}
+
+impl tfwire_buffer {
+    pub(crate) fn new(memory: Buffer) -> Self {
+        Self { _memory: memory, _share: Bytes::new() }
+    }
+
+    pub(crate) fn sharing(share: Bytes) -> Self {
+        Self { _memory: Buffer::default(), _share: share }
+    }
 }
 
 impl tfwire_buffer {
@@ -110,7 +122,11 @@ unsafe fn fetch(
     Ok(())
 }
 
-fn with_result(outcome: Result<Fetched>, borrowed: Option<Segment>, call: impl FnOnce(&tfwire_result)) {
+pub(crate) fn with_result(
+    outcome: Result<Fetched>,
+    borrowed: Option<Segment>,
+    call: impl FnOnce(&tfwire_result),
+) {
     let (none, data, buffer) = (tfwire_bytes::lend(&[]), ptr::null_mut(), ptr::null_mut());
     let empty =
         tfwire_result { status: TFWIRE_OK, message: none, details: none, meta: none, data, len: 0, buffer };
