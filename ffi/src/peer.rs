@@ -28,12 +28,6 @@ impl tfwire_buffer {
     }
 }
 
-impl tfwire_buffer {
-    pub(crate) fn new(memory: Buffer) -> Self {
-        Self { _memory: memory }
-    }
-}
-
 /// How a fetch ended. All but `buffer` and its bytes is valid only during the callback.
 #[repr(C)]
 pub struct tfwire_result {
