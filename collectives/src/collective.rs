@@ -9,6 +9,8 @@ use crate::{DType, Reduction};
 
 /// So that an error can show several.
 const MAX_NAME: usize = 4096;
+/// TensorFlow's own limit.
+const MAX_DIMENSIONS: usize = 254;
 
 /// What the ranks do with their tensors. A row is a slice along the first dimension.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,6 +127,8 @@ impl Collective {
             matches!(call.operation, Operation::Broadcast { root } if root != Some(rank as i64));
         let problem = if call.name.len() > MAX_NAME {
             format!("a collective's name has {} bytes, and the limit is {MAX_NAME}", call.name.len())
+        } else if call.shape.len() > MAX_DIMENSIONS {
+            format!("{:?} has {} dimensions, and the limit is {MAX_DIMENSIONS}", call.name, call.shape.len())
         } else if room.is_none_or(|room| room > isize::MAX as usize) {
             format!("{:?}, {call}, is too large", call.name)
         } else if data.len() != call.len() && !only_receives {

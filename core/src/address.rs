@@ -38,7 +38,7 @@ pub fn join(host: &str, port: u16) -> String {
 
 /// Listens on the first address of `host` that is this machine's, at the first free port.
 /// The listener does not block.
-pub fn listen(host: &str, ports: RangeInclusive<u16>) -> io::Result<TcpListener> {
+pub(crate) fn listen(host: &str, ports: RangeInclusive<u16>) -> io::Result<TcpListener> {
     let listener = first_success((host, 0).to_socket_addrs()?, |mut address| {
         first_success(ports.clone(), |port| {
             address.set_port(port);
@@ -52,8 +52,12 @@ pub fn listen(host: &str, ports: RangeInclusive<u16>) -> io::Result<TcpListener>
 }
 
 /// Connects to the first of `addresses` that answers. It blocks.
-pub fn dial(addresses: impl ToSocketAddrs, timeout: Duration) -> io::Result<TcpStream> {
-    let connect = |address: SocketAddr| TcpStream::connect_timeout(&address, timeout);
+pub(crate) fn dial(addresses: impl ToSocketAddrs, timeout: Duration) -> io::Result<TcpStream> {
+    let connect = |address: SocketAddr| {
+        let socket = TcpStream::connect_timeout(&address, timeout)?;
+        // Where nobody listens, the kernel may pick that very port to dial from, and join it to itself.
+        if socket.local_addr()? == address { Err(io::ErrorKind::ConnectionRefused.into()) } else { Ok(socket) }
+    };
     first_success(addresses.to_socket_addrs()?, connect)
 }
 

@@ -28,6 +28,7 @@ mod elf;
 mod endpoint;
 mod engine;
 mod error;
+mod fork;
 mod helpers;
 mod host;
 mod mailbox;
@@ -37,6 +38,7 @@ mod pool;
 mod proto;
 mod request;
 mod runtime;
+mod secret;
 mod settings;
 mod stats;
 mod ticket;
@@ -53,6 +55,14 @@ pub use pool::{ALIGNMENT, Buffer, Pool, PoolStats};
 pub use proto::{Fetch, Fetched, MAX_KEY, MAX_META};
 pub use request::Request;
 pub use runtime::Runtime;
+pub use secret::Secret;
 pub use settings::Settings;
 pub use stats::{Counters, Stats};
 pub use ticket::Ticket;
+
+/// What the targets in `core/fuzz` call.
+#[cfg(fuzzing)]
+pub mod fuzz {
+    pub use crate::control::fuzz::handshake;
+    pub use crate::proto::fuzz::frames;
+}

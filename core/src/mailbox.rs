@@ -6,6 +6,8 @@ use std::{io, mem};
 use mio::{Events, Poll, Token};
 use parking_lot::Mutex;
 
+use crate::fork::Origin;
+
 /// The token of the mailbox's own event.
 pub(crate) const TOKEN: Token = Token(usize::MAX);
 
@@ -13,6 +15,7 @@ pub(crate) const TOKEN: Token = Token(usize::MAX);
 pub(crate) struct Mailbox<T> {
     state: Mutex<State<T>>,
     waker: mio::Waker,
+    origin: Origin,
 }
 
 struct State<T> {
@@ -24,11 +27,15 @@ struct State<T> {
 impl<T> Mailbox<T> {
     pub(crate) fn new(poll: &Poll) -> io::Result<Self> {
         let state = Mutex::new(State { letters: Vec::new(), asleep: false, closed: false });
-        Ok(Self { state, waker: mio::Waker::new(poll.registry(), TOKEN)? })
+        Ok(Self { state, waker: mio::Waker::new(poll.registry(), TOKEN)?, origin: Origin::here() })
     }
 
     /// Queues a letter, or hands it back if the reader has gone.
     pub(crate) fn send(&self, letter: T) -> Result<(), T> {
+        if self.origin.is_inherited() {
+            // A forked child has no reader, and the lock may have been held at the fork.
+            return Err(letter);
+        }
         let mut state = self.state.lock();
         if state.closed {
             return Err(letter);

@@ -12,7 +12,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::address::{parse_host, parse_host_and_port};
 use crate::proto::MAX_INLINE;
-use crate::{Code, Result};
+use crate::{Code, Result, Secret};
 
 type Parsed<T> = std::result::Result<T, String>;
 
@@ -31,12 +31,13 @@ macro_rules! settings {
             /// Reads settings from these variables alone. A bad value is an error that names it.
             pub fn from_variables<S: Into<String>>(variables: impl IntoIterator<Item = (S, S)>) -> Result<Self> {
                 let trimmed = variables.into_iter().map(|(name, value)| (name.into(), value.into().trim().to_owned()));
-                let variables: HashMap<String, String> = trimmed.filter(|(_, value)| !value.is_empty()).collect();
+                let mut variables: HashMap<String, String> = trimmed.filter(|(_, value)| !value.is_empty()).collect();
                 $(
                     let value = variables.get($name).map_or($default, String::as_str);
                     let parsed: Parsed<$type> = $parse(value);
                     let $field = parsed.map_err(|why| Code::InvalidArgument.because(format!("{}={value}: {why}", $name)))?;
                 )*
+                variables.entry("TFWIRE_SECRET".into()).and_modify(|value| *value = "(hidden)".into());
                 Ok(Self { $($field,)* variables })
             }
         }
@@ -56,10 +57,14 @@ settings! {
         "The data port, or a range such as 7000-7015 for several tasks on a host. 0 is any.";
     public_address: Option<(String, Option<u16>)> = optional(parse_host_and_port), "TFWIRE_PUBLIC_ADDRESS", "",
         "HOST or HOST:PORT at which peers reach the data port, if that differs, as behind NAT.";
-    connect_timeout: Duration = timeout, "TFWIRE_CONNECT_TIMEOUT", "20s",
+    connect_timeout: Duration = timeout, "TFWIRE_CONNECT_TIMEOUT", "15s",
         "How long each step of connecting to a peer may take.";
-    peer_timeout: Duration = timeout, "TFWIRE_PEER_TIMEOUT", "20s",
+    peer_timeout: Duration = timeout, "TFWIRE_PEER_TIMEOUT", "15s",
         "How long a peer may miss its heartbeats before it counts as lost.";
+    secret: Secret = |text| Ok(Secret::new(text)), "TFWIRE_SECRET", "",
+        "Only processes with the same one are let in. `tfwire run` makes one for each job.";
+    checksum: bool = switch, "TFWIRE_CHECKSUM", "0",
+        "Check every tensor that this process receives against its sender's checksum.";
     pool_cap: usize = size(0..=usize::MAX), "TFWIRE_POOL_CAP", "1GiB",
         "The most memory that the pool keeps in idle and staging buffers.";
     pool_idle: Duration = duration, "TFWIRE_POOL_IDLE", "10s",
@@ -72,6 +77,8 @@ settings! {
         "The most bytes in flight from one peer. Raise it for links with a long round trip.";
     max_pending: usize = count, "TFWIRE_MAX_PENDING", "1000000",
         "The most requests that one peer may have waiting here.";
+    max_tensor: usize = size(0..=usize::MAX), "TFWIRE_MAX_TENSOR", "64GiB",
+        "The largest tensor that this process finds memory for when a peer sends it.";
     helpers: usize = helpers, "TFWIRE_HELPERS", "",
         "Threads that help to copy large tensors. The default is one less than the cores, up to 3.";
     spin: Duration = duration, "TFWIRE_SPIN", "50us",
@@ -104,6 +111,7 @@ impl Settings {
     }
 
     /// A variable as it was given, which may be a transport's. An empty one counts as unset.
+    /// Of `TFWIRE_SECRET` it shows only that it is set.
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.variables.get(name).map(String::as_str)
     }

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import secrets
 import selectors
 import signal
 import subprocess
@@ -114,9 +115,12 @@ class _Attempt:
         cluster = _tasks.local_cluster(worker=job.workers, meeting=1, **others)
         # A port of its own, so that a task may use tfwire.collectives beside a TensorFlow server.
         (meeting,) = cluster.pop("meeting")
+        # New for each life, so that what is left of an earlier one stays out.
+        secret = os.environ.get("TFWIRE_SECRET", "").strip() or secrets.token_hex(32)
         for role, addresses in cluster.items():
             for index in range(len(addresses)):
                 variables = {"PYTHONUNBUFFERED": "1", **os.environ, "TFWIRE_COORDINATOR": meeting}
+                variables["TFWIRE_SECRET"] = secret
                 variables["TF_CONFIG"] = _tasks.tf_config(cluster, role, index, job.protocol)["TF_CONFIG"]
                 self._start(f"{role} {index}", command, variables)
 

@@ -9,7 +9,8 @@ use tfwire::{Code, Result, Settings};
 
 use super::fingerprint;
 
-const LOOPBACK: &str = "127.0.0.1";
+pub(super) const LOOPBACK: &str = "127.0.0.1";
+const MAX_RANKS: usize = 1 << 16;
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Launch {
@@ -51,6 +52,9 @@ impl Launch {
             found.unwrap_or(Hints { size: 1, ..Hints::default() });
         if rank >= size {
             return Err(format!("the launcher calls this rank {rank} of {size}"));
+        }
+        if size > MAX_RANKS {
+            return Err(format!("the launcher has {size} ranks, and the limit is {MAX_RANKS}"));
         }
         let (host, port) = settings.coordinator.clone().unzip();
         let host = host.or(first_host).or_else(|| (size == 1).then(|| LOOPBACK.to_owned()));
@@ -235,6 +239,7 @@ mod tests {
             ("PMI_RANK=x PMI_SIZE=2", "PMI_RANK=x"),
             ("PMI_RANK=0", "PMI_SIZE is not"),
             ("PMI_RANK=2 PMI_SIZE=2", "rank 2 of 2"),
+            ("PMI_RANK=0 PMI_SIZE=1000000000000", "the limit is 65536"),
             ("PMI_RANK=0 PMI_SIZE=2", "set TFWIRE_COORDINATOR"),
         ] {
             let error = launch(variables).unwrap_err();

@@ -1,23 +1,26 @@
-//! How the ranks learn each other's tickets: each tells rank 0 its own in a line of JSON, and gets all
-//! of them back. Rank 0's port is open only until then.
+//! How the ranks learn each other's tickets: each asks rank 0 for the list, with its own in the key.
+//!
+//! Rank 0's port is a public endpoint, so it has the door, the secret and the heartbeat of any other. It is
+//! open only until all have come.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs, UdpSocket};
+use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
-use tfwire::{Code, Result, Settings, address};
+use tfwire::{Bytes, Code, Endpoint, Error, Fetch, Options, Peer, Request, Result, Runtime, Settings, Ticket, address};
 
-use super::launch::Launch;
+use super::launch::{LOOPBACK, Launch};
 use crate::Member;
 use crate::member::enumerate;
-use crate::message::Fault;
+use crate::wires::holding;
 
-const LONGEST_ARRIVAL: usize = 8 << 10;
 const RETRY: Duration = Duration::from_millis(50);
+const FIRST_REMINDER: Duration = Duration::from_secs(3);
 const REMINDERS: Duration = Duration::from_secs(20);
+const PORT_HINT: &str = "TFWIRE_COORDINATOR sets the port";
 
 #[derive(Serialize, Deserialize)]
 struct Arrival {
@@ -26,8 +29,6 @@ struct Arrival {
     rank: usize,
     member: String,
 }
-
-type Answer = std::result::Result<Vec<String>, Fault>;
 
 /// A wait that says what it is for from time to time, and at last fails with that.
 pub(super) struct Deadline {
@@ -38,7 +39,7 @@ pub(super) struct Deadline {
 
 impl Deadline {
     pub(super) fn new(limit: Duration) -> Self {
-        Self { start: Instant::now(), limit, reminders: 1.into() }
+        Self { start: Instant::now(), limit, reminders: 0.into() }
     }
 
     fn check(&self, awaited: impl FnOnce() -> String) -> Result<()> {
@@ -47,7 +48,7 @@ impl Deadline {
             let problem = format!("gave up after {:?} (TFWIRE_INIT_TIMEOUT) on {}", self.limit, awaited());
             return Err(Code::DeadlineExceeded.because(problem));
         }
-        if waited >= REMINDERS * self.reminders.get() {
+        if waited >= FIRST_REMINDER + REMINDERS * self.reminders.get() {
             self.reminders.update(|count| count + 1);
             tracing::warn!("waiting for {}", awaited());
         }
@@ -93,10 +94,12 @@ pub(super) fn attend(
     settings: &Settings,
     deadline: &Deadline,
 ) -> Result<Vec<Member>> {
+    // A runtime of its own, so that the list is not counted among the tensors.
+    let runtime = || Runtime::new(settings.clone());
     match launch.rank {
         _ if launch.size == 1 => Ok(vec![own.clone()]),
-        0 => host(launch, own, settings, deadline),
-        _ => visit(launch, own, settings, deadline),
+        0 => host(launch, own, &runtime(), deadline),
+        _ => visit(launch, own, &runtime(), deadline),
     }
 }
 
@@ -104,119 +107,112 @@ fn first_rank(launch: &Launch) -> String {
     format!("rank 0 at {}", address::join(&launch.meeting.0, launch.meeting.1))
 }
 
-fn visit(launch: &Launch, own: &Member, settings: &Settings, deadline: &Deadline) -> Result<Vec<Member>> {
+fn options(launch: &Launch, host: &str, port: u16) -> Options {
+    Options::new(format!("rank {}", launch.rank), host).transport("tcp").standalone(port)
+}
+
+fn visit(launch: &Launch, own: &Member, runtime: &Runtime, deadline: &Deadline) -> Result<Vec<Member>> {
     let arrival = Arrival { job: launch.job, size: launch.size, rank: launch.rank, member: own.to_string() };
-    let socket = deadline.retry(launch, |meeting| {
-        let socket = address::dial(meeting, settings.connect_timeout.min(deadline.limit))?;
-        socket.set_read_timeout(Some(RETRY))?;
-        send(&socket, &arrival).map(|()| socket)
-    })?;
+    let key = Bytes::from(serde_json::to_vec(&arrival).expect("an arrival is plain data"));
+    let endpoint = Endpoint::open(runtime, options(launch, LOOPBACK, 0), drop)?;
     // Rank 0 knows who is missing, so it gets time to say so.
-    let deadline =
-        Deadline { limit: deadline.limit + Duration::from_secs(2), reminders: 1.into(), ..*deadline };
-    let (mut reader, mut line) =
-        (BufReader::new(&socket).take((launch.size * LONGEST_ARRIVAL) as u64), Vec::new());
-    while reader.read_until(b'\n', &mut line).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
-        deadline.check(|| format!("the other ranks to come to {}", first_rank(launch)))?;
-    }
-    match serde_json::from_slice::<Answer>(&line) {
-        Ok(answer) => answer?.iter().map(|member| member.parse()).collect(),
-        Err(_) => Err(Code::Unavailable.because(format!(
-            "{} has gone, or another program has its port; TFWIRE_COORDINATOR sets the port",
-            first_rank(launch)
-        ))),
+    let extended = Deadline { limit: deadline.limit + Duration::from_secs(2), reminders: 0.into(), ..*deadline };
+    loop {
+        let (peer, (sender, answers)) =
+            (endpoint.connect(&Ticket::public(&launch.meeting.0, launch.meeting.1)), mpsc::channel());
+        peer.fetch(Fetch::new(key.clone()), move |answer| _ = sender.send(answer))?;
+        let answer = loop {
+            match (answers.recv_timeout(RETRY), peer.transport()) {
+                (Ok(answer), _) => break answer,
+                (_, None) => extended.check(|| first_rank(launch))?,
+                (_, Some(_)) => extended.check(|| format!("the other ranks to come to {}", first_rank(launch)))?,
+            }
+        };
+        match (answer, peer.failure()) {
+            (Ok(list), _) => return String::from_utf8_lossy(&list.data).lines().map(str::parse).collect(),
+            // Rank 0 may not have started yet.
+            (_, Some(cause)) if cause.code == Code::Unavailable && peer.transport().is_none() => {
+                deadline.check(|| format!("{}: {cause}", first_rank(launch)))?;
+                thread::sleep(RETRY);
+            }
+            (Err(error), _) => return Err(explain(launch, &peer, error)),
+        }
     }
 }
 
-/// A connection to rank 0's port.
-struct Guest {
-    socket: TcpStream,
-    unfinished: Vec<u8>,
-    seat: Option<(usize, Member)>,
+/// Leaves out the key, which holds a ticket.
+fn explain(launch: &Launch, peer: &Peer, error: Error) -> Error {
+    let (first_rank, cause) = (first_rank(launch), peer.failure().map_or("it did not answer", |it| &it.message));
+    error.code.because(match peer.transport() {
+        _ if !error.details.is_empty() => String::from_utf8_lossy(&error.details).into_owned(),
+        Some(_) => format!("lost {first_rank}: {cause}"),
+        None => format!("cannot meet {first_rank}: {cause}; {PORT_HINT}"),
+    })
 }
 
-fn host(launch: &Launch, own: &Member, settings: &Settings, deadline: &Deadline) -> Result<Vec<Member>> {
-    let (host, port) = (settings.address.as_ref().unwrap_or(&launch.meeting.0), launch.meeting.1);
-    let door = address::listen(host, port..=port).map_err(|cause| {
-        let at = address::join(host, port);
+type Seat = Option<(Member, Request)>;
+
+fn host(launch: &Launch, own: &Member, runtime: &Runtime, deadline: &Deadline) -> Result<Vec<Member>> {
+    let (host, (door, arrivals)) = (runtime.settings().address.as_ref().unwrap_or(&launch.meeting.0), mpsc::channel());
+    let options = options(launch, host, launch.meeting.1).public();
+    let _endpoint = Endpoint::open(runtime, options, move |request| _ = door.send(request)).map_err(|cause| {
         let hint = "set TFWIRE_COORDINATOR, on every rank, to rank 0's HOST:PORT with a free port";
-        Code::FailedPrecondition.because(format!("rank 0 cannot listen on {at}: {cause}; {hint}"))
+        cause.code.because(format!("rank 0 cannot hold the meeting: {cause}; {hint}"))
     })?;
-    let mut guests = Vec::new();
-    let outcome = receive(launch, door, &mut guests, deadline).map(|()| {
-        let mut seats: Vec<_> = guests.iter().filter_map(|guest| guest.seat.clone()).collect();
-        seats.sort_by_key(|seat| seat.0);
-        [own.clone()].into_iter().chain(seats.into_iter().map(|seat| seat.1)).collect::<Vec<_>>()
-    });
-    let answer: Answer =
-        outcome.clone().map(|all| all.iter().map(Member::to_string).collect()).map_err(Into::into);
-    for Guest { socket, .. } in guests.iter().filter(|guest| guest.seat.is_some()) {
-        // A rank that has gone meanwhile is named by the first collective.
-        let patient =
-            socket.set_nonblocking(false).and(socket.set_write_timeout(Some(settings.connect_timeout)));
-        let _ = patient.and_then(|()| send(socket, &answer));
+    let mut seats: Vec<Seat> = (1..launch.size).map(|_| None).collect();
+    let outcome = seat_all(launch, &arrivals, &mut seats, deadline);
+    let (others, requests): (Vec<_>, Vec<_>) = seats.into_iter().flatten().unzip();
+    let (all, peers) = ([vec![own.clone()], others].concat(), requests.iter().map(|it| it.peer().clone()));
+    let (peers, (receipt, released)): (Vec<_>, _) = (peers.collect(), mpsc::channel::<()>());
+    let list = holding(all.iter().map(|member| format!("{member}\n")).collect::<String>().into(), receipt);
+    for request in requests {
+        match &outcome {
+            Ok(()) => request.reply(Bytes::new(), list.clone()),
+            Err(error) => refuse(request, error.clone()),
+        }
     }
-    outcome
+    drop(list);
+    // A rank that has gone meanwhile is named by the first collective.
+    let _ = released.recv_timeout(runtime.settings().connect_timeout);
+    // A refusal gives no receipt, but a rank hangs up once it has one.
+    let until = Instant::now() + Duration::from_secs(1);
+    while outcome.is_err() && peers.iter().any(|peer| peer.failure().is_none()) && Instant::now() < until {
+        thread::sleep(RETRY);
+    }
+    outcome.map(|()| all)
 }
 
-/// Waits until every rank has a seat, and closes the door.
-fn receive(launch: &Launch, door: TcpListener, guests: &mut Vec<Guest>, deadline: &Deadline) -> Result<()> {
-    let mut is_seated = vec![false; launch.size];
-    is_seated[0] = true;
-    while is_seated.contains(&false) {
-        let missing = (0..launch.size).filter(|&rank| !is_seated[rank]);
-        deadline.check(|| enumerate(missing.map(|rank| format!("rank {rank}")).collect()))?;
-        let sockets = guests.iter().map(|guest| PollFd::new(&guest.socket, PollFlags::IN));
-        let mut sockets: Vec<_> = sockets.chain([PollFd::new(&door, PollFlags::IN)]).collect();
-        let _ = poll(&mut sockets, Timespec::try_from(RETRY).ok().as_ref());
-
-        let new =
-            door.incoming().map_while(io::Result::ok).filter(|socket| socket.set_nonblocking(true).is_ok());
-        guests.extend(new.map(|socket| Guest { socket, unfinished: Vec::new(), seat: None }));
-        guests.retain_mut(|guest| {
-            let stays = guest.listen(launch, &is_seated);
-            guest.seat.as_ref().inspect(|seat| is_seated[seat.0] = stays);
-            stays
-        });
+/// Waits until every other rank has a seat. One that hangs up frees its own.
+fn seat_all(launch: &Launch, arrivals: &Receiver<Request>, seats: &mut [Seat], deadline: &Deadline) -> Result<()> {
+    let is_free = |seat: &Seat| seat.as_ref().is_none_or(|(_, request)| request.peer().failure().is_some());
+    while seats.iter().any(is_free) {
+        deadline.check(|| {
+            enumerate((1..).zip(&*seats).filter(|it| is_free(it.1)).map(|it| format!("rank {}", it.0)).collect())
+        })?;
+        let Ok(request) = arrivals.recv_timeout(RETRY) else { continue };
+        match admit(launch, request.key(), |rank| seats.get(rank.wrapping_sub(1)).is_some_and(is_free)) {
+            Ok((rank, member)) => seats[rank - 1] = Some((member, request)),
+            Err(error) => {
+                tracing::warn!("turned away {}: {error}", request.peer().name());
+                refuse(request, error);
+            }
+        }
     }
     Ok(())
 }
 
-impl Guest {
-    /// Reads what has come, and says whether it stays. A rank that hangs up frees its seat.
-    fn listen(&mut self, launch: &Launch, is_seated: &[bool]) -> bool {
-        let room = (LONGEST_ARRIVAL - self.unfinished.len()) as u64;
-        let read = (&self.socket).take(room).read_to_end(&mut self.unfinished);
-        if !read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
-            return false;
-        }
-        if self.seat.is_some() || !self.unfinished.ends_with(b"\n") {
-            return true;
-        }
-        let Ok(Arrival { job, size, rank, member }) = serde_json::from_slice(&self.unfinished) else {
-            return false;
-        };
-        let refuse =
-            |why: String| Err(Code::FailedPrecondition.because(format!("{} {why}", first_rank(launch))));
-        let member = match is_seated.get(rank) {
-            _ if size != launch.size => refuse(format!("has a job of {} ranks, not {size}", launch.size)),
-            _ if job != launch.job => {
-                refuse("belongs to another job; TFWIRE_COORDINATOR sets the port".into())
-            }
-            Some(false) => member.parse(),
-            _ => refuse(format!("has a rank {rank} already")),
-        };
-        match member {
-            Ok(member) => self.seat = Some((rank, member)),
-            Err(error) => {
-                tracing::warn!("turned away a rank {rank}: {error}");
-                let _ = send(&self.socket, &Answer::Err(error.into()));
-            }
-        }
-        self.seat.is_some()
-    }
+fn admit(launch: &Launch, key: &[u8], is_free: impl Fn(usize) -> bool) -> Result<(usize, Member)> {
+    let why = match serde_json::from_slice(key) {
+        Err(_) => "waits for ranks, and for nothing else".into(),
+        Ok(Arrival { size, .. }) if size != launch.size => format!("has a job of {} ranks, not {size}", launch.size),
+        Ok(Arrival { job, .. }) if job != launch.job => format!("belongs to another job; {PORT_HINT}"),
+        Ok(Arrival { rank, member, .. }) if is_free(rank) => return Ok((rank, member.parse()?)),
+        Ok(Arrival { rank, .. }) => format!("has a rank {rank} already"),
+    };
+    Err(Code::FailedPrecondition.because(format!("{} {why}", first_rank(launch))))
 }
 
-fn send(mut socket: &TcpStream, message: &impl Serialize) -> io::Result<()> {
-    socket.write_all((serde_json::to_string(message)? + "\n").as_bytes())
+/// The details reach the rank as they are.
+fn refuse(request: Request, error: Error) {
+    request.fail(Error { details: error.message.clone().into(), ..error });
 }

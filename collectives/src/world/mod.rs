@@ -44,7 +44,7 @@ impl World {
             }
             _ => error,
         })?;
-        let members = meeting::attend(&launch, node.member(), settings, &deadline)?;
+        let members = meeting::attend(&launch, node.member(), runtime.settings(), &deadline)?;
         let group = Arc::new(Group::form(&node, "world", members.clone())?);
         let hosts = layout::by_host(members.iter().map(|member| &member.host));
         let local_ranks =

@@ -7,10 +7,9 @@ use std::thread;
 use std::time::Duration;
 
 use super::Command;
-use super::message::{Message, PREAMBLE};
+use super::channel::attach;
 use crate::address::dial;
 use crate::mailbox::Mailbox;
-use crate::ticket::Token;
 use crate::{Peer, Ticket};
 
 #[derive(Clone)]
@@ -28,12 +27,11 @@ impl Dialer {
     }
 
     /// Opens the socket for a link, to where the control socket went.
-    pub(super) fn attach(&self, address: io::Result<SocketAddr>, token: Token, number: u64) {
+    pub(super) fn attach(&self, address: io::Result<SocketAddr>, number: u64) {
         let timeout = self.timeout;
         let open = move || {
-            let (mut socket, mut greeting) = (dial(address?, timeout)?, PREAMBLE.to_vec());
-            Message::Attach { token, socket: number }.encode(&mut greeting);
-            socket.write_all(&greeting)?;
+            let mut socket = dial(address?, timeout)?;
+            socket.write_all(&attach(number))?;
             Ok(socket)
         };
         self.spawn(open, move |socket| Command::Attached { number, socket });

@@ -1,4 +1,4 @@
-//! The data port, and the callers that have not shown the token yet.
+//! The data port, and the callers that have not shown the secret and the token yet.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -10,68 +10,107 @@ use mio::{Interest, Registry, Token};
 use subtle::ConstantTimeEq;
 
 use super::Local;
+use super::channel::{Channel, Heard};
 use super::message::Message;
 use super::socket::Socket;
+use crate::Code;
+use crate::fork::Withheld;
 
 pub(super) const TOKEN: Token = Token(usize::MAX - 1);
 /// Beyond this the oldest is dropped, so that strangers cannot use up the descriptors.
 const MAX_CALLERS: usize = 512;
+/// A peer knocks as soon as it is connected. This is enough for the packet to be lost three times.
+const FIRST_WORD: Duration = Duration::from_secs(3);
 
-/// A caller that has shown the token.
+/// A caller that has been let in.
 pub(super) enum Admitted {
     Peer { socket: Socket, name: String, patience: Duration },
     Link { socket: io::Result<TcpStream>, number: u64 },
 }
 
 pub(super) struct Door {
+    _withheld: Withheld,
     listener: TcpListener,
-    /// With their deadlines, oldest first.
+    /// With the times at which they came, oldest first.
     callers: BTreeMap<Token, (Socket, Instant)>,
+    has_warned: bool,
 }
 
 impl Door {
     pub(super) fn new(listener: std::net::TcpListener, registry: &Registry) -> io::Result<Self> {
         let mut listener = TcpListener::from_std(listener);
         registry.register(&mut listener, TOKEN, Interest::READABLE)?;
-        Ok(Self { listener, callers: BTreeMap::new() })
+        Ok(Self { _withheld: Withheld::new(&listener), listener, callers: BTreeMap::new(), has_warned: false })
     }
 
     /// Accepts some callers, and says whether there may be more.
     pub(super) fn accept(&mut self, local: &mut Local, now: Instant) -> bool {
-        self.callers.retain(|_, &mut (_, deadline)| now < deadline);
         // Few enough that each is heard before it is the oldest.
         for _ in 0..MAX_CALLERS / 8 {
             let Ok((stream, _)) = self.listener.accept() else { return false };
-            let token = local.next_token();
-            if let Ok(socket) = Socket::new(stream, &local.registry, token) {
-                self.callers.insert(token, (socket, now + local.runtime.settings().connect_timeout));
+            let (token, channel) = (local.next_token(), Channel::listener(&local.runtime.settings().secret));
+            if let Ok(socket) = channel.and_then(|it| Socket::new(stream, it, &local.registry, token)) {
+                self.callers.insert(token, (socket, now));
             }
             if self.callers.len() > MAX_CALLERS {
-                self.callers.pop_first();
+                self.drop_one();
             }
         }
         true
     }
 
+    /// The callers whose time is up. Hear each once more: this process may be the one that was stopped.
+    pub(super) fn overdue(&self, local: &Local, now: Instant) -> Vec<Token> {
+        let overdue = self.callers.iter().filter(|(_, (socket, since))| now >= deadline(socket, *since, local));
+        overdue.map(|(&token, _)| token).collect()
+    }
+
     /// Hears what a caller has said, if `token` is a caller's.
-    pub(super) fn hear(&mut self, token: Token, local: &Local) -> Option<Admitted> {
-        let message = self.callers.get_mut(&token)?.0.receive().transpose()?;
+    pub(super) fn hear(&mut self, token: Token, local: &Local, now: Instant) -> Option<Admitted> {
+        let (socket, since) = self.callers.get_mut(&token)?;
+        let (was_open, heard) = (socket.channel.is_open(), socket.receive().transpose());
+        socket.flush();
+        if socket.channel.is_open() != was_open {
+            *since = now;
+        }
+        if heard.is_none() && now < deadline(socket, *since, local) {
+            return None;
+        }
         let (mut socket, _) = self.callers.remove(&token)?;
         let is_ours = |shown: &[u8]| bool::from(shown.ct_eq(&local.ticket.token));
-        let reason = match message {
-            Ok(Message::Hello { token, patience, name }) if is_ours(&token) => {
+        let reason = match heard {
+            Some(Ok(Heard::Message(Message::Hello { token, patience, name }))) if is_ours(&token) => {
                 return Some(Admitted::Peer { socket, name, patience });
             }
-            Ok(Message::Attach { token, socket: number }) if is_ours(&token) => {
+            Some(Ok(Heard::Attach(number))) => {
                 return Some(Admitted::Link { socket: socket.into_stream(&local.registry), number });
             }
-            Ok(_) => "the token is not this endpoint's, which may have restarted".to_owned(),
-            Err(error) => error.message,
+            Some(Ok(_)) => "the token is not this endpoint's, which may have restarted".to_owned(),
+            Some(Err(error)) if error.code == Code::Unauthenticated && !self.has_warned => {
+                self.has_warned = true;
+                let from = socket.peer_address().map_or_else(|it| it.to_string(), |it| it.to_string());
+                tracing::warn!("{} turned away a caller from {from}: {error}", local.ticket.name);
+                error.message
+            }
+            Some(Err(error)) => error.message,
+            None => "it has been silent for too long".to_owned(),
         };
         tracing::debug!("turned away {:?}: {reason}", socket.peer_address().ok());
-        socket.send_preamble();
-        socket.send(&Message::Goodbye { reason });
+        socket.channel.refuse(reason);
         socket.close(&local.registry);
         None
     }
+
+    /// A caller that has knocked is the last to go.
+    fn drop_one(&mut self) {
+        match self.callers.iter().find(|(_, (socket, _))| !socket.channel.is_open()) {
+            Some((&token, _)) if Some(&token) != self.callers.keys().next_back() => drop(self.callers.remove(&token)),
+            _ => drop(self.callers.pop_first()),
+        }
+    }
+}
+
+fn deadline(caller: &Socket, since: Instant, local: &Local) -> Instant {
+    let timeout = local.runtime.settings().connect_timeout;
+    since + if caller.channel.is_open() { timeout } else { timeout.min(FIRST_WORD) }
 }

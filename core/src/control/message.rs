@@ -1,4 +1,4 @@
-//! What travels on the control socket: a preamble, and then counted messages.
+//! What two endpoints say on their control socket, once each has proved itself.
 
 use std::time::Duration;
 
@@ -7,21 +7,6 @@ use bytes::BufMut;
 use crate::codec::{Reader, put_counted};
 use crate::ticket::Token;
 use crate::{Error, Result};
-
-/// The version of both protocols: these messages and the frames on a link.
-pub(super) const VERSION: u16 = 1;
-const MAGIC: &[u8; 6] = b"tfwire";
-
-/// What each side sends first. It is the same in every version, so a mismatch can be named.
-pub(super) const PREAMBLE: [u8; 8] = {
-    let ([a, b, c, d, e, f], [low, high]) = (*MAGIC, VERSION.to_le_bytes());
-    [a, b, c, d, e, f, low, high]
-};
-
-/// The version in a preamble, if it is one.
-pub(super) fn version_of(preamble: &[u8]) -> Option<u16> {
-    Some(u16::from_le_bytes(preamble.strip_prefix(MAGIC)?.try_into().ok()?))
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Message {
@@ -35,15 +20,11 @@ pub(super) enum Message {
         incarnation: u64,
         patience: Duration,
     },
-    /// Instead of `Hello`: this socket is for the link that an `Answer` numbered so.
-    Attach {
-        token: Token,
-        socket: u64,
-    },
     Offer {
         transport: String,
         offer: Vec<u8>,
     },
+    /// A link that needs a socket gets the one that is attached with this number.
     Answer {
         socket: u64,
         offer: Vec<u8>,
@@ -62,24 +43,22 @@ pub(super) enum Message {
 }
 
 impl Message {
-    /// Appends the message, counted.
-    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+    pub(super) fn encode(&self) -> Vec<u8> {
         let micros = |time: &Duration| time.as_micros() as u64;
         let (kind, number, counted): (u8, u64, &[&[u8]]) = match self {
             Self::Hello { token, patience, name } => (1, micros(patience), &[token, name.as_bytes()]),
             Self::Welcome { incarnation, patience } => (2, micros(patience), &[&incarnation.to_le_bytes()]),
-            Self::Attach { token, socket } => (3, *socket, &[token]),
-            Self::Offer { transport, offer } => (4, 0, &[transport.as_bytes(), offer]),
-            Self::Answer { socket, offer } => (5, *socket, &[offer]),
-            Self::Up => (6, 0, &[]),
-            Self::Decline { reason } => (7, 0, &[clipped(reason)]),
-            Self::Heartbeat => (8, 0, &[]),
-            Self::Goodbye { reason } => (9, 0, &[clipped(reason)]),
+            Self::Offer { transport, offer } => (3, 0, &[transport.as_bytes(), offer]),
+            Self::Answer { socket, offer } => (4, *socket, &[offer]),
+            Self::Up => (5, 0, &[]),
+            Self::Decline { reason } => (6, 0, &[clipped(reason)]),
+            Self::Heartbeat => (7, 0, &[]),
+            Self::Goodbye { reason } => (8, 0, &[clipped(reason)]),
         };
         let mut body = vec![kind];
         body.put_u64_le(number);
         counted.iter().for_each(|field| put_counted(&mut body, field));
-        put_counted(out, &body);
+        body
     }
 
     pub(super) fn decode(body: &[u8]) -> Result<Self> {
@@ -90,13 +69,12 @@ impl Message {
         Ok(match kind {
             1 => Self::Hello { token: token(&mut body)?, patience, name: body.text()? },
             2 => Self::Welcome { incarnation: Reader(body.counted()?).u64()?, patience },
-            3 => Self::Attach { token: token(&mut body)?, socket: number },
-            4 => Self::Offer { transport: body.text()?, offer: body.counted()?.to_vec() },
-            5 => Self::Answer { socket: number, offer: body.counted()?.to_vec() },
-            6 => Self::Up,
-            7 => Self::Decline { reason: body.text()? },
-            8 => Self::Heartbeat,
-            9 => Self::Goodbye { reason: body.text()? },
+            3 => Self::Offer { transport: body.text()?, offer: body.counted()?.to_vec() },
+            4 => Self::Answer { socket: number, offer: body.counted()?.to_vec() },
+            5 => Self::Up,
+            6 => Self::Decline { reason: body.text()? },
+            7 => Self::Heartbeat,
+            8 => Self::Goodbye { reason: body.text()? },
             _ => return Err(Error::violation(format!("a control message of kind {kind}"))),
         })
     }
@@ -119,7 +97,6 @@ mod tests {
             for message in [
                 Message::Hello { token, patience, name: text.clone() },
                 Message::Welcome { incarnation: number, patience },
-                Message::Attach { token, socket: number },
                 Message::Offer { transport: text.clone(), offer: offer.clone() },
                 Message::Answer { socket: number, offer },
                 Message::Up,
@@ -127,9 +104,7 @@ mod tests {
                 Message::Heartbeat,
                 Message::Goodbye { reason: text },
             ] {
-                let mut wire = Vec::new();
-                message.encode(&mut wire);
-                let body = Reader(&wire).counted().unwrap();
+                let body = &message.encode();
                 prop_assert_eq!(Message::decode(body), Ok(message));
                 prop_assert!((0..body.len()).all(|len| Message::decode(&body[..len]).is_err()));
             }

@@ -2,10 +2,14 @@
 //!
 //! It moves no tensor and runs no callback, so neither can make a peer seem dead.
 
+mod channel;
 mod dialer;
 mod door;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod message;
 mod negotiation;
+mod path;
 mod session;
 mod socket;
 
@@ -23,7 +27,6 @@ pub(crate) use self::dialer::Dialer;
 use self::door::{Admitted, Door};
 pub(crate) use self::negotiation::Candidate;
 use self::session::Session;
-use self::socket::Socket;
 use crate::mailbox::Mailbox;
 use crate::peer::closed;
 use crate::{Code, Error, Peer, Runtime, Ticket, engine};
@@ -76,10 +79,11 @@ impl Local {
         Token(self.tokens_used)
     }
 
-    /// Fails a peer to which nothing has been sent.
-    fn fail_to_connect(&self, peer: &Peer, ticket: &Ticket, cause: Error) {
+    /// Fails a peer to which nothing has been sent. Only one that is `out_of_reach` may be tried by
+    /// another way: that would hang on a frozen peer, and let a stranger in.
+    fn fail_to_connect(&self, peer: &Peer, ticket: &Ticket, cause: Error, out_of_reach: bool) {
         let mut cause = cause.context(format_args!("cannot connect to its data port {}", ticket.address()));
-        if self.falls_back && cause.code != Code::Aborted {
+        if self.falls_back && out_of_reach {
             tracing::warn!("tensors from {} go round tfwire: {cause}", peer.name());
             cause.code = Code::NoRoute;
         }
@@ -141,6 +145,7 @@ impl Control {
             let is_sweep = now >= next_sweep;
             if is_sweep {
                 next_sweep = now + SWEEP;
+                self.door.overdue(&self.local, now).into_iter().for_each(|token| self.notice(token, now));
                 self.local.runtime.pool().trim(self.local.runtime.settings().pool_idle);
             }
             let due = self.sessions.iter().filter(|(_, (_, due))| is_sweep || *due <= now);
@@ -181,17 +186,10 @@ impl Control {
             return;
         }
         let token = self.local.next_token();
-        match socket
-            .and_then(|it| Socket::new(mio::net::TcpStream::from_std(it), &self.local.registry, token))
-        {
-            Ok(socket) => {
-                _ = self
-                    .sessions
-                    .insert(token, (Session::dialed(peer, socket, ticket, &self.local, now), now))
-            }
-            Err(cause) => {
-                self.local.fail_to_connect(&peer, &ticket, Code::Unavailable.because(cause.to_string()))
-            }
+        let socket = socket.map_err(socket::lost);
+        match socket.and_then(|it| Session::dialed(&peer, it, &ticket, &self.local, token, now)) {
+            Ok(session) => _ = self.sessions.insert(token, (session, now)),
+            Err(cause) => self.local.fail_to_connect(&peer, &ticket, cause, true),
         }
     }
 
@@ -200,7 +198,7 @@ impl Control {
             *due = now;
             return;
         }
-        match self.door.hear(token, &self.local) {
+        match self.door.hear(token, &self.local, now) {
             Some(Admitted::Peer { socket, name, patience }) => {
                 let peer = Peer::new(name, &self.local.engine);
                 self.sessions

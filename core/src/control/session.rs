@@ -4,11 +4,14 @@ use std::io;
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
+use mio::Token;
 use tfwire_api::Side;
 
 use super::Local;
+use super::channel::{Channel, Heard};
 use super::message::Message;
 use super::negotiation::{Action, Negotiation};
+use super::path::Path;
 use super::socket::Socket;
 use crate::engine::{self, Command};
 use crate::{Code, Error, Peer, Result, Ticket};
@@ -16,6 +19,8 @@ use crate::{Code, Error, Peer, Result, Ticket};
 /// How often a link that is connecting is asked whether it has.
 const CONNECT_POLL: Duration = Duration::from_millis(1);
 const FASTEST_HEARTBEAT: Duration = Duration::from_millis(2);
+/// After this many messages from one peer, the others have their turn.
+const TURN: usize = 64;
 
 pub(super) struct Session {
     pub(super) peer: Peer,
@@ -25,8 +30,13 @@ pub(super) struct Session {
     is_welcome: bool,
     /// Until a transport has won.
     negotiation: Option<Negotiation>,
-    /// Whether the peer ended the session or fell silent, so that a `Goodbye` is pointless.
+    /// Of the link, if that has a socket.
+    path: Option<Path>,
+    /// Whether the peer ended the session, so that a `Goodbye` is pointless.
     has_left: bool,
+    has_fallen_silent: bool,
+    /// When `poll` was to be called at the latest.
+    due: Instant,
     last_heard: Instant,
     heartbeat_every: Duration,
     next_heartbeat: Instant,
@@ -34,16 +44,18 @@ pub(super) struct Session {
 
 impl Session {
     pub(super) fn dialed(
-        peer: Peer,
-        mut socket: Socket,
-        ticket: Ticket,
+        peer: &Peer,
+        stream: TcpStream,
+        ticket: &Ticket,
         local: &Local,
+        token: Token,
         now: Instant,
-    ) -> Self {
-        let (patience, name) = (local.runtime.settings().peer_timeout, local.ticket.name.clone());
-        socket.send_preamble();
-        socket.send(&Message::Hello { token: ticket.token, patience, name });
-        Self::new(peer, socket, Some(ticket), local, now)
+    ) -> Result<Self> {
+        let (settings, name) = (local.runtime.settings(), local.ticket.name.clone());
+        let hello = Message::Hello { token: ticket.token, patience: settings.peer_timeout, name };
+        let channel = Channel::dialer(&settings.secret, hello)?;
+        let socket = Socket::new(mio::net::TcpStream::from_std(stream), channel, &local.registry, token)?;
+        Ok(Self::new(peer.clone(), socket, Some(ticket.clone()), local, now))
     }
 
     /// Starts a session with a caller that has shown the token.
@@ -55,8 +67,7 @@ impl Session {
         now: Instant,
     ) -> Self {
         let incarnation = local.ticket.incarnation;
-        socket.send_preamble();
-        socket.send(&Message::Welcome { incarnation, patience: local.runtime.settings().peer_timeout });
+        socket.channel.send(&Message::Welcome { incarnation, patience: local.runtime.settings().peer_timeout });
         let mut session = Self::new(peer, socket, None, local, now);
         session.welcome(patience, now);
         session
@@ -76,7 +87,10 @@ impl Session {
             socket,
             ticket,
             is_welcome: false,
+            path: None,
             has_left: false,
+            has_fallen_silent: false,
+            due: now,
             last_heard: now,
             heartbeat_every: timeout,
             next_heartbeat: now + timeout,
@@ -85,12 +99,14 @@ impl Session {
 
     /// Does all that is due, and returns when to be called again. An error ends the session.
     pub(super) fn poll(&mut self, local: &mut Local, now: Instant) -> Result<Instant> {
-        // Before the clock is judged: this process may be the one that was stopped.
-        while let Some(message) = self.socket.receive().inspect_err(|_| self.has_left = true)? {
-            self.last_heard = now;
-            self.handle(message, now)?;
-            self.act(local);
-        }
+        // Time in which this process did not run is not the peer's silence: a whole job may be suspended.
+        self.last_heard += now.saturating_duration_since(self.due);
+        self.due = self.catch_up(local, now)?;
+        Ok(self.due)
+    }
+
+    fn catch_up(&mut self, local: &mut Local, now: Instant) -> Result<Instant> {
+        let has_more = self.listen(local, now)?;
         if let Some(negotiation) = self.negotiation.as_mut().filter(|_| self.is_welcome) {
             negotiation.poll(now)?;
             self.act(local);
@@ -101,19 +117,39 @@ impl Session {
             true => (settings.peer_timeout, "TFWIRE_PEER_TIMEOUT"),
             false => (settings.connect_timeout, "TFWIRE_CONNECT_TIMEOUT"),
         };
+        if self.path.as_mut().is_some_and(|path| path.blocked_for(now) >= patience) {
+            let problem = format!("the network has dropped all that was sent to it for {patience:?} ({setting})");
+            return Err(Code::Unavailable.because(problem));
+        }
         if now >= self.last_heard + patience {
+            self.has_fallen_silent = true;
             return Err(Code::Unavailable
                 .because(format!("it has given no sign of life for {patience:?} ({setting})")));
         }
         if now >= self.next_heartbeat {
             self.next_heartbeat = now + self.heartbeat_every;
             if self.socket.is_flushed() {
-                self.socket.send(&Message::Heartbeat);
+                self.socket.channel.send(&Message::Heartbeat);
             }
         }
         self.socket.flush();
-        let connecting = self.negotiation.as_ref().is_some_and(Negotiation::is_connecting);
-        Ok(if connecting { now + CONNECT_POLL } else { self.next_heartbeat.min(self.last_heard + patience) })
+        Ok(match self.negotiation.as_ref().is_some_and(Negotiation::is_connecting) {
+            _ if has_more => now,
+            true => now + CONNECT_POLL,
+            false => self.next_heartbeat.min(self.last_heard + patience),
+        })
+    }
+
+    /// Handles some of what has arrived, and says whether there may be more.
+    fn listen(&mut self, local: &mut Local, now: Instant) -> Result<bool> {
+        for _ in 0..TURN {
+            let heard = self.socket.receive().inspect_err(|_| self.has_left = true)?;
+            let Some(Heard::Message(message)) = heard else { return Ok(false) };
+            self.last_heard = now;
+            self.handle(message, now)?;
+            self.act(local);
+        }
+        Ok(true)
     }
 
     pub(super) fn awaits_socket(&self, number: u64) -> bool {
@@ -122,6 +158,7 @@ impl Session {
 
     pub(super) fn socket_arrived(&mut self, socket: io::Result<TcpStream>) {
         if let Some(negotiation) = &mut self.negotiation {
+            self.path = socket.as_ref().ok().and_then(|socket| Path::of(socket).ok());
             negotiation.socket_arrived(socket);
         }
     }
@@ -133,12 +170,19 @@ impl Session {
             self.act(local);
         }
         if !self.has_left {
-            self.socket.send(&Message::Goodbye { reason: cause.message.clone() });
+            self.socket.channel.send(&Message::Goodbye { reason: cause.message.clone() });
         }
         self.socket.close(&local.registry);
         tracing::debug!("the connection with {} has ended: {cause}", self.peer.name());
         match (&self.ticket, self.peer.transport()) {
-            (Some(ticket), None) => local.fail_to_connect(&self.peer, ticket, cause),
+            (Some(ticket), None) => {
+                let out_of_reach = match cause.code {
+                    Code::Aborted | Code::Unauthenticated => false,
+                    Code::Unavailable => !self.is_welcome && !self.has_fallen_silent,
+                    _ => true,
+                };
+                local.fail_to_connect(&self.peer, ticket, cause, out_of_reach)
+            }
             (_, Some(_)) if self.has_left => {
                 local.engine.notify(Command::Drain { peer: self.peer.id(), cause })
             }
@@ -175,12 +219,12 @@ impl Session {
         let actions = self.negotiation.as_mut().map(|negotiation| std::mem::take(&mut negotiation.actions));
         for action in actions.into_iter().flatten() {
             match action {
-                Action::Send(message) => self.socket.send(&message),
-                Action::Retire(link) => local.retired.push(link),
-                Action::Dial(number) => {
-                    let Some(ticket) = &self.ticket else { continue };
-                    local.dialer.attach(self.socket.peer_address(), ticket.token, number);
-                }
+                Action::Send(message) => self.socket.channel.send(&message),
+                Action::Retire(link) => {
+ self.path = None;
+ local.retired.push(link);
+}
+                Action::Dial(number) => local.dialer.attach(self.socket.peer_address(), number),
                 Action::Won { link, transport, losers } => {
                     self.negotiation = None;
                     // Only where there was a choice, and only once for the pair.

@@ -4,68 +4,67 @@ use std::io::{self, Read, Write};
 
 use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
-use tfwire_api::MAX_OFFER;
 
-use super::message::{Message, PREAMBLE, VERSION, version_of};
-use crate::codec::{COUNT, Reader};
+use super::channel::{Channel, Heard};
+use crate::fork::Withheld;
 use crate::{Code, Error, Result};
 
-const MAX_MESSAGE: usize = MAX_OFFER + 1024;
+/// Each side waits for an answer before it says more, so only a peer that does not read gets here.
+const MAX_UNSENT: usize = 1 << 20;
 
 pub(super) struct Socket {
+    _withheld: Withheld,
     stream: TcpStream,
-    incoming: Vec<u8>,
-    outgoing: Vec<u8>,
-    has_preamble: bool,
+    pub(super) channel: Channel,
 }
 
 impl Socket {
-    pub(super) fn new(mut stream: TcpStream, registry: &Registry, token: Token) -> io::Result<Self> {
-        stream.set_nodelay(true)?;
-        registry.register(&mut stream, token, Interest::READABLE | Interest::WRITABLE)?;
-        Ok(Self { stream, incoming: Vec::new(), outgoing: Vec::new(), has_preamble: false })
+    pub(super) fn new(
+        mut stream: TcpStream,
+        channel: Channel,
+        registry: &Registry,
+        token: Token,
+    ) -> Result<Self> {
+        stream.set_nodelay(true).map_err(lost)?;
+        registry.register(&mut stream, token, Interest::READABLE | Interest::WRITABLE).map_err(lost)?;
+        Ok(Self { _withheld: Withheld::new(&stream), stream, channel })
     }
 
     pub(super) fn peer_address(&self) -> io::Result<std::net::SocketAddr> {
         self.stream.peer_addr()
     }
 
-    pub(super) fn send_preamble(&mut self) {
-        self.outgoing.extend(PREAMBLE);
-    }
-
-    pub(super) fn send(&mut self, message: &Message) {
-        message.encode(&mut self.outgoing);
-    }
-
     pub(super) fn is_flushed(&self) -> bool {
-        self.outgoing.is_empty()
+        self.channel.outgoing.is_empty()
     }
 
     /// Writes what the kernel takes. If the peer has gone, reading will say so, after its last words.
     pub(super) fn flush(&mut self) {
-        while !self.outgoing.is_empty()
-            && let Ok(written @ 1..) = self.stream.write(&self.outgoing)
+        while !self.is_flushed()
+            && let Ok(written @ 1..) = self.stream.write(&self.channel.outgoing)
         {
-            self.outgoing.drain(..written);
+            self.channel.outgoing.drain(..written);
         }
     }
 
     /// The next message, if all of it has arrived. Nothing beyond it is read: what follows an
     /// `Attach` belongs to a link.
-    pub(super) fn receive(&mut self) -> Result<Option<Message>> {
+    pub(super) fn receive(&mut self) -> Result<Option<Heard>> {
+        if self.channel.outgoing.len() > MAX_UNSENT {
+            return Err(Error::violation("it does not read its answers"));
+        }
         loop {
-            if let Some(message) = self.parse()? {
-                return Ok(Some(message));
-            }
             let mut bytes = [0; 4096];
-            let wanted = self.missing().min(bytes.len());
+            let wanted = self.channel.missing().min(bytes.len());
             match self.stream.read(&mut bytes[..wanted]) {
                 Ok(0) => return Err(Code::Unavailable.because("the peer closed the connection")),
-                Ok(len) => self.incoming.extend(&bytes[..len]),
+                Ok(len) => match self.channel.hear(&bytes[..len])? {
+                    None => {}
+                    heard => return Ok(heard),
+                },
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return Err(Code::Unavailable.because(error.to_string())),
+                Err(error) => return Err(lost(error)),
             }
         }
     }
@@ -76,68 +75,36 @@ impl Socket {
         Ok(self.stream.into())
     }
 
-    /// Ends the connection, even if a forked child has a copy of the socket.
+    /// Ends the connection, even if a child that is about to exec has a copy of the socket.
     pub(super) fn close(mut self, registry: &Registry) {
         self.flush();
         let _ = self.stream.shutdown(std::net::Shutdown::Write);
         let _ = registry.deregister(&mut self.stream);
     }
-
-    /// How many bytes it takes to complete the preamble, the count or the message.
-    fn missing(&self) -> usize {
-        let whole = if self.has_preamble { COUNT + self.count().unwrap_or(0) } else { PREAMBLE.len() };
-        whole - self.incoming.len()
-    }
-
-    fn count(&self) -> Option<usize> {
-        self.incoming.first_chunk().map(|&count| u32::from_le_bytes(count) as usize)
-    }
-
-    fn parse(&mut self) -> Result<Option<Message>> {
-        if !self.has_preamble {
-            let Some(preamble) = self.incoming.get(..PREAMBLE.len()) else { return Ok(None) };
-            check_version(version_of(preamble))?;
-            self.incoming.drain(..PREAMBLE.len());
-            self.has_preamble = true;
-        }
-        let Some(len) = self.count() else { return Ok(None) };
-        if len > MAX_MESSAGE {
-            return Err(Error::violation(format!("a control message of {len} bytes")));
-        }
-        let Ok(body) = Reader(&self.incoming).counted() else { return Ok(None) };
-        let message = Message::decode(body)?;
-        self.incoming.drain(..COUNT + len);
-        Ok(Some(message))
-    }
 }
 
-fn check_version(theirs: Option<u16>) -> Result<()> {
-    let problem = match theirs {
-        Some(VERSION) => return Ok(()),
-        Some(other) => {
-            format!("it speaks version {other} of tfwire's wire protocol, and this side version {VERSION}")
-        }
-        None => "it does not speak tfwire's wire protocol".to_owned(),
-    };
-    Err(Code::FailedPrecondition.because(problem))
+pub(super) fn lost(cause: io::Error) -> Error {
+    Code::Unavailable.because(cause.to_string())
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::channel::attach;
     use super::*;
+    use crate::Secret;
 
     #[test]
     fn what_follows_an_attach_is_left_for_the_link() {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let mut caller = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let (attach, mut bytes) = (Message::Attach { token: [1; 16], socket: 2 }, PREAMBLE.to_vec());
-        attach.encode(&mut bytes);
-        caller.write_all(&[&bytes[..], b"the link's"].concat()).unwrap();
+        caller.write_all(&[&attach(2)[..], b"the link's"].concat()).unwrap();
         drop(caller);
 
         let (poll, accepted) = (mio::Poll::new().unwrap(), TcpStream::from_std(listener.accept().unwrap().0));
-        let mut socket = Socket::new(accepted, poll.registry(), Token(0)).unwrap();
-        assert_eq!(socket.receive(), Ok(Some(attach)));
+        let channel = Channel::listener(&Secret::new("")).unwrap();
+        let mut socket = Socket::new(accepted, channel, poll.registry(), Token(0)).unwrap();
+        assert!(matches!(socket.receive(), Ok(Some(Heard::Attach(2)))));
+        assert!(socket.is_flushed());
         assert_eq!(io::read_to_string(socket.into_stream(poll.registry()).unwrap()).unwrap(), "the link's");
     }
 }

@@ -42,12 +42,16 @@ enum Receiving {
 
 impl Connection {
     pub(crate) fn new(peer: &str, settings: &Settings, pool: &Pool) -> Self {
+        let mut outbox = Outbox::default();
+        if settings.checksum {
+            outbox.push(0, Frame::Verify);
+        }
         Self {
             link: None,
             failure: None,
             fetches: Fetches::new(peer.to_owned(), settings, pool.clone()),
             replies: Replies::new(settings),
-            outbox: Outbox::default(),
+            outbox,
             receiving: None,
             completions: Vec::new(),
             pool: pool.clone(),
@@ -182,6 +186,8 @@ impl Connection {
                 Frame::Cancel => drop(replies.release(id, link)),
                 Frame::Pull { offset, len } => replies.pull(id, offset, len, link, outbox)?,
                 Frame::Confirm => replies.confirm(id, link, outbox)?,
+                Frame::Verify => replies.sends_checksums = true,
+                Frame::Checksum { sum } => fetches.expect_checksum(id, sum)?,
                 Frame::Inline { meta, data } => fetches.inline(id, meta, data, outbox)?,
                 Frame::Describe { meta, len, remote_key } => {
                     fetches.describe(id, meta, len, remote_key, outbox)?

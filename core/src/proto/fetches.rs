@@ -11,7 +11,7 @@ use tfwire_api::{Link, MemoryKind, Op, OpId, Segment, Segments};
 
 use super::frame::{Frame, RequestId};
 use super::outbox::Outbox;
-use super::{Done, Event, Fetch, Fetched, op};
+use super::{Done, Event, Fetch, Fetched, checksum, op};
 use crate::{Buffer, Code, Counters, Error, Pool, Result, Settings};
 
 pub(super) struct Fetches {
@@ -28,6 +28,8 @@ pub(super) struct Fetches {
     /// Bytes that may still be put in flight.
     credit: usize,
     chunk: usize,
+    max_tensor: usize,
+    verifies: bool,
     pool: Pool,
     /// For errors: the peer and, once there is one, the transport.
     pub(super) source: String,
@@ -51,6 +53,7 @@ struct Pending {
     failure: Option<Error>,
     /// Link operations that may write to its memory.
     in_link: usize,
+    checksum: Option<u64>,
     tensor: Option<Arriving>,
 }
 
@@ -77,6 +80,8 @@ impl Fetches {
             has_reported_refusal: false,
             credit: settings.window,
             chunk: settings.chunk.min(settings.window),
+            max_tensor: settings.max_tensor,
+            verifies: settings.checksum,
             pool,
             source,
             counters: Arc::default(),
@@ -87,7 +92,7 @@ impl Fetches {
     pub(super) fn start(&mut self, id: RequestId, fetch: Fetch, done: Done, outbox: &mut Outbox) {
         outbox.push(id, Frame::Request { key: fetch.key.clone() });
         self.deadlines.extend(fetch.deadline.map(|deadline| (deadline, id)));
-        self.pending.insert(id, Pending { fetch, done: Some(done), failure: None, in_link: 0, tensor: None });
+        self.pending.insert(id, Pending { fetch, done: Some(done), failure: None, in_link: 0, checksum: None, tensor: None });
     }
 
     /// Fails a fetch, if it has not ended. The first cause sticks.
@@ -125,6 +130,13 @@ impl Fetches {
         {
             self.abort(id, Code::DeadlineExceeded.because("the timeout passed"), outbox);
         }
+    }
+
+    pub(super) fn expect_checksum(&mut self, id: RequestId, sum: u64) -> Result<()> {
+        if let Some(pending) = unanswered(&mut self.pending, id)? {
+            pending.checksum = Some(sum);
+        }
+        Ok(())
     }
 
     pub(super) fn inline(
@@ -273,6 +285,8 @@ impl Fetches {
         let place = match pending.fetch.borrowed {
             _ if len > pending.fetch.most => Err(Code::ResourceExhausted
                 .because(format!("it has {len} bytes, and the limit is {}", pending.fetch.most))),
+            None if len > self.max_tensor => Err(Code::ResourceExhausted
+                .because(format!("it has {len} bytes, and the limit is {} (TFWIRE_MAX_TENSOR)", self.max_tensor))),
             None => self.pool.take(len).map(|buffer| (buffer.segment(), buffer)),
             Some(memory) if memory.len == len => Ok((memory, Buffer::default())),
             Some(memory) => {
@@ -306,12 +320,25 @@ impl Fetches {
         self.pending.get_mut(&id)?.tensor.as_mut()
     }
 
+    /// Completes a fetch whose bytes have all landed.
     fn succeed(&mut self, id: RequestId) {
-        if let Some(Pending { done: Some(done), tensor: Some(tensor), .. }) = self.remove(id) {
-            self.counters.received(tensor.landed as u64);
-            self.counters.read(tensor.read as u64);
-            self.events.push(Event::Fetched { done, result: Ok(tensor.fetched) });
+        let Some(Pending { fetch, done: Some(done), checksum, tensor: Some(tensor), .. }) = self.remove(id)
+        else {
+            return;
+        };
+        if self.verifies {
+            let data = match tensor.memory {
+                Segment { len: 0, .. } => &[][..],
+                // SAFETY: the memory is this fetch's until it completes, and the link has let go of it.
+                Segment { data, len, .. } => unsafe { std::slice::from_raw_parts(data, len) },
+            };
+            if let Err(cause) = checksum::verify(checksum, id, &tensor.fetched.meta, data) {
+                return self.events.push(Event::Fetched { done, result: Err(fetch.blame(&self.source, cause)) });
+            }
         }
+        self.counters.received(tensor.landed as u64);
+        self.counters.read(tensor.read as u64);
+        self.events.push(Event::Fetched { done, result: Ok(tensor.fetched) });
     }
 
     fn fail(&mut self, id: RequestId, failure: Error) {

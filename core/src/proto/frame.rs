@@ -3,7 +3,7 @@
 use bytes::BufMut;
 
 use crate::codec::{COUNT, Reader, put_counted};
-use crate::{Error, Result};
+use crate::{Error, MAX_KEY, MAX_META, Result};
 
 /// Chosen by the side that asks, and never used again on that connection.
 pub(crate) type RequestId = u64;
@@ -19,7 +19,11 @@ pub(crate) enum Frame<B> {
     Pull { offset: u64, len: u64 },
     /// The asker has all of it, some by reading: did the sender hold it throughout?
     Confirm,
+    /// The asker wants a `Checksum` ahead of every tensor. Its id means nothing.
+    Verify,
 
+    /// Of the tensor that follows.
+    Checksum { sum: u64 },
     /// A whole tensor.
     Inline { meta: B, data: B },
     /// A tensor that is to be pulled or, if `remote_key` is not empty, read.
@@ -36,16 +40,22 @@ pub(crate) enum Frame<B> {
 pub(super) const HEADER: usize = size_of::<u8>() + size_of::<RequestId>();
 
 impl<B: AsRef<[u8]>> Frame<B> {
+    /// Whether it is the one answer that each request gets.
+    pub(super) fn is_answer(&self) -> bool {
+        matches!(self, Self::Inline { .. } | Self::Describe { .. } | Self::Fail { .. })
+    }
+
     pub(super) fn encoded_len(&self) -> usize {
         let counted = |bytes: &B| COUNT + bytes.as_ref().len();
         HEADER
             + match self {
                 Self::Request { key } => counted(key),
                 Self::Pull { .. } => 16,
+                Self::Checksum { .. } => 8,
                 Self::Inline { meta, data } => counted(meta) + counted(data),
                 Self::Describe { meta, remote_key, .. } => counted(meta) + 8 + counted(remote_key),
                 Self::Fail { message, details, .. } => 1 + counted(message) + counted(details),
-                Self::Cancel | Self::Confirm | Self::Chunk | Self::Confirmed => 0,
+                Self::Cancel | Self::Confirm | Self::Verify | Self::Chunk | Self::Confirmed => 0,
             }
     }
 
@@ -85,6 +95,11 @@ impl<B: AsRef<[u8]>> Frame<B> {
             }
             Self::Chunk => start(8),
             Self::Confirmed => start(9),
+            Self::Verify => start(10),
+            Self::Checksum { sum } => {
+ start(11);
+ out.put_u64_le(*sum);
+}
         }
     }
 }
@@ -93,18 +108,27 @@ impl<'a> Frame<&'a [u8]> {
     pub(super) fn decode(batch: &mut Reader<'a>) -> Result<(RequestId, Self)> {
         let (kind, id) = (batch.u8()?, batch.u64()?);
         let frame = match kind {
-            1 => Self::Request { key: batch.counted()? },
+            1 => Self::Request { key: at_most(MAX_KEY, "key", batch)? },
             2 => Self::Cancel,
             3 => Self::Pull { offset: batch.u64()?, len: batch.u64()? },
             4 => Self::Confirm,
-            5 => Self::Inline { meta: batch.counted()?, data: batch.counted()? },
-            6 => Self::Describe { meta: batch.counted()?, len: batch.u64()?, remote_key: batch.counted()? },
+            5 => Self::Inline { meta: at_most(MAX_META, "description", batch)?, data: batch.counted()? },
+            6 => Self::Describe { meta: at_most(MAX_META, "description", batch)?, len: batch.u64()?, remote_key: at_most(tfwire_api::MAX_KEY, "remote key", batch)? },
             7 => Self::Fail { code: batch.u8()?, message: batch.counted()?, details: batch.counted()? },
             8 => Self::Chunk,
             9 => Self::Confirmed,
+            10 => Self::Verify,
+            11 => Self::Checksum { sum: batch.u64()? },
             _ => return Err(Error::violation(format!("a frame of kind {kind}"))),
         };
         Ok((id, frame))
+    }
+}
+
+fn at_most<'a>(limit: usize, what: &str, batch: &mut Reader<'a>) -> Result<&'a [u8]> {
+    match batch.counted()? {
+        field if field.len() <= limit => Ok(field),
+        field => Err(Error::violation(format!("a {what} has {} bytes, and the limit is {limit}", field.len()))),
     }
 }
 
@@ -128,6 +152,8 @@ mod tests {
                 Frame::Fail { code: number as u8, message: first, details: second },
                 Frame::Chunk,
                 Frame::Confirmed,
+                Frame::Verify,
+                Frame::Checksum { sum: number },
             ] {
                 let mut wire = Vec::new();
                 frame.encode(id, &mut wire);

@@ -14,13 +14,17 @@
 //! Only `Pull`s and reads take credit, and the receiver has the memory for them before it asks. So a
 //! link can always be drained, and nothing that is parked holds up anything else.
 
+mod checksum;
 mod connection;
 mod fetch;
 mod fetches;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod outbox;
 mod replies;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(not(test), expect(dead_code, reason = "the fuzz target needs only some of it"))]
 mod simulation;
 #[cfg(test)]
 mod tests;
@@ -38,6 +42,8 @@ use crate::Result;
 pub const MAX_KEY: usize = 16 << 10;
 /// The longest description of a tensor, in bytes.
 pub const MAX_META: usize = 16 << 10;
+/// The most bytes in the keys of the requests that one peer has waiting.
+const MAX_PENDING_KEYS: usize = 256 << 20;
 /// The largest tensor that fits in a batch beside its description.
 pub(crate) const MAX_INLINE: usize = 96 << 10;
 /// An error's message and its details are each kept to this.

@@ -21,6 +21,8 @@ pub(super) struct Outbox {
     /// In the order in which they will complete.
     posted: VecDeque<(OpId, Posted)>,
     chunks_posted: usize,
+    /// How many of the frames answer requests.
+    pub(super) answers: usize,
     serial: u64,
 }
 
@@ -39,6 +41,7 @@ enum Posted {
 
 impl Outbox {
     pub(super) fn push(&mut self, id: RequestId, frame: Frame<Bytes>) {
+        self.answers += usize::from(frame.is_answer());
         self.frames.push_back(Queued { id, frame, _held: None });
     }
 
@@ -86,6 +89,7 @@ impl Outbox {
             && let Some(next) = self.frames.pop_front()
         {
             next.frame.encode(next.id, &mut room);
+            self.answers -= usize::from(next.frame.is_answer());
             frames.push(next);
         }
         if let Some(id) = announce {

@@ -9,15 +9,26 @@ use tfwire_api::{Access, ErrorKind, Link};
 
 use super::frame::{Frame, RequestId};
 use super::outbox::Outbox;
-use super::{Event, MAX_ERROR, Reply};
+use super::{Event, MAX_ERROR, MAX_PENDING_KEYS, Reply, checksum};
 use crate::{Code, Counters, Error, Result, Settings};
 
+/// Beyond the requests that a peer may have waiting, room for the refusals of a burst that is over that.
+const SPARE_ANSWERS: usize = 1 << 16;
+
 pub(super) struct Replies {
-    /// A request without a tensor is parked with the application.
-    requests: FxHashMap<RequestId, Option<Described>>,
+    requests: FxHashMap<RequestId, Waiting>,
+    /// Of all the requests together.
+    key_bytes: usize,
     inline: usize,
     max_pending: usize,
+    pub(super) sends_checksums: bool,
     pub(super) counters: Arc<Counters>,
+}
+
+struct Waiting {
+    key_len: usize,
+    /// Without one it is parked with the application.
+    tensor: Option<Described>,
 }
 
 struct Described {
@@ -29,7 +40,8 @@ struct Described {
 impl Replies {
     pub(super) fn new(settings: &Settings) -> Self {
         let (inline, max_pending) = (settings.inline, settings.max_pending);
-        Self { requests: FxHashMap::default(), inline, max_pending, counters: Arc::default() }
+        let (requests, counters) = Default::default();
+ Self { requests, key_bytes: 0, inline, max_pending, sends_checksums: false, counters }
     }
 
     pub(super) fn requested(
@@ -38,16 +50,28 @@ impl Replies {
         key: &[u8],
         outbox: &mut Outbox,
     ) -> Result<Option<Event>> {
-        if self.requests.len() >= self.max_pending {
-            let limit = format!("{} requests are waiting already (TFWIRE_MAX_PENDING)", self.max_pending);
+        if outbox.answers > self.max_pending.saturating_add(SPARE_ANSWERS) {
+            let problem = format!("it goes on asking while {} answers are unread (TFWIRE_MAX_PENDING)", outbox.answers);
+            return Err(Code::ResourceExhausted.because(problem));
+        }
+        if let Some(limit) = self.limit_against(key) {
             outbox.push(id, failure(Code::ResourceExhausted.because(limit)));
             return Ok(None);
         }
         let Entry::Vacant(entry) = self.requests.entry(id) else {
             return Err(Error::violation("it used a request's id twice"));
         };
-        entry.insert(None);
+        entry.insert(Waiting { key_len: key.len(), tensor: None });
+        self.key_bytes += key.len();
         Ok(Some(Event::Requested { id, key: Bytes::copy_from_slice(key) }))
+    }
+
+    fn limit_against(&self, key: &[u8]) -> Option<String> {
+        if self.requests.len() >= self.max_pending {
+            return Some(format!("{} requests are waiting already (TFWIRE_MAX_PENDING)", self.max_pending));
+        }
+        (self.key_bytes + key.len() > MAX_PENDING_KEYS)
+            .then(|| format!("requests with {} MiB of keys are waiting already", MAX_PENDING_KEYS >> 20))
     }
 
     pub(super) fn reply(
@@ -59,6 +83,9 @@ impl Replies {
     ) -> Result<()> {
         // It is gone if the peer has cancelled.
         let Entry::Occupied(entry) = self.requests.entry(id) else { return Ok(()) };
+        if let (true, Ok(Reply { meta, data })) = (self.sends_checksums, &reply) {
+            outbox.push(id, Frame::Checksum { sum: checksum::of(id, meta, data) });
+        }
         let frame = match reply {
             Err(error) => failure(error),
             Ok(Reply { meta, data }) if data.len() <= self.inline => {
@@ -66,13 +93,13 @@ impl Replies {
                 Frame::Inline { meta, data }
             }
             Ok(Reply { meta, data }) => {
-                let described = entry.into_mut().insert(Described { data, exposed: None, pulled: 0 });
+                let described = entry.into_mut().tensor.insert(Described { data, exposed: None, pulled: 0 });
                 let remote_key = described.expose(link)?;
                 outbox.push(id, Frame::Describe { meta, len: described.data.len() as u64, remote_key });
                 return Ok(());
             }
         };
-        entry.remove();
+        self.key_bytes -= entry.remove().key_len;
         outbox.push(id, frame);
         Ok(())
     }
@@ -85,7 +112,7 @@ impl Replies {
         link: &mut dyn Link,
         outbox: &mut Outbox,
     ) -> Result<()> {
-        let Some(Some(tensor)) = self.requests.get_mut(&id) else {
+        let Some(Waiting { tensor: Some(tensor), .. }) = self.requests.get_mut(&id) else {
             return Err(Error::violation("it pulled a tensor that was not described"));
         };
         let most = (tensor.data.len() - tensor.pulled).min(link.capabilities().max_len) as u64;
@@ -114,10 +141,12 @@ impl Replies {
 
     /// Forgets a request, and returns its tensor if it had one.
     pub(super) fn release(&mut self, id: RequestId, link: &mut dyn Link) -> Option<Bytes> {
-        if let Some(exposed) = self.requests.get(&id)?.as_ref().and_then(|tensor| tensor.exposed) {
+        if let Some(exposed) = self.requests.get(&id)?.tensor.as_ref().and_then(|tensor| tensor.exposed) {
             link.withdraw(exposed);
         }
-        Some(self.requests.remove(&id)??.data)
+        let Waiting { key_len, tensor } = self.requests.remove(&id)?;
+        self.key_bytes -= key_len;
+        Some(tensor?.data)
     }
 }
 

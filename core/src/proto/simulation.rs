@@ -54,7 +54,7 @@ impl Link for SimulatedLink {
             Op::Send(&[message]) => port.sends.push_back((id, message)),
             Op::Recv(&[room]) => port.receives.push_back((id, room)),
             Op::Read { into, key, offset } => {
-                port.reads.push((id, into, u64::from_le_bytes(key.try_into().unwrap()), offset as usize));
+                port.reads.push((id, into, key.try_into().map_or(0, u64::from_le_bytes), offset as usize));
             }
             _ => panic!("the core posted {op:?}"),
         }
@@ -176,6 +176,15 @@ impl Side {
 
     pub(super) fn error(&self, id: RequestId) -> Option<Error> {
         self.results.lock().get(&id).map(|result| result.as_ref().expect_err("it succeeded").clone())
+    }
+
+    /// Acts as a peer that takes every message and allows every read, and says whether there were any.
+    pub(super) fn complete_all_but_receives(&mut self) -> bool {
+        let Port { sends, reads, completions, .. } = &mut *self.port.lock();
+        let before = completions.len();
+        let ended = sends.drain(..).chain(reads.drain(..).map(|(id, into, ..)| (id, into)));
+        completions.extend(ended.map(|(id, memory)| Completion { id, result: Ok(memory.len) }));
+        completions.len() > before
     }
 
     /// Has a message arrive that no connection has sent.

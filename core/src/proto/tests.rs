@@ -147,8 +147,66 @@ fn too_many_requests_is_an_error_until_one_ends() {
 }
 
 #[test]
+fn long_keys_are_refused_before_they_fill_the_memory() {
+    let (mut simulation, key) = (Simulation::new(false, &[]), Bytes::from(vec![0; MAX_KEY]));
+    let fitting = (MAX_PENDING_KEYS / MAX_KEY) as u64;
+    (0..=fitting).for_each(|id| simulation.sides[0].fetch(id, Fetch::new(key.clone())));
+    simulation.settle();
+    assert!(simulation.sides[0].error(fitting).unwrap().message.ends_with("256 MiB of keys are waiting already"));
+    simulation.sides[1].answer(0, Vec::new());
+    simulation.sides[0].fetch(fitting + 1, Fetch::new(key));
+    simulation.settle();
+    assert_eq!(simulation.sides[1].parked.len() as u64, fitting + 1);
+}
+
+#[test]
+fn a_peer_that_asks_and_never_reads_is_dropped() {
+    let mut simulation = Simulation::new(false, &[("TFWIRE_MAX_PENDING", "1")]);
+    let (server, mut batch) = (&mut simulation.sides[1], Vec::new());
+    (0..5000).for_each(|id| Frame::<&[u8]>::Request { key: b"" }.encode(id, &mut batch));
+    let error = (0..20).find_map(|_| {
+        server.poll(simulation.now);
+        server.inject(&batch);
+        server.connection.poll(simulation.now).err()
+    });
+    assert!(error.unwrap().message.contains("answers are unread"));
+}
+
+#[test]
+fn a_checksum_finds_damage_anywhere_and_fails_only_that_fetch() {
+    for (reads, len) in [(false, 100), (false, LARGE), (true, LARGE)] {
+        let mut simulation = Simulation::new(reads, &[SMALL_PIECES, &[("TFWIRE_CHECKSUM", "1")]].concat());
+        (0..2).for_each(|id| simulation.sides[0].fetch(id, Fetch::new("w")));
+        simulation.exchange();
+        // As a variable's memory, which a step updates while it is being sent.
+        let memory = Memory::new(pattern(1, len));
+        // SAFETY: the memory outlives the simulation's use of it, and nothing reads it during the write.
+        unsafe {
+            let data = Bytes::from_owner(Lent(memory.segment()));
+            simulation.sides[1].connection.reply(1, Ok(Reply { meta: Bytes::new(), data })).unwrap();
+            *memory.segment().data.add(len - 1) ^= 1;
+        }
+        simulation.sides[1].answer(0, pattern(1, len));
+        simulation.settle();
+        assert_eq!(simulation.sides[0].error(1).unwrap().code, Code::DataLoss);
+        assert_arrived(&simulation, 0, &pattern(1, len));
+    }
+}
+
+struct Lent(tfwire_api::Segment);
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the test keeps the memory.
+        unsafe { std::slice::from_raw_parts(self.0.data, self.0.len) }
+    }
+}
+
+#[test]
 fn a_peer_that_breaks_the_protocol_is_dropped() {
-    let frames: [(usize, Frame<&[u8]>); 6] = [
+    let frames: [(usize, Frame<&[u8]>); 8] = [
+        (1, Frame::Request { key: &[0; MAX_KEY + 1] }),
+        (0, Frame::Checksum { sum: 0 }),
         (1, Frame::Pull { offset: u64::MAX, len: 2 }),
         (1, Frame::Pull { offset: 0, len: LARGE as u64 + 1 }),
         (1, Frame::Request { key: b"again" }),
@@ -175,18 +233,40 @@ fn an_impossible_length_fails_only_its_fetch() {
     simulation.sides[0].inject(&batch);
     simulation.settle();
     assert_eq!(simulation.sides[0].error(0).unwrap().code, Code::ResourceExhausted);
+    assert!(simulation.sides[0].error(0).unwrap().message.contains("TFWIRE_MAX_TENSOR"));
     assert!(!simulation.sides[0].connection.has_failed());
 }
 
 proptest! {
     #[test]
-    fn garbage_does_not_panic(side in 0..2usize, kind in 0..11u8, rest: Vec<u8>) {
+    fn garbage_does_not_panic(side in 0..2usize, kind in 0..13u8, rest: Vec<u8>) {
         let mut simulation = answered(false, Fetch::new("w"));
         simulation.sides[1].poll(simulation.now);
         simulation.sides[side].inject(&[&[kind, 0, 0, 0, 0, 0, 0, 0, 0], &rest[..]].concat());
         simulation.settle();
         let results = simulation.sides[0].results.lock();
         prop_assert!(results.keys().all(|&id| id == 0));
+    }
+
+    #[test]
+    fn any_frames_leave_nothing_pending_or_held(choices: u8, frames: Vec<(u8, u8, u16, u16)>) {
+        let mut input = vec![choices];
+        for (kind, id, first, second) in frames {
+            let (bytes, len) = (&[1; 20][..usize::from(first % 20)], u64::from(second));
+            let frames = [
+                Frame::Request { key: bytes },
+                Frame::Cancel,
+                Frame::Pull { offset: (first % 20).into(), len: len % 100 },
+                Frame::Inline { meta: bytes, data: bytes },
+                Frame::Describe { meta: bytes, len, remote_key: bytes },
+                Frame::Checksum { sum: len },
+                Frame::Verify,
+                Frame::Confirmed,
+            ];
+            frames[usize::from(kind) % frames.len()].encode((id % 4).into(), &mut input);
+            input.push(0xfe);
+        }
+        fuzz::frames(&input);
     }
 }
 
@@ -200,7 +280,8 @@ fn tensor_of(key: &[u8]) -> Vec<u8> {
 fn explore(seed: u64) {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut asked = HashMap::new();
-    let mut simulation = Simulation::new(random.bool(), SMALL_PIECES);
+    let checksum = [("TFWIRE_CHECKSUM", ["0", "1"][random.usize(..2)])];
+    let mut simulation = Simulation::new(random.bool(), &[SMALL_PIECES, &checksum].concat());
     let (may_break, mut cancelled) = (random.bool(), Vec::new());
     for id in 0..600 {
         let (side, now) = (random.usize(..2), simulation.now);

@@ -129,3 +129,8 @@ impl Drop for Remote {
         let _ = self.child.wait();
     }
 }
+
+/// The same ticket, with another port of the loopback address.
+pub(crate) fn with_port(ticket: &Ticket, port: u16) -> Ticket {
+    ticket.to_string().replace(&ticket.address(), &format!("127.0.0.1:{port}")).parse().unwrap()
+}

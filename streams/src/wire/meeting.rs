@@ -72,7 +72,7 @@ impl<P: Party> Meeting<P> {
         };
         let peer = endpoint.connect(&ticket);
         let cause = self.part(&peer, start(&peer, Ask::Join(P::ROLE).fetch())().err());
-        if cause.code == Code::FailedPrecondition {
+        if matches!(cause.code, Code::FailedPrecondition | Code::Unauthenticated) {
             self.connections.complain(&self.url.lock(), &cause);
         }
         Err(cause)

@@ -15,6 +15,12 @@ mod region;
 mod remote;
 mod ring;
 
+/// What the ring is made of. Its tests put loom's in their place.
+mod sync {
+    pub(crate) use std::ptr::copy_nonoverlapping;
+    pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+}
+
 use std::sync::Arc;
 use std::task::Waker;
 

@@ -3,10 +3,9 @@
 //! Each half keeps its own position to itself and checks the other's, so that a faulty peer can
 //! garble the bytes but cannot move a copy out of bounds.
 
-use std::ptr;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
-
 use tfwire_api::{ErrorKind, Result, Segment};
+
+use crate::sync::{AtomicU32, AtomicU64, Ordering, copy_nonoverlapping, fence};
 
 /// The most that is copied before the other half hears of it, so that the two copies overlap.
 const STRIDE: usize = 128 << 10;
@@ -85,7 +84,7 @@ impl Half {
                 let (ours, ring) = (segment.slice(done, len).data, self.bytes.slice(at, len).data);
                 let (from, to) = if self.role == Role::Writer { (ours, ring) } else { (ring, ours) };
                 // SAFETY: `slice` checked both ranges, and the other half keeps off this one.
-                unsafe { ptr::copy_nonoverlapping(from, to, len) };
+                unsafe { copy_nonoverlapping(from, to, len) };
                 (done, copied, self.position) = (done + len, copied + len, self.position + len as u64);
             }
         }
@@ -108,57 +107,5 @@ impl Half {
         self.marks().1.awaited.store(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         Ok(self.available()? == 0)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn with_ring(test: impl FnOnce(&Marks, Half, Half)) {
-        let (marks, mut bytes) = (Marks::default(), [0; 8]);
-        let bytes = bytes.as_mut_slice().into();
-        // SAFETY: both outlive the test.
-        let [writer, reader] =
-            [Role::Writer, Role::Reader].map(|role| unsafe { Half::new(role, &marks, bytes) });
-        test(&marks, writer, reader);
-    }
-
-    fn copy(half: &mut Half, bytes: &mut [u8]) -> Result<usize> {
-        // SAFETY: the slice is readable and writable.
-        unsafe { half.copy(&[bytes.into()]) }
-    }
-
-    #[test]
-    fn bytes_wrap_around_and_a_full_ring_takes_no_more() {
-        with_ring(|_, mut writer, mut reader| {
-            let mut out = [0; 9];
-            assert_eq!(copy(&mut writer, &mut [9; 5]), Ok(5));
-            assert_eq!(copy(&mut reader, &mut out), Ok(5));
-            assert_eq!(copy(&mut writer, &mut [1, 2, 3, 4, 5, 6, 7, 8, 9]), Ok(8));
-            assert_eq!(copy(&mut writer, &mut [9]), Ok(0));
-            assert_eq!(copy(&mut reader, &mut out), Ok(8));
-            assert_eq!(out, [1, 2, 3, 4, 5, 6, 7, 8, 0]);
-        });
-    }
-
-    #[test]
-    fn a_sleeper_is_reported_once() {
-        with_ring(|_, mut writer, reader| {
-            assert_eq!(reader.may_sleep(), Ok(true));
-            copy(&mut writer, &mut [1]).unwrap();
-            assert_eq!([writer.takes_sleeper(), writer.takes_sleeper()], [true, false]);
-            assert_eq!(reader.may_sleep(), Ok(false));
-        });
-    }
-
-    #[test]
-    fn an_impossible_position_is_an_error() {
-        with_ring(|marks, mut writer, mut reader| {
-            marks.written.position.store(9, Ordering::Relaxed);
-            marks.read.position.store(1, Ordering::Relaxed);
-            assert!(copy(&mut reader, &mut [0; 16]).is_err());
-            assert!(copy(&mut writer, &mut [0; 16]).is_err());
-        });
     }
 }

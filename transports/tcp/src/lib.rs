@@ -3,19 +3,24 @@
 //! The core dials the socket, to the port that the endpoint already listens on, so names, IPv6,
 //! NAT and authentication are settled before a link exists.
 
+mod identity;
+mod link;
 mod socket;
+mod tls;
 
-use std::net::TcpStream;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::task::Waker;
 
-use tfwire_api::stream::Framed;
-use tfwire_api::{
-    Capabilities, Completion, ErrorKind, Host, Link, Op, OpId, Provider, Result, Side, Transport, Wait,
-};
+use tfwire_api::{Context, ErrorKind, Host, Link, Provider, Result, Setting, Side, Transport};
 
-use crate::socket::Socket;
+use crate::identity::Identity;
+use crate::link::TcpLink;
+
+const TLS: Setting = Setting::new(
+    "TFWIRE_TCP_TLS",
+    "0",
+    "Encrypt what tcp carries, with TLS 1.3. Both sides need it, and TFWIRE_SECRET.",
+);
 
 /// The TCP transport.
 #[derive(Default)]
@@ -26,61 +31,29 @@ impl Provider for Tcp {
         "tcp"
     }
 
-    fn open(&self, _host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
-        Ok(Box::new(Tcp))
+    fn settings(&self) -> Vec<Setting> {
+        vec![TLS]
+    }
+
+    fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
+        let encrypts = TLS.is_on(&*host)?;
+        if encrypts && host.setting("TFWIRE_SECRET").is_none() {
+            return Err(ErrorKind::Unusable.because("TFWIRE_TCP_TLS needs TFWIRE_SECRET, or anyone could be the peer"));
+        }
+        let identity = encrypts.then(Identity::generate).transpose();
+        Ok(Box::new(TcpTransport(identity.context(ErrorKind::Unusable, "cannot make a key for TLS")?)))
     }
 }
 
-impl Transport for Tcp {
-    fn link(&self, _side: Side, _waker: Waker) -> Result<Box<dyn Link>> {
-        Ok(Box::<TcpLink>::default())
+/// It has an identity if it encrypts.
+struct TcpTransport(Option<Identity>);
+
+impl Transport for TcpTransport {
+    fn link(&self, side: Side, _waker: Waker) -> Result<Box<dyn Link>> {
+        Ok(Box::new(TcpLink::new(side, self.0.clone())))
     }
 
     fn needs_socket(&self) -> bool {
-        true
-    }
-}
-
-#[derive(Default)]
-struct TcpLink {
-    socket: Option<Socket>,
-    messages: Framed,
-}
-
-fn connected(socket: &mut Option<Socket>) -> Result<&mut Socket> {
-    socket.as_mut().ok_or_else(|| ErrorKind::Broken.because("the link has no socket"))
-}
-
-impl Link for TcpLink {
-    fn offer(&mut self) -> Result<Vec<u8>> {
-        Ok(Vec::new())
-    }
-
-    fn connect(&mut self, _offer: &[u8], socket: Option<TcpStream>) -> Result<()> {
-        self.socket = socket.map(Socket::new);
-        connected(&mut self.socket).map(drop)
-    }
-
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::MESSAGES
-    }
-
-    unsafe fn post(&mut self, id: OpId, op: Op<'_>) -> Result<()> {
-        // SAFETY: the caller's promise is the same, and `close` drops the operations.
-        unsafe { self.messages.post(id, op) }
-    }
-
-    fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<bool> {
-        self.messages.progress(connected(&mut self.socket)?, completions)
-    }
-
-    fn arm(&mut self) -> Result<Wait> {
-        Ok(self.messages.wait_on(connected(&mut self.socket)?.as_raw_fd()))
-    }
-
-    fn close(&mut self) -> bool {
-        // The kernel touches the memory only during a call.
-        self.messages = Framed::default();
         true
     }
 }
