@@ -56,7 +56,11 @@ pub(crate) fn dial(addresses: impl ToSocketAddrs, timeout: Duration) -> io::Resu
     let connect = |address: SocketAddr| {
         let socket = TcpStream::connect_timeout(&address, timeout)?;
         // Where nobody listens, the kernel may pick that very port to dial from, and join it to itself.
-        if socket.local_addr()? == address { Err(io::ErrorKind::ConnectionRefused.into()) } else { Ok(socket) }
+        if socket.local_addr()? == address {
+            Err(io::ErrorKind::ConnectionRefused.into())
+        } else {
+            Ok(socket)
+        }
     };
     first_success(addresses.to_socket_addrs()?, connect)
 }

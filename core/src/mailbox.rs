@@ -32,7 +32,7 @@ impl<T> Mailbox<T> {
 
     /// Queues a letter, or hands it back if the reader has gone.
     pub(crate) fn send(&self, letter: T) -> Result<(), T> {
-        if self.origin.is_inherited() {
+        if self.is_inherited() {
             // A forked child has no reader, and the lock may have been held at the fork.
             return Err(letter);
         }
@@ -72,6 +72,11 @@ impl<T> Mailbox<T> {
         }
         // Only a signal makes this fail, and the caller comes round again.
         let _ = poll.poll(events, timeout);
+    }
+
+    /// Whether this process is a forked child of the reader's.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
     }
 
     /// Refuses further letters. Those that are queued can still be collected.

@@ -77,7 +77,11 @@ impl Peer {
         }
         let id = self.0.fetches_started.fetch_add(1, Ordering::Relaxed);
         let command = Command::Fetch { peer: self.clone(), id, fetch, done: Box::new(done) };
-        self.0.engine.send(command).map(|()| FetchId(id)).map_err(|_| closed())
+        self.0.engine.send(command).map(|()| FetchId(id)).map_err(|_| match self.0.engine.is_inherited() {
+            true => Code::FailedPrecondition
+                .because("the endpoint was opened before a fork; open one in this process"),
+            false => closed(),
+        })
     }
 
     /// Has a fetch complete soon with [`Code::Cancelled`], unless it has completed.

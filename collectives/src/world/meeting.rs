@@ -10,7 +10,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use tfwire::{Bytes, Code, Endpoint, Error, Fetch, Options, Peer, Request, Result, Runtime, Settings, Ticket, address};
+use tfwire::{
+    Bytes, Code, Endpoint, Error, Fetch, Options, Peer, Request, Result, Runtime, Settings, Ticket, address,
+};
 
 use super::launch::{LOOPBACK, Launch};
 use crate::Member;
@@ -116,7 +118,8 @@ fn visit(launch: &Launch, own: &Member, runtime: &Runtime, deadline: &Deadline) 
     let key = Bytes::from(serde_json::to_vec(&arrival).expect("an arrival is plain data"));
     let endpoint = Endpoint::open(runtime, options(launch, LOOPBACK, 0), drop)?;
     // Rank 0 knows who is missing, so it gets time to say so.
-    let extended = Deadline { limit: deadline.limit + Duration::from_secs(2), reminders: 0.into(), ..*deadline };
+    let extended =
+        Deadline { limit: deadline.limit + Duration::from_secs(2), reminders: 0.into(), ..*deadline };
     loop {
         let (peer, (sender, answers)) =
             (endpoint.connect(&Ticket::public(&launch.meeting.0, launch.meeting.1)), mpsc::channel());
@@ -125,7 +128,9 @@ fn visit(launch: &Launch, own: &Member, runtime: &Runtime, deadline: &Deadline) 
             match (answers.recv_timeout(RETRY), peer.transport()) {
                 (Ok(answer), _) => break answer,
                 (_, None) => extended.check(|| first_rank(launch))?,
-                (_, Some(_)) => extended.check(|| format!("the other ranks to come to {}", first_rank(launch)))?,
+                (_, Some(_)) => {
+                    extended.check(|| format!("the other ranks to come to {}", first_rank(launch)))?
+                }
             }
         };
         match (answer, peer.failure()) {
@@ -142,7 +147,8 @@ fn visit(launch: &Launch, own: &Member, runtime: &Runtime, deadline: &Deadline) 
 
 /// Leaves out the key, which holds a ticket.
 fn explain(launch: &Launch, peer: &Peer, error: Error) -> Error {
-    let (first_rank, cause) = (first_rank(launch), peer.failure().map_or("it did not answer", |it| &it.message));
+    let (first_rank, cause) =
+        (first_rank(launch), peer.failure().map_or("it did not answer", |it| &it.message));
     error.code.because(match peer.transport() {
         _ if !error.details.is_empty() => String::from_utf8_lossy(&error.details).into_owned(),
         Some(_) => format!("lost {first_rank}: {cause}"),
@@ -153,12 +159,14 @@ fn explain(launch: &Launch, peer: &Peer, error: Error) -> Error {
 type Seat = Option<(Member, Request)>;
 
 fn host(launch: &Launch, own: &Member, runtime: &Runtime, deadline: &Deadline) -> Result<Vec<Member>> {
-    let (host, (door, arrivals)) = (runtime.settings().address.as_ref().unwrap_or(&launch.meeting.0), mpsc::channel());
+    let (host, (door, arrivals)) =
+        (runtime.settings().address.as_ref().unwrap_or(&launch.meeting.0), mpsc::channel());
     let options = options(launch, host, launch.meeting.1).public();
-    let _endpoint = Endpoint::open(runtime, options, move |request| _ = door.send(request)).map_err(|cause| {
-        let hint = "set TFWIRE_COORDINATOR, on every rank, to rank 0's HOST:PORT with a free port";
-        cause.code.because(format!("rank 0 cannot hold the meeting: {cause}; {hint}"))
-    })?;
+    let _endpoint =
+        Endpoint::open(runtime, options, move |request| _ = door.send(request)).map_err(|cause| {
+            let hint = "set TFWIRE_COORDINATOR, on every rank, to rank 0's HOST:PORT with a free port";
+            cause.code.because(format!("rank 0 cannot hold the meeting: {cause}; {hint}"))
+        })?;
     let mut seats: Vec<Seat> = (1..launch.size).map(|_| None).collect();
     let outcome = seat_all(launch, &arrivals, &mut seats, deadline);
     let (others, requests): (Vec<_>, Vec<_>) = seats.into_iter().flatten().unzip();
@@ -183,11 +191,18 @@ fn host(launch: &Launch, own: &Member, runtime: &Runtime, deadline: &Deadline) -
 }
 
 /// Waits until every other rank has a seat. One that hangs up frees its own.
-fn seat_all(launch: &Launch, arrivals: &Receiver<Request>, seats: &mut [Seat], deadline: &Deadline) -> Result<()> {
+fn seat_all(
+    launch: &Launch,
+    arrivals: &Receiver<Request>,
+    seats: &mut [Seat],
+    deadline: &Deadline,
+) -> Result<()> {
     let is_free = |seat: &Seat| seat.as_ref().is_none_or(|(_, request)| request.peer().failure().is_some());
     while seats.iter().any(is_free) {
         deadline.check(|| {
-            enumerate((1..).zip(&*seats).filter(|it| is_free(it.1)).map(|it| format!("rank {}", it.0)).collect())
+            enumerate(
+                (1..).zip(&*seats).filter(|it| is_free(it.1)).map(|it| format!("rank {}", it.0)).collect(),
+            )
         })?;
         let Ok(request) = arrivals.recv_timeout(RETRY) else { continue };
         match admit(launch, request.key(), |rank| seats.get(rank.wrapping_sub(1)).is_some_and(is_free)) {
@@ -204,7 +219,9 @@ fn seat_all(launch: &Launch, arrivals: &Receiver<Request>, seats: &mut [Seat], d
 fn admit(launch: &Launch, key: &[u8], is_free: impl Fn(usize) -> bool) -> Result<(usize, Member)> {
     let why = match serde_json::from_slice(key) {
         Err(_) => "waits for ranks, and for nothing else".into(),
-        Ok(Arrival { size, .. }) if size != launch.size => format!("has a job of {} ranks, not {size}", launch.size),
+        Ok(Arrival { size, .. }) if size != launch.size => {
+            format!("has a job of {} ranks, not {size}", launch.size)
+        }
         Ok(Arrival { job, .. }) if job != launch.job => format!("belongs to another job; {PORT_HINT}"),
         Ok(Arrival { rank, member, .. }) if is_free(rank) => return Ok((rank, member.parse()?)),
         Ok(Arrival { rank, .. }) => format!("has a rank {rank} already"),

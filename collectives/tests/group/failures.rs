@@ -58,7 +58,11 @@ fn ranks_that_disagree_on_a_name_see_both_and_go_on() {
 #[test]
 fn a_tensor_of_the_wrong_length_is_refused_at_once() {
     let ranks = ranks("shm", "a", &[]);
-    for (shape, complaint) in [(&[2][..], "has 4 bytes and not 8"), (&[1 << 62, 0, 1 << 62], "too large"), (&[1; 255], "the limit is 254")] {
+    for (shape, complaint) in [
+        (&[2][..], "has 4 bytes and not 8"),
+        (&[1 << 62, 0, 1 << 62], "too large"),
+        (&[1; 255], "the limit is 254"),
+    ] {
         assert!(ranks[0].group.run(of_ints("a", SUM, shape, &[1])).unwrap_err().message.contains(complaint));
     }
 }

@@ -13,14 +13,18 @@ fn free_address() -> String {
 }
 
 fn join(meeting: &str, rank: usize, size: usize, timeout: &str) -> Result<World> {
+    join_with(meeting, rank, size, &[("TFWIRE_INIT_TIMEOUT", timeout)])
+}
+
+fn join_with(meeting: &str, rank: usize, size: usize, more: &[(&str, &str)]) -> Result<World> {
     let (host, rank, size) = ((rank % 2).to_string(), rank.to_string(), size.to_string());
-    World::join(&Runtime::new(Settings::from_variables([
+    let launcher = [
         ("PMI_RANK", &*rank),
         ("PMI_SIZE", &size),
         ("TFWIRE_COORDINATOR", meeting),
         ("TFWIRE_HOST_ID", &host),
-        ("TFWIRE_INIT_TIMEOUT", timeout),
-    ])?))
+    ];
+    World::join(&Runtime::new(Settings::from_variables([&launcher, more].concat())?))
 }
 
 #[test]
@@ -81,5 +85,40 @@ fn strays_are_turned_away_and_hold_nobody_up() {
             let _ = TcpStream::connect(meeting).unwrap().write_all(garbage);
         }
         assert_eq!((join(meeting, 1, 2, "60").unwrap().rank(), first.join().unwrap()), (1, 2));
+    });
+}
+
+#[test]
+fn only_those_that_know_the_secret_get_a_seat() {
+    let meeting = &free_address();
+    let knowing = |secret, rank| join_with(meeting, rank, 2, &[("TFWIRE_SECRET", secret)]);
+    thread::scope(|scope| {
+        let first = scope.spawn(|| knowing("ours", 0).unwrap().size());
+        for secret in ["theirs", ""] {
+            let error = knowing(secret, 1).err().unwrap();
+            assert!(
+                error.code == Code::Unauthenticated && error.message.contains("TFWIRE_SECRET"),
+                "{error}"
+            );
+        }
+        assert_eq!((knowing("ours", 1).unwrap().rank(), first.join().unwrap()), (1, 2));
+    });
+}
+
+#[test]
+fn a_rank_that_gives_up_frees_its_seat_and_a_late_first_rank_is_waited_for() {
+    let meeting = &free_address();
+    thread::scope(|scope| {
+        let early = scope.spawn(|| join(meeting, 1, 3, "1").err().unwrap());
+        thread::sleep(Duration::from_millis(300));
+        let first = scope.spawn(|| join(meeting, 0, 3, "60").unwrap().size());
+        assert_eq!(early.join().unwrap().code, Code::DeadlineExceeded);
+        // Until rank 0 has seen it go, the seat is taken.
+        let again = scope.spawn(|| (0..100).find_map(|_| join(meeting, 1, 3, "60").ok()).unwrap().size());
+        thread::sleep(Duration::from_secs(1));
+        assert_eq!(
+            [join(meeting, 2, 3, "60").unwrap().size(), first.join().unwrap(), again.join().unwrap()],
+            [3; 3]
+        );
     });
 }

@@ -201,7 +201,9 @@ fn is_whole_preamble(bytes: &[u8]) -> Result<bool> {
         Some(&[low, high]) => match u16::from_le_bytes([low, high]) {
             VERSION => return Ok(true),
             other => {
-                format!("it speaks version {other} of tfwire's wire protocol, and this side version {VERSION}")
+                format!(
+                    "it speaks version {other} of tfwire's wire protocol, and this side version {VERSION}"
+                )
             }
         },
         _ => return Ok(false),

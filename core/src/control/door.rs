@@ -40,7 +40,12 @@ impl Door {
     pub(super) fn new(listener: std::net::TcpListener, registry: &Registry) -> io::Result<Self> {
         let mut listener = TcpListener::from_std(listener);
         registry.register(&mut listener, TOKEN, Interest::READABLE)?;
-        Ok(Self { _withheld: Withheld::new(&listener), listener, callers: BTreeMap::new(), has_warned: false })
+        Ok(Self {
+            _withheld: Withheld::new(&listener),
+            listener,
+            callers: BTreeMap::new(),
+            has_warned: false,
+        })
     }
 
     /// Accepts some callers, and says whether there may be more.
@@ -61,7 +66,8 @@ impl Door {
 
     /// The callers whose time is up. Hear each once more: this process may be the one that was stopped.
     pub(super) fn overdue(&self, local: &Local, now: Instant) -> Vec<Token> {
-        let overdue = self.callers.iter().filter(|(_, (socket, since))| now >= deadline(socket, *since, local));
+        let overdue =
+            self.callers.iter().filter(|(_, (socket, since))| now >= deadline(socket, *since, local));
         overdue.map(|(&token, _)| token).collect()
     }
 
@@ -104,7 +110,9 @@ impl Door {
     /// A caller that has knocked is the last to go.
     fn drop_one(&mut self) {
         match self.callers.iter().find(|(_, (socket, _))| !socket.channel.is_open()) {
-            Some((&token, _)) if Some(&token) != self.callers.keys().next_back() => drop(self.callers.remove(&token)),
+            Some((&token, _)) if Some(&token) != self.callers.keys().next_back() => {
+                drop(self.callers.remove(&token))
+            }
             _ => drop(self.callers.pop_first()),
         }
     }

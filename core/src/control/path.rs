@@ -37,7 +37,13 @@ impl Path {
         // SAFETY: the structure is made of integers, and has room for `len` bytes.
         unsafe {
             let mut info: libc::tcp_info = mem::zeroed();
-            libc::getsockopt(self.socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
+            libc::getsockopt(
+                self.socket.as_raw_fd(),
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                (&raw mut info).cast(),
+                &mut len,
+            );
             info
         }
     }

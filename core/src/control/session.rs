@@ -67,7 +67,9 @@ impl Session {
         now: Instant,
     ) -> Self {
         let incarnation = local.ticket.incarnation;
-        socket.channel.send(&Message::Welcome { incarnation, patience: local.runtime.settings().peer_timeout });
+        socket
+            .channel
+            .send(&Message::Welcome { incarnation, patience: local.runtime.settings().peer_timeout });
         let mut session = Self::new(peer, socket, None, local, now);
         session.welcome(patience, now);
         session
@@ -118,7 +120,8 @@ impl Session {
             false => (settings.connect_timeout, "TFWIRE_CONNECT_TIMEOUT"),
         };
         if self.path.as_mut().is_some_and(|path| path.blocked_for(now) >= patience) {
-            let problem = format!("the network has dropped all that was sent to it for {patience:?} ({setting})");
+            let problem =
+                format!("the network has dropped all that was sent to it for {patience:?} ({setting})");
             return Err(Code::Unavailable.because(problem));
         }
         if now >= self.last_heard + patience {
@@ -221,9 +224,9 @@ impl Session {
             match action {
                 Action::Send(message) => self.socket.channel.send(&message),
                 Action::Retire(link) => {
- self.path = None;
- local.retired.push(link);
-}
+                    self.path = None;
+                    local.retired.push(link);
+                }
                 Action::Dial(number) => local.dialer.attach(self.socket.peer_address(), number),
                 Action::Won { link, transport, losers } => {
                     self.negotiation = None;

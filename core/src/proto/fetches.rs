@@ -92,7 +92,10 @@ impl Fetches {
     pub(super) fn start(&mut self, id: RequestId, fetch: Fetch, done: Done, outbox: &mut Outbox) {
         outbox.push(id, Frame::Request { key: fetch.key.clone() });
         self.deadlines.extend(fetch.deadline.map(|deadline| (deadline, id)));
-        self.pending.insert(id, Pending { fetch, done: Some(done), failure: None, in_link: 0, checksum: None, tensor: None });
+        self.pending.insert(
+            id,
+            Pending { fetch, done: Some(done), failure: None, in_link: 0, checksum: None, tensor: None },
+        );
     }
 
     /// Fails a fetch, if it has not ended. The first cause sticks.
@@ -285,8 +288,10 @@ impl Fetches {
         let place = match pending.fetch.borrowed {
             _ if len > pending.fetch.most => Err(Code::ResourceExhausted
                 .because(format!("it has {len} bytes, and the limit is {}", pending.fetch.most))),
-            None if len > self.max_tensor => Err(Code::ResourceExhausted
-                .because(format!("it has {len} bytes, and the limit is {} (TFWIRE_MAX_TENSOR)", self.max_tensor))),
+            None if len > self.max_tensor => Err(Code::ResourceExhausted.because(format!(
+                "it has {len} bytes, and the limit is {} (TFWIRE_MAX_TENSOR)",
+                self.max_tensor
+            ))),
             None => self.pool.take(len).map(|buffer| (buffer.segment(), buffer)),
             Some(memory) if memory.len == len => Ok((memory, Buffer::default())),
             Some(memory) => {
@@ -333,7 +338,9 @@ impl Fetches {
                 Segment { data, len, .. } => unsafe { std::slice::from_raw_parts(data, len) },
             };
             if let Err(cause) = checksum::verify(checksum, id, &tensor.fetched.meta, data) {
-                return self.events.push(Event::Fetched { done, result: Err(fetch.blame(&self.source, cause)) });
+                return self
+                    .events
+                    .push(Event::Fetched { done, result: Err(fetch.blame(&self.source, cause)) });
             }
         }
         self.counters.received(tensor.landed as u64);

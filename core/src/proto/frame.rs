@@ -97,9 +97,9 @@ impl<B: AsRef<[u8]>> Frame<B> {
             Self::Confirmed => start(9),
             Self::Verify => start(10),
             Self::Checksum { sum } => {
- start(11);
- out.put_u64_le(*sum);
-}
+                start(11);
+                out.put_u64_le(*sum);
+            }
         }
     }
 }
@@ -113,7 +113,11 @@ impl<'a> Frame<&'a [u8]> {
             3 => Self::Pull { offset: batch.u64()?, len: batch.u64()? },
             4 => Self::Confirm,
             5 => Self::Inline { meta: at_most(MAX_META, "description", batch)?, data: batch.counted()? },
-            6 => Self::Describe { meta: at_most(MAX_META, "description", batch)?, len: batch.u64()?, remote_key: at_most(tfwire_api::MAX_KEY, "remote key", batch)? },
+            6 => Self::Describe {
+                meta: at_most(MAX_META, "description", batch)?,
+                len: batch.u64()?,
+                remote_key: at_most(tfwire_api::MAX_KEY, "remote key", batch)?,
+            },
             7 => Self::Fail { code: batch.u8()?, message: batch.counted()?, details: batch.counted()? },
             8 => Self::Chunk,
             9 => Self::Confirmed,
@@ -128,7 +132,9 @@ impl<'a> Frame<&'a [u8]> {
 fn at_most<'a>(limit: usize, what: &str, batch: &mut Reader<'a>) -> Result<&'a [u8]> {
     match batch.counted()? {
         field if field.len() <= limit => Ok(field),
-        field => Err(Error::violation(format!("a {what} has {} bytes, and the limit is {limit}", field.len()))),
+        field => {
+            Err(Error::violation(format!("a {what} has {} bytes, and the limit is {limit}", field.len())))
+        }
     }
 }
 

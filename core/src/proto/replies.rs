@@ -41,7 +41,7 @@ impl Replies {
     pub(super) fn new(settings: &Settings) -> Self {
         let (inline, max_pending) = (settings.inline, settings.max_pending);
         let (requests, counters) = Default::default();
- Self { requests, key_bytes: 0, inline, max_pending, sends_checksums: false, counters }
+        Self { requests, key_bytes: 0, inline, max_pending, sends_checksums: false, counters }
     }
 
     pub(super) fn requested(
@@ -51,7 +51,8 @@ impl Replies {
         outbox: &mut Outbox,
     ) -> Result<Option<Event>> {
         if outbox.answers > self.max_pending.saturating_add(SPARE_ANSWERS) {
-            let problem = format!("it goes on asking while {} answers are unread (TFWIRE_MAX_PENDING)", outbox.answers);
+            let problem =
+                format!("it goes on asking while {} answers are unread (TFWIRE_MAX_PENDING)", outbox.answers);
             return Err(Code::ResourceExhausted.because(problem));
         }
         if let Some(limit) = self.limit_against(key) {

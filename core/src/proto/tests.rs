@@ -152,7 +152,9 @@ fn long_keys_are_refused_before_they_fill_the_memory() {
     let fitting = (MAX_PENDING_KEYS / MAX_KEY) as u64;
     (0..=fitting).for_each(|id| simulation.sides[0].fetch(id, Fetch::new(key.clone())));
     simulation.settle();
-    assert!(simulation.sides[0].error(fitting).unwrap().message.ends_with("256 MiB of keys are waiting already"));
+    assert!(
+        simulation.sides[0].error(fitting).unwrap().message.ends_with("256 MiB of keys are waiting already")
+    );
     simulation.sides[1].answer(0, Vec::new());
     simulation.sides[0].fetch(fitting + 1, Fetch::new(key));
     simulation.settle();

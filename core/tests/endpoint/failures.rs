@@ -1,16 +1,18 @@
 use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tfwire::{Bytes, Code, Directory, Fetch};
 use tfwire_conformance::Memory;
 
+use crate::filters::drop_all_packets;
 use crate::harness::*;
 use crate::paths::{on_every_path, scaled};
 
 on_every_path!(
     a_killed_peer_fails_all_that_waits,
     a_frozen_peer_is_given_up,
+    a_busy_peer_is_not_given_up,
     closing_fails_fetches_and_releases_tensors,
     a_tensor_that_was_released_arrives_although_its_sender_closes,
 );
@@ -24,6 +26,7 @@ fn a_killed_peer_fails_all_that_waits(transport: &str, variables: Variables<'_>)
         start(&peer, unsafe { Fetch::new(scaled(1 << 30).to_string()).into_memory(memory.segment()) });
     check(&peer, 1).unwrap();
     remote.signal(libc::SIGKILL);
+    let killed = Instant::now();
 
     for fetch in [parked, moving] {
         let error = fetch.wait().unwrap_err();
@@ -31,6 +34,7 @@ fn a_killed_peer_fails_all_that_waits(transport: &str, variables: Variables<'_>)
         assert!(error.message.contains(&format!("from /job:far over {transport}")), "{error}");
     }
     assert_eq!(check(&peer, 1).unwrap_err().code, Code::Unavailable);
+    assert!(killed.elapsed() < Duration::from_secs(5));
 }
 
 fn a_frozen_peer_is_given_up(transport: &str, variables: Variables<'_>) {
@@ -42,6 +46,22 @@ fn a_frozen_peer_is_given_up(transport: &str, variables: Variables<'_>) {
     let error = start(&peer, Fetch::new("never")).wait().unwrap_err();
     assert_eq!((error.code, peer.transport()), (Code::Unavailable, Some(transport)));
     assert!(error.message.contains("no sign of life for 1s"), "{error}");
+}
+
+/// Its link is full, in both directions, and its engine stands still for longer than the timeout.
+fn a_busy_peer_is_not_given_up(transport: &str, variables: Variables<'_>) {
+    let impatient = [variables, &[("TFWIRE_PEER_TIMEOUT", "2s"), ("TFWIRE_WINDOW", "64MiB")]].concat();
+    let (server, client, len) = (Node::new(&impatient), Node::new(&impatient), scaled(64 << 20));
+    let forwards = client.connect(&server);
+    let outward = start(&forwards, Fetch::new("huge"));
+    let request = server.next_parked();
+    let inward = start(request.peer(), Fetch::new(len.to_string()));
+    let backwards = request.peer().clone();
+    request.reply("", vec![1; len]);
+    backwards.fetch(Fetch::new("1"), |_| thread::sleep(Duration::from_secs(3))).unwrap();
+    assert_eq!([outward, inward].map(|fetch| fetch.wait().unwrap().data.len()), [len; 2]);
+    check(&forwards, 1).unwrap();
+    assert_eq!(client.carriers(), [transport]);
 }
 
 fn closing_fails_fetches_and_releases_tensors(transport: &str, variables: Variables<'_>) {
@@ -82,13 +102,26 @@ fn a_tensor_that_was_released_arrives_although_its_sender_closes(transport: &str
 }
 
 #[test]
-fn a_slow_callback_does_not_stop_the_heartbeat() {
-    let impatient = [("TFWIRE_PEER_TIMEOUT", "1s")];
-    let (server, client) = (Node::new(&impatient), Node::new(&impatient));
-    let peer = client.connect(&server);
-    peer.fetch(Fetch::new("1"), |_| thread::sleep(Duration::from_secs(3))).unwrap();
-    check(&peer, 1).unwrap();
-    check(&peer, 1).unwrap();
+fn a_peer_that_is_frozen_from_the_start_is_lost_and_not_tried_by_another_way() {
+    let (remote, client) = (Remote::new(&[]), Node::new(&[("TFWIRE_CONNECT_TIMEOUT", "1s")]));
+    remote.signal(libc::SIGSTOP);
+    eventually("it has stopped", || remote.is_stopped());
+    let error = check(&client.endpoint.connect(&remote.ticket), 1).unwrap_err();
+    assert!(error.code == Code::Unavailable && error.message.contains("no sign of life"), "{error}");
+}
+
+#[test]
+fn a_link_whose_packets_vanish_is_given_up_although_the_heartbeats_arrive() {
+    alone(|| {
+        let variables = [("TFWIRE_TRANSPORTS", "tcp"), ("TFWIRE_PEER_TIMEOUT", "2s")];
+        let (server, client) = (Node::new(&variables), Node::new(&variables));
+        let peer = client.connect(&server);
+        check(&peer, 1).unwrap();
+        drop_all_packets(server.endpoint.local_address());
+        let error = check(&peer, 1).unwrap_err();
+        assert!(error.code == Code::Unavailable && error.message.contains("network has dropped"), "{error}");
+        check(&client.connect(&server), 1).unwrap();
+    });
 }
 
 #[test]

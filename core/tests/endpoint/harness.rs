@@ -1,11 +1,13 @@
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
+use std::sync::Once;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use parking_lot::Mutex;
 use tfwire::{Endpoint, Fetch, FetchId, Fetched, Options, Peer, Request, Result, Runtime, Settings, Ticket};
-use tfwire_conformance::pattern;
+use tfwire_conformance::{Census, pattern};
 
 /// How long anything may take before it counts as a hang.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
@@ -48,6 +50,11 @@ impl Node {
         self.parked.recv_timeout(PATIENCE).expect("a request arrives")
     }
 
+    /// Drops the requests that are parked, and says how many there were.
+    pub(crate) fn drop_parked(&self) -> usize {
+        self.parked.try_iter().count()
+    }
+
     /// The transports that have delivered bytes to this node.
     pub(crate) fn carriers(&self) -> Vec<String> {
         self.runtime
@@ -88,6 +95,23 @@ pub(crate) fn eventually(what: &str, holds: impl Fn() -> bool) {
     }
 }
 
+/// The command that runs the current test again, with `mark` set.
+fn rerun(mark: &str) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(["--exact", thread::current().name().unwrap(), "--include-ignored", "--nocapture"]);
+    command.env(mark, "1").stdout(Stdio::null());
+    command
+}
+
+/// Runs `test` in a process of its own, where a [`Census`] counts nothing of other tests.
+pub(crate) fn alone(test: impl FnOnce()) {
+    const MARK: &str = "TFWIRE_TEST_ALONE";
+    match env::var_os(MARK) {
+        Some(_) => test(),
+        None => assert!(rerun(MARK).envs([Census::VARIABLE]).status().unwrap().success(), "it failed alone"),
+    }
+}
+
 /// A node in another process: the test binary, run again for the same test.
 pub(crate) struct Remote {
     child: Child,
@@ -97,24 +121,35 @@ pub(crate) struct Remote {
 impl Remote {
     /// Call it first in a test: in the other process it does not return.
     pub(crate) fn new(variables: Variables<'_>) -> Self {
+        Self::obeying(variables, |_, _| {})
+    }
+
+    /// As `new`, for one that calls `obey` with each line that it is [told](Self::tell).
+    pub(crate) fn obeying(variables: Variables<'_>, obey: impl Fn(&Node, &str)) -> Self {
         const MARK: &str = "TFWIRE_TEST_REMOTE";
         if env::var_os(MARK).is_some() {
             let node = Node::open(runtime(variables), Options::new("/job:far", "127.0.0.1")).unwrap();
             eprintln!("{}", node.endpoint.ticket());
             // Until the test drops the pipe.
-            let _ = std::io::stdin().read_line(&mut String::new());
+            io::stdin().lines().map_while(io::Result::ok).for_each(|line| obey(&node, &line));
             std::process::exit(0);
         }
-        let mut child = Command::new(env::current_exe().unwrap())
-            .args(["--exact", thread::current().name().unwrap(), "--include-ignored", "--nocapture"])
-            .env(MARK, "1")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
+        let mut child = rerun(MARK).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let ticket = BufReader::new(child.stderr.take().unwrap()).lines().next().unwrap().unwrap();
         Self { child, ticket: ticket.parse().unwrap() }
+    }
+
+    pub(crate) fn tell(&self, line: impl std::fmt::Display) {
+        writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
+    }
+
+    pub(crate) fn descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().count()
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap().flatten();
+        threads.flat_map(|it| std::fs::read_to_string(it.path().join("stat"))).all(|it| it.contains(") T "))
     }
 
     pub(crate) fn signal(&self, signal: i32) {
@@ -133,4 +168,30 @@ impl Drop for Remote {
 /// The same ticket, with another port of the loopback address.
 pub(crate) fn with_port(ticket: &Ticket, port: u16) -> Ticket {
     ticket.to_string().replace(&ticket.address(), &format!("127.0.0.1:{port}")).parse().unwrap()
+}
+
+/// The log of the whole process, since the lines come from the endpoints' own threads.
+static LOG: Mutex<Vec<u8>> = Mutex::new(Vec::new());
+
+struct ToLog;
+
+impl Write for ToLog {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        LOG.lock().write(bytes)
+    }
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A node with a name to look for in the log.
+pub(crate) fn logged(name: &str, variables: Variables<'_>) -> Node {
+    static LOGGING: Once = Once::new();
+    let bare = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
+    LOGGING.call_once(|| bare.with_writer(|| ToLog).init());
+    Node::open(runtime(variables), Options::new(name, "127.0.0.1")).unwrap()
+}
+
+pub(crate) fn lines_about(name: &str) -> Vec<String> {
+    String::from_utf8_lossy(&LOG.lock()).lines().filter(|it| it.contains(name)).map(str::to_owned).collect()
 }

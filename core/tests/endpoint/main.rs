@@ -1,9 +1,14 @@
 //! Real endpoints on the loopback address.
 
+mod bounds;
 mod connecting;
 mod failures;
+mod filters;
+mod forks;
 mod harness;
 mod paths;
 mod plugins;
 mod ranking;
+mod strangers;
 mod transfers;
+mod wiretap;

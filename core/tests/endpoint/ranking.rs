@@ -1,38 +1,13 @@
 //! Which transport an endpoint picks for each peer, and what it logs of that.
 
-use std::io::{self, Write};
-use std::sync::Once;
-
-use parking_lot::Mutex;
 use tfwire::{Code, Options};
 
+use crate::filters::deny_system_call;
 use crate::harness::*;
 
-/// The log of the whole process, since the lines come from the endpoints' own threads.
-static LOG: Mutex<Vec<u8>> = Mutex::new(Vec::new());
-
-struct ToLog;
-
-impl Write for ToLog {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        LOG.lock().write(bytes)
-    }
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 fn node(name: &str, transports: &str) -> Node {
-    static LOGGING: Once = Once::new();
-    let bare = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
-    LOGGING.call_once(|| bare.with_writer(|| ToLog).init());
     // No machine has this device, so verbs loses even where there is a card.
-    let variables = [("TFWIRE_TRANSPORTS", transports), ("RDMA_DEVICE", "absent")];
-    Node::open(runtime(&variables), Options::new(name, "127.0.0.1")).unwrap()
-}
-
-fn lines_about(name: &str) -> Vec<String> {
-    String::from_utf8_lossy(&LOG.lock()).lines().filter(|it| it.contains(name)).map(str::to_owned).collect()
+    logged(name, &[("TFWIRE_TRANSPORTS", transports), ("RDMA_DEVICE", "absent")])
 }
 
 #[test]
@@ -71,4 +46,27 @@ fn an_order_with_an_unknown_name_or_nothing_usable_is_an_error() {
     assert_eq!([unknown.code, unusable.code], [Code::InvalidArgument, Code::FailedPrecondition]);
     assert!(unknown.message.starts_with(r#"TFWIRE_TRANSPORTS: no transport is named "pigeon""#), "{unknown}");
     assert!(unusable.message.contains("mpirun"), "{unusable}");
+}
+
+#[test]
+fn where_shared_memory_has_run_out_tcp_takes_over_with_one_notice() {
+    let server = node("roomy", "shm,tcp");
+    let client = deny_system_call(libc::SYS_fallocate, libc::ENOSPC, || node("cramped", "shm,tcp"));
+    let peer = client.connect(&server);
+    [1, 1 << 20, 1 << 22].into_iter().for_each(|len| check(&peer, len).unwrap());
+    assert_eq!(client.carriers(), ["tcp"]);
+    let [notice] = lines_about("cramped").try_into().unwrap();
+    assert!(notice.contains("over tcp (not shm: cannot share memory: No space left on device"), "{notice}");
+}
+
+#[test]
+fn where_reads_are_denied_the_rings_take_over_with_one_notice() {
+    let server = node("readable", "shm,tcp");
+    // A code that no other test logs.
+    let client = deny_system_call(libc::SYS_process_vm_readv, libc::EACCES, || node("blind", "shm,tcp"));
+    let peer = client.connect(&server);
+    [1 << 20, 1 << 22].into_iter().for_each(|len| check(&peer, len).unwrap());
+    let stats = client.runtime.stats()["shm"];
+    assert_eq!((stats.bytes_received, stats.bytes_read), (5 << 20, 0));
+    assert_eq!(lines_about("cannot read a peer's memory (Permission denied").len(), 1);
 }

@@ -223,3 +223,50 @@ fn a_sender_that_freezes_in_mid_message_gives_its_room_back() {
     send(&publisher, 1, 1000, PATIENCE).unwrap();
     assert_eq!(next(&reader, PATIENCE), Ok(Some(1)));
 }
+
+#[test]
+fn only_those_that_know_the_secret_publish_or_read() {
+    let knowing = |secret| runtime(&[("TFWIRE_SECRET", secret)]);
+    let reader = subscriber(&knowing("ours"), WIRE, "");
+    let listening = publisher(&knowing("ours"), WIRE, r#", "bind": true"#);
+    send(&listening, 1, 10, PATIENCE).unwrap();
+    for secret in ["theirs", ""] {
+        let is_refused = |error: tfwire::Error| error.message.contains("TFWIRE_SECRET");
+        let writer = publisher(&knowing(secret), &reader.urls()[0], "");
+        send(&writer, 666, 10, PATIENCE).unwrap();
+        eventually("it is refused", || is_refused(wait(BRIEFLY, |it| writer.flush(it)).unwrap_err()));
+        let thief = subscriber(&knowing(secret), &listening.urls()[0], r#", "bind": false"#);
+        eventually("it is refused", || is_refused(next(&thief, BRIEFLY).unwrap_err()));
+    }
+    let writer = publisher(&knowing("ours"), &reader.urls()[0], "");
+    send(&writer, 2, 10, PATIENCE).unwrap();
+    assert_eq!(next(&reader, PATIENCE), Ok(Some(2)));
+    let friend = subscriber(&knowing("ours"), &listening.urls()[0], r#", "bind": false"#);
+    assert_eq!(next(&friend, PATIENCE), Ok(Some(1)));
+}
+
+#[test]
+fn sixty_four_publishers_do_not_push_a_slow_reader_over_its_cap() {
+    const CAP: usize = 4 << 20;
+    for carrier in ["shm", "tcp"] {
+        let (near, far) = (over(carrier), over(carrier));
+        let reader = subscriber(&near, WIRE, &format!(r#", "buffer_bytes": {CAP}, "producers": 64"#));
+        let (url, mut most, mut count) = (&reader.urls()[0], 0, 0);
+        thread::scope(|scope| {
+            for number in 0..64 {
+                let writer = publisher(&far, url, "");
+                scope.spawn(move || {
+                    (0..4).for_each(|_| send(&writer, number, 500_000, PATIENCE).unwrap());
+                    close(&writer);
+                });
+            }
+            while next(&reader, PATIENCE).unwrap().is_some() {
+                thread::sleep(std::time::Duration::from_millis(3));
+                (most, count) = (most.max(near.pool().stats().tensors), count + 1);
+            }
+        });
+        // The pool rounds a size up by at most a quarter.
+        assert!((1..=CAP * 5 / 4).contains(&most), "{most} bytes");
+        assert_eq!((count, carriers(&near)), (256, vec![carrier.to_owned()]));
+    }
+}

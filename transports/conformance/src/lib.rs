@@ -12,11 +12,13 @@
 //! works, or, where the rig expects none, that none is declared.
 
 pub mod cases;
+mod census;
 mod end;
 mod host;
 mod process;
 mod rig;
 
+pub use census::Census;
 pub use end::{End, Memory, pattern};
 pub use host::TestHost;
 pub use rig::Rig;

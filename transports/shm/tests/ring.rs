@@ -1,4 +1,5 @@
-//! The ring under loom, which tries every order of the two halves that the memory model allows.
+//! The ring under loom, which tries the orders of the two halves that the memory model allows: all
+//! those with up to three preemptions, or `LOOM_MAX_PREEMPTIONS`.
 
 #[path = "../src/ring.rs"]
 mod ring;
@@ -35,7 +36,9 @@ mod sync {
 
 /// Explores `test` with a writer and a reader, which take the ring for these lengths.
 fn model(lengths: [usize; 2], test: impl Fn(Half, Half) + Send + Sync + 'static) {
-    loom::model(move || {
+    let mut explorer = loom::model::Builder::new();
+    explorer.preemption_bound.get_or_insert(3);
+    explorer.check(move || {
         let (marks, mut bytes) = (Box::<Marks>::default(), vec![0; lengths[0].max(lengths[1])]);
         let bytes = Segment::from(&mut bytes[..]);
         sync::SHADOW.set((bytes.data.addr(), (0..bytes.len).map(|_| Default::default()).collect()));

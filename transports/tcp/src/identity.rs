@@ -29,8 +29,13 @@ pub(crate) struct Identity {
 
 impl Identity {
     pub(crate) fn generate() -> Result<Self, Error> {
+        #[allow(
+            deprecated,
+            reason = "its successor, aws-lc, takes minutes to build; ring lacks only post-quantum keys"
+        )]
         let provider = Arc::new(crypto::ring::default_provider());
-        let pair = Ed25519KeyPair::generate_pkcs8(&SystemRandom::new()).or(Err(Error::FailedToGetRandomBytes))?;
+        let pair =
+            Ed25519KeyPair::generate_pkcs8(&SystemRandom::new()).or(Err(Error::FailedToGetRandomBytes))?;
         let private = PrivatePkcs8KeyDer::from(pair.as_ref().to_vec());
         let key = provider.key_provider.load_private_key(private.into())?;
         let public = key.public_key().ok_or_else(|| Error::General("the key has no public half".into()))?;

@@ -38,7 +38,8 @@ impl Provider for Tcp {
     fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
         let encrypts = TLS.is_on(&*host)?;
         if encrypts && host.setting("TFWIRE_SECRET").is_none() {
-            return Err(ErrorKind::Unusable.because("TFWIRE_TCP_TLS needs TFWIRE_SECRET, or anyone could be the peer"));
+            return Err(ErrorKind::Unusable
+                .because("TFWIRE_TCP_TLS needs TFWIRE_SECRET, or anyone could be the peer"));
         }
         let identity = encrypts.then(Identity::generate).transpose();
         Ok(Box::new(TcpTransport(identity.context(ErrorKind::Unusable, "cannot make a key for TLS")?)))

@@ -35,7 +35,8 @@ impl Link for TcpLink {
         if self.identity.is_some() == offer.is_empty() {
             return Err(ErrorKind::Unreachable.because("only one side has TFWIRE_TCP_TLS"));
         }
-        let connection = self.identity.as_ref().map(|identity| identity.connect(self.side, offer)).transpose();
+        let connection =
+            self.identity.as_ref().map(|identity| identity.connect(self.side, offer)).transpose();
         self.tls = connection.context(ErrorKind::Unreachable, "TLS")?.map(|it| Box::new(Tls::new(it)));
         self.socket = socket.map(Socket::new);
         connected(&mut self.socket).map(drop)

@@ -37,7 +37,9 @@ impl Stream for Socket {
 
     unsafe fn read(&mut self, into: &[Segment]) -> Result<usize> {
         // SAFETY: the caller vouches for the memory.
-        match unless_blocked(vectored(into, |message| unsafe { libc::recvmsg(self.as_raw_fd(), message, 0) }))? {
+        match unless_blocked(vectored(into, |message| unsafe {
+            libc::recvmsg(self.as_raw_fd(), message, 0)
+        }))? {
             Some(0) => Err(closed()),
             received => Ok(received.unwrap_or(0)),
         }
@@ -57,7 +59,8 @@ impl io::Write for Socket {
 
     /// Not the standard library's, which may raise SIGPIPE.
     fn write_vectored(&mut self, from: &[io::IoSlice<'_>]) -> io::Result<usize> {
-        let runs: ArrayVec<_, MAX_RUNS> = from.iter().take(MAX_RUNS).map(|run| Segment::from(&**run)).collect();
+        let runs: ArrayVec<_, MAX_RUNS> =
+            from.iter().take(MAX_RUNS).map(|run| Segment::from(&**run)).collect();
         // SAFETY: they are slices.
         unsafe { self.send(&runs) }
     }

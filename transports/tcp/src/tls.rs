@@ -53,7 +53,9 @@ impl Encrypted<'_> {
         match unless_blocked(self.0.connection.read_tls(self.1))? {
             None => Ok(false),
             Some(0) => Err(closed()),
-            Some(_) => self.0.connection.process_new_packets().context(ErrorKind::Broken, "TLS").and(Ok(true)),
+            Some(_) => {
+                self.0.connection.process_new_packets().context(ErrorKind::Broken, "TLS").and(Ok(true))
+            }
         }
     }
 }
@@ -64,7 +66,8 @@ impl Stream for Encrypted<'_> {
             // SAFETY: the caller vouches for the memory.
             let view = |run: &Segment| IoSlice::new(unsafe { slice::from_raw_parts(run.data, run.len) });
             let runs: ArrayVec<_, MAX_RUNS> = from.iter().filter(|run| run.len > 0).map(view).collect();
-            self.0.unreported = unless_blocked(self.0.connection.writer().write_vectored(&runs))?.unwrap_or(0);
+            self.0.unreported =
+                unless_blocked(self.0.connection.writer().write_vectored(&runs))?.unwrap_or(0);
         }
         Ok(if self.flush()? { mem::take(&mut self.0.unreported) } else { 0 })
     }

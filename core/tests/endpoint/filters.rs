@@ -1,0 +1,56 @@
+//! Faults that the kernel inflicts, by BPF filters on this process's own threads and sockets.
+
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::{fs, thread};
+
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
+
+fn instruction(code: u32, k: u32) -> sock_filter {
+    // A jump skips one instruction if its test fails.
+    sock_filter { code: code as u16, jt: 0, jf: u8::from(code & 7 == BPF_JMP), k }
+}
+
+/// Runs `work` on a thread on which a system call fails, as it does on those that this one starts.
+pub(crate) fn deny_system_call<T: Send>(number: i64, errno: i32, work: impl FnOnce() -> T + Send) -> T {
+    let mut filter = [
+        instruction(BPF_LD | BPF_W | BPF_ABS, 0),
+        instruction(BPF_JMP | BPF_JEQ, number as u32),
+        instruction(BPF_RET, libc::SECCOMP_RET_ERRNO | errno as u32),
+        instruction(BPF_RET, libc::SECCOMP_RET_ALLOW),
+    ];
+    let filtered = move || {
+        let program = sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+        // SAFETY: the kernel copies the program.
+        unsafe {
+            assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+            assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program), 0);
+        }
+        work()
+    };
+    thread::scope(|scope| scope.spawn(filtered).join().unwrap())
+}
+
+/// Makes deaf the links that were accepted at `address`. No other thread may open or close anything.
+pub(crate) fn drop_all_packets(address: SocketAddr) {
+    let names: Vec<_> = fs::read_dir("/proc/self/fd").unwrap().flatten().map(|it| it.file_name()).collect();
+    let descriptors = names.iter().filter_map(|name| name.to_str()?.parse().ok());
+    // SAFETY: each is only duplicated, which fails for one that has been closed.
+    let sockets = descriptors.flat_map(|it| unsafe { BorrowedFd::borrow_raw(it) }.try_clone_to_owned());
+    // Of the sockets there, only a link's is kept alive.
+    let is_link = |it: &TcpStream| {
+        it.local_addr().ok() == Some(address) && rustix::net::sockopt::socket_keepalive(it) == Ok(true)
+    };
+    let mut filter = [instruction(BPF_RET, 0)];
+    let program = sock_fprog { len: 1, filter: filter.as_mut_ptr() };
+    for socket in sockets.map(TcpStream::from).filter(is_link) {
+        let (value, len) = ((&raw const program).cast(), size_of_val(&program) as libc::socklen_t);
+        // SAFETY: the kernel copies the program.
+        assert_eq!(
+            unsafe {
+                libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, value, len)
+            },
+            0
+        );
+    }
+}

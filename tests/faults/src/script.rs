@@ -1,0 +1,81 @@
+//! What the director and a node tell each other, as lines of JSON.
+
+use std::io::Write;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) const NODES: usize = 3;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Role {
+    pub(crate) index: usize,
+    /// Different for each process. It is in all that the process sends.
+    pub(crate) life: u64,
+    pub(crate) address: String,
+    pub(crate) transport: String,
+}
+
+/// How to reach a node in one round.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Card {
+    pub(crate) life: u64,
+    pub(crate) port: u16,
+    pub(crate) ticket: String,
+    pub(crate) member: String,
+    pub(crate) stream: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Order {
+    /// Answer with a `Card`.
+    Open,
+    /// Start every flow, and report each as `Up` once it has carried something.
+    Start { round: u64, seed: u64, cards: Vec<Card> },
+    /// Report them so again.
+    Prove,
+    /// Move as much as possible for a moment, so that a fault finds transfers under way.
+    Hurry,
+    /// End every flow, and the connections with these nodes.
+    Rest { leaving: Vec<usize> },
+    /// Take a census the first time, and check against it from then on.
+    Count,
+}
+
+/// The traffic into one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Flow {
+    FetchesFrom(usize),
+    Reductions,
+    /// From the node before it in the ring.
+    Stream,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Report {
+    Card(Card),
+    Up(Flow),
+    Down(Flow, String),
+    /// With the bytes that its transport has delivered since the last.
+    Resting(u64),
+    Counted(String),
+}
+
+impl Flow {
+    pub(crate) fn all_into(node: usize) -> impl Iterator<Item = Self> {
+        let others = (0..NODES).filter(move |&other| other != node);
+        others.map(Self::FetchesFrom).chain([Self::Reductions, Self::Stream])
+    }
+
+    pub(crate) fn needs(self, other: usize, node: usize) -> bool {
+        match self {
+            Self::FetchesFrom(source) => source == other,
+            Self::Reductions => true,
+            Self::Stream => (other + 1) % NODES == node,
+        }
+    }
+}
+
+pub(crate) fn say(mut to: impl Write, line: &impl Serialize) -> std::io::Result<()> {
+    // On a line of its own: UCX writes its warnings to standard output too.
+    to.write_all(format!("\n{}\n", serde_json::to_string(line)?).as_bytes())
+}
