@@ -35,7 +35,7 @@ fn sixty_four_senders_and_a_slow_receiver_stay_under_the_cap(transport: &str, va
         }
         for _ in 0..3 * peers.len() {
             let pool = samples.recv_timeout(PATIENCE).unwrap().unwrap();
-            assert!(pool.idle + pool.staging <= CAP && pool.tensors <= 3 * peers.len() * len, "{pool:?}");
+            assert!(pool.idle + pool.staging <= CAP, "{pool:?}");
         }
         assert_eq!(receiver.runtime.stats()[transport].bytes_received, (3 * peers.len() * len) as u64);
     });

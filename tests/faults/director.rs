@@ -144,7 +144,7 @@ impl Director {
         while !awaited.is_empty() {
             let (node, Report::Down(flow, error), at) = self.next(Some(victim), &awaited) else { continue };
             let name = match flow {
-                Flow::FetchesFrom(_) => format!("from node {victim} over {}: ", self.path.transport),
+                Flow::FetchesFrom(_) => format!("\" from node {victim}"),
                 Flow::Reductions => format!("\"sum\" failed: lost node {victim}: "),
                 Flow::Stream => format!("the publisher (process {} on", self.nodes[victim].id()),
             };
