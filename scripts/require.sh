@@ -29,6 +29,7 @@ if [ "$1" = test ]; then
     need mpich command -v mpirun.mpich
     # For the guest with a Soft-RoCE device.
     need qemu-system-x86 command -v qemu-system-x86_64
+    # shellcheck disable=SC2016 # The inner shell expands it.
     need busybox-static bash -c 'command -v busybox && ! ldd "$(command -v busybox)"'
     need cpio command -v cpio
     need kmod test -x /sbin/depmod

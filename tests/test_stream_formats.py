@@ -43,10 +43,13 @@ def pipe():
 
 @pytest.mark.parametrize(("sending", "reading"), SCHEMES)
 def test_tensorcom_is_read_on_each_scheme(sending, reading, place):
-    with elsewhere(tensorcom.Connection, sending + place) as sender:
-        with carried_by("zmtp"), Subscriber(reading + place) as reader:
-            sender.run(peers.repeat, BATCH) if "pub" in sending else sender.send(BATCH)
-            assert_same(reader.recv(PATIENCE), BATCH)
+    with (
+        elsewhere(tensorcom.Connection, sending + place) as sender,
+        carried_by("zmtp"),
+        Subscriber(reading + place) as reader,
+    ):
+        sender.run(peers.repeat, BATCH) if "pub" in sending else sender.send(BATCH)
+        assert_same(reader.recv(PATIENCE), BATCH)
 
 
 @pytest.mark.parametrize(("sending", "reading"), SCHEMES)
@@ -180,14 +183,16 @@ def test_a_subscriber_takes_only_its_topic():
 
 
 def test_a_broadcast_drops_rather_than_waits():
-    with Publisher("zpub://127.0.0.1:0", buffer_bytes=1 << 20) as sender:
-        with Subscriber(sender.urls[0].replace("zpub", "zsub"), buffer_bytes=1 << 20) as stalled:
-            numbers = []
-            for number in range(300):
-                sender.send([np.int32(number), BATCH[0]], timeout=0)
-            with pytest.raises(TimeoutError):
-                while True:
-                    numbers.append(int(stalled.recv(0.5)[0]))
+    with (
+        Publisher("zpub://127.0.0.1:0", buffer_bytes=1 << 20) as sender,
+        Subscriber(sender.urls[0].replace("zpub", "zsub"), buffer_bytes=1 << 20) as stalled,
+    ):
+        numbers = []
+        for number in range(300):
+            sender.send([np.int32(number), BATCH[0]], timeout=0)
+        with pytest.raises(TimeoutError):
+            while True:
+                numbers.append(int(stalled.recv(0.5)[0]))
     assert numbers == sorted(set(numbers)) and len(numbers) < 200
 
 

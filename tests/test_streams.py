@@ -206,16 +206,16 @@ class Filler(Publisher):
 
 def test_a_fast_producer_against_a_stalled_reader_stays_under_the_caps():
     before = tfwire.pool_stats()["tensors"]
-    with Subscriber(ANYWHERE, buffer_bytes=4 << 20) as reader:
-        with elsewhere(Filler, reader.urls, buffer_bytes=2 << 20) as sender:
-            count, held_there = sender.fill()
-            # The pool rounds a buffer up by at most a quarter.
-            assert held_there <= 1.25 * (2 << 20) and tfwire.pool_stats()["tensors"] - before <= 1.25 * (
-                4 << 20
-            )
-            assert count * BLOCK.nbytes <= 6 << 20
-            sender.run(peers.send_all, [])
-            assert sum(1 for _ in reader) == count
+    with (
+        Subscriber(ANYWHERE, buffer_bytes=4 << 20) as reader,
+        elsewhere(Filler, reader.urls, buffer_bytes=2 << 20) as sender,
+    ):
+        count, held_there = sender.fill()
+        # The pool rounds a buffer up by at most a quarter.
+        assert held_there <= 1.25 * (2 << 20) and tfwire.pool_stats()["tensors"] - before <= 1.25 * (4 << 20)
+        assert count * BLOCK.nbytes <= 6 << 20
+        sender.run(peers.send_all, [])
+        assert sum(1 for _ in reader) == count
 
 
 def test_waits_release_the_gil_and_closing_ends_them(reader):

@@ -56,7 +56,8 @@ def _dtype(name: bytes) -> np.dtype:
     if name != b"bfloat16":
         return np.dtype(name.decode())
     try:
-        return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+        bfloat16: type[np.generic] = importlib.import_module("ml_dtypes").bfloat16
+        return np.dtype(bfloat16)
     except ImportError:
         raise abi.BadValueError(
             "a message holds bfloat16, for which NumPy needs: pip install ml_dtypes"

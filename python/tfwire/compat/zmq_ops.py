@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from ctypes import byref, c_void_p
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -67,7 +67,7 @@ def dump_arrays(arrs: Sequence[Any]) -> bytes:
     ]
     components, frames = Components(arrays), c_void_p()
     abi.call("tfwire_encode", b"zmq-ops", *components.arguments, byref(frames))
-    return b"".join(list(incoming.unpack(frames)))
+    return b"".join(cast(list[bytes], incoming.unpack(frames)))
 
 
 def _require(holds: bool, problem: str) -> None:

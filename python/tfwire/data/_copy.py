@@ -54,7 +54,7 @@ class CopyDataset(tf.data.Dataset):  # type: ignore[misc]
 
         # TensorFlow forgets a function with its Python object.
         self._traced: list[Any] = []
-        arities = {init: 0, next_element: 1, finalize: 1, save: 1, restore: 2}
+        arities: dict[Callable[..., Any], int] = {init: 0, next_element: 1, finalize: 1, save: 1, restore: 2}
         functions = [self._at_source(*entry) for entry in arities.items()]
         with tf.device(target), tf.control_dependencies(lent):
             variant = _shim.load().tfwire_copy_dataset(
