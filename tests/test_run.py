@@ -139,3 +139,16 @@ def test_a_signal_is_passed_on_and_leaves_no_process(script, number):
 def test_a_job_that_cannot_start_says_why(arguments, complaint):
     job = run("-n", "2", *arguments)
     assert job.returncode == 1 and complaint in job.stderr
+
+
+def test_each_job_has_a_secret_of_its_own_unless_it_is_given_one(monkeypatch):
+    def secrets():
+        return {line.split("] ")[1] for line in run("-n", "2", "printenv", "TFWIRE_SECRET").stdout.splitlines()}
+
+    monkeypatch.delenv("TFWIRE_SECRET", raising=False)
+    (first,), (second,) = secrets(), secrets()
+    assert first != second and len(first) == 64
+    monkeypatch.setenv("TFWIRE_SECRET", "open sesame")
+    assert secrets() == {"open sesame"}
+    shown = subprocess.check_output([*RUN[:-1], "info"], text=True)
+    assert "TFWIRE_SECRET=(hidden)" in shown and "sesame" not in shown

@@ -33,7 +33,10 @@ pub(crate) struct Host {
 
 impl Host {
     pub(crate) fn on_loopback(cluster: u64, index: usize) -> Self {
-        Self { address: format!("127.7.{cluster}.{}", index + 1), apart: None }
+        let address = format!("127.7.{cluster}.{}", index + 1);
+        // UCX uses only addresses that a device has by name.
+        run(&format!("ip address add {address}/32 dev lo"));
+        Self { address, apart: None }
     }
 
     pub(crate) fn apart(cluster: u64, index: usize) -> Self {

@@ -14,6 +14,8 @@ use crate::script::{Card, NODES, Order, Report, Role, say};
 use crate::traffic::{self, Traffic};
 
 pub(crate) const ROLE: &str = "TFWIRE_FAULTS_ROLE";
+/// An endpoint remembers each group that has ended, and why, for the members that are yet to ask.
+const EPITAPH: usize = 600;
 
 struct Actor {
     role: Role,
@@ -23,6 +25,7 @@ struct Actor {
     peers: [Option<(Ticket, Peer)>; NODES],
     reader: Option<Subscriber>,
     round: Option<(Traffic, Arc<Group>)>,
+    groups: usize,
     bytes_reported: u64,
     census: Option<Census>,
 }
@@ -37,8 +40,8 @@ pub(crate) fn run(role: Role) {
     let (runtime, life) = (Runtime::new(Settings::from_env().unwrap()), role.life);
     let options = Options::new(format!("node {}", role.index), &role.address).transport(&role.transport);
     let node = Node::open(&runtime, options, move |request| traffic::serve(life, request)).unwrap();
-    let (peers, reader, round, bytes_reported, census) = Default::default();
-    let mut actor = Actor { role, runtime, node, peers, reader, round, bytes_reported, census };
+    let (peers, reader, round, groups, bytes_reported, census) = Default::default();
+    let mut actor = Actor { role, runtime, node, peers, reader, round, groups, bytes_reported, census };
     for order in serde_json::Deserializer::from_reader(io::stdin()).into_iter() {
         actor.obey(order.unwrap());
     }
@@ -83,6 +86,7 @@ impl Actor {
         let mut members: Vec<_> = cards.iter().map(|card| card.member.parse().unwrap()).collect();
         members.rotate_left(seed as usize % NODES);
         let group = Arc::new(Group::form(&self.node, &round.to_string(), members).unwrap());
+        self.groups += 1;
         traffic.reduce(group.clone());
 
         let options = PublisherOptions::new(&cards[(own + 1) % NODES].stream);
@@ -131,7 +135,7 @@ impl Actor {
         }
         pool.trim(Duration::ZERO);
         match self.census {
-            Some(first) => first.assert_restored(),
+            Some(first) => first.allowing(self.groups * EPITAPH).assert_restored(),
             None => *self.census.insert(Census::at_rest()),
         }
     }

@@ -5,7 +5,7 @@ use std::{fs, thread};
 
 /// What may come of things that are set up on first use, and of tables that keep their size.
 const SLACK: Census =
-    Census { descriptors: 0, threads: 0, shared_mappings: 0, mappings: 12, heap: 512 << 10 };
+    Census { descriptors: 0, threads: 0, shared_mappings: 0, mappings: 12, heap: 128 << 10 };
 
 /// The counts for the whole process, which should have been started with [`Census::VARIABLE`].
 #[derive(Clone, Copy, Debug)]
@@ -19,9 +19,11 @@ pub struct Census {
 }
 
 impl Census {
-    /// Keeps glibc from holding on to the stacks and heaps of threads that have ended.
-    pub const VARIABLE: (&str, &str) =
-        ("GLIBC_TUNABLES", "glibc.malloc.arena_max=1:glibc.pthread.stack_cache_size=0");
+    /// Keeps glibc from holding on to freed memory, and to the stacks of threads that have ended.
+    pub const VARIABLE: (&str, &str) = (
+        "GLIBC_TUNABLES",
+        "glibc.malloc.arena_max=1:glibc.malloc.tcache_count=0:glibc.pthread.stack_cache_size=0",
+    );
 
     /// Counts, once descriptors and threads have stopped changing.
     pub fn at_rest() -> Self {
@@ -33,6 +35,11 @@ impl Census {
                 return second;
             }
         }
+    }
+
+    /// The same, with room for what the process is known to keep on its heap.
+    pub fn allowing(self, bytes: usize) -> Self {
+        Self { heap: self.heap + bytes, ..self }
     }
 
     /// Waits until the process holds no more than it did at this census, and returns what it holds.
