@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 TENSORFLOW ?= 2.22
+SEED ?= 1
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tfwire
 ENV := $(CACHE)/env-tf$(TENSORFLOW)
 
@@ -14,7 +15,7 @@ PIP := $(ENV)/bin/pip --disable-pip-version-check -q
 SOURCES = git ls-files --cached --others --exclude-standard
 
 .NOTPARALLEL:
-.PHONY: demo test test-rust test-python test-full lint format headers bench demo-setup test-setup
+.PHONY: demo test test-rust test-python test-full faults lint format headers bench demo-setup test-setup
 
 demo: demo-setup
 	$(PIP) install .
@@ -34,10 +35,14 @@ test-python: test-setup
 	$(PIP) install .
 	$(ENV)/bin/pytest -m "not slow"
 
-test-full: test
+test-full: test faults
+	tests/sanitize.sh
 	$(ENV)/bin/pytest -m slow
 	$(MAKE) test-python TENSORFLOW=2.21
 	tests/guest/tensorflow.sh $(ENV)/bin/python
+
+faults: test-setup
+	cargo test --locked --workspace --test faults -- --faults 1000 --seed $(SEED)
 
 lint: test-setup
 	cargo fmt --all --check

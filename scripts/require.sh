@@ -33,7 +33,9 @@ if [ "$1" = test ]; then
     need busybox-static bash -c 'command -v busybox && ! ldd "$(command -v busybox)"'
     need cpio command -v cpio
     need kmod test -x /sbin/depmod
+    # For that, and for the fault run's hosts.
     need iproute2 command -v ip
+    need util-linux command -v unshare
 fi
 
 if [ ${#missing[@]} -gt 0 ]; then

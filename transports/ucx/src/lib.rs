@@ -7,6 +7,7 @@ mod config;
 mod connection;
 mod context;
 mod link;
+mod neighbour;
 mod queue;
 mod sideband;
 mod signals;

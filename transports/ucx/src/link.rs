@@ -3,8 +3,8 @@
 use std::net::TcpStream;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{process, thread};
 
 use tfwire_api::{
     Capabilities, Completion, Context as _, Error, ErrorKind, Host, Level, Link, Op, OpId, Result, Side, Wait,
@@ -13,6 +13,7 @@ use tfwire_api::{
 use crate::config;
 use crate::connection::{Endpoint, Listener};
 use crate::context::Context;
+use crate::neighbour::Neighbour;
 use crate::queue::{Receives, Sends};
 use crate::sideband::Sideband;
 use crate::worker::{Request, Worker};
@@ -133,16 +134,18 @@ impl Link for UcxLink {
         let listener = self.ucp.as_ref().and_then(|ucp| ucp.listener.as_ref());
         let port = listener.map_or(Ok(0), Listener::port)?;
         let is_ipv6 = u8::from(config::address(&*self.host).is_ipv6());
-        Ok([&[is_ipv6][..], &port.to_le_bytes(), &self.secret.to_le_bytes()].concat())
+        Ok([&[is_ipv6][..], &port.to_le_bytes(), &process::id().to_le_bytes(), &self.secret.to_le_bytes()]
+            .concat())
     }
 
     fn connect(&mut self, offer: &[u8], socket: Option<TcpStream>) -> Result<()> {
-        let Ok([peer_is_ipv6, low, high, secret @ ..]) = <[u8; 11]>::try_from(offer) else {
+        let Ok([peer_is_ipv6, low, high, a, b, c, d, secret @ ..]) = <[u8; 15]>::try_from(offer) else {
             return Err(ErrorKind::Unreachable.because("the peer's offer is damaged"));
         };
         self.peer_secret = u64::from_le_bytes(secret);
         let (ucp, socket) = self.ucp.as_mut().zip(socket).ok_or_else(not_open)?;
-        let sideband = self.sideband.insert(Sideband::new(socket));
+        let sideband =
+            self.sideband.insert(Sideband::new(socket, Neighbour::find(i32::from_le_bytes([a, b, c, d]))));
         let is_ipv6 = config::address(&*self.host).is_ipv6();
         let peer = sideband.peer(is_ipv6, u16::from_le_bytes([low, high]))?;
         if peer.is_ipv6() != is_ipv6 || peer_is_ipv6 != u8::from(is_ipv6) {

@@ -13,19 +13,22 @@ use std::os::fd::AsRawFd;
 
 use tfwire_api::{Context, ErrorKind, Result};
 
+use crate::neighbour::Neighbour;
+
 const READY: usize = 1;
 const RETRACTION: usize = size_of::<u64>();
 
 pub(crate) struct Sideband {
     socket: TcpStream,
+    neighbour: Option<Neighbour>,
     heard: [u8; READY + RETRACTION],
     heard_len: usize,
     ended: bool,
 }
 
 impl Sideband {
-    pub(crate) fn new(socket: TcpStream) -> Self {
-        Self { socket, heard: [0; READY + RETRACTION], heard_len: 0, ended: false }
+    pub(crate) fn new(socket: TcpStream, neighbour: Option<Neighbour>) -> Self {
+        Self { socket, neighbour, heard: [0; READY + RETRACTION], heard_len: 0, ended: false }
     }
 
     /// The peer's `port`, at the address by which the core reached it: in IPv4 form if it has one.
@@ -64,12 +67,15 @@ impl Sideband {
         self.ended || (asked == 0 && unacknowledged == 0)
     }
 
-    /// Fails if the peer has taken back the message with this number.
+    /// Fails if the peer has taken back the message with this number, or it may be another's bytes.
     pub(crate) fn confirm(&mut self, message: u64) -> Result<()> {
         self.listen();
         match self.heard[READY.min(self.heard_len)..self.heard_len].try_into().map(u64::from_le_bytes) {
             Ok(first) if message >= first => {
                 Err(ErrorKind::Broken.because("the peer closed the link before its message was read"))
+            }
+            _ if self.ended && self.neighbour.as_ref().is_some_and(Neighbour::is_replaced) => {
+                Err(ErrorKind::Broken.because("the peer has ended, and another process has its pid"))
             }
             _ => Ok(()),
         }

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Runs the Rust tests under AddressSanitizer and LeakSanitizer. Arguments go to `cargo test`.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# The first lets a stable compiler take the flag. The plug-ins find the sanitizer in the test program.
+export RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address -Clink-arg=-rdynamic"
+# Tests ask for impossible amounts, and expect an error.
+export ASAN_OPTIONS=allocator_may_return_null=1
+
+# With a target, build scripts go without it. `bounds` counts glibc's heap, which the sanitizer replaces.
+cargo test --locked --target "$(rustc --print host-tuple)" --no-fail-fast --workspace \
+    --exclude tfwire-faults --exclude tfwire-ffi --exclude tfwire-mpi \
+    --lib --test conformance --test behaviour --test endpoint --test group --test streams "$@" -- --skip bounds::
