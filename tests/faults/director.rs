@@ -12,7 +12,7 @@ use crate::Path;
 use crate::fault::{Account, Fault};
 use crate::network::Host;
 use crate::process::{News, Process};
-use crate::script::{Card, Flow, NODES, Order, Report, Role};
+use crate::script::{Flow, NODES, Order, Report, Role};
 
 /// How long anything may take before it counts as a hang.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -27,7 +27,6 @@ pub(crate) struct Director {
     random: fastrand::Rng,
     hosts: Vec<Host>,
     nodes: Vec<Process>,
-    cards: Vec<Card>,
     lives: u64,
     rounds: u64,
     news: (Sender<News>, Receiver<News>),
@@ -39,14 +38,14 @@ pub(crate) struct Director {
 impl Director {
     pub(crate) fn new(path: &'static Path, cluster: u64, seed: u64, timeout: Duration) -> Self {
         let host = if path.is_apart { Host::apart } else { Host::on_loopback };
-        let (nodes, cards, lives, rounds, scene, account) = Default::default();
+        let (nodes, lives, rounds, scene, account) = Default::default();
         let (random, news) = (fastrand::Rng::with_seed(seed << 8 | cluster), mpsc::channel());
         let hosts = (0..NODES).map(|index| host(cluster, index)).collect();
-        Self { path, timeout, random, hosts, nodes, cards, lives, rounds, news, scene, account }
+        Self { path, timeout, random, hosts, nodes, lives, rounds, news, scene, account }
     }
 
     pub(crate) fn run(mut self, faults: u64) -> Account {
-        self.nodes = (0..NODES).map(|index| self.give_birth(index, 0)).collect();
+        self.nodes = (0..NODES).map(|index| self.give_birth(index)).collect();
         // Each coordinates once, which sets up all that a process sets up on first use.
         for first in 0..NODES as u64 {
             self.start(first);
@@ -85,7 +84,7 @@ impl Director {
         match fault {
             Fault::Freeze => self.nodes[victim].signal(Signal::CONT),
             Fault::Cut => self.hosts[victim].plug(true),
-            _ => self.nodes[victim] = self.give_birth(victim, self.cards[victim].port),
+            _ => self.nodes[victim] = self.give_birth(victim),
         }
         self.rest(Some(victim));
         Some(took)
@@ -102,7 +101,7 @@ impl Director {
         None
     }
 
-    fn give_birth(&mut self, index: usize, port: u16) -> Process {
+    fn give_birth(&mut self, index: usize) -> Process {
         self.lives += 1;
         let (host, transport) = (&self.hosts[index], self.path.transport);
         let role =
@@ -110,7 +109,7 @@ impl Director {
         let mut command = host.command();
         command.envs(self.path.variables.iter().copied()).envs([
             ("TFWIRE_TRANSPORTS", transport),
-            ("TFWIRE_PORT", &port.to_string()),
+            ("TFWIRE_PORT", &host.port.to_string()),
             ("TFWIRE_PEER_TIMEOUT", &self.timeout.as_secs().to_string()),
             ("TFWIRE_SECRET", self.path.name),
             ("TFWIRE_CHECKSUM", "1"),
@@ -120,10 +119,10 @@ impl Director {
     }
 
     fn start(&mut self, seed: u64) {
-        self.cards =
+        let cards =
             self.ask_all(&Order::Open, |report| if let Report::Card(it) = report { Some(it) } else { None });
         self.rounds += 1;
-        self.tell_all(&Order::Start { round: self.rounds, seed, cards: self.cards.clone() });
+        self.tell_all(&Order::Start { round: self.rounds, seed, cards });
         self.await_traffic();
     }
 

@@ -5,6 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 const INSIDE: &str = "TFWIRE_FAULTS_SANDBOX";
+const PORT: u64 = 7000;
 
 /// Starts this program again in network and mount namespaces of its own, unless it has.
 pub(crate) fn enter_sandbox() {
@@ -27,16 +28,15 @@ pub(crate) fn enter_sandbox() {
 
 pub(crate) struct Host {
     pub(crate) address: String,
+    /// The data port, in every life.
+    pub(crate) port: u64,
     /// Its namespace, which is also its cable's name, and the bridge that this is plugged into.
     apart: Option<(String, String)>,
 }
 
 impl Host {
     pub(crate) fn on_loopback(cluster: u64, index: usize) -> Self {
-        let address = format!("127.7.{cluster}.{}", index + 1);
-        // UCX uses only addresses that a device has by name.
-        run(&format!("ip address add {address}/32 dev lo"));
-        Self { address, apart: None }
+        Self { address: "127.0.0.1".into(), port: PORT + 10 * cluster + index as u64, apart: None }
     }
 
     pub(crate) fn apart(cluster: u64, index: usize) -> Self {
@@ -50,7 +50,7 @@ impl Host {
         for step in [&format!("address add {address}/24 dev eth0"), "link set eth0 up", "link set lo up"] {
             run(&format!("ip -n {name} {step}"));
         }
-        Self { address, apart: Some((name, bridge)) }
+        Self { address, port: PORT, apart: Some((name, bridge)) }
     }
 
     /// This program, to be run there.

@@ -70,7 +70,6 @@ impl Actor {
         let endpoint = self.node.directory().endpoint();
         Card {
             life: self.role.life,
-            port: endpoint.local_address().port(),
             ticket: endpoint.ticket().to_string(),
             member: self.node.member().to_string(),
             stream: reader.urls().remove(0),

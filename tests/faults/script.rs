@@ -19,7 +19,6 @@ pub(crate) struct Role {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Card {
     pub(crate) life: u64,
-    pub(crate) port: u16,
     pub(crate) ticket: String,
     pub(crate) member: String,
     pub(crate) stream: String,
