@@ -32,7 +32,7 @@ def pull_once():
         return s.run(across(lambda: tf.range(100_000)))[-1]
 
 
-def wait_for_what_is_never_sent(victim, number):
+def wait_for_what_is_never_sent(victim, number, afterwards=signal.SIGKILL):
     """Only the worker has a part in the step, so that nothing but its receives can fail it."""
     with session() as s:
         sender = next(it for it in s.list_devices() if it.name == f"{PS}/device:CPU:0")
@@ -49,7 +49,7 @@ def wait_for_what_is_never_sent(victim, number):
             ]
         threading.Timer(1, os.kill, [victim, number]).start()
         found = error_of(s.run, receives)
-        os.kill(victim, signal.SIGKILL)
+        os.kill(victim, afterwards)
         return found
 
 
@@ -65,12 +65,14 @@ def test_a_killed_peer_fails_pending_receives_and_leaves_nothing_behind(protocol
     assert protocol == "grpc+ucx" or set(os.listdir("/dev/shm")) <= before  # noqa: PTH208
 
 
-def test_a_frozen_peer_fails_pending_receives():
-    with cluster("grpc+wire", {"TFWIRE_PEER_TIMEOUT": "3s"}, worker=1, ps=1) as (worker, ps):
+@pytest.mark.parametrize("protocol", ["grpc+wire", "grpc+mpi"])
+def test_a_frozen_peer_fails_pending_receives(protocol):
+    with cluster(protocol, {"TFWIRE_PEER_TIMEOUT": "3s"}, worker=1, ps=1) as (worker, ps):
         on_all([worker, ps], serve)
         worker.call(pull_once)
-        kind, message = worker.call(wait_for_what_is_never_sent, ps.pid, signal.SIGSTOP)
-    assert kind == "UnavailableError" and f"from {PS} over shm: it has given no sign of life" in message
+        kind, message = worker.call(wait_for_what_is_never_sent, ps.pid, signal.SIGSTOP, signal.SIGCONT)
+    assert kind == "UnavailableError"
+    assert f"from {PS} over {PROTOCOLS[protocol]}: it has given no sign of life" in message
 
 
 def is_taken_for_a_lost_server(message):

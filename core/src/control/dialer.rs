@@ -21,8 +21,17 @@ pub(crate) struct Dialer {
 impl Dialer {
     /// Opens the control socket to a peer.
     pub(crate) fn call(&self, peer: Peer, ticket: Ticket) {
+        self.open(peer, ticket, true);
+    }
+
+    /// As `call`, and for the last time.
+    pub(super) fn call_again(&self, peer: Peer, ticket: Ticket) {
+        self.open(peer, ticket, false);
+    }
+
+    fn open(&self, peer: Peer, ticket: Ticket, is_first: bool) {
         let (address, timeout) = ((ticket.host.clone(), ticket.port), self.timeout);
-        let report = move |socket| Command::Dialed { peer, ticket, socket };
+        let report = move |socket| Command::Dialed { peer, ticket, socket, is_first };
         self.spawn(move || dial(address, timeout), report);
     }
 

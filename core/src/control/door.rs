@@ -99,7 +99,8 @@ impl Door {
                 error.message
             }
             Some(Err(error)) => error.message,
-            None => "it has been silent for too long".to_owned(),
+            // Without a word, which a peer that was only slow takes as a reason to call again.
+            None => return None,
         };
         tracing::debug!("turned away {:?}: {reason}", socket.peer_address().ok());
         socket.channel.refuse(reason);

@@ -40,6 +40,7 @@ pub(crate) enum Command {
         peer: Peer,
         ticket: Ticket,
         socket: io::Result<TcpStream>,
+        is_first: bool,
     },
     Attached {
         number: u64,
@@ -168,7 +169,9 @@ impl Control {
     /// Says whether to go on.
     fn obey(&mut self, command: Command, now: Instant) -> bool {
         match command {
-            Command::Dialed { peer, ticket, socket } => self.greet(peer, ticket, socket, now),
+            Command::Dialed { peer, ticket, socket, is_first } => {
+                self.greet(peer, ticket, socket, is_first, now)
+            }
             Command::Attached { number, socket } => self.hand_over(number, socket, now),
             Command::Failed(peer) => {
                 let found = self.sessions.iter().find(|(_, (session, _))| session.peer.id() == peer.id());
@@ -181,13 +184,20 @@ impl Control {
         true
     }
 
-    fn greet(&mut self, peer: Peer, ticket: Ticket, socket: io::Result<TcpStream>, now: Instant) {
+    fn greet(
+        &mut self,
+        peer: Peer,
+        ticket: Ticket,
+        socket: io::Result<TcpStream>,
+        is_first: bool,
+        now: Instant,
+    ) {
         if peer.failure().is_some() {
             return;
         }
         let token = self.local.next_token();
         let socket = socket.map_err(socket::lost);
-        match socket.and_then(|it| Session::dialed(&peer, it, &ticket, &self.local, token, now)) {
+        match socket.and_then(|it| Session::dialed(&peer, it, &ticket, is_first, &self.local, token, now)) {
             Ok(session) => _ = self.sessions.insert(token, (session, now)),
             Err(cause) => self.local.fail_to_connect(&peer, &ticket, cause, true),
         }

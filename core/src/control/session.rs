@@ -19,6 +19,8 @@ use crate::{Code, Error, Peer, Result, Ticket};
 /// How often a link that is connecting is asked whether it has.
 const CONNECT_POLL: Duration = Duration::from_millis(1);
 const FASTEST_HEARTBEAT: Duration = Duration::from_millis(2);
+/// A poll that is later than this shows that the process was held up.
+const JITTER: Duration = Duration::from_millis(50);
 /// After this many messages from one peer, the others have their turn.
 const TURN: usize = 64;
 
@@ -27,6 +29,8 @@ pub(super) struct Session {
     socket: Socket,
     /// The dialer's.
     ticket: Option<Ticket>,
+    /// A door hangs up on a caller that is slow to knock, or is one of a crowd.
+    may_redial: bool,
     is_welcome: bool,
     /// Until a transport has won.
     negotiation: Option<Negotiation>,
@@ -47,6 +51,7 @@ impl Session {
         peer: &Peer,
         stream: TcpStream,
         ticket: &Ticket,
+        may_redial: bool,
         local: &Local,
         token: Token,
         now: Instant,
@@ -55,7 +60,7 @@ impl Session {
         let hello = Message::Hello { token: ticket.token, patience: settings.peer_timeout, name };
         let channel = Channel::dialer(&settings.secret, hello)?;
         let socket = Socket::new(mio::net::TcpStream::from_std(stream), channel, &local.registry, token)?;
-        Ok(Self::new(peer.clone(), socket, Some(ticket.clone()), local, now))
+        Ok(Self { may_redial, ..Self::new(peer.clone(), socket, Some(ticket.clone()), local, now) })
     }
 
     /// Starts a session with a caller that has shown the token.
@@ -88,6 +93,7 @@ impl Session {
             peer,
             socket,
             ticket,
+            may_redial: false,
             is_welcome: false,
             path: None,
             has_left: false,
@@ -102,7 +108,7 @@ impl Session {
     /// Does all that is due, and returns when to be called again. An error ends the session.
     pub(super) fn poll(&mut self, local: &mut Local, now: Instant) -> Result<Instant> {
         // Time in which this process did not run is not the peer's silence: a whole job may be suspended.
-        self.last_heard += now.saturating_duration_since(self.due);
+        self.last_heard += now.saturating_duration_since(self.due + JITTER);
         self.due = self.catch_up(local, now)?;
         Ok(self.due)
     }
@@ -175,9 +181,13 @@ impl Session {
         if !self.has_left {
             self.socket.channel.send(&Message::Goodbye { reason: cause.message.clone() });
         }
+        let was_ignored = self.has_left && cause.code == Code::Unavailable && !self.socket.channel.is_open();
         self.socket.close(&local.registry);
         tracing::debug!("the connection with {} has ended: {cause}", self.peer.name());
         match (&self.ticket, self.peer.transport()) {
+            (Some(ticket), None) if was_ignored && self.may_redial => {
+                local.dialer.call_again(self.peer, ticket.clone())
+            }
             (Some(ticket), None) => {
                 let out_of_reach = match cause.code {
                     Code::Aborted | Code::Unauthenticated => false,

@@ -90,6 +90,18 @@ fn a_listener_of_another_version_is_named_and_a_mute_one_times_out() {
 }
 
 #[test]
+fn a_caller_that_is_hung_up_on_calls_once_more() {
+    let (client, listener) = (named("tcp", &[]).unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let peer =
+        client.endpoint.connect(&with_port(client.endpoint.ticket(), listener.local_addr().unwrap().port()));
+    let pending = start(&peer, tfwire::Fetch::new("1"));
+    listener.set_nonblocking(true).unwrap();
+    (0..2).for_each(|_| eventually("it calls", || listener.accept().is_ok()));
+    assert_eq!(pending.wait().unwrap_err().code, Code::Unavailable);
+    assert!(listener.accept().is_err());
+}
+
+#[test]
 fn a_peer_out_of_reach_has_no_route_unless_a_transport_was_named() {
     let server = named("shm", &[]).unwrap();
     let directory = Directory::new(Node::new(&[("TFWIRE_TRANSPORTS", "tcp")]).endpoint);

@@ -1,6 +1,6 @@
 //! Who is let in, and what can be seen or changed on the way.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 
 use tfwire::{Code, Fetch, Options};
@@ -49,12 +49,13 @@ fn garbage_and_silence_are_turned_away_and_delay_nobody() {
     let patient = [("TFWIRE_CONNECT_TIMEOUT", "1h")];
     let (server, client) = (Node::new(&patient), Node::new(&[]));
     let call = || TcpStream::connect(server.endpoint.local_address()).unwrap();
-    let assert_told = |mut stranger: TcpStream, expected: &str| {
+    let answer_to = |mut stranger: TcpStream| {
         let mut answer = Vec::new();
         stranger.set_read_timeout(Some(PATIENCE)).unwrap();
         // What it has sent beyond the first wrong byte resets the connection.
-        let _ = stranger.read_to_end(&mut answer);
-        assert!(String::from_utf8_lossy(&answer).contains(expected), "{}", answer.escape_ascii());
+        let ending = stranger.read_to_end(&mut answer).map_err(|error| error.kind());
+        assert!(matches!(ending, Ok(_) | Err(ErrorKind::ConnectionReset)), "{ending:?}");
+        String::from_utf8_lossy(&answer).into_owned()
     };
     let silent: Vec<_> = (0..50).map(|_| call()).collect();
     for (greeting, expected) in [
@@ -67,10 +68,11 @@ fn garbage_and_silence_are_turned_away_and_delay_nobody() {
     ] {
         let mut stranger = call();
         stranger.write_all(greeting).unwrap();
-        assert_told(stranger, expected);
+        let answer = answer_to(stranger);
+        assert!(answer.contains(expected), "{answer:?}");
     }
     check(&client.connect(&server), 1).unwrap();
-    silent.into_iter().for_each(|stranger| assert_told(stranger, "silent for too long"));
+    silent.into_iter().for_each(|stranger| assert_eq!(answer_to(stranger), ""));
 }
 
 #[test]
