@@ -84,7 +84,10 @@ impl Director {
         match fault {
             Fault::Freeze => self.nodes[victim].signal(Signal::CONT),
             Fault::Cut => self.hosts[victim].plug(true),
-            _ => self.nodes[victim] = self.give_birth(victim),
+            _ => {
+                self.nodes[victim].bury();
+                self.nodes[victim] = self.give_birth(victim);
+            }
         }
         self.rest(Some(victim));
         Some(took)

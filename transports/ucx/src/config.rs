@@ -50,6 +50,10 @@ pub(crate) fn overrides(host: &dyn Host) -> Result<Vec<Override>> {
     if allows(&["tcp"]) {
         set("TCP_", "AF_PRIO", if address.is_ipv6() { "inet6" } else { "inet" });
     }
+    if allows(&["tcp"]) && is_unset("UCX_TCP_PUT_ENABLE") {
+        // UCX 1.13 aborts the process if a put is acknowledged after its endpoint has failed or closed.
+        set("TCP_", "PUT_ENABLE", "n");
+    }
     if let Some(lanes) = &lanes {
         set("", "TLS", lanes);
     }

@@ -56,6 +56,25 @@ fn a_link_closes_while_its_peer_is_frozen() {
 }
 
 #[test]
+fn a_link_closes_at_any_step_of_a_send_whose_receiver_is_ahead() {
+    for (lanes, steps) in ["tcp", "all"].into_iter().flat_map(|lanes| (1..8).map(move |steps| (lanes, steps)))
+    {
+        let (mut sender, mut receiver) = rig(lanes).pair();
+        let (message, room) = (Memory::new(pattern(1, 600_000)), Memory::zeroed(600_000));
+        sender.send(&[&message]);
+        let id = receiver.recv(&[&room]);
+        let mut arrived = None;
+        for _ in 0..steps {
+            sender.turn(Duration::ZERO).unwrap();
+            arrived = arrived.or_else(|| receiver.wait_until(id, Instant::now() + Duration::from_millis(5)));
+        }
+        sender.close();
+        let result = arrived.unwrap_or_else(|| receiver.wait(id));
+        assert!(result.is_err() || room.bytes() == message.bytes(), "{lanes}, after {steps} steps");
+    }
+}
+
+#[test]
 fn a_dialer_whose_offer_the_listener_never_saw_is_turned_away() {
     let transport = rig("all").open();
     let [mut listener, mut invited, mut stranger] =
