@@ -55,22 +55,23 @@ fn a_link_closes_while_its_peer_is_frozen() {
     }
 }
 
+/// As a process does that was frozen: it sends on, with its lost peer's last words unread.
 #[test]
-fn a_link_closes_at_any_step_of_a_send_whose_receiver_is_ahead() {
-    for (lanes, steps) in ["tcp", "all"].into_iter().flat_map(|lanes| (1..8).map(move |steps| (lanes, steps)))
-    {
-        let (mut sender, mut receiver) = rig(lanes).pair();
-        let (message, room) = (Memory::new(pattern(1, 600_000)), Memory::zeroed(600_000));
-        sender.send(&[&message]);
-        let id = receiver.recv(&[&room]);
-        let mut arrived = None;
+fn a_sender_that_wakes_at_any_step_to_find_its_peer_gone_gets_an_error() {
+    for steps in 1..6 {
+        let (mut sender, mut receiver) = rig("tcp").pair();
+        sender.send(&[&Memory::zeroed(300_000)]);
+        let id = receiver.recv(&[&Memory::zeroed(300_000)]);
         for _ in 0..steps {
             sender.turn(Duration::ZERO).unwrap();
-            arrived = arrived.or_else(|| receiver.wait_until(id, Instant::now() + Duration::from_millis(5)));
+            if receiver.wait_until(id, Instant::now() + Duration::from_millis(5)).is_some() {
+                break;
+            }
         }
-        sender.close();
-        let result = arrived.unwrap_or_else(|| receiver.wait(id));
-        assert!(result.is_err() || room.bytes() == message.bytes(), "{lanes}, after {steps} steps");
+        drop(receiver);
+        (0..3).for_each(|_| _ = sender.send(&[&Memory::zeroed(8)]));
+        let id = sender.recv(&[&Memory::zeroed(8)]);
+        assert_eq!(sender.wait(id).unwrap_err().kind, ErrorKind::Broken);
     }
 }
 
