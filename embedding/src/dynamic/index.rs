@@ -1,0 +1,98 @@
+//! From keys to rows, by linear probing. The usual maps double as they grow, pad an entry to 16 bytes and
+//! cannot prefetch; this one takes 15 to 23 bytes for a key, with the key itself.
+
+use bytemuck::{Pod, Zeroable};
+use tfwire::Result;
+
+use super::arena::Arena;
+use crate::initializer::mix;
+use crate::prefetch::prefetch;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed(4))]
+struct Entry {
+    key: i64,
+    /// One more than the row, so that zeros are an empty entry.
+    mark: u32,
+}
+
+pub(super) struct Index {
+    entries: Arena<Entry>,
+    len: usize,
+    /// Its own, because keys that come in another index's order would otherwise pile up.
+    salt: u64,
+}
+
+impl Index {
+    pub(super) fn new() -> Self {
+        Self { entries: Arena::default(), len: 0, salt: fastrand::u64(..) }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = i64> {
+        self.entries.iter().filter(|entry| entry.mark != 0).map(|entry| entry.key)
+    }
+
+    pub(super) fn prefetch(&self, key: i64) {
+        let rest = &self.entries[self.home(key)..];
+        prefetch(&rest[..rest.len().min(6)]);
+    }
+
+    pub(super) fn get(&self, key: i64) -> Option<usize> {
+        (self.len > 0).then(|| self.entries[self.probe(key)].mark.checked_sub(1))?.map(|row| row as usize)
+    }
+
+    /// Makes room for one more key.
+    pub(super) fn reserve(&mut self) -> Result<()> {
+        if (self.len + 1) * 5 > self.entries.len() * 4 {
+            let mut larger = Arena::default();
+            larger.grow_to((self.entries.len() * 3 / 2).max(256))?;
+            for &entry in std::mem::replace(&mut self.entries, larger).iter().filter(|it| it.mark != 0) {
+                let at = self.probe(entry.key);
+                self.entries[at] = entry;
+            }
+        }
+        Ok(())
+    }
+
+    /// There is room, and the key is new.
+    pub(super) fn insert(&mut self, key: i64, row: usize) {
+        let at = self.probe(key);
+        self.entries[at] = Entry { key, mark: row as u32 + 1 };
+        self.len += 1;
+    }
+
+    /// The key is there. Those behind it move up, so that no tombstones gather.
+    pub(super) fn remove(&mut self, key: i64) {
+        let (mut hole, size) = (self.probe(key), self.entries.len());
+        let distance = |from: usize, to: usize| if to >= from { to - from } else { to + size - from };
+        for at in (hole + 1..size).chain(0..hole) {
+            let entry = self.entries[at];
+            if entry.mark == 0 {
+                break;
+            }
+            if distance(self.home(entry.key), at) >= distance(hole, at) {
+                self.entries[hole] = entry;
+                hole = at;
+            }
+        }
+        self.entries[hole] = Entry::zeroed();
+        self.len -= 1;
+    }
+
+    fn home(&self, key: i64) -> usize {
+        ((u128::from(mix(key as u64 ^ self.salt)) * self.entries.len() as u128) >> 64) as usize
+    }
+
+    /// Where the key is, or would go.
+    fn probe(&self, key: i64) -> usize {
+        let (entries, mut at) = (&*self.entries, self.home(key));
+        while entries[at].mark != 0 && { entries[at].key } != key {
+            at = if at + 1 == entries.len() { 0 } else { at + 1 };
+        }
+        at
+    }
+}

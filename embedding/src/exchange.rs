@@ -1,0 +1,110 @@
+//! The rounds of messages in one call. A rank that fails still takes part, and sends its error: so all
+//! ranks fail in the same round, and none is left waiting.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tfwire::{Code, Pool, Result};
+use tfwire_collectives::Group;
+
+use crate::parcels::Parcels;
+use crate::{Place, Workers};
+
+const CANCELLATION_CHECKS: Duration = Duration::from_millis(50);
+
+/// One rank's part in a call that all ranks of a group make. Its methods wait for the others.
+#[derive(Clone, Copy)]
+pub struct Exchange<'a> {
+    name: &'a str,
+    group: &'a Group,
+    pub(crate) pool: &'a Pool,
+    pub(crate) workers: &'a Workers,
+    is_blocking: bool,
+    is_cancelled: &'a dyn Fn() -> bool,
+}
+
+impl<'a> Exchange<'a> {
+    /// It is matched with the other ranks' calls of this name: each rank's oldest first.
+    pub fn new(name: &'a str, group: &'a Group, pool: &'a Pool, workers: &'a Workers) -> Self {
+        Self { name, group, pool, workers, is_blocking: false, is_cancelled: &|| false }
+    }
+
+    /// As [`Collective::blocking`](tfwire_collectives::Collective::blocking).
+    pub fn blocking(self, is_blocking: bool) -> Self {
+        Self { is_blocking, ..self }
+    }
+
+    /// Has the call fail soon after `is_cancelled` says so, unless every rank has started it.
+    pub fn cancelled_by(self, is_cancelled: &'a dyn Fn() -> bool) -> Self {
+        Self { is_cancelled, ..self }
+    }
+
+    /// For the rounds after the first, in which the others count on this rank.
+    pub(crate) fn committed(self) -> Self {
+        self.cancelled_by(&|| false)
+    }
+
+    pub(crate) fn place(&self) -> Place {
+        Place { rank: self.group.rank(), size: self.group.size() }
+    }
+
+    /// Gives each rank its parcel, and returns theirs. `pack` may make something to keep, too.
+    pub(crate) fn trade<T>(
+        &self,
+        round: &str,
+        pack: impl FnOnce() -> Result<(Parcels, T)>,
+    ) -> Result<(Parcels, T)> {
+        let packed = catch_unwind(AssertUnwindSafe(pack));
+        let (parcels, kept) = match packed.unwrap_or_else(|_| Err(Code::Internal.because("tfwire panicked")))
+        {
+            Ok((parcels, kept)) => (parcels, Ok(kept)),
+            Err(error) => {
+                let parcels = Parcels::of_error(self.pool, &error, self.group.size());
+                (parcels.inspect_err(|_| self.group.abort(error.clone()))?, Err(error))
+            }
+        };
+        let collective = parcels.into_collective(format!("{}: {round}", self.name));
+        let collective = if self.is_blocking { collective.blocking() } else { collective };
+        let (sender, receiver) = mpsc::channel();
+        let id = self.group.start(collective, move |outcome| drop(sender.send(outcome)))?;
+        loop {
+            match receiver.recv_timeout(CANCELLATION_CHECKS) {
+                Ok(outcome) => return Ok((Parcels::open(outcome?)?, kept?)),
+                Err(RecvTimeoutError::Timeout) if (self.is_cancelled)() => self.group.cancel(id),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => unreachable!("the callback is called"),
+            }
+        }
+    }
+
+    /// Tells every rank the first thing that `work` makes, and returns what all have told.
+    pub(crate) fn share<M: Serialize + DeserializeOwned, T>(
+        &self,
+        round: &str,
+        work: impl FnOnce() -> Result<(M, T)>,
+    ) -> Result<(Vec<M>, T)> {
+        let (parcels, kept) = self.trade(round, || {
+            let (message, kept) = work()?;
+            Ok((Parcels::of(self.pool, (0..self.group.size()).map(|_| &message))?, kept))
+        })?;
+        Ok((parcels.messages()?, kept))
+    }
+
+    /// Succeeds if `work` does at every rank.
+    pub(crate) fn together<T>(&self, round: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        Ok(self.share(round, || Ok(((), work()?)))?.1)
+    }
+
+    /// Fails, at every rank alike, unless all have given the same description of their call.
+    pub(crate) fn check_agreement<'b>(&self, descriptions: impl Iterator<Item = &'b String>) -> Result<()> {
+        let descriptions: Vec<_> = descriptions.collect();
+        let Some(odd) = descriptions.iter().position(|it| *it != descriptions[0]) else { return Ok(()) };
+        Err(Code::FailedPrecondition.because(format!(
+            "the ranks disagree about {:?}: rank 0 has {}, and rank {odd} has {}",
+            self.name, descriptions[0], descriptions[odd]
+        )))
+    }
+}

@@ -1,0 +1,29 @@
+//! A table is far larger than the cache and is read at random, so rows are asked for ahead of their use.
+
+const CACHE_LINE: usize = 64;
+/// The processor follows a longer row by itself.
+const MOST_BYTES: usize = 512;
+
+/// How many rows ahead keeps the memory busy.
+pub(crate) const AHEAD: usize = 12;
+
+#[inline(always)]
+pub(crate) fn prefetch<T>(values: &[T]) {
+    let bytes = values.as_ptr().cast::<i8>();
+    (0..size_of_val(values).min(MOST_BYTES)).step_by(CACHE_LINE).for_each(|at| line(bytes.wrapping_add(at)));
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn line(address: *const i8) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: it is only a hint, which every x86-64 has, and which no address makes fault.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address) }
+}
+
+#[cfg(target_arch = "aarch64")]
+#[inline(always)]
+fn line(address: *const i8) {
+    // SAFETY: it is only a hint, which no address makes fault.
+    unsafe { std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly)) }
+}
