@@ -51,6 +51,23 @@ typedef struct tfwire_subscriber tfwire_subscriber;
 // fail a request with any of those.
 typedef uint32_t tfwire_status;
 
+// One rank's part in a call on tables that all ranks of a group make.
+//
+// Such a call waits for the others, so a callback must not make it. What is wrong with one rank's
+// tables, ids or files is an error at every rank.
+typedef struct tfwire_exchange {
+  // The ranks that share the tables.
+  const struct tfwire_group *group;
+  // It is matched with the other ranks' calls of this name: each rank's oldest first.
+  const char *name;
+  // Says that this rank starts nothing else meanwhile, so that a deadlock is reported sooner.
+  bool is_blocking;
+  // Asked every 50 ms until all ranks have come. If it says so, the call fails. It may be null.
+  bool (*is_cancelled)(void *context);
+  // For `is_cancelled`.
+  void *context;
+} tfwire_exchange;
+
 // A run of bytes with no terminator.
 typedef struct tfwire_bytes {
   // May be null if `len` is zero.
@@ -58,6 +75,85 @@ typedef struct tfwire_bytes {
   // The length.
   size_t len;
 } tfwire_bytes;
+
+// One rank's view of a table of floats.
+typedef struct tfwire_table {
+  // The same at every rank.
+  const char *name;
+  // The length of a row.
+  size_t dimension;
+  // The rank that has all rows. If it is negative, id k belongs to rank k mod N.
+  int64_t owner;
+  // The number of a dynamic table, or 0 for a static one, which the next three describe.
+  int64_t dynamic;
+  // The rows of all ranks together.
+  size_t rows;
+  // This rank's, by rising id. Only an update and a load write to it, and then none may overlap.
+  float *shard;
+  // Its floats.
+  size_t shard_len;
+} tfwire_table;
+
+// The tables of a dump.
+typedef struct tfwire_dump {
+  // A path that all ranks share.
+  struct tfwire_bytes folder;
+  // Each table, followed by an optimizer's slots for it.
+  const struct tfwire_table *tables;
+  // For each of those: "" if it is a table, or else the optimizer and the slot, such as "Adam-m".
+  const char *const *slots;
+  // Their number.
+  size_t count;
+} tfwire_dump;
+
+// A result in the pool's memory.
+typedef struct tfwire_memory {
+  // Aligned to 64.
+  void *data;
+  // Its bytes.
+  size_t len;
+  // Owns `data`; the caller must free it.
+  struct tfwire_buffer *buffer;
+} tfwire_memory;
+
+// A row's first values, which depend only on this and its id.
+typedef struct tfwire_initializer {
+  // "random" (within 0.05 of 0), "uniform" (from 0 to 1), "normal", "zeros", "ones" or a number.
+  const char *distribution;
+  // Another gives other values.
+  uint64_t seed;
+} tfwire_initializer;
+
+// A run of floats.
+typedef struct tfwire_floats {
+  // May be null if `len` is zero.
+  const float *data;
+  // Their number.
+  size_t len;
+} tfwire_floats;
+
+// What one rank looks up in one table.
+typedef struct tfwire_batch {
+  // Of all samples.
+  const int64_t *ids;
+  // Their number.
+  size_t ids_len;
+  // Whether `layout` has two numbers for each id, of which the first is its sample, as in a sparse
+  // tensor. Otherwise it has 0 and then the end of each sample's ids, as in a ragged one.
+  bool has_coordinates;
+  // Which ids belong to which sample.
+  const int64_t *layout;
+  // Its numbers.
+  size_t layout_len;
+  // With coordinates, the number of samples.
+  size_t samples;
+  // Whether there are `weights`.
+  bool is_weighted;
+  // One for each id.
+  struct tfwire_floats weights;
+  // "sum", "mean" or "sqrtn".
+  const char *combiner;
+} tfwire_batch;
 
 // Takes a peer's request for `key`, which is valid during the call.
 //
@@ -241,6 +337,94 @@ typedef struct tfwire_place {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Writes tables in SparseOperationKit's format, with `notes` for a load to give back.
+//
+// Their files are replaced all at once or not at all. The folder's other files stay.
+tfwire_status tfwire_tables_dump(const struct tfwire_exchange *exchange,
+                                 struct tfwire_dump dump,
+                                 const char *notes);
+
+// Fills tables from a dump by any number of ranks, and gives its notes.
+//
+// A file that is cut short, damaged or foreign gives the status 15, data loss, and changes nothing.
+tfwire_status tfwire_tables_load(const struct tfwire_exchange *exchange,
+                                 struct tfwire_dump dump,
+                                 struct tfwire_memory *notes);
+
+// Makes this rank's part of a table that takes any id, and gives its number, which is not 0.
+//
+// Unless `capacity` is 0, a key beyond so many evicts the one that was read or inserted longest ago.
+tfwire_status tfwire_dynamic_new(size_t dimension,
+                                 struct tfwire_initializer initializer,
+                                 size_t capacity,
+                                 bool has_int32_keys,
+                                 int64_t *dynamic);
+
+// Makes a dynamic table for an optimizer's state, whose keys come and go with those of `dynamic`.
+tfwire_status tfwire_dynamic_new_slot(int64_t dynamic,
+                                      struct tfwire_initializer initializer,
+                                      int64_t *slot);
+
+// Gives the number of keys.
+tfwire_status tfwire_dynamic_count(int64_t dynamic, size_t *count);
+
+// Fills `values` with a row for each key. A key that is missing is inserted.
+tfwire_status tfwire_dynamic_read(int64_t dynamic,
+                                  const int64_t *keys,
+                                  size_t keys_len,
+                                  float *values,
+                                  size_t values_len);
+
+// Gives all keys as int64, in no set order, and a row of floats for each.
+tfwire_status tfwire_dynamic_export(int64_t dynamic,
+                                    struct tfwire_memory *keys,
+                                    struct tfwire_memory *values);
+
+// Frees a dynamic table, once the calls that use it have returned. Any other number is ignored.
+void tfwire_dynamic_free(int64_t dynamic);
+
+// Looks up a batch in each of `count` tables. The ranks give the same tables, and batches of any sizes.
+//
+// `vectors` gets, for each table, a row of floats for each sample. `trace` is for the gradient.
+tfwire_status tfwire_tables_lookup(const struct tfwire_exchange *exchange,
+                                   const struct tfwire_table *tables,
+                                   const struct tfwire_batch *batches,
+                                   size_t count,
+                                   struct tfwire_memory *vectors,
+                                   struct tfwire_memory *trace);
+
+// Takes the gradients of a lookup's `count` results back to the owners of the rows.
+//
+// For each table, `indices` gets distinct int64 rows of this rank's shard, or keys, and `values` a row of
+// floats for each: the gradient of the sum of all ranks' losses.
+tfwire_status tfwire_tables_gradient(const struct tfwire_exchange *exchange,
+                                     struct tfwire_bytes trace,
+                                     const struct tfwire_floats *upstream,
+                                     size_t count,
+                                     struct tfwire_memory *indices,
+                                     struct tfwire_memory *values);
+
+// Makes the shard that `rank`, of `size` ranks, has of a static table. The rest is as in `tfwire_table`.
+tfwire_status tfwire_table_make_shard(size_t rows,
+                                      size_t dimension,
+                                      int64_t owner,
+                                      size_t rank,
+                                      size_t size,
+                                      struct tfwire_initializer initializer,
+                                      struct tfwire_memory *shard);
+
+// Updates this rank's rows at `indices`, which are rows of the shard or a dynamic table's keys.
+//
+// `how` is "add", which adds `scale` times the values, or "overwrite"; these skip a key that is missing.
+// "insert" takes such a key, and "replace" also drops all the others.
+tfwire_status tfwire_table_update(const struct tfwire_table *table,
+                                  const char *how,
+                                  float scale,
+                                  const int64_t *indices,
+                                  size_t indices_len,
+                                  const float *values,
+                                  size_t values_len);
 
 // Opens an endpoint.
 //

@@ -3,6 +3,7 @@
 #![expect(clippy::missing_safety_doc, reason = "each function's text is its contract, written for C")]
 
 mod collective;
+mod embedding;
 mod endpoint;
 mod group;
 mod peer;
@@ -15,6 +16,7 @@ mod stream;
 mod world;
 
 pub use collective::*;
+pub use embedding::*;
 pub use endpoint::*;
 pub use group::*;
 pub use peer::*;

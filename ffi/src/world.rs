@@ -97,7 +97,7 @@ pub unsafe extern "C" fn tfwire_world_group(
     })
 }
 
-fn joined_world() -> Result<(u32, Arc<World>)> {
+pub(crate) fn joined_world() -> Result<(u32, Arc<World>)> {
     let joined = WORLD.read().clone();
     joined.ok_or_else(|| {
         Code::FailedPrecondition.because("the group has not been initialized: call init() first")

@@ -28,6 +28,9 @@ add_library(tfwire_shim MODULE
   data/service_client.cc
   data/service_server.cc
   data/stream_dataset.cc
+  embedding/exchange_ops.cc
+  embedding/local_ops.cc
+  embedding/tables.cc
   offload.cc
   pull.cc
   rendezvous.cc

@@ -5,12 +5,9 @@
 #include <utility>
 #include <vector>
 
-#include "absl/algorithm/container.h"
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "collectives/group.h"
+#include "collectives/node_name.h"
 #include "status.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -62,17 +59,6 @@ REGISTER_OP("TfwireCollective")
     .SetIsStateful()
     .SetIsDistributedCommunication()
     .SetShapeFn(CollectiveShapes);
-
-// Inlining a branch puts "/_12/" into its nodes' names, which depends on the rest of a rank's
-// graph.
-std::string WithoutSerialNumbers(const std::string& node) {
-  std::vector<absl::string_view> parts = absl::StrSplit(node, '/');
-  const auto is_serial = [](absl::string_view part) {
-    return absl::ConsumePrefix(&part, "_") && absl::c_all_of(part, absl::ascii_isdigit);
-  };
-  parts.erase(std::remove_if(parts.begin(), parts.end(), is_serial), parts.end());
-  return absl::StrJoin(parts, "/");
-}
 
 class CollectiveOp final : public tensorflow::AsyncOpKernel {
  public:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfwire.collectives import _ops
 from tfwire.collectives._kernel import Tensor
 from tfwire.collectives._ops import Average, Compression, Compressor, Reduction
+from tfwire.collectives._shards import is_sharded
 from tfwire.collectives._world import ProcessSet, global_process_set
 
 
@@ -40,7 +41,7 @@ class Reducer:
     def reduce(self, gradients: Sequence[Tensor], variables: Sequence[Any]) -> list[Tensor]:
         reduced, shared = list(gradients), {}
         for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
-            if gradient is None:
+            if gradient is None or is_sharded(variable):
                 continue
             if not any(variable is local for local in self._local):
                 shared[index] = tf.convert_to_tensor(gradient) if self.sparse_as_dense else gradient

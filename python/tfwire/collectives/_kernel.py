@@ -38,11 +38,7 @@ def run(
         return list(results), counts
 
     graph = tf.compat.v1.get_default_graph()
-    if GraphOrParentsInXlaContext(graph):
-        raise ValueError(
-            f"XLA cannot compile tfwire's {operation}: set jit_compile=False in Model.compile or "
-            "tf.function. An inner tf.function that does no collective may still be compiled"
-        )
+    refuse_xla(operation)
     with graph.name_scope(None) if ignore_name_scope else contextlib.nullcontext():
         key = graph.unique_name(name) if name else ""
     is_in_old_loop = graph._get_control_flow_context() is not None
@@ -61,6 +57,14 @@ def run(
     elif operation != "barrier":
         _free_from_program_order(graph, counts.op)
     return list(results), counts
+
+
+def refuse_xla(what: str) -> None:
+    if not tf.executing_eagerly() and GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+        raise ValueError(
+            f"XLA cannot compile tfwire's {what}: set jit_compile=False in Model.compile or "
+            "tf.function. An inner tf.function that does no collective may still be compiled"
+        )
 
 
 @contextlib.contextmanager

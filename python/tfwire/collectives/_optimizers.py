@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfwire.collectives._gradients import Accumulator, Reducer
 from tfwire.collectives._kernel import Tensor
+from tfwire.collectives._shards import is_sharded, refuse_decisions_by_all_gradients
 
 T = TypeVar("T")
 
@@ -45,6 +46,8 @@ def DistributedOptimizer(
         self: Any, gradients: Sequence[Tensor], variables: Sequence[Any], apply: Callable[..., Any]
     ) -> Any:
         _refuse_outer_loss_scaling(self)
+        if any(map(is_sharded, variables)):
+            refuse_decisions_by_all_gradients(self)
         if accumulator is None:
             return apply(reducer.reduce(gradients, variables))
         build(self, variables)

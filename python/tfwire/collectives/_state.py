@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfwire.collectives import _kernel, _ops
+from tfwire.collectives._shards import is_sharded
 from tfwire.collectives._world import ProcessSet, global_process_set, rank
 
 T = TypeVar("T")
@@ -19,8 +20,11 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,
 ) -> Any:
-    """Gives the variables the values that they have at `root_rank`. For a session it returns its op."""
-    variables = list(variables)
+    """Gives the variables the values that they have at `root_rank`. For a session it returns its op.
+
+    It leaves out the tables of `tfwire.embedding`, of which each rank has its own rows.
+    """
+    variables = [it for it in variables if not is_sharded(it)]
     values = _ops.grouped_broadcast(variables, root_rank, process_set) if variables else []
     assigned = [variable.assign(value) for variable, value in zip(variables, values, strict=True)]
     return None if tf.compat.v1.executing_eagerly_outside_functions() else tf.group(assigned)

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfwire.collectives import _ops, _optimizers
+from tfwire.collectives._shards import is_sharded, slots_of, unwrapped
 from tfwire.collectives._state import allgather_object, broadcast_object, broadcast_variables
 from tfwire.collectives._world import size
 
@@ -181,7 +182,10 @@ def _copy_state(model: Any, root: int) -> None:
         _optimizers.build(model.optimizer, model.trainable_variables)
     # In tf-keras the learning rate is not among the optimizer's variables.
     rate = [it for it in [model.optimizer.learning_rate] if isinstance(it, tf.Variable)]
-    broadcast_variables([*model.weights, *of_optimizer()[:count], *rate], root)
+    tables = filter(is_sharded, model.weights)
+    own = {id(slot) for table in tables for slot in slots_of(model.optimizer, table).values()}
+    shared = [it for it in of_optimizer()[:count] if id(unwrapped(it)) not in own]
+    broadcast_variables([*model.weights, *shared, *rate], root)
 
 
 def _is_numeric(value: object) -> bool:

@@ -1,0 +1,103 @@
+#include "embedding/tables.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/group.h"
+#include "collectives/node_name.h"
+#include "offload.h"
+#include "pool_buffer.h"
+#include "status.h"
+#include "tensorflow/core/framework/resource_mgr.h"
+#include "tensorflow/core/framework/resource_var.h"
+#include "tensorflow/core/framework/tensor_util.h"
+
+namespace tfwire::embedding {
+namespace {
+
+// As TensorFlow's own sparse ops do it: from now on dense reads copy, and rows change in place.
+tensorflow::Tensor SparseAccess(tensorflow::Var& variable) {
+  tensorflow::mutex_lock lock(*variable.mu());
+  tensorflow::Tensor& tensor = *variable.tensor();
+  if (!variable.is_initialized || tensor.dtype() != tensorflow::DT_FLOAT) return {};
+  if (!variable.copy_on_read_mode.exchange(true) && !tensor.RefCountIsOne()) {
+    tensor = tensorflow::tensor::DeepCopy(tensor);
+  }
+  return tensor;
+}
+
+}  // namespace
+
+Tables::Tables(tensorflow::OpKernelConstruction* c) {
+  int count = 0;
+  OP_REQUIRES_OK(c, c->GetAttr("N", &count));
+  OP_REQUIRES_OK(c, c->GetAttr("names", &names_));
+  for (const auto& [name, list] : {std::pair{"dimensions", &dimensions_},
+                                   {"owners", &owners_},
+                                   {"dynamics", &dynamics_},
+                                   {"rows", &rows_}}) {
+    OP_REQUIRES_OK(c, c->GetAttr(name, list));
+    OP_REQUIRES(c, size() == count && list->size() == names_.size(),
+                absl::InvalidArgumentError(absl::StrCat("each table needs names and ", name)));
+  }
+}
+
+HeldTables Tables::Hold(tensorflow::OpKernelContext* c) const {
+  HeldTables held;
+  for (int i = 0; i < size(); ++i) {
+    tfwire_table& view = held.views.emplace_back();
+    view.name = names_[i].c_str();
+    view.dimension = dimensions_[i];
+    view.owner = owners_[i];
+    view.dynamic = dynamics_[i];
+    view.rows = rows_[i];
+    const auto handle = c->input(i).unaligned_flat<tensorflow::ResourceHandle>();
+    tensorflow::core::RefCountPtr<tensorflow::Var> variable;
+    if (view.dynamic == 0 && handle.size() == 1 && LookupResource(c, handle(0), &variable).ok()) {
+      const tensorflow::Tensor& shard = held.shards.emplace_back(SparseAccess(*variable));
+      view.shard = static_cast<float*>(shard.data());
+      view.shard_len = shard.NumElements();
+    }
+  }
+  return held;
+}
+
+void Yield(tensorflow::OpKernelContext* c, int output, const tfwire_memory& memory,
+           int64_t dimension) {
+  const tensorflow::DataType dtype = c->expected_output_dtype(output);
+  const int64_t len = memory.len / tensorflow::DataTypeSize(dtype);
+  tensorflow::TensorShape shape({dimension > 0 ? len / dimension : len});
+  if (dimension > 0) shape.AddDim(dimension);
+  c->set_output(output,
+                tensorflow::Tensor(dtype, std::move(shape),
+                                   PoolBuffer::Adopt(memory.buffer, memory.data, memory.len)));
+}
+
+ExchangeOp::ExchangeOp(tensorflow::OpKernelConstruction* c) : AsyncOpKernel(c) {
+  OP_REQUIRES_OK(c, c->GetAttr("key", &key_));
+  OP_REQUIRES_OK(c, c->GetAttr("is_keyed_by_iteration", &is_keyed_by_iteration_));
+}
+
+void ExchangeOp::ComputeAsync(tensorflow::OpKernelContext* c, DoneCallback done) {
+  const bool is_eager = !key_.empty();
+  const auto run = [this, c, is_eager]() -> absl::Status {
+    tfwire_group* world = nullptr;
+    TF_RETURN_IF_ERROR(CallStatus(tfwire_world_group(nullptr, 0, &world)));
+    const Group group = AdoptGroup(world);
+    std::string key = is_eager ? key_ : WithoutSerialNumbers(name());
+    if (is_keyed_by_iteration_) absl::StrAppend(&key, " #", c->frame_iter().iter_id);
+    const auto is_cancelled = [](void* context) {
+      auto* const step = static_cast<tensorflow::CancellationManager*>(context);
+      return step != nullptr && (step->IsCancelling() || step->IsCancelled());
+    };
+    return CallStatus(
+        Exchange(c, {world, key.c_str(), is_eager, is_cancelled, c->cancellation_manager()}));
+  };
+  auto finish = [c, run, done = std::move(done)] {
+    OP_REQUIRES_OK_ASYNC(c, run(), done);
+    done();
+  };
+  is_eager ? finish() : Offload(std::move(finish));
+}
+
+}  // namespace tfwire::embedding

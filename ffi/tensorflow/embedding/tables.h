@@ -1,0 +1,71 @@
+// What the ops on embedding tables have in common.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "tensorflow/core/framework/op_kernel.h"
+#include "tfwire.h"
+
+// An op's first inputs are its tables' variables, which these attributes describe as in
+// `tfwire_table`. A dynamic table's variable is empty, and only orders the ops and takes the
+// gradient.
+#define TFWIRE_TABLES_OP(name)       \
+  REGISTER_OP(name)                  \
+      .Input("tables: N * resource") \
+      .Attr("N: int >= 1")           \
+      .Attr("names: list(string)")   \
+      .Attr("dimensions: list(int)") \
+      .Attr("owners: list(int)")     \
+      .Attr("dynamics: list(int)")   \
+      .Attr("rows: list(int)")       \
+      .SetIsStateful()
+
+namespace tfwire::embedding {
+
+// Tables as the C ABI takes them. It keeps their shards alive.
+struct HeldTables {
+  std::vector<tfwire_table> views;
+  std::vector<tensorflow::Tensor> shards;
+};
+
+// The attributes of a `TFWIRE_TABLES_OP`.
+class Tables {
+ public:
+  explicit Tables(tensorflow::OpKernelConstruction* c);
+
+  int size() const { return names_.size(); }
+
+  // A variable that is not initialized gives an empty shard, which libtfwire reports to all ranks.
+  HeldTables Hold(tensorflow::OpKernelContext* c) const;
+
+ private:
+  std::vector<std::string> names_;
+  std::vector<int64_t> dimensions_, owners_, dynamics_, rows_;
+};
+
+// Makes `memory` an output: a vector, or a matrix if there is a `dimension`.
+void Yield(tensorflow::OpKernelContext* c, int output, const tfwire_memory& memory,
+           int64_t dimension = 0);
+
+// An op that waits for the other ranks, on a thread that is not one of TensorFlow's.
+class ExchangeOp : public tensorflow::AsyncOpKernel {
+ public:
+  explicit ExchangeOp(tensorflow::OpKernelConstruction* c);
+  void ComputeAsync(tensorflow::OpKernelContext* c, DoneCallback done) final;
+
+ private:
+  virtual tfwire_status Exchange(tensorflow::OpKernelContext* c,
+                                 const tfwire_exchange& exchange) = 0;
+
+  std::string key_;
+  bool is_keyed_by_iteration_ = false;
+};
+
+// The attributes of an `ExchangeOp`. An eager one has a key, and any other goes by its node's name.
+#define TFWIRE_EXCHANGE \
+  Attr("key: string").Attr("is_keyed_by_iteration: bool").SetIsDistributedCommunication()
+
+}  // namespace tfwire::embedding

@@ -1,0 +1,81 @@
+"""Tables on disk, in SparseOperationKit's format."""
+
+import json
+import os
+from typing import Any
+
+import tensorflow as tf
+
+from tfwire.embedding import _slots
+from tfwire.embedding._sgd import SGD
+from tfwire.embedding._table import Table, as_table, listed, matching, run
+
+Path = str | os.PathLike[str]
+
+
+def dump(path: Path, dump_vars: Any, optimizer: Any = None) -> None:
+    """Writes a table or a list of them, with the optimizer's state for them, into a folder that all share.
+
+    The tables' files are replaced all at once or not at all. Other files in the folder stay.
+    """
+    counters = _prepare(optimizer, listed(dump_vars))
+    notes = json.dumps({name: it.numpy().item() for name, it in counters.items()})
+    _exchange("dump", path, listed(dump_vars), optimizer, notes)
+
+
+def load(path: Path, load_vars: Any, optimizer: Any = None) -> None:
+    """Fills tables, and the optimizer's state for them, from a dump by any number of ranks.
+
+    A dynamic table keeps the keys that the dump lacks. A Keras optimizer that is to train other variables
+    too must have been built, with all of them.
+
+    Raises:
+        tf.errors.DataLossError: at every rank, if a file is cut short, damaged or foreign. Nothing changes.
+        tf.errors.NotFoundError: likewise, if one is missing.
+    """
+    counters = _prepare(optimizer, listed(load_vars))
+    notes = json.loads(_exchange("load", path, listed(load_vars), optimizer) or "{}")
+    for name in counters.keys() & notes.keys():
+        counters[name].assign(notes[name])
+
+
+def _prepare(optimizer: Any, variables: list[Any]) -> dict[str, Any]:
+    if not tf.executing_eagerly():
+        raise RuntimeError("dump and load run eagerly, and not in a graph")
+    if optimizer is None or isinstance(optimizer, SGD):
+        return {}
+    _slots.build(optimizer, variables)
+    return _slots.counters(optimizer)
+
+
+def _slots_for(optimizer: Any, table: Table) -> dict[str, Any]:
+    if optimizer is None or isinstance(optimizer, SGD):
+        return {}
+    if hasattr(optimizer, "_windows"):
+        return optimizer._windows.slots_of(table) or {}
+    return _slots.named_slots(optimizer, table)
+
+
+def _exchange(direction: str, path: Path, variables: list[Any], optimizer: Any, notes: str = "") -> bytes:
+    views: list[Any] = []
+    names = []
+    for table in map(as_table, variables):
+        views.append(table)
+        names.append("")
+        for name, slot in sorted(_slots_for(optimizer, table).items()):
+            views.append(slot if isinstance(slot, Table) else _Slot(table, slot))
+            names.append(f"{_slots.family(optimizer)}-{name}")
+    if not views:
+        raise ValueError(f"there are no tables to {direction}")
+    options = {"folder": os.fsencode(path), "notes": notes, "slots": names, "is_load": direction == "load"}
+    return bytes(run("dump", views, **options, **matching(direction)).numpy())
+
+
+class _Slot:
+    """An ordinary optimizer's variable for a static table, which it is like in all but its values."""
+
+    def __init__(self, table: Table, variable: Any) -> None:
+        self._table, self.handle = table, variable.handle
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._table, name)

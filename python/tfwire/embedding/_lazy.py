@@ -1,0 +1,143 @@
+"""Showing an optimizer only the rows of a table that a step has used.
+
+For each table the optimizer has a small variable instead, and its usual slots for that. A step fills
+them with the rows that have gradients, lets the optimizer work, and writes the rows back.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfwire.collectives._kernel import Tensor
+from tfwire.collectives._shards import is_sharded, unwrapped
+from tfwire.embedding._slots import named_slots
+from tfwire.embedding._table import Table
+
+_MARK = "tfwire_rows"
+
+
+class _Window:
+    """A table, and what the optimizer sees of it."""
+
+    def __init__(self, table: Table, number: int) -> None:
+        self.table, self.number = table, number
+        with tf.device("CPU:0"):
+            self.rows = tf.Variable(
+                self._idle(), name=f"{_MARK}_{number}_", shape=[None, table.dimension], constraint=table.constraint
+            )
+        self.rows._tfwire_is_sharded = True
+        # By name: the slot for the whole table, and the optimizer's own.
+        self.slots: dict[str, tuple[Table, Any]] = {}
+
+    def _idle(self) -> Tensor:
+        return tf.zeros([1, self.table.dimension])
+
+    def _pairs(self) -> list[tuple[Table, Any]]:
+        return [(self.table, self.rows), *self.slots.values()]
+
+    def open(self, indices: Tensor) -> list[Any]:
+        return [part.assign(whole.sparse_read(indices), read_value=False) for whole, part in self._pairs()]
+
+    def close(self, indices: Tensor) -> list[Any]:
+        written = [whole._update("overwrite", indices, part) for whole, part in self._pairs()]
+        # So that it is the same at every rank between steps, and small.
+        with tf.control_dependencies(written):
+            return [part.assign(self._idle(), read_value=False) for _, part in self._pairs()]
+
+
+class Windows(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
+    """Those of one optimizer. A checkpoint finds the tables' slots through it."""
+
+    def __init__(self) -> None:
+        self._windows: list[_Window] = []
+
+    def _find(self, variable: Any) -> _Window | None:
+        variable = unwrapped(variable)
+        return next((it for it in self._windows if variable is it.table or variable is it.rows), None)
+
+    def slots_of(self, variable: Any) -> dict[str, Table] | None:
+        window = self._find(variable)
+        return window and {name: whole for name, (whole, _) in window.slots.items()}
+
+    def slot_names(self) -> list[str]:
+        return list({name: None for window in self._windows for name in window.slots})
+
+    def save(self, store: Any) -> None:
+        for name, slot in self._trackable_children().items():
+            slot._save_to(store, name + " ")
+
+    def load(self, store: Any) -> None:
+        for name, slot in self._trackable_children().items():
+            slot._load_from(store, name + " ")
+
+    def build(self, optimizer: Any, variables: Sequence[Any], build: Callable[[list[Any]], Any]) -> None:
+        """Calls `build` with the variables that the optimizer is to see, and makes the tables' slots."""
+        known = len(self._windows)
+        with tf.init_scope():
+            for variable in variables:
+                if is_sharded(variable) and self._find(variable) is None:
+                    self._windows.append(_Window(unwrapped(variable), len(self._windows)))
+            with _making_slots(self._windows[known:]) as first_values:
+                build([window.rows if (window := self._find(it)) else it for it in variables])
+            for window in self._windows[known:]:
+                for name, part in named_slots(optimizer, window.rows).items():
+                    whole = window.table._new_slot(f"{window.table._shared_name}/{name}", first_values[id(part)])
+                    window.slots[name] = whole, part
+                    self._track_trackable(whole, f"{window.number}_{name}")
+                    self._handle_deferred_dependencies(f"{window.number}_{name}", whole)
+
+    def step(self, pairs: Sequence[tuple[Tensor, Any]], apply: Callable[[list[Any]], Any]) -> Any:
+        """Calls `apply` with gradients and variables, in which windows stand for the tables."""
+        seen, used = [], []
+        for gradient, variable in pairs:
+            if (window := self._find(variable)) and gradient is not None:
+                indices, gradient = _distinct_rows(gradient)
+                used.append((window, indices))
+            seen.append((gradient, window.rows if window else variable))
+        with tf.control_dependencies([op for window, indices in used for op in window.open(indices)]):
+            applied = apply(seen)
+        is_in_session = not tf.compat.v1.executing_eagerly_outside_functions()
+        with tf.control_dependencies([applied] if is_in_session else []):
+            closed = [op for window, indices in used for op in window.close(indices)]
+        return tf.group(applied, *closed) if is_in_session else applied
+
+
+def _distinct_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return tf.range(tf.shape(gradient, tf.int64)[0]), gradient
+    # A table that is looked up twice has two gradients, one after the other.
+    indices, places = tf.unique(gradient.indices)
+    return indices, tf.math.unsorted_segment_sum(gradient.values, places, tf.size(indices))
+
+
+@contextlib.contextmanager
+def _making_slots(windows: Sequence[_Window]) -> Iterator[dict[int, float]]:
+    """Optimizers want a fixed shape, so each window has one row meanwhile, and its slots are made to take
+    any number. It gives the value that each slot starts with, by its id."""
+    first_values = {}
+
+    def create(make: Callable[..., Any], **options: Any) -> Any:
+        if _MARK not in (options.get("name") or ""):
+            return make(**options)
+        first = options["initial_value"]
+        first = tf.convert_to_tensor(first() if callable(first) else first)
+        values = tf.get_static_value(first)
+        if values is None or values.ndim != 2 or np.ptp(values) != 0:
+            raise ValueError("OptimizerWrapper needs an optimizer with one constant to start each element's state")
+        slot = make(**options | {"initial_value": first, "shape": [None, values.shape[1]]})
+        first_values[id(slot)] = float(values[0, 0])
+        return slot
+
+    def set_rows(count: int | None) -> None:
+        for window in windows:
+            window.rows._shape = tf.TensorShape([count, window.table.dimension])
+
+    set_rows(1)
+    try:
+        with tf.variable_creator_scope(create):
+            yield first_values
+    finally:
+        set_rows(None)

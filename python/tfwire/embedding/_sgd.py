@@ -1,0 +1,39 @@
+"""Plain gradient descent, in one pass over the rows that were used."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from tfwire.collectives._kernel import Tensor
+from tfwire.collectives._shards import is_sharded, unwrapped
+
+
+class SGD:
+    """Subtracts `lr` times the gradient from tables of any kind, and from other variables."""
+
+    def __init__(self, lr: Any) -> None:
+        self._lr = lr
+
+    @property
+    def lr(self) -> Any:
+        """A number, or a variable if it is to change."""
+        return self._lr
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[Tensor, Any]], global_step: Any = None, name: str | None = None
+    ) -> Any:
+        """Skips gradients that are None, and counts `global_step` up. For a session it returns its op."""
+        steps = [self._apply(gradient, unwrapped(it)) for gradient, it in grads_and_vars if gradient is not None]
+        if global_step is not None:
+            with tf.control_dependencies(steps):
+                steps.append(global_step.assign_add(1))
+        return None if tf.executing_eagerly() else tf.group(steps, name=name)
+
+    def _apply(self, gradient: Tensor, variable: Any) -> Any:
+        rate = tf.cast(self._lr, variable.dtype)
+        if not isinstance(gradient, tf.IndexedSlices):
+            return variable.assign_sub(rate * gradient, read_value=False)
+        if is_sharded(variable):
+            return variable._update("add", gradient.indices, gradient.values, -rate)
+        return variable.scatter_sub(tf.IndexedSlices(rate * gradient.values, gradient.indices)).op

@@ -1,0 +1,149 @@
+"""What static and dynamic tables have in common, and how the ops are told of them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from tfwire import _shim
+from tfwire.collectives import _kernel
+from tfwire.collectives._kernel import Tensor
+from tfwire.collectives._shards import is_sharded, unwrapped
+
+DISTRIBUTED = -1
+
+
+class Table(ResourceVariable):  # type: ignore[misc]
+    """One rank's part of a table."""
+
+    _tfwire_is_sharded = True
+    # As in `tfwire_table` of tfwire.h.
+    _dimension: int
+    _owner: int
+    _dynamic = 0
+    _rows = 0
+
+    @property
+    def dimension(self) -> int:
+        """The length of a row."""
+        return self._dimension
+
+    @property
+    def target_gpu(self) -> int:
+        """The rank that has all the rows, or -1 if they are distributed."""
+        return self._owner
+
+    def key_map(self, indices: Tensor) -> Tensor:
+        """Where their owner keeps these ids."""
+        return indices
+
+    def _place(self) -> tuple[int, int]:
+        """The rank whose part this is, and the number of ranks."""
+        raise NotImplementedError
+
+    def _new_slot(self, name: str, value: float) -> "Table":
+        """A table with the same rows, all filled with `value`, for an optimizer."""
+        raise NotImplementedError
+
+    def _update(self, how: str, indices: Tensor, values: Tensor, scale: Tensor = 1.0) -> Any:
+        """As `tfwire_table_update`."""
+        indices, values = as_ids(indices), tf.convert_to_tensor(values, tf.float32)
+        values.shape[-1:].assert_is_compatible_with([self._dimension])
+        arguments = {"indices": indices, "values": values, "scale": tf.cast(scale, tf.float32), "how": how}
+        return run("table_update", [self], **arguments)
+
+    def _layout(self) -> list[int]:
+        """What a checkpoint of this part must share with it."""
+        return [*self._place(), self._owner, self._rows, self._dimension]
+
+    def _check_layout(self, saved: Tensor) -> Any:
+        def describe(rank: int, size: int, owner: int, rows: int, dimension: int) -> str:
+            mode = "distributed" if owner == DISTRIBUTED else f"localized:{owner}"
+            return f"rank {rank} of {size} ({rows or 'dynamic'} x {dimension}, {mode})"
+
+        own, found = self._layout(), tf.get_static_value(saved)
+        problem = (
+            f"table {self.name!r} is the part of {describe(*own)}, and the checkpoint has that of "
+            f"{'another' if found is None else describe(*found)}. Each rank needs its own checkpoint; "
+            "to change the number of ranks, use dump and load"
+        )
+        if found is not None and list(found) != own:
+            raise ValueError(problem)
+        return tf.debugging.assert_equal(saved, tf.constant(own, tf.int64), problem)
+
+    def _save_to(self, store: Any, prefix: str = "") -> None:
+        """Puts what a checkpoint would have into a file of Keras 3."""
+        for name, tensor in self._serialize_to_tensors().items():
+            store[prefix + name] = (tensor() if callable(tensor) else tensor).numpy()
+
+    def _load_from(self, store: Any, prefix: str = "") -> None:
+        names = [it for it in store.keys() if it.startswith(prefix)]  # noqa: SIM118
+        self._restore_from_tensors({it.removeprefix(prefix): tf.constant(store[it][...]) for it in names})
+
+    def _export_to_saved_model_graph(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise NotImplementedError(f"table {self.name!r} is sharded: save what export_for_serving makes of it")
+
+    def _copy_trackable_to_cpu(self, object_map: Any) -> NoReturn:
+        raise NotImplementedError(f"table {self.name!r} cannot be checkpointed asynchronously")
+
+
+def owner_in(mode: str | None) -> int:
+    if mode is None or mode == "distributed":
+        return DISTRIBUTED
+    if found := re.fullmatch(r"localized:(\d+)", mode):
+        return int(found[1])
+    raise RuntimeError(f'the mode is "distributed" or "localized:K", and not {mode!r}')
+
+
+def check_float32(dtype: Any) -> None:
+    if dtype is not None and tf.as_dtype(dtype) != tf.float32:
+        raise TypeError(f"tables hold float32, and not {tf.as_dtype(dtype).name}")
+
+
+def as_table(variable: Any) -> Table:
+    """The table itself, from a table or from the weight of an `Embedding` layer."""
+    table = unwrapped(variable)
+    if not isinstance(table, Table):
+        raise TypeError(f"expected a Variable or DynamicVariable of tfwire.embedding, and got {type(table)}")
+    return table
+
+
+def as_ids(ids: Tensor) -> Tensor:
+    ids = tf.convert_to_tensor(ids, dtype_hint=tf.int64)
+    if not ids.dtype.is_integer:
+        raise TypeError(f"ids are integers, and not {ids.dtype.name}")
+    return tf.cast(ids, tf.int64)
+
+
+def listed(things: Any) -> list[Any]:
+    return list(things) if isinstance(things, list | tuple) else [things]
+
+
+def filter_variables(vars: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+    """The tables and the other variables, each in the order given."""
+    variables = list(vars)
+    return [it for it in variables if is_sharded(it)], [it for it in variables if not is_sharded(it)]
+
+
+def run(op: str, tables: Sequence[Table], **arguments: Any) -> Any:
+    """Runs the op `tfwire_{op}` on tables."""
+    _kernel.refuse_xla("embedding tables")
+    return getattr(_shim.load(), f"tfwire_{op}")(
+        tables=[it.handle for it in tables],
+        names=[it.name for it in tables],
+        dimensions=[it._dimension for it in tables],
+        owners=[it._owner for it in tables],
+        dynamics=[it._dynamic for it in tables],
+        rows=[it._rows for it in tables],
+        **arguments,
+    )
+
+
+def matching(name: str) -> dict[str, Any]:
+    """The attributes by which an op is matched with those of the other ranks."""
+    if tf.executing_eagerly():
+        return {"key": name, "is_keyed_by_iteration": False}
+    is_in_old_loop = tf.compat.v1.get_default_graph()._get_control_flow_context() is not None
+    return {"key": "", "is_keyed_by_iteration": is_in_old_loop, "name": name}

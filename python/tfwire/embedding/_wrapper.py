@@ -1,0 +1,137 @@
+"""Optimizers of Keras 3, tf-keras and TensorFlow 1 that train only the rows that a step has used."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from tfwire.collectives._kernel import Tensor
+from tfwire.embedding import _slots
+from tfwire.embedding._lazy import Windows
+
+
+def OptimizerWrapper(optimizer: Any) -> Any:
+    """An optimizer like `optimizer` for tables of any kind. Other variables are trained as usual.
+
+    Rows without a gradient do not change, nor does their state, so Adam becomes lazy Adam. The result
+    shares the learning rate of `optimizer`, and has its own state and count of steps.
+    """
+    if hasattr(optimizer, "_tfwire_plain") or hasattr(optimizer, "_windows"):
+        raise ValueError("wrap a plain optimizer, as in hvd.DistributedOptimizer(OptimizerWrapper(optimizer))")
+    for option in ("use_ema", "gradient_accumulation_steps", "inner_optimizer"):
+        if getattr(optimizer, option, None):
+            raise ValueError(f"OptimizerWrapper cannot take an optimizer with {option}")
+    plain = type(optimizer)
+
+    def subclass(mixin: type) -> Any:
+        return type(plain)(plain.__name__, (mixin, plain), {"__module__": plain.__module__})
+
+    with tf.init_scope():
+        if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+            wrapper = copy.copy(optimizer)
+            vars(wrapper).update(_slots={}, _non_slot_dict={}, _deferred_slot_restorations={})
+            for name in [it for it in vars(wrapper) if it.startswith("_self_")]:
+                delattr(wrapper, name)  # What the other one tracks for checkpoints.
+            wrapper.__class__ = subclass(_WithSlots)
+        elif hasattr(optimizer, "_hyper"):
+            wrapper = subclass(_WithSlots).from_config(optimizer.get_config())
+            optimizer._create_hypers()
+            wrapper._hyper["learning_rate"] = optimizer._hyper["learning_rate"]
+        elif hasattr(optimizer, "_learning_rate"):
+            mixin = _Keras3 if hasattr(optimizer, "stateless_apply") else _TfKeras
+            wrapper = subclass(mixin).from_config(optimizer.get_config())
+            wrapper._share_rate(optimizer._learning_rate)
+        else:
+            raise TypeError(f"expected an optimizer of Keras or TensorFlow 1, and got {optimizer!r}")
+    wrapper._windows = Windows()
+    wrapper._track_trackable(wrapper._windows, "_windows", overwrite=True)
+    return wrapper
+
+
+class _Lazy:
+    """It comes before the optimizer's own class."""
+
+    _windows: Windows
+
+    def _plain(self) -> Any:
+        return super()
+
+    def apply_gradients(
+        self: Any, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None, **options: Any
+    ) -> Any:
+        """Skips gradients that are None, and counts `global_step` up."""
+        pairs = list(grads_and_vars)
+        _slots.build(self, [variable for _, variable in pairs])
+        with tf.name_scope(name or "lazy"):
+            applied = self._windows.step(pairs, lambda seen: self._apply_plainly(seen, **options))
+        if global_step is None:
+            return applied
+        with tf.control_dependencies([applied] if isinstance(applied, tf.Operation) else []):
+            return global_step.assign_add(1, read_value=False)
+
+    def _apply_plainly(self, pairs: list[Any], **options: Any) -> Any:
+        return self._plain().apply_gradients(pairs, **options)
+
+    def get_slot_names(self) -> list[str]:
+        """The names of the state that a table has, which are the same for every kind of optimizer."""
+        return self._windows.slot_names()
+
+    def get_slot(self, var: Any, name: str) -> Any:
+        """That state for a table, as a table of its kind."""
+        if (slots := self._windows.slots_of(var)) is None:
+            slots = _slots.named_slots(self, var)
+        return slots[_slots.common_name(self, name)]
+
+
+class _WithSlots(_Lazy):
+    """TensorFlow 1's, and the legacy ones of tf-keras."""
+
+    def _create_slots(self, var_list: Iterable[Any]) -> None:
+        self._windows.build(self, list(var_list), self._plain()._create_slots)
+
+
+class _TfKeras(_Lazy):
+    def build(self, variables: Iterable[Any]) -> None:
+        self._windows.build(self, list(variables), self._plain().build)
+
+    def _share_rate(self: Any, rate: Any) -> None:
+        self._learning_rate = rate
+        self.jit_compile = False  # It would compile for each number of rows.
+
+
+class _Keras3(_TfKeras):
+    def apply(self: Any, grads: Iterable[Tensor], trainable_variables: Iterable[Any] | None = None) -> None:
+        variables = list(self._trainable_variables if trainable_variables is None else trainable_variables)
+        _slots.build(self, variables)
+        self._windows.step(list(zip(grads, variables, strict=True)), self._apply_plainly)
+
+    def apply_gradients(
+        self: Any, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None, **options: Any
+    ) -> Any:
+        # By way of `apply`, which is where DistributedOptimizer reduces.
+        self._plain().apply_gradients(grads_and_vars, **options)
+        return self._iterations if global_step is None else global_step.assign_add(1)
+
+    def _apply_plainly(self, pairs: list[Any], **options: Any) -> Any:
+        return self._plain().apply([it[0] for it in pairs], [it[1] for it in pairs])
+
+    def _share_rate(self: Any, rate: Any) -> None:
+        if isinstance(self._learning_rate, tf.keras.Variable) and isinstance(rate, tf.keras.Variable):
+            self._learning_rate._value = rate.value
+        else:
+            self.learning_rate = rate
+
+    @property
+    def lr(self: Any) -> Any:
+        """The learning rate."""
+        return self.learning_rate
+
+    def save_own_variables(self, store: Any) -> None:
+        self._plain().save_own_variables(store)
+        self._windows.save(store)
+
+    def load_own_variables(self: Any, store: Any) -> None:
+        if self.built:
+            self._windows.load(store)
+        self._plain().load_own_variables({key: store[key] for key in store.keys() if key.isdigit()})  # noqa: SIM118
