@@ -65,6 +65,7 @@ bench: test-setup
 	cargo bench --locked -p tfwire-collectives --bench all_reduce
 	benches/transports.sh
 	$(ENV)/bin/python benches/streams.py
+	$(ENV)/bin/python benches/embedding.py
 
 demo-setup:
 	@scripts/require.sh demo
