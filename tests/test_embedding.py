@@ -190,7 +190,7 @@ def worked_example():
     assert found.numpy().tolist() == [[6, 8, 10], [36, 39, 42]]
     for arguments in [(None, ["sum"]), (["Sum"],), ([3], ["SUM"]), ([ids * 0 + 1], ["sum"])]:
         assert np.array_equal(sok.lookup_sparse([table], [ids], *arguments)[0], found)
-    assert sok.lookup_sparse(table, ids).numpy().tolist() == [[3, 4, 5], [12, 13, 14]]
+    assert_close(sok.lookup_sparse(table, ids), [[3, 4, 5], [12, 13, 14]])
     assert sok.filter_variables([dense := tf.Variable(1), table]) == ([table], [dense])
     assert (table.global_shape, table.num_gpus, table.target_gpu, table.key_map(7)) == ((17, 3), 2, -1, 3)
     gradient = tape.gradient(found, table)
@@ -283,10 +283,10 @@ def refuse_bad_arguments():
         "no dense value": table.numpy,
         "IndexedSlices": lambda: table.scatter_add(tf.ones([1, 2])),
         "do not make 2 rows": lambda: sok.assign(table, [1, 2], [[1.0, 2.0]]),
-        "not in [-2147483648": lambda: sok.lookup_sparse(sok.DynamicVariable(2, key_type="int32"), [[1 << 40]]),
+        "not in [-2147483648": lambda: sok.lookup_sparse(sok.DynamicVariable(2, key_type="int32"), ids.with_values([1 << 40])),
         "not 'max'": lambda: sok.lookup_sparse(table, ids, combiners="max"),
         "2 sp_weights": lambda: sok.lookup_sparse([table], [ids], [ids, ids]),
-        "ids are integers": lambda: sok.lookup_sparse(table, [[1.5]]),
+        "ids are integers": lambda: sok.lookup_sparse(table, tf.ones([1, 1])),
         "expected a Variable": lambda: sok.lookup_sparse(tf.Variable(WHOLE), ids),
         "jit_compile=False": tf.function(lambda: sok.lookup_sparse(table, ids), jit_compile=True),
         "use_ema": lambda: sok.OptimizerWrapper(adam(use_ema=True)),
@@ -295,7 +295,7 @@ def refuse_bad_arguments():
         "set already": lambda: sok.set_comm_tool("horovod"),
         "not 'nccl'": lambda: sok.init("nccl"),
     }.items():
-        assert words in error_of(call)[1]
+        assert words in (message := error_of(call)[1]), message
 
 
 def test_bad_arguments_are_refused_by_name(ranks):
@@ -336,8 +336,8 @@ def test_a_dynamic_table_needs_no_group_and_evicts_with_its_slots():
     optimizer = sok.OptimizerWrapper(keras.optimizers.Adagrad(initial_accumulator_value=0.5))
     optimizer.apply_gradients([(tf.IndexedSlices(tf.ones([2, 2]), tf.constant([2, 1])), table)])
     assert table.sparse_read([3, 4, 1, 2]).numpy()[[0, 3]].tolist() == [[13, 13], [13, 13]]
-    keys, sums = sok.export(optimizer.get_slot(table, "accumulator"))
-    assert keys.dtype == tf.int32 and sorted(keys.numpy()) == [1, 2, 4] and np.all(sums == 0.5)
+    keys, sums = (it.numpy() for it in sok.export(optimizer.get_slot(table, "accumulator")))
+    assert keys.dtype == "int32" and dict(zip(keys, sums[:, 0], strict=True)) == {1: 1.5, 2: 0.5, 4: 0.5}
 
 
 def test_a_graph_that_outlives_its_dynamic_table_gets_an_error():
@@ -605,8 +605,15 @@ def fit_both_ways(is_dynamic, folder):
         model.fit(own, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)], verbose=0, shuffle=False)
 
     ours = sharded(0)
-    layers = [keras.layers.Embedding(ROWS, it.shape[1], weights=it) for it in (whole_of(ours, n) for n in "ab")]
-    whole = new_model(layers[0], lambda ids: keras.ops.sum(layers[1](ids), 1), 0)
+    # Not Keras's Embedding, whose optimizers square the gradients of a repeated id before they add them.
+    layers = [keras.layers.Dense(size, use_bias=False) for size in (2, 4)]
+    whole = new_model(
+        lambda ids: layers[0](keras.ops.one_hot(ids, ROWS)),
+        lambda ids: keras.ops.sum(layers[1](keras.ops.one_hot(ids, ROWS)), 1),
+        0,
+    )
+    for name, layer in zip("ab", layers, strict=True):
+        layer.set_weights([whole_of(ours, name)])
     whole.compile(make(), loss)
     together = tf.data.Dataset.from_tensor_slices((FIT_IDS.reshape(6, -1, 3), FIT_TARGETS.reshape(6, -1, 1)))
     whole.fit(together, epochs=2, verbose=0, shuffle=False)
@@ -622,7 +629,7 @@ def fit_both_ways(is_dynamic, folder):
     fit(resumed)
     for name, layer in zip("ab", layers, strict=True):
         used = np.unique(FIT_IDS)
-        assert_close(whole_of(resumed, name)[used], layer.embeddings.numpy()[used])
+        assert_close(whole_of(resumed, name)[used], layer.kernel.numpy()[used])
     assert_close(resumed.layers[-1].kernel.numpy(), whole.layers[-1].kernel.numpy())
 
 

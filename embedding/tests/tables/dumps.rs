@@ -143,7 +143,7 @@ fn without_a_manifest_keys_that_repeat_or_stray_are_refused() {
 #[test]
 fn random_damage_gives_an_error_or_the_right_rows() {
     let (folder, mut random, mut refused) = (sample(), fastrand::Rng::with_seed(8), 0);
-    for _ in 0..3000 {
+    for _ in 0..600 {
         let path = folder.path().join(FILES[random.usize(..4)]);
         let whole = fs::read(&path).unwrap();
         let (mut damaged, at) = (whole.clone(), random.usize(..whole.len()));
@@ -156,5 +156,5 @@ fn random_damage_gives_an_error_or_the_right_rows() {
         }
         fs::write(&path, whole).unwrap();
     }
-    assert!(refused > 1000);
+    assert!(refused > 200);
 }

@@ -42,10 +42,15 @@ class _Window:
         return [part.assign(whole.sparse_read(indices), read_value=False) for whole, part in self._pairs()]
 
     def close(self, indices: Tensor) -> list[Any]:
-        written = [whole._update("overwrite", indices, part) for whole, part in self._pairs()]
-        # So that it is the same at every rank between steps, and small.
-        with tf.control_dependencies(written):
-            return [part.assign(self._idle(), read_value=False) for _, part in self._pairs()]
+        return [whole._update("overwrite", indices, part) for whole, part in self._pairs()]
+
+    def reset(self) -> None:
+        """Gives its variables the shape that Keras believes them to have.
+
+        Never do that in a step: Grappler would conclude that they always have one row.
+        """
+        for _, part in self._pairs():
+            part.assign(self._idle())
 
 
 class Windows(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
@@ -60,12 +65,16 @@ class Windows(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
 
     def slots_of(self, variable: Any) -> dict[str, Table] | None:
         window = self._find(variable)
-        return window and {name: whole for name, (whole, _) in window.slots.items()}
+        if window is None or variable is window.rows:
+            return None
+        return {name: whole for name, (whole, _) in window.slots.items()}
 
     def slot_names(self) -> list[str]:
         return list({name: None for window in self._windows for name in window.slots})
 
     def save(self, store: Any) -> None:
+        for window in self._windows:
+            window.reset()
         for name, slot in self._trackable_children().items():
             slot._save_to(store, name + " ")
 
@@ -128,6 +137,7 @@ def _making_slots(windows: Sequence[_Window]) -> Iterator[dict[int, float]]:
         if values is None or values.ndim != 2 or np.ptp(values) != 0:
             raise ValueError("OptimizerWrapper needs an optimizer with one constant to start each element's state")
         slot = make(**options | {"initial_value": first, "shape": [None, values.shape[1]]})
+        slot._tfwire_is_sharded = True
         first_values[id(slot)] = float(values[0, 0])
         return slot
 

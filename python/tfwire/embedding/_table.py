@@ -24,6 +24,8 @@ class Table(ResourceVariable):  # type: ignore[misc]
     _owner: int
     _dynamic = 0
     _rows = 0
+    # TensorFlow would match a constructor's arguments with those of tf.Variable first.
+    _variable_call = None
 
     @property
     def dimension(self) -> int:
@@ -76,7 +78,7 @@ class Table(ResourceVariable):  # type: ignore[misc]
     def _save_to(self, store: Any, prefix: str = "") -> None:
         """Puts what a checkpoint would have into a file of Keras 3."""
         for name, tensor in self._serialize_to_tensors().items():
-            store[prefix + name] = (tensor() if callable(tensor) else tensor).numpy()
+            store[prefix + name] = getattr(tensor, "tensor", tensor).numpy()
 
     def _load_from(self, store: Any, prefix: str = "") -> None:
         names = [it for it in store.keys() if it.startswith(prefix)]  # noqa: SIM118

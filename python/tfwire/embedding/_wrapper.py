@@ -79,9 +79,10 @@ class _Lazy:
 
     def get_slot(self, var: Any, name: str) -> Any:
         """That state for a table, as a table of its kind."""
-        if (slots := self._windows.slots_of(var)) is None:
-            slots = _slots.named_slots(self, var)
-        return slots[_slots.common_name(self, name)]
+        if (slots := self._windows.slots_of(var)) is not None:
+            return slots[_slots.common_name(self, name)]
+        plain = self._plain()
+        return plain.get_slot(var, name) if hasattr(plain, "get_slot") else _slots.named_slots(self, var)[name]
 
 
 class _WithSlots(_Lazy):
@@ -128,8 +129,8 @@ class _Keras3(_TfKeras):
         return self.learning_rate
 
     def save_own_variables(self, store: Any) -> None:
-        self._plain().save_own_variables(store)
         self._windows.save(store)
+        self._plain().save_own_variables(store)
 
     def load_own_variables(self: Any, store: Any) -> None:
         if self.built:
