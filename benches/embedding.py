@@ -96,7 +96,9 @@ def prepare_parameter_server() -> None:
 
     def halves() -> Any:
         ids = np.random.default_rng(0).integers(0, ROWS, (BATCHES, SAMPLES // 2, IDS))
-        sparse = tf.data.Dataset.from_tensor_slices(ids).map(lambda it: tf.RaggedTensor.from_tensor(it).to_sparse())
+        sparse = tf.data.Dataset.from_tensor_slices(ids).map(
+            lambda it: tf.RaggedTensor.from_tensor(it).to_sparse()
+        )
         return sparse.cache().repeat()
 
     def half_step(ids: Any) -> None:
@@ -190,7 +192,9 @@ def memory() -> list[list[str]]:
     found = [["peak of a rank, in shards", "made", "100 steps", "dump and load"]]
     for rows in (ROWS, 4 * ROWS):
         with cluster("grpc+wire", worker=2) as ranks, tempfile.TemporaryDirectory() as folder:
-            found.append([f"{rows} x {DIMENSION}", *(f"{it:.3f}" for it in at(ranks, memory_of_a_rank, rows, folder))])
+            found.append(
+                [f"{rows} x {DIMENSION}", *(f"{it:.3f}" for it in at(ranks, memory_of_a_rank, rows, folder))]
+            )
     return found
 
 
@@ -215,11 +219,15 @@ def grow_a_dynamic_table(dimension: int) -> list[list[str]]:
     seconds_per_key(sok.DynamicVariable(dimension), iter([np.arange(batch)] * 3))
     for count in (ROWS, 10 * ROWS):
         before, table = start_counting(), sok.DynamicVariable(dimension)
-        inserting = seconds_per_key(table, (np.arange(it, min(it + batch, count)) for it in range(0, count, batch)))
+        inserting = seconds_per_key(
+            table, (np.arange(it, min(it + batch, count)) for it in range(0, count, batch))
+        )
         share = (resident("VmHWM") - before) / (count * (8 + 4 * dimension))
         reading = seconds_per_key(table, (random.integers(0, count, batch) for _ in range(50)))
         assert int(table.size[0]) == count
-        rows.append([f"{count} x {dimension}", f"{share:.2f}", f"{inserting * 1e9:.0f} ns", f"{reading * 1e9:.0f} ns"])
+        rows.append(
+            [f"{count} x {dimension}", f"{share:.2f}", f"{inserting * 1e9:.0f} ns", f"{reading * 1e9:.0f} ns"]
+        )
     return rows
 
 

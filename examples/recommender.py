@@ -34,7 +34,9 @@ def clicks(epoch):
     users, items = (random.integers(count, size=STEPS * GLOBAL_BATCH) for count in (USERS, ITEMS))
     has_clicked = (tastes[users] * traits[tags_of_item[items]].sum(1)).sum(1) > 0
     features = {"user": user_ids[users], "item": items, "tags": tags_of_item[items]}
-    batches = tf.data.Dataset.from_tensor_slices((features, has_clicked.astype("float32"))).batch(GLOBAL_BATCH)
+    batches = tf.data.Dataset.from_tensor_slices((features, has_clicked.astype("float32"))).batch(
+        GLOBAL_BATCH
+    )
     return batches.map(lambda *batch: tf.nest.map_structure(lambda it: it[hvd.rank() :: hvd.size()], batch))
 
 

@@ -73,7 +73,11 @@ def batch(step):
     """The ids, weights and targets of all ranks. Some samples are empty, and every third step is skewed."""
     random = np.random.default_rng(step)
     lengths = random.integers(0, 5, SAMPLES)
-    ids = random.integers(0, ROWS, lengths.sum()) if step % 3 else random.integers(step, step + 2, lengths.sum())
+    ids = (
+        random.integers(0, ROWS, lengths.sum())
+        if step % 3
+        else random.integers(step, step + 2, lengths.sum())
+    )
     weights = random.uniform(0.5, 2, lengths.sum()).astype("float32")
     splits = np.cumsum([0, *lengths])
     return ids % ROWS, weights, splits, random.normal(size=(SAMPLES, DIMENSION)).astype("float32")

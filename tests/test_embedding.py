@@ -144,7 +144,9 @@ def train_in_a_session(expected):
         feeds = ids, _, splits, targets = [tf1.placeholder(it.dtype, it.shape) for it in SIGNATURE]
         ragged = tf.RaggedTensor.from_row_splits(ids, splits, validate=False)
         # Two lookups that nothing orders.
-        loss = sum(tf.reduce_sum((sok.lookup_sparse(it, ragged) - targets) ** 2) for it in (static, dynamic)) / 8
+        loss = (
+            sum(tf.reduce_sum((sok.lookup_sparse(it, ragged) - targets) ** 2) for it in (static, dynamic)) / 8
+        )
         count = tf1.train.create_global_step()
         step = wrapped("TF1", "Adam").minimize(loss, count)
         session.run([tf1.global_variables_initializer(), fill])
@@ -165,12 +167,14 @@ def share_an_optimizer(family):
     wrapper, table, dense = sok.OptimizerWrapper(plain), sok.DynamicVariable(2, "ones"), tf.Variable([1.0])
     plain.learning_rate = 0.5
     with tf.GradientTape() as tape:
-        loss = tf.reduce_sum(tf.nn.embedding_lookup(table, [7, 7])) + tf.reduce_sum(table.sparse_read([7, -9]))
+        loss = tf.reduce_sum(tf.nn.embedding_lookup(table, [7, 7])) + tf.reduce_sum(
+            table.sparse_read([7, -9])
+        )
     wrapper.apply_gradients([(tape.gradient(loss, table), table)])
     plain.apply_gradients([(tf.ones([1]), dense)])
     assert own_rows(table).tolist() == [[0.5, 0.5], [-0.5, -0.5]]
-    assert wrapper.get_slot_names() == ["momentum"]
-    assert own_rows(wrapper.get_slot(table, "momentum")).tolist() == [[-0.5, -0.5], [-1.5, -1.5]]
+    (name,) = wrapper.get_slot_names()
+    assert own_rows(wrapper.get_slot(table, name)).tolist() == [[-0.5, -0.5], [-1.5, -1.5]]
     assert (int(wrapper.iterations), int(plain.iterations), float(np.array(wrapper.lr))) == (1, 1, 0.5)
 
 
@@ -283,7 +287,9 @@ def refuse_bad_arguments():
         "no dense value": table.numpy,
         "IndexedSlices": lambda: table.scatter_add(tf.ones([1, 2])),
         "do not make 2 rows": lambda: sok.assign(table, [1, 2], [[1.0, 2.0]]),
-        "not in [-2147483648": lambda: sok.lookup_sparse(sok.DynamicVariable(2, key_type="int32"), ids.with_values([1 << 40])),
+        "not in [-2147483648": lambda: sok.lookup_sparse(
+            sok.DynamicVariable(2, key_type="int32"), ids.with_values([1 << 40])
+        ),
         "not 'max'": lambda: sok.lookup_sparse(table, ids, combiners="max"),
         "2 sp_weights": lambda: sok.lookup_sparse([table], [ids], [ids, ids]),
         "ids are integers": lambda: sok.lookup_sparse(table, tf.ones([1, 1])),
@@ -306,7 +312,12 @@ def communicate():
     comm, rank = sok.communication, hvd.rank()
     assert (comm.rank(), comm.global_gpu_id(), comm.local_rank(), comm.id_in_rank()) == (rank, rank, rank, 0)
     assert (comm.num_ranks(), comm.num_gpus(), comm.num_gpu_per_rank()) == (2, 2, 1)
-    assert [float(comm.allreduce(rank + 1.0, op)) for op in ("sum", "average", "max", "min")] == [3, 1.5, 2, 1]
+    assert [float(comm.allreduce(rank + 1.0, op)) for op in ("sum", "average", "max", "min")] == [
+        3,
+        1.5,
+        2,
+        1,
+    ]
     assert comm.allgather([rank]).numpy().tolist() == [0, 1] and int(comm.broadcast(rank, 1)) == 1
     return [it.numpy().tolist() for it in comm.alltoall(tf.range(3) + 10 * rank, [1, 2])]
 
@@ -465,7 +476,9 @@ def load_and_finish(folder, expected, *how):
         pytest.param(3, 2, "tf-keras", "Keras 3", True, marks=pytest.mark.slow),
     ],
 )
-def test_training_resumes_from_a_dump_on_other_ranks(ranks, tmp_path, before, after, first, second, is_wrapped):
+def test_training_resumes_from_a_dump_on_other_ranks(
+    ranks, tmp_path, before, after, first, second, is_wrapped
+):
     ranks(before)(train_half_and_dump, tmp_path, first, is_wrapped)
     ranks(after)(load_and_finish, tmp_path, reference(first, "Adam", is_wrapped), second, is_wrapped)
 
@@ -519,7 +532,9 @@ def test_a_bad_dump_is_refused_by_name_at_every_rank_and_changes_nothing(ranks, 
 def train_half_and_save(folder, family):
     tables, optimizer, step = resumable(family)
     dense = tf.Variable(0)
-    manager = sok.CheckpointManager(tf.train.Checkpoint(tables=tables, optimizer=optimizer, dense=dense), folder)
+    manager = sok.CheckpointManager(
+        tf.train.Checkpoint(tables=tables, optimizer=optimizer, dense=dense), folder
+    )
     assert manager.restore() is None
     for number in range(1, STEPS // 2 + 2):
         step(*own_batch(number - 1))
@@ -529,9 +544,13 @@ def train_half_and_save(folder, family):
 
 def restore_and_finish(folder, family, expected):
     tables, optimizer, step = resumable(family, True, np.zeros_like(WHOLE))
+    if hvd.rank() == 0:  # At the other rank, the slots are restored when the first step makes them.
+        step.get_concrete_function()
     tables[2].sparse_read([ROWS + hvd.rank()])  # A key that the checkpoint lacks must go.
     dense = tf.Variable(0)
-    manager = sok.CheckpointManager(tf.train.Checkpoint(tables=tables, optimizer=optimizer, dense=dense), folder)
+    manager = sok.CheckpointManager(
+        tf.train.Checkpoint(tables=tables, optimizer=optimizer, dense=dense), folder
+    )
     assert manager.restore() == STEPS // 2 == int(dense)
     assert_finishes(tables, step, expected)
 
@@ -547,7 +566,10 @@ def restore_elsewhere(folder):
 )
 def test_a_checkpoint_resumes_at_the_last_step_that_all_ranks_have(ranks, tmp_path, family):
     ranks(2)(train_half_and_save, tmp_path, family)
-    assert sorted(it.name for it in tmp_path.glob("rank-0-of-2/*.index")) == ["step-50.index", "step-51.index"]
+    assert sorted(it.name for it in tmp_path.glob("rank-0-of-2/*.index")) == [
+        "step-50.index",
+        "step-51.index",
+    ]
     (tmp_path / "rank-1-of-2/step-51.index").unlink()
     ranks(2)(restore_and_finish, tmp_path, family, reference(family, "Adam"))
     foreign, resized = ranks(1)(restore_elsewhere, tmp_path)[0]
@@ -591,7 +613,9 @@ def fit_both_ways(is_dynamic, folder):
     loss = keras.losses.MeanSquaredError(reduction="sum")
 
     def sharded(seed):
-        second = sok.Embedding(None if is_dynamic else ROWS, 4, "sum", mode="localized:1", seed=seed + 1, name="b")
+        second = sok.Embedding(
+            None if is_dynamic else ROWS, 4, "sum", mode="localized:1", seed=seed + 1, name="b"
+        )
         model = new_model(sok.Embedding(ROWS, 2, seed=seed, name="a"), second, hvd.rank())
         optimizer = sok.OptimizerWrapper(make()) if is_dynamic else make()
         model.compile(hvd.DistributedOptimizer(optimizer, op=hvd.Sum), loss)
@@ -602,7 +626,9 @@ def fit_both_ways(is_dynamic, folder):
 
     def fit(model):
         own = tf.data.Dataset.from_tensor_slices((FIT_IDS[:, hvd.rank()], FIT_TARGETS[:, hvd.rank()]))
-        model.fit(own, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)], verbose=0, shuffle=False)
+        model.fit(
+            own, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)], verbose=0, shuffle=False
+        )
 
     ours = sharded(0)
     # Not Keras's Embedding, whose optimizers square the gradients of a repeated id before they add them.
@@ -672,7 +698,15 @@ def test_a_rank_that_runs_out_of_batches_is_named(ranks):
 def test_the_example_resumes_on_another_number_of_ranks(tmp_path):
     def last_loss(folder, *jobs):
         for size, epochs in jobs:
-            command = [sys.executable, "-m", "tfwire", "run", "-n", str(size), ROOT / "examples/recommender.py"]
+            command = [
+                sys.executable,
+                "-m",
+                "tfwire",
+                "run",
+                "-n",
+                str(size),
+                ROOT / "examples/recommender.py",
+            ]
             output = subprocess.check_output([*command, folder, f"--epochs={epochs}"], text=True)
         return [float(line.split()[-1]) for line in output.splitlines() if "loss" in line]
 

@@ -50,7 +50,8 @@ fn sample() -> TempDir {
 }
 
 fn listing(folder: &Path) -> Vec<String> {
-    let mut names: Vec<_> = fs::read_dir(folder).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+    let mut names: Vec<_> =
+        fs::read_dir(folder).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
     names.sort();
     names
 }
@@ -74,7 +75,10 @@ fn a_dump_is_the_sample_of_the_current_version() {
     dump(folder.path(), 0.0, true);
     assert_eq!(listing(folder.path()), FILES);
     for name in FILES {
-        assert_eq!(fs::read(folder.path().join(name)).unwrap(), fs::read(Path::new(SAMPLE).join(name)).unwrap());
+        assert_eq!(
+            fs::read(folder.path().join(name)).unwrap(),
+            fs::read(Path::new(SAMPLE).join(name)).unwrap()
+        );
     }
 }
 
@@ -85,7 +89,8 @@ fn a_crash_at_any_step_leaves_the_old_dump_or_the_new_one() {
     // No file is moved before the commit, and after it any number may have been.
     for moved in [None, Some(0), Some(1), Some(2), Some(3), Some(4)] {
         let folder = sample();
-        let (path, stage) = (folder.path(), if moved.is_some() { ".tfwire-committed" } else { ".tfwire-draft" });
+        let (path, stage) =
+            (folder.path(), if moved.is_some() { ".tfwire-committed" } else { ".tfwire-draft" });
         copy(newer.path(), &path.join(stage));
         for name in &FILES[..moved.unwrap_or(0)] {
             fs::rename(path.join(stage).join(name), path.join(name)).unwrap();

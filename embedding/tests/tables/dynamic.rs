@@ -13,7 +13,8 @@ fn a_bounded_table_and_its_slot_behave_like_a_list_in_order_of_use() {
         // Each key with its count, oldest first.
         let mut model = Vec::<(i64, f32)>::new();
         for _ in 0..400 {
-            let keys: Vec<_> = (0..random.usize(..70)).map(|_| random.i64(-20..2 * capacity as i64)).collect();
+            let keys: Vec<_> =
+                (0..random.usize(..70)).map(|_| random.i64(-20..2 * capacity as i64)).collect();
             let mut use_key = |&key: &i64| {
                 let entry = model.iter().position(|it| it.0 == key).map_or((key, 0.0), |at| model.remove(at));
                 model.push(entry);
@@ -70,5 +71,8 @@ fn replacing_drops_other_keys_and_keeps_the_slots_of_the_rest() {
     let slot = table.slot(constant(5.0)).unwrap();
     slot.update(Update::Insert, &[1, 2], &[10.0, 20.0], &alone()).unwrap();
     table.update(Update::Replace, &[2, 3], &[2.0, 3.0], &alone()).unwrap();
-    assert_eq!((table.count(), read(&table, &[2, 3]), read(&slot, &[2, 3])), (2, vec![2.0, 3.0], vec![20.0, 5.0]));
+    assert_eq!(
+        (table.count(), read(&table, &[2, 3]), read(&slot, &[2, 3])),
+        (2, vec![2.0, 3.0], vec![20.0, 5.0])
+    );
 }

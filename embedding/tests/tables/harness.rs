@@ -6,12 +6,17 @@ use tfwire_collectives::{Group, Node};
 use tfwire_embedding::{Distribution, DynamicOptions, DynamicTable, Exchange, Initializer, Place, Workers};
 
 /// What `work` gives at each rank of a new group.
-pub(crate) fn on_ranks<T: Send>(size: usize, threads: usize, work: impl Fn(Exchange, Place) -> T + Sync) -> Vec<T> {
+pub(crate) fn on_ranks<T: Send>(
+    size: usize,
+    threads: usize,
+    work: impl Fn(Exchange, Place) -> T + Sync,
+) -> Vec<T> {
     let runtime = Runtime::new(Settings::from_variables([("TFWIRE_STALL_TIMEOUT", "60s")]).unwrap());
     let open = |rank| Node::open(&runtime, Options::new(format!("rank {rank}"), "127.0.0.1"), drop).unwrap();
     let nodes: Vec<_> = (0..size).map(open).collect();
     let members: Vec<_> = nodes.iter().map(|node| node.member().clone()).collect();
-    let groups: Vec<_> = nodes.iter().map(|node| Group::form(node, "test", members.clone()).unwrap()).collect();
+    let groups: Vec<_> =
+        nodes.iter().map(|node| Group::form(node, "test", members.clone()).unwrap()).collect();
     let (workers, start) = (Workers::new(threads).unwrap(), Barrier::new(size));
     let run = |group: &Group| {
         start.wait();
@@ -27,8 +32,14 @@ pub(crate) fn constant(value: f32) -> Initializer {
     Initializer { distribution: Distribution::Constant(value), seed: 0 }
 }
 
-pub(crate) fn dynamic(dimension: usize, initializer: Initializer, capacity: Option<usize>) -> Arc<DynamicTable> {
-    DynamicTable::new(DynamicOptions { dimension, initializer, capacity, has_int32_keys: false }).unwrap().into()
+pub(crate) fn dynamic(
+    dimension: usize,
+    initializer: Initializer,
+    capacity: Option<usize>,
+) -> Arc<DynamicTable> {
+    DynamicTable::new(DynamicOptions { dimension, initializer, capacity, has_int32_keys: false })
+        .unwrap()
+        .into()
 }
 
 pub(crate) fn alone() -> Workers {

@@ -58,8 +58,10 @@ fn step(size: usize, threads: usize, placement: Placement) -> Vec<Step> {
         let Given { ids, splits, weights, upstream } = given(place.rank);
         let (samples, weights) = (Samples::Splits(&splits), Some(&weights[..]));
         let batch = Batch { ids: &ids, samples, weights, combiner: Combiner::Mean };
-        let kinds =
-            [Rows::Static { count: ROWS, shard: cast_slice(&shard) }, Rows::Dynamic(dynamic(DIMENSION, RANDOM, Some(99)))];
+        let kinds = [
+            Rows::Static { count: ROWS, shard: cast_slice(&shard) },
+            Rows::Dynamic(dynamic(DIMENSION, RANDOM, Some(99))),
+        ];
         let lookups = kinds.map(|rows| (Table { name: "t", dimension: DIMENSION, placement, rows }, batch));
         let found = exchange.lookup(&lookups).unwrap();
         let gradients = exchange.gradient(&found.trace, &[&upstream, &upstream]).unwrap();
@@ -79,7 +81,9 @@ fn step(size: usize, threads: usize, placement: Placement) -> Vec<Step> {
 #[test]
 fn lookups_and_gradients_are_those_of_a_whole_table_with_any_threads() {
     let whole = read(&dynamic(DIMENSION, RANDOM, None), &(0..ROWS as i64).collect::<Vec<_>>());
-    for (size, placement) in [(1, Placement::Distributed), (4, Placement::Distributed), (3, Placement::Localized(1))] {
+    for (size, placement) in
+        [(1, Placement::Distributed), (4, Placement::Distributed), (3, Placement::Localized(1))]
+    {
         let (found, mut gradient) = (step(size, 1, placement), BTreeMap::new());
         assert!(found == step(size, 3, placement), "the bits depend on the threads");
         for (rank, tables) in found.iter().enumerate() {
@@ -94,7 +98,10 @@ fn lookups_and_gradients_are_those_of_a_whole_table_with_any_threads() {
         }
         for table in 0..2 {
             assert_eq!(found.iter().map(|rank| rank[table].1.len()).sum::<usize>(), gradient.len());
-            found.iter().flat_map(|rank| &rank[table].1).for_each(|(id, row)| assert_close(row, &gradient[id]));
+            found
+                .iter()
+                .flat_map(|rank| &rank[table].1)
+                .for_each(|(id, row)| assert_close(row, &gradient[id]));
         }
     }
 }
@@ -116,7 +123,10 @@ fn a_bad_batch_at_one_rank_fails_all_and_the_next_lookup_works() {
         let rows = Rows::Static { count: 2, shard: &[place.rank as f32 + 1.0][..] };
         let table = Table { name: "t", dimension: 1, placement: Placement::Distributed, rows };
         let look_up = |samples| {
-            exchange.lookup(&[(table.clone(), Batch { ids: &[0, 1], samples, weights: None, combiner: Combiner::Sum })])
+            exchange.lookup(&[(
+                table.clone(),
+                Batch { ids: &[0, 1], samples, weights: None, combiner: Combiner::Sum },
+            )])
         };
         let good = coordinates(3, &[1, 0, 1, 7]);
         for (bad, words) in cases {

@@ -56,7 +56,9 @@ class CheckpointManager:
         if len(set().union(*of_ranks)) > 1:
             raise Error(f"{self._directory} has no step that all ranks share: they have {of_ranks}")
         found = _together("list", lambda: tf.io.gfile.glob(f"{self._directory}/rank-*-of-*/step-*.index"))
-        sizes = {int(it) for paths in found for path in paths for it in re.findall(r"-of-(\d+)/step-[^/]*$", path)}
+        sizes = {
+            int(it) for paths in found for path in paths for it in re.findall(r"-of-(\d+)/step-[^/]*$", path)
+        }
         if others := sizes - {hvd.size()}:
             raise Error(
                 f"{self._directory} has checkpoints of {min(others)} ranks, and this job has {hvd.size()}: "

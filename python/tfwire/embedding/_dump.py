@@ -39,21 +39,17 @@ def load(path: Path, load_vars: Any, optimizer: Any = None) -> None:
         counters[name].assign(notes[name])
 
 
+def _has_state(optimizer: Any) -> bool:
+    return optimizer is not None and not isinstance(optimizer, SGD)
+
+
 def _prepare(optimizer: Any, variables: list[Any]) -> dict[str, Any]:
     if not tf.executing_eagerly():
         raise RuntimeError("dump and load run eagerly, and not in a graph")
-    if optimizer is None or isinstance(optimizer, SGD):
+    if not _has_state(optimizer):
         return {}
     _slots.build(optimizer, variables)
     return _slots.counters(optimizer)
-
-
-def _slots_for(optimizer: Any, table: Table) -> dict[str, Any]:
-    if optimizer is None or isinstance(optimizer, SGD):
-        return {}
-    if hasattr(optimizer, "_windows"):
-        return optimizer._windows.slots_of(table) or {}
-    return _slots.named_slots(optimizer, table)
 
 
 def _exchange(direction: str, path: Path, variables: list[Any], optimizer: Any, notes: str = "") -> bytes:
@@ -62,7 +58,8 @@ def _exchange(direction: str, path: Path, variables: list[Any], optimizer: Any, 
     for table in map(as_table, variables):
         views.append(table)
         names.append("")
-        for name, slot in sorted(_slots_for(optimizer, table).items()):
+        slots = _slots.named_slots(optimizer, table) if _has_state(optimizer) else {}
+        for name, slot in sorted(slots.items()):
             views.append(slot if isinstance(slot, Table) else _Slot(table, slot))
             names.append(f"{_slots.family(optimizer)}-{name}")
     if not views:

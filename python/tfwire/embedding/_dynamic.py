@@ -76,9 +76,12 @@ class DynamicVariable(Table):
         self._dimension, self._owner, self._mode = int(dimension), owner_in(mode), mode
         self._config = tuning | ({"max_capacity": max_capacity} if max_capacity else {})
         first_rows = _Initializer(self._spell(initializer), secrets.randbits(64) if seed is None else seed)
+        self._is_slot = _slot_of is not None
         self._dynamic = self._create(first_rows, max_capacity or 0, _slot_of)
         # Not at exit, when another thread may be in an op and the memory goes anyway.
-        weakref.finalize(self, _library.load().tfwire_dynamic_free, ctypes.c_int64(self._dynamic)).atexit = False
+        weakref.finalize(
+            self, _library.load().tfwire_dynamic_free, ctypes.c_int64(self._dynamic)
+        ).atexit = False
         with tf.init_scope(), tf.device("CPU:0"):
             super().__init__(
                 tf.zeros([0, dimension]),
@@ -93,7 +96,9 @@ class DynamicVariable(Table):
             is_normal = self._backend_type == "hybrid" and initializer in (None, "", "random")
             return b"normal" if is_normal else (initializer or "").encode()
         if callable(initializer) or np.size(initializer) != 1:
-            raise TypeError(f"a dynamic table's initializer is a string or one number, and not {initializer!r}")
+            raise TypeError(
+                f"a dynamic table's initializer is a string or one number, and not {initializer!r}"
+            )
         return repr(float(np.ravel(initializer)[0])).encode()
 
     def _create(self, initializer: _Initializer, capacity: int, slot_of: "DynamicVariable | None") -> int:
@@ -187,7 +192,9 @@ class DynamicVariable(Table):
 
     def _restore_from_tensors(self, restored_tensors: dict[str, Tensor]) -> Any:
         with tf.control_dependencies([self._check_layout(restored_tensors["layout"])]):
-            return self._update("replace", restored_tensors["keys"], restored_tensors["values"])
+            # A slot may be restored long after its table, whose keys it shares.
+            how = "insert" if self._is_slot else "replace"
+            return self._update(how, restored_tensors["keys"], restored_tensors["values"])
 
     def _refuse_dense(self, *arguments: Any, **options: Any) -> NoReturn:
         raise NotImplementedError(

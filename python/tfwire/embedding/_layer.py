@@ -50,14 +50,23 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
         super().__init__(**{"autocast": False} | options)
         if input_dim is not None and max_capacity is not None:
             raise ValueError("max_capacity is for a dynamic table, whose input_dim is None")
-        initializer = keras.saving.deserialize_keras_object(embeddings_initializer) if isinstance(embeddings_initializer, dict) else embeddings_initializer
+        initializer = (
+            keras.saving.deserialize_keras_object(embeddings_initializer)
+            if isinstance(embeddings_initializer, dict)
+            else embeddings_initializer
+        )
         self.input_dim, self.output_dim, self.embeddings_initializer = input_dim, output_dim, initializer
         self.combiner = combiner and combiner_named(combiner)
         self.mode, self.seed, self.max_capacity = mode, seed, max_capacity
         self.supports_jit = False
         # Without the scope of whatever builds it, so that a dump's files have the layer's name.
         with tf.init_scope(), tf.name_scope(""):
-            common: dict[str, Any] = {"initializer": initializer, "name": self.name, "mode": mode, "seed": seed}
+            common: dict[str, Any] = {
+                "initializer": initializer,
+                "name": self.name,
+                "mode": mode,
+                "seed": seed,
+            }
             if input_dim is None:
                 table: Table = DynamicVariable(output_dim, max_capacity=max_capacity, **common)
             else:
@@ -87,7 +96,15 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
         return keras.KerasTensor(shape, self.compute_dtype, ragged=inputs.ragged and not self.combiner)
 
     def get_config(self) -> dict[str, Any]:
-        names = ["input_dim", "output_dim", "combiner", "embeddings_initializer", "mode", "seed", "max_capacity"]
+        names = [
+            "input_dim",
+            "output_dim",
+            "combiner",
+            "embeddings_initializer",
+            "mode",
+            "seed",
+            "max_capacity",
+        ]
         own = {name: keras.saving.serialize_keras_object(getattr(self, name)) for name in names}
         return {**super().get_config(), **own}
 

@@ -12,8 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfwire.collectives._kernel import Tensor
-from tfwire.collectives._shards import is_sharded, unwrapped
-from tfwire.embedding._slots import named_slots
+from tfwire.collectives._shards import is_sharded, slots_of, unwrapped
 from tfwire.embedding._table import Table
 
 _MARK = "tfwire_rows"
@@ -26,7 +25,10 @@ class _Window:
         self.table, self.number = table, number
         with tf.device("CPU:0"):
             self.rows = tf.Variable(
-                self._idle(), name=f"{_MARK}_{number}_", shape=[None, table.dimension], constraint=table.constraint
+                self._idle(),
+                name=f"{_MARK}_{number}_",
+                shape=[None, table.dimension],
+                constraint=table.constraint,
             )
         self.rows._tfwire_is_sharded = True
         # By name: the slot for the whole table, and the optimizer's own.
@@ -53,11 +55,13 @@ class _Window:
             part.assign(self._idle())
 
 
-class Windows(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
-    """Those of one optimizer. A checkpoint finds the tables' slots through it."""
+class Windows:
+    """Those of one optimizer."""
 
     def __init__(self) -> None:
         self._windows: list[_Window] = []
+        # Slots that a checkpoint had before they were made: by table's id and name, where they are in it.
+        self._to_restore: dict[tuple[int, str], Any] = {}
 
     def _find(self, variable: Any) -> _Window | None:
         variable = unwrapped(variable)
@@ -72,15 +76,23 @@ class Windows(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
     def slot_names(self) -> list[str]:
         return list({name: None for window in self._windows for name in window.slots})
 
+    def restore_slot(self, position: Any, name: str, variable: Any) -> None:
+        """From a `tf.train.Checkpoint`: now, or when it is made."""
+        if (slot := (self.slots_of(variable) or {}).get(name)) is None:
+            self._to_restore[id(unwrapped(variable)), name] = position
+        else:
+            position.restore(slot)
+
     def save(self, store: Any) -> None:
         for window in self._windows:
             window.reset()
-        for name, slot in self._trackable_children().items():
-            slot._save_to(store, name + " ")
+            for name, (slot, _) in window.slots.items():
+                slot._save_to(store, f"table {window.number} {name} ")
 
     def load(self, store: Any) -> None:
-        for name, slot in self._trackable_children().items():
-            slot._load_from(store, name + " ")
+        for window in self._windows:
+            for name, (slot, _) in window.slots.items():
+                slot._load_from(store, f"table {window.number} {name} ")
 
     def build(self, optimizer: Any, variables: Sequence[Any], build: Callable[[list[Any]], Any]) -> None:
         """Calls `build` with the variables that the optimizer is to see, and makes the tables' slots."""
@@ -92,11 +104,13 @@ class Windows(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
             with _making_slots(self._windows[known:]) as first_values:
                 build([window.rows if (window := self._find(it)) else it for it in variables])
             for window in self._windows[known:]:
-                for name, part in named_slots(optimizer, window.rows).items():
-                    whole = window.table._new_slot(f"{window.table._shared_name}/{name}", first_values[id(part)])
+                for name, part in slots_of(optimizer, window.rows).items():
+                    whole = window.table._new_slot(
+                        f"{window.table._shared_name}/{name}", first_values[id(part)]
+                    )
                     window.slots[name] = whole, part
-                    self._track_trackable(whole, f"{window.number}_{name}")
-                    self._handle_deferred_dependencies(f"{window.number}_{name}", whole)
+                    if position := self._to_restore.pop((id(window.table), name), None):
+                        position.restore(whole)
 
     def step(self, pairs: Sequence[tuple[Tensor, Any]], apply: Callable[[list[Any]], Any]) -> Any:
         """Calls `apply` with gradients and variables, in which windows stand for the tables."""
@@ -135,7 +149,9 @@ def _making_slots(windows: Sequence[_Window]) -> Iterator[dict[int, float]]:
         first = tf.convert_to_tensor(first() if callable(first) else first)
         values = tf.get_static_value(first)
         if values is None or values.ndim != 2 or np.ptp(values) != 0:
-            raise ValueError("OptimizerWrapper needs an optimizer with one constant to start each element's state")
+            raise ValueError(
+                "OptimizerWrapper needs an optimizer with one constant to start each element's state"
+            )
         slot = make(**options | {"initial_value": first, "shape": [None, values.shape[1]]})
         slot._tfwire_is_sharded = True
         first_values[id(slot)] = float(values[0, 0])

@@ -24,7 +24,9 @@ class SGD:
         self, grads_and_vars: Iterable[tuple[Tensor, Any]], global_step: Any = None, name: str | None = None
     ) -> Any:
         """Skips gradients that are None, and counts `global_step` up. For a session it returns its op."""
-        steps = [self._apply(gradient, unwrapped(it)) for gradient, it in grads_and_vars if gradient is not None]
+        steps = [
+            self._apply(gradient, unwrapped(it)) for gradient, it in grads_and_vars if gradient is not None
+        ]
         if global_step is not None:
             with tf.control_dependencies(steps):
                 steps.append(global_step.assign_add(1))

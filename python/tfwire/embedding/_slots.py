@@ -25,12 +25,13 @@ def family(optimizer: Any) -> str:
     return [name, *(it for it in _FAMILIES if it in name)][-1]
 
 
-def common_name(optimizer: Any, slot: str) -> str:
-    return _RENAMED.get(family(optimizer), {}).get(slot, slot)
-
-
-def named_slots(optimizer: Any, variable: Any) -> dict[str, Any]:
-    return {common_name(optimizer, name): slot for name, slot in slots_of(optimizer, variable).items()}
+def named_slots(optimizer: Any, table: Any) -> dict[str, Any]:
+    """What a wrapper or an ordinary optimizer keeps for a table."""
+    slots = (
+        optimizer._windows.slots_of(table) if hasattr(optimizer, "_windows") else slots_of(optimizer, table)
+    )
+    renamed = _RENAMED.get(family(optimizer), {})
+    return {renamed.get(name, name): slot for name, slot in (slots or {}).items()}
 
 
 def counters(optimizer: Any) -> dict[str, Any]:

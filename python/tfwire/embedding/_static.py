@@ -116,7 +116,11 @@ class StaticTable(Table):
         return self._rank, self._ranks
 
     def _new_slot(self, name: str, value: float) -> Table:
-        like: dict[str, Any] = {"shape": self.global_shape, "global_gpu_id": self._rank, "num_gpus": self._ranks}
+        like: dict[str, Any] = {
+            "shape": self.global_shape,
+            "global_gpu_id": self._rank,
+            "num_gpus": self._ranks,
+        }
         return StaticTable(self._owner, initializer=repr(value), name=name, trainable=False, **like)
 
     def _serialize_to_tensors(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfwire.collectives._kernel import Tensor
+from tfwire.collectives._shards import is_sharded
 from tfwire.embedding import _slots
 from tfwire.embedding._lazy import Windows
 
@@ -18,7 +19,9 @@ def OptimizerWrapper(optimizer: Any) -> Any:
     shares the learning rate of `optimizer`, and has its own state and count of steps.
     """
     if hasattr(optimizer, "_tfwire_plain") or hasattr(optimizer, "_windows"):
-        raise ValueError("wrap a plain optimizer, as in hvd.DistributedOptimizer(OptimizerWrapper(optimizer))")
+        raise ValueError(
+            "wrap a plain optimizer, as in hvd.DistributedOptimizer(OptimizerWrapper(optimizer))"
+        )
     for option in ("use_ema", "gradient_accumulation_steps", "inner_optimizer"):
         if getattr(optimizer, option, None):
             raise ValueError(f"OptimizerWrapper cannot take an optimizer with {option}")
@@ -45,7 +48,6 @@ def OptimizerWrapper(optimizer: Any) -> Any:
         else:
             raise TypeError(f"expected an optimizer of Keras or TensorFlow 1, and got {optimizer!r}")
     wrapper._windows = Windows()
-    wrapper._track_trackable(wrapper._windows, "_windows", overwrite=True)
     return wrapper
 
 
@@ -58,7 +60,11 @@ class _Lazy:
         return super()
 
     def apply_gradients(
-        self: Any, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None, **options: Any
+        self: Any,
+        grads_and_vars: Iterable[Any],
+        global_step: Any = None,
+        name: str | None = None,
+        **options: Any,
     ) -> Any:
         """Skips gradients that are None, and counts `global_step` up."""
         pairs = list(grads_and_vars)
@@ -74,22 +80,33 @@ class _Lazy:
         return self._plain().apply_gradients(pairs, **options)
 
     def get_slot_names(self) -> list[str]:
-        """The names of the state that a table has, which are the same for every kind of optimizer."""
+        """The names of the state that it keeps for a table."""
         return self._windows.slot_names()
 
     def get_slot(self, var: Any, name: str) -> Any:
-        """That state for a table, as a table of its kind."""
-        if (slots := self._windows.slots_of(var)) is not None:
-            return slots[_slots.common_name(self, name)]
-        plain = self._plain()
-        return plain.get_slot(var, name) if hasattr(plain, "get_slot") else _slots.named_slots(self, var)[name]
+        """That state, as a table of the same kind. A checkpoint finds it in this way too."""
+        return (self._windows.slots_of(var) or {})[name]
+
+    def _create_or_restore_slot_variable(
+        self, slot_variable_position: Any, slot_name: str, variable: Any
+    ) -> Any:
+        if is_sharded(variable):
+            return self._windows.restore_slot(slot_variable_position, slot_name, variable)
+        return self._plain()._create_or_restore_slot_variable(slot_variable_position, slot_name, variable)
 
 
 class _WithSlots(_Lazy):
-    """TensorFlow 1's, and the legacy ones of tf-keras."""
+    """TensorFlow 1's, and the legacy ones of tf-keras, which have slots by name for other variables too."""
 
     def _create_slots(self, var_list: Iterable[Any]) -> None:
         self._windows.build(self, list(var_list), self._plain()._create_slots)
+
+    def get_slot_names(self) -> list[str]:
+        return list(self._plain().get_slot_names())
+
+    def get_slot(self, var: Any, name: str) -> Any:
+        slots = self._windows.slots_of(var)
+        return self._plain().get_slot(var, name) if slots is None else slots[name]
 
 
 class _TfKeras(_Lazy):
@@ -108,7 +125,11 @@ class _Keras3(_TfKeras):
         self._windows.step(list(zip(grads, variables, strict=True)), self._apply_plainly)
 
     def apply_gradients(
-        self: Any, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None, **options: Any
+        self: Any,
+        grads_and_vars: Iterable[Any],
+        global_step: Any = None,
+        name: str | None = None,
+        **options: Any,
     ) -> Any:
         # By way of `apply`, which is where DistributedOptimizer reduces.
         self._plain().apply_gradients(grads_and_vars, **options)
