@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::time::Duration;
 
 use parking_lot::RwLock;
 
@@ -18,6 +19,7 @@ enum Entry {
     Connected(Ticket, Peer),
     /// It has no tfwire.
     Stock,
+    Lost,
 }
 
 impl Entry {
@@ -27,6 +29,7 @@ impl Entry {
         match self {
             Self::Connected(_, peer) => peer.failure().map_or_else(|| Some(Ok(peer.clone())), no_route),
             Self::Stock => Some(Err(stock())),
+            Self::Lost => None,
         }
     }
 }
@@ -48,19 +51,26 @@ impl Directory {
         route.unwrap_or_else(|| Err(Code::NotFound.because(format!("no living peer is known as {alias}"))))
     }
 
+    /// How long to wait for the ticket of a peer that is not found.
+    ///
+    /// One that was never reached may just be busy, and has no limit. One that was lost may be frozen.
+    pub fn patience(&self, alias: &str) -> Option<Duration> {
+        self.entries.read().contains_key(alias).then(|| self.endpoint.settings().peer_timeout)
+    }
+
     /// Remembers a peer as `alias`, and connects unless a connection with that ticket stands.
     ///
     /// No ticket says that the peer has no tfwire, which is an error if a transport was named.
     pub fn introduce(&self, alias: &str, ticket: Option<&Ticket>) -> Result<Peer> {
         let mut entries = self.entries.write();
-        entries.retain(|_, entry| entry.route().is_some());
+        entries.values_mut().filter(|entry| entry.route().is_none()).for_each(|entry| *entry = Entry::Lost);
         let Some(ticket) = ticket else {
             if !self.endpoint.falls_back() {
                 let problem =
                     "the peer runs without tfwire, or has it switched off, and a transport was named";
                 return Err(Code::FailedPrecondition.because(problem));
             }
-            if entries.insert(alias.to_owned(), Entry::Stock).is_none() {
+            if !matches!(entries.insert(alias.to_owned(), Entry::Stock), Some(Entry::Stock)) {
                 tracing::info!("tensors from {alias} go round tfwire: it runs without");
             }
             return Err(stock());

@@ -1,5 +1,5 @@
 use std::net::{IpAddr, SocketAddr, TcpListener};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{io, process};
@@ -8,11 +8,12 @@ use parking_lot::Mutex;
 use tfwire_api::{Setting, Transport};
 
 use crate::address::{self, parse_host};
+use crate::call;
 use crate::control::{self, Candidate, Control, Dialer, Setup};
 use crate::engine::{self, Engine};
 use crate::host::EndpointHost;
 use crate::mailbox::Mailbox;
-use crate::{Code, Peer, Request, Result, Runtime, Settings, Ticket};
+use crate::{Call, Code, Peer, Request, Result, Runtime, Settings, Ticket};
 
 const MAX_NAME: usize = 1024;
 
@@ -61,6 +62,7 @@ pub struct Endpoint {
     local_address: SocketAddr,
     falls_back: bool,
     dialer: Dialer,
+    callee: Arc<OnceLock<call::Handler>>,
     engine: Arc<Mailbox<engine::Command>>,
     /// The control thread, then the engine's.
     threads: Mutex<Vec<JoinHandle<()>>>,
@@ -76,7 +78,7 @@ impl Endpoint {
     pub fn open(
         runtime: &Runtime,
         options: Options,
-        handler: impl FnMut(Request) + Send + 'static,
+        mut handler: impl FnMut(Request) + Send + 'static,
     ) -> Result<Self> {
         let (settings, is_standalone) = (runtime.settings(), options.port.is_some());
         let falls_back = options.transport.is_none() && !is_standalone;
@@ -99,7 +101,12 @@ impl Endpoint {
 
         let cannot_start =
             |cause: io::Error| Code::ResourceExhausted.because(format!("cannot start an endpoint: {cause}"));
-        let engine = Engine::new(runtime.clone(), Box::new(handler)).map_err(cannot_start)?;
+        let callee = Arc::new(OnceLock::new());
+        let serve = {
+            let callee = callee.clone();
+            move |request| _ = call::serve(request, &callee).map(&mut handler)
+        };
+        let engine = Engine::new(runtime.clone(), Box::new(serve)).map_err(cannot_start)?;
         let (runtime, mailbox) = (runtime.clone(), engine.mailbox());
         let setup = Setup {
             runtime: runtime.clone(),
@@ -116,6 +123,7 @@ impl Endpoint {
             local_address,
             falls_back,
             dialer,
+            callee,
             engine: engine.mailbox(),
             threads,
             process,
@@ -126,6 +134,13 @@ impl Endpoint {
         endpoint.spawn("tfwire-engine", move || engine.run(&to_control)).map_err(cannot_start)?;
         tracing::debug!("{} listens on {local_address}", endpoint.ticket.name);
         Ok(endpoint)
+    }
+
+    /// Has `handler` take the peers' [calls](Peer::call), which fail until this is done. It can be done once.
+    ///
+    /// It must not wait. It runs on the endpoint's thread, or inside the answer to the call before in a lane.
+    pub fn take_calls(&self, handler: impl Fn(Call) + Send + Sync + 'static) -> Result<()> {
+        self.callee.set(Arc::new(handler)).map_err(|_| Code::AlreadyExists.because("the calls are taken"))
     }
 
     /// What a peer needs to [`connect`](Self::connect). Pass it on by a channel that you trust.
@@ -163,6 +178,10 @@ impl Endpoint {
         self.engine.notify(engine::Command::Stop);
         threads.next().map(JoinHandle::join);
         self.runtime.pool().trim(Duration::ZERO);
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        self.runtime.settings()
     }
 
     pub(crate) fn falls_back(&self) -> bool {

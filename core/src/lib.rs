@@ -20,6 +20,7 @@
 //! ```
 
 pub mod address;
+mod call;
 mod catalog;
 mod codec;
 mod control;
@@ -30,10 +31,13 @@ mod engine;
 mod error;
 mod helpers;
 mod host;
+mod latency;
 mod mailbox;
+mod meter;
 mod peer;
 mod plugins;
 mod pool;
+mod prometheus;
 mod proto;
 mod request;
 mod runtime;
@@ -44,15 +48,18 @@ mod ticket;
 pub use bytes::Bytes;
 pub use tfwire_api::{self as api, Link, Provider, Transport};
 
+pub use call::{Call, CallId, MAX_METHOD, MAX_TENSORS, Message, Part};
 pub use catalog::TransportInfo;
 pub use directory::Directory;
 pub use endpoint::{Endpoint, Options};
 pub use error::{Code, Error, Result};
+pub use latency::Latency;
+pub use meter::Transfer;
 pub use peer::{FetchId, Peer};
 pub use pool::{ALIGNMENT, Buffer, Pool, PoolStats};
 pub use proto::{Fetch, Fetched, MAX_KEY, MAX_META};
 pub use request::Request;
 pub use runtime::Runtime;
 pub use settings::Settings;
-pub use stats::{Counters, Stats};
+pub use stats::{Counters, Counts, Stats};
 pub use ticket::Ticket;

@@ -1,8 +1,11 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
+use crate::call::Calls;
 use crate::engine::Command;
 use crate::mailbox::Mailbox;
+use crate::meter::Meter;
 use crate::{Code, Error, Fetch, Fetched, MAX_KEY, Result};
 
 /// Unique in the process.
@@ -26,6 +29,8 @@ struct Shared {
     fetches_started: AtomicU64,
     transport: OnceLock<String>,
     failure: OnceLock<Error>,
+    meter: OnceLock<Meter>,
+    calls: Calls,
 }
 
 impl Peer {
@@ -39,6 +44,8 @@ impl Peer {
             fetches_started: AtomicU64::new(0),
             transport: OnceLock::new(),
             failure: OnceLock::new(),
+            meter: OnceLock::new(),
+            calls: Calls::default(),
         }));
         if engine.send(Command::Open(peer.clone())).is_err() {
             peer.set_failure(closed());
@@ -76,6 +83,14 @@ impl Peer {
             return Err(Code::InvalidArgument.because(problem));
         }
         let id = self.0.fetches_started.fetch_add(1, Ordering::Relaxed);
+        let (peer, since) = (self.clone(), Instant::now());
+        let (key, borrowed) = (fetch.is_tensor.then(|| fetch.key.clone()), fetch.borrowed.map(|it| it.len));
+        let done = move |result: Result<Fetched>| {
+            if let (Some(key), Some(meter), Ok(fetched)) = (key, peer.meter(), &result) {
+                meter.fetched(&key, borrowed.unwrap_or(fetched.data.len()), since);
+            }
+            done(result);
+        };
         let command = Command::Fetch { peer: self.clone(), id, fetch, done: Box::new(done) };
         self.0.engine.send(command).map(|()| FetchId(id)).map_err(|_| closed())
     }
@@ -96,6 +111,19 @@ impl Peer {
 
     pub(crate) fn engine(&self) -> &Arc<Mailbox<Command>> {
         &self.0.engine
+    }
+
+    pub(crate) fn calls(&self) -> &Calls {
+        &self.0.calls
+    }
+
+    /// It is there once a link is.
+    pub(crate) fn meter(&self) -> Option<&Meter> {
+        self.0.meter.get()
+    }
+
+    pub(crate) fn start_meter(&self, meter: Meter) -> &Meter {
+        self.0.meter.get_or_init(|| meter)
     }
 
     pub(crate) fn fail(&self, cause: Error) {

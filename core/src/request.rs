@@ -31,10 +31,13 @@ impl Request {
     ///
     /// `data` is dropped once the peer has it, has cancelled or is lost. To send memory without a
     /// copy and to learn when that is, use [`Bytes::from_owner`].
-    pub fn reply(mut self, meta: impl Into<Bytes>, data: impl Into<Bytes>) {
-        let (meta, data) = (meta.into(), data.into());
+    pub fn reply(self, meta: impl Into<Bytes>, data: impl Into<Bytes>) {
+        self.send(meta.into(), data.into(), true);
+    }
+
+    pub(crate) fn send(mut self, meta: Bytes, data: Bytes, is_tensor: bool) {
         self.answer(if meta.len() <= MAX_META {
-            Ok(Reply { meta, data })
+            Ok(Reply { meta, data, is_tensor })
         } else {
             let problem = format!("its description has {} bytes, and the limit is {MAX_META}", meta.len());
             Err(Code::InvalidArgument.because(problem))

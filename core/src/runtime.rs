@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tfwire_api::{Provider, Setting};
@@ -8,7 +8,8 @@ use tfwire_api::{Provider, Setting};
 use crate::catalog::{self, Catalog, Entry};
 use crate::helpers::Helpers;
 use crate::host::EndpointHost;
-use crate::{Counters, Pool, Settings, Stats, TransportInfo};
+use crate::meter::Observer;
+use crate::{Code, Counters, Pool, Result, Settings, Stats, Transfer, TransportInfo};
 
 /// What the endpoints of a process share: settings, transports, pool, helper threads and counters.
 /// Clones are the same runtime.
@@ -20,7 +21,8 @@ struct Shared {
     catalog: Catalog,
     pool: Pool,
     helpers: Helpers,
-    counters: Mutex<BTreeMap<String, Arc<Counters>>>,
+    counters: Mutex<BTreeMap<String, Counters>>,
+    observer: OnceLock<Observer>,
 }
 
 impl Runtime {
@@ -33,10 +35,11 @@ impl Runtime {
     pub fn with_transports(settings: Settings, mut providers: Vec<Box<dyn Provider>>) -> Self {
         providers.extend(catalog::linked());
         let catalog = Catalog::new(providers, &settings.plugin_path);
-        let counters =
-            Mutex::new(catalog.entries().iter().map(|entry| (entry.name.clone(), Arc::default())).collect());
+        let counters = Mutex::new(
+            catalog.entries().iter().map(|entry| (entry.name.clone(), Counters::default())).collect(),
+        );
         let (pool, helpers) = (Pool::new(settings.pool_cap), Helpers::new(settings.helpers));
-        Self(Arc::new(Shared { settings, catalog, pool, helpers, counters }))
+        Self(Arc::new(Shared { settings, catalog, pool, helpers, counters, observer: OnceLock::new() }))
     }
 
     /// The settings that it was made with.
@@ -67,8 +70,20 @@ impl Runtime {
     }
 
     /// The counters under `name`. A caller counts its own fall-back path under a name of its own.
-    pub fn counters(&self, name: &str) -> Arc<Counters> {
+    pub fn counters(&self, name: &str) -> Counters {
         self.0.counters.lock().entry(name.to_owned()).or_default().clone()
+    }
+
+    /// Shows `observer` each tensor and answer that arrives, on its endpoint's thread. There is one at most.
+    pub fn observe(&self, observer: impl Fn(&Transfer<'_>) + Send + Sync + 'static) -> Result<()> {
+        self.0
+            .observer
+            .set(Box::new(observer))
+            .map_err(|_| Code::AlreadyExists.because("there is an observer"))
+    }
+
+    pub(crate) fn observer(&self) -> Option<&Observer> {
+        self.0.observer.get()
     }
 
     pub(crate) fn catalog(&self) -> &Catalog {

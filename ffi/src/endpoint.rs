@@ -140,6 +140,25 @@ pub unsafe extern "C" fn tfwire_endpoint_find(
     })
 }
 
+/// Gives how long to wait for the ticket of a peer that is not found, or 0 for no limit.
+///
+/// One that was never reached may just be busy. One that was lost may be frozen.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_endpoint_patience(
+    endpoint: *const tfwire_endpoint,
+    alias: *const c_char,
+    timeout_ms: *mut u64,
+) -> tfwire_status {
+    guard(|| {
+        // SAFETY: the caller passes a live handle, a string and a place for the result, or null.
+        let (endpoint, alias, out) = unsafe {
+            (borrow(endpoint, "endpoint")?, text(alias, "alias")?, output(timeout_ms, "timeout_ms")?)
+        };
+        out.write(endpoint.node.directory().patience(alias).map_or(0, |it| it.as_millis() as u64));
+        Ok(())
+    })
+}
+
 /// Closes and frees an endpoint, which may be null.
 ///
 /// Its fetches complete with `TFWIRE_ABORTED` and its replies are released. It waits for that, except

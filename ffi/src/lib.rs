@@ -2,9 +2,11 @@
 #![expect(non_camel_case_types, reason = "these are the names in C")]
 #![expect(clippy::missing_safety_doc, reason = "each function's text is its contract, written for C")]
 
+mod call;
 mod collective;
 mod endpoint;
 mod group;
+mod observe;
 mod peer;
 mod pointer;
 mod report;
@@ -14,9 +16,11 @@ mod status;
 mod stream;
 mod world;
 
+pub use call::*;
 pub use collective::*;
 pub use endpoint::*;
 pub use group::*;
+pub use observe::*;
 pub use peer::*;
 pub use pointer::tfwire_bytes;
 pub use report::*;

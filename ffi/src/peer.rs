@@ -29,6 +29,7 @@ impl tfwire_buffer {
 }
 
 /// How a fetch ended. All but `buffer` and its bytes is valid only during the callback.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct tfwire_result {
     /// `TFWIRE_OK` if the tensor has arrived whole.
@@ -116,31 +117,37 @@ unsafe fn fetch(
     Ok(())
 }
 
+impl tfwire_result {
+    pub(crate) fn empty() -> Self {
+        let (none, data, buffer) = (tfwire_bytes::lend(&[]), ptr::null_mut(), ptr::null_mut());
+        Self { status: TFWIRE_OK, message: none, details: none, meta: none, data, len: 0, buffer }
+    }
+
+    fn at(meta: &[u8], memory: Segment) -> Self {
+        Self { meta: tfwire_bytes::lend(meta), data: memory.data.cast(), len: memory.len, ..Self::empty() }
+    }
+}
+
+/// Hands `data` over, and lends `meta`.
+pub(crate) fn arrived(meta: &[u8], data: Buffer) -> tfwire_result {
+    let result = tfwire_result::at(meta, data.segment());
+    tfwire_result { buffer: into_handle(tfwire_buffer::new(data)), ..result }
+}
+
 pub(crate) fn with_result(
     outcome: Result<Fetched>,
     borrowed: Option<Segment>,
     call: impl FnOnce(&tfwire_result),
 ) {
-    let (none, data, buffer) = (tfwire_bytes::lend(&[]), ptr::null_mut(), ptr::null_mut());
-    let empty =
-        tfwire_result { status: TFWIRE_OK, message: none, details: none, meta: none, data, len: 0, buffer };
-    match outcome {
-        Ok(Fetched { meta, data }) => {
-            let memory = borrowed.unwrap_or(data.segment());
-            let buffer = if borrowed.is_some() { buffer } else { into_handle(tfwire_buffer::new(data)) };
-            call(&tfwire_result {
-                meta: tfwire_bytes::lend(&meta),
-                data: memory.data.cast(),
-                len: memory.len,
-                buffer,
-                ..empty
-            });
-        }
-        Err(error) => {
-            let (message, details) =
-                (tfwire_bytes::lend(error.message.as_bytes()), tfwire_bytes::lend(&error.details));
-            call(&tfwire_result { status: error.code as tfwire_status, message, details, ..empty });
-        }
+    match (outcome, borrowed) {
+        (Ok(Fetched { meta, data }), None) => call(&arrived(&meta, data)),
+        (Ok(Fetched { meta, .. }), Some(memory)) => call(&tfwire_result::at(&meta, memory)),
+        (Err(error), _) => call(&tfwire_result {
+            status: error.code as tfwire_status,
+            message: tfwire_bytes::lend(error.message.as_bytes()),
+            details: tfwire_bytes::lend(&error.details),
+            ..tfwire_result::empty()
+        }),
     }
 }
 
@@ -149,6 +156,13 @@ pub(crate) fn with_result(
 pub unsafe extern "C" fn tfwire_peer_cancel(peer: *const tfwire_peer, id: u64) -> tfwire_status {
     // SAFETY: the caller passes a live handle, or null. It is cloned as in `fetch`.
     guard(|| unsafe { borrow(peer, "peer") }.map(|peer| peer.0.clone().cancel(FetchId(id))))
+}
+
+/// Succeeds unless the connection has ended, and then says why.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_peer_check(peer: *const tfwire_peer) -> tfwire_status {
+    // SAFETY: the caller passes a live handle, or null.
+    guard(|| unsafe { borrow(peer, "peer") }?.0.failure().cloned().map_or(Ok(()), Err))
 }
 
 /// Frees a reference, which may be null. The connection and its fetches go on.

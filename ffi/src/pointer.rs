@@ -43,6 +43,8 @@ pub(crate) struct Context(*mut c_void);
 
 // SAFETY: it is only handed back.
 unsafe impl Send for Context {}
+// SAFETY: likewise.
+unsafe impl Sync for Context {}
 
 impl Context {
     pub(crate) fn new(pointer: *mut c_void) -> Self {

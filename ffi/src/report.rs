@@ -2,10 +2,10 @@
 
 use std::ffi::{CString, c_char};
 
-use serde_json::{Map, Value, json};
-use tfwire::{Runtime, Stats};
+use serde_json::{Value, json};
+use tfwire::{Counts, Latency, Runtime, Stats};
 
-use crate::pointer::{output, text};
+use crate::pointer::output;
 use crate::runtime::runtime;
 use crate::{c_string, guard, tfwire_status};
 
@@ -15,22 +15,28 @@ pub extern "C" fn tfwire_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// Reports what each transport has carried in this process: `{name: {"bytes_sent": …, …}}`.
+/// Reports what each transport has carried in this process:
+/// `{name: {"bytes_sent": …, …, "peers": {peer: {…}}, "fetch_seconds": {"p50": …, …}, "call_seconds": {…}}}`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_report_stats(json: *mut *mut c_char) -> tfwire_status {
+    let counts = |counts: &Counts| Value::from_iter(counts.named());
+    let latency = |Latency { count, p50, p90, p99, .. }| json!({"count": count, "p50": p50.as_secs_f64(), "p90": p90.as_secs_f64(), "p99": p99.as_secs_f64()});
     let entry = |(name, stats): (String, Stats)| {
-        let Stats { bytes_sent, bytes_received, bytes_read, tensors_sent, tensors_received } = stats;
-        let counts = json!({
-            "bytes_sent": bytes_sent,
-            "bytes_received": bytes_received,
-            "bytes_read": bytes_read,
-            "tensors_sent": tensors_sent,
-            "tensors_received": tensors_received,
-        });
-        (name, counts)
+        let mut entry = counts(&stats.total);
+        entry["peers"] = stats.peers.iter().map(|(peer, it)| (peer, counts(it))).collect();
+        entry["fetch_seconds"] = latency(stats.fetch_latency);
+        entry["call_seconds"] = latency(stats.call_latency);
+        (name, entry)
     };
     // SAFETY: the caller passes a place for the result, or null.
-    unsafe { report(json, |runtime| runtime.stats().into_iter().map(entry).collect::<Map<_, _>>().into()) }
+    unsafe { report(json, |runtime| runtime.stats().into_iter().map(entry).collect::<Value>()) }
+}
+
+/// Reports the statistics and the pool's memory in Prometheus's text format.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_report_prometheus(text: *mut *mut c_char) -> tfwire_status {
+    // SAFETY: the caller passes a place for the result, or null.
+    unsafe { report(text, Runtime::prometheus) }
 }
 
 /// Reports the pool's memory in bytes: `{"cap": …, "idle": …, "staging": …, "tensors": …}`.
@@ -52,7 +58,7 @@ pub unsafe extern "C" fn tfwire_report_transports(json: *mut *mut c_char) -> tfw
             let plugin = it.path.map(|path| path.display().to_string());
             (it.name, json!({"usable": it.problem.is_none(), "reason": it.problem, "plugin": plugin}))
         });
-        entries.collect::<Map<_, _>>().into()
+        entries.collect::<Value>()
     };
     // SAFETY: the caller passes a place for the result, or null.
     unsafe { report(json, describe) }
@@ -66,13 +72,13 @@ pub unsafe extern "C" fn tfwire_report_settings(json: *mut *mut c_char) -> tfwir
             let value = runtime.settings().variable(&it.name);
             (it.name.to_string(), json!({"value": value, "default": it.default, "help": it.help}))
         });
-        entries.collect::<Map<_, _>>().into()
+        entries.collect::<Value>()
     };
     // SAFETY: the caller passes a place for the result, or null.
     unsafe { report(json, describe) }
 }
 
-unsafe fn report(json: *mut *mut c_char, describe: impl FnOnce(&Runtime) -> Value) -> tfwire_status {
+unsafe fn report<T: ToString>(json: *mut *mut c_char, describe: impl FnOnce(&Runtime) -> T) -> tfwire_status {
     guard(|| {
         // SAFETY: by the caller.
         let out = unsafe { output(json, "json")? };
@@ -88,19 +94,4 @@ pub unsafe extern "C" fn tfwire_report_free(json: *mut c_char) {
         // SAFETY: `report` made it, and the caller gives it up.
         drop(unsafe { CString::from_raw(json) });
     }
-}
-
-/// Counts a tensor that went round tfwire, under the name of the caller's own `path`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn tfwire_count(path: *const c_char, was_sent: bool, bytes: u64) -> tfwire_status {
-    guard(|| {
-        // SAFETY: the caller passes a string, or null.
-        let counters = runtime()?.counters(unsafe { text(path, "path")? });
-        if was_sent {
-            counters.sent(bytes)
-        } else {
-            counters.received(bytes)
-        }
-        Ok(())
-    })
 }

@@ -1,7 +1,8 @@
 use std::ffi::c_void;
 
-use tfwire::{Bytes, Code, Error, Request, Result};
+use tfwire::{Bytes, Request, Result};
 
+use crate::call::error;
 use crate::pointer::{Context, take};
 use crate::{guard, tfwire_bytes, tfwire_status};
 
@@ -24,7 +25,11 @@ impl Receipt {
 
     /// The caller's memory, which lasts until the receipt is dropped.
     pub(crate) fn lend(self, data: &'static [u8]) -> Bytes {
-        Bytes::from_owner(Lent { data, _receipt: self })
+        lend(data, self)
+    }
+
+    pub(crate) fn context(&self) -> *mut c_void {
+        self.context.get()
     }
 }
 
@@ -38,12 +43,16 @@ impl Drop for Receipt {
 }
 
 /// The caller's memory, for as long as its receipt lives.
-struct Lent {
+struct Lent<R> {
     data: &'static [u8],
-    _receipt: Receipt,
+    _receipt: R,
 }
 
-impl AsRef<[u8]> for Lent {
+pub(crate) fn lend(data: &'static [u8], receipt: impl Send + 'static) -> Bytes {
+    Bytes::from_owner(Lent { data, _receipt: receipt })
+}
+
+impl<R> AsRef<[u8]> for Lent<R> {
     fn as_ref(&self) -> &[u8] {
         self.data
     }
@@ -83,12 +92,8 @@ pub unsafe extern "C" fn tfwire_request_fail(
 ) -> tfwire_status {
     guard(|| {
         // SAFETY: the caller gives the handle up, and lends the bytes.
-        let (request, bytes) =
-            unsafe { (take(request, "request")?.0, both(message.get("message"), details.get("details"))) };
-        answer(request, bytes, |request, (message, details)| {
-            let error = Code::from_grpc(status).because(String::from_utf8_lossy(message));
-            request.fail(Error { details: Bytes::copy_from_slice(details), ..error });
-        })
+        let (request, error) = unsafe { (take(request, "request")?.0, error(status, message, details)) };
+        answer(request, error, Request::fail)
     })
 }
 

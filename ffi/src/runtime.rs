@@ -21,7 +21,10 @@ pub(crate) fn runtime() -> Result<&'static Runtime> {
         let _ = tracing::subscriber::set_global_default(
             logger.with_writer(io::stderr).event_format(Line).finish(),
         );
-        Runtime::new(settings)
+        let runtime = Runtime::new(settings);
+        // So that a report shows it even when nothing has gone round tfwire.
+        runtime.counters("grpc");
+        runtime
     }))
 }
 

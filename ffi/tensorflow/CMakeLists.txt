@@ -15,6 +15,14 @@ if(NOT EXISTS "${headers}/tensorflow/core/distributed_runtime/rpc/grpc_server_li
 endif()
 
 add_library(tfwire_shim MODULE
+  calls/call.cc
+  calls/dispatch.cc
+  calls/eager_client.cc
+  calls/eager_service.cc
+  calls/route.cc
+  calls/run_graph.cc
+  calls/taken.cc
+  calls/workers.cc
   collectives/executor.cc
   collectives/group.cc
   collectives/ops.cc
@@ -28,7 +36,9 @@ add_library(tfwire_shim MODULE
   data/service_client.cc
   data/service_server.cc
   data/stream_dataset.cc
+  message.cc
   offload.cc
+  profiler.cc
   pull.cc
   rendezvous.cc
   server.cc

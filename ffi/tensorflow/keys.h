@@ -16,6 +16,8 @@ inline constexpr char kTensorKind[] = "step";
 inline constexpr char kBufferKind[] = "collective";
 inline constexpr char kRosterKind[] = "roster";
 inline constexpr char kMemberKind[] = "member";
+inline constexpr char kCallsKind[] = "calls";
+inline constexpr char kTakesEagerCalls[] = "eager";
 
 // "step STEP RENDEZVOUS_KEY"
 inline std::string TensorKey(int64_t step_id, absl::string_view rendezvous_key) {
@@ -27,6 +29,9 @@ inline std::string BufferKey(int64_t step_id, uint64_t incarnation, absl::string
                              absl::string_view buffer_key) {
   return absl::StrCat(kBufferKind, " ", step_id, " ", incarnation, " ", device, " ", buffer_key);
 }
+
+// "calls 0". The answer has no bytes, and `kTakesEagerCalls` as its description if that is so.
+inline std::string CallsKey() { return absl::StrCat(kCallsKind, " 0"); }
 
 // "roster GROUP_KEY"
 inline std::string RosterKey(int32_t group_key) {

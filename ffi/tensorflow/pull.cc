@@ -12,8 +12,6 @@ namespace tfwire {
 Pull::Pull(Source source, std::string key, std::optional<absl::Span<char>> memory)
     : source_(std::move(source)), key_(std::move(key)), memory_(memory) {}
 
-Pull::~Pull() { tfwire_peer_free(peer_); }
-
 void Pull::Start() {
   if (absl::Status status = abort_status(); !status.ok()) return Failed(status);
   if (source_.endpoint == nullptr) return FallBack();
@@ -26,7 +24,7 @@ void Pull::Abort(const absl::Status& status) {
   {
     std::lock_guard lock(mutex_);
     abort_status_.Update(status);
-    if (fetching_) tfwire_peer_cancel(peer_, fetch_id_);
+    if (fetching_) tfwire_peer_cancel(peer_.get(), fetch_id_);
   }
   call_options_.StartCancel();
 }
@@ -76,11 +74,20 @@ void Pull::AskForTicket() {
   auto exchange = std::make_shared<Exchange>();
   exchange->request.set_buf_rendezvous_key(kTicketKey);
   exchange->request.set_request_id(tensorflow::GetUniqueRequestId());
+  uint64_t patience_ms = 0;
+  tfwire_endpoint_patience(source_.endpoint, alias().c_str(), &patience_ms);
+  call_options_.SetTimeout(patience_ms);
   Call(
       [&](auto* worker, auto* options, auto done) {
         worker->RecvBufAsync(options, &exchange->request, &exchange->response, std::move(done));
       },
-      [this, exchange](const absl::Status& status) {
+      [this, exchange, patience_ms](const absl::Status& status) {
+        call_options_.SetTimeout(0);
+        if (absl::IsDeadlineExceeded(status) && patience_ms > 0 && abort_status().ok()) {
+          return Failed(absl::UnavailableError(
+              absl::StrCat("tfwire: ", task(), " was lost, and has not answered for another ",
+                           patience_ms, " ms (TFWIRE_PEER_TIMEOUT): ", status.message())));
+        }
         // A stock worker complains that the call names no device.
         if (!status.ok() && !absl::IsInvalidArgument(status)) return Failed(status);
         const std::string ticket(exchange->response.transport_options().value());
@@ -94,16 +101,15 @@ void Pull::AskForTicket() {
 void Pull::Proceed(tfwire_status found, tfwire_peer* peer) {
   if (found == TFWIRE_NO_ROUTE) return FallBack();
   if (found != TFWIRE_OK) {
-    return Failed(
-        {static_cast<absl::StatusCode>(found),
-         absl::StrCat("tfwire: cannot fetch from ", source_.task, ": ", tfwire_last_error())});
+    return Failed({static_cast<absl::StatusCode>(found),
+                   absl::StrCat("tfwire: cannot reach ", source_.task, ": ", tfwire_last_error())});
   }
   if (absl::Status status = Fetch(peer); !status.ok()) Failed(status);
 }
 
 absl::Status Pull::Fetch(tfwire_peer* peer) {
   std::lock_guard lock(mutex_);
-  peer_ = peer;
+  peer_.reset(peer, tfwire_peer_free);
   if (!abort_status_.ok()) return abort_status_;
   const tfwire_status started =
       memory_ ? tfwire_peer_fetch_into(peer, Lend(key_), memory_->data(), memory_->size(), 0,
@@ -128,7 +134,7 @@ void Pull::Fetched(void* context, const tfwire_result* result) {
   } else if (result->status == TFWIRE_NO_ROUTE) {
     pull->FallBack();
   } else {
-    pull->Failed(FetchStatus(*result, pull->source_.task));
+    pull->Failed(PeerStatus(*result, pull->source_.task));
   }
 }
 

@@ -35,7 +35,7 @@ class Pull : public std::enable_shared_from_this<Pull> {
 
   // With `memory` the tensor lands there, and otherwise in a buffer from the pool.
   Pull(Source source, std::string key, std::optional<absl::Span<char>> memory = std::nullopt);
-  virtual ~Pull();
+  virtual ~Pull() = default;
 
   void Start();
   void Abort(const absl::Status& status);
@@ -51,6 +51,9 @@ class Pull : public std::enable_shared_from_this<Pull> {
   virtual void FallBack() = 0;
 
   void IgnoreCancellation();
+  const std::string& task() const { return source_.task; }
+  // The connection by which the tensor has arrived.
+  const std::shared_ptr<tfwire_peer>& peer() const { return peer_; }
 
   using Rpc = std::function<void(tensorflow::WorkerInterface*, tensorflow::CallOptions*,
                                  tensorflow::StatusCallback)>;
@@ -75,7 +78,7 @@ class Pull : public std::enable_shared_from_this<Pull> {
   mutable std::mutex mutex_;
   absl::Status abort_status_;
   // Set together, once the fetch has started.
-  tfwire_peer* peer_ = nullptr;
+  std::shared_ptr<tfwire_peer> peer_;
   uint64_t fetch_id_ = 0;
   std::shared_ptr<Pull> fetching_;
 };

@@ -82,7 +82,7 @@ class RemoteRendezvous::Recv final : public Pull, public tensorflow::BaseRecvTen
         },
         [this, exchange](const absl::Status& status) {
           if (!status.ok()) return Failed(status);
-          CountGrpcReceived(exchange->response.tensor().TotalBytes());
+          CountGrpcReceived(task(), exchange->response.tensor().TotalBytes());
           Finish(exchange->response.tensor(), exchange->response.metadata().is_dead());
         });
   }

@@ -8,6 +8,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "calls/dispatch.h"
+#include "calls/workers.h"
 #include "collectives/executor.h"
 #include "protocol.h"
 #include "rendezvous.h"
@@ -53,6 +55,7 @@ class Server final : public tensorflow::GrpcServer {
       if (endpoint_ != nullptr) tfwire_endpoint_ticket(endpoint_, &ticket);
       return std::make_unique<Worker>(env, config, ticket);
     };
+    if (endpoint_ != nullptr) tfwire_endpoint_take_calls(endpoint_, Take, this);
     return Init(options);
   }
 
@@ -68,6 +71,15 @@ class Server final : public tensorflow::GrpcServer {
   }
 
  private:
+  absl::Status WorkerCacheFactory(const tensorflow::WorkerCacheFactoryOptions& options,
+                                  tensorflow::WorkerCacheInterface** workers) override {
+    const absl::Status status = GrpcServer::WorkerCacheFactory(options, workers);
+    if (!status.ok() || endpoint_ == nullptr) return status;
+    std::unique_ptr<tensorflow::WorkerCacheInterface> grpc(*workers);
+    *workers = NewWorkers(std::move(grpc), endpoint_, options.cluster_def, worker_impl()).release();
+    return status;
+  }
+
   absl::Status OpenEndpoint() {
     const ServerDef& definition = server_def();
     const std::string transport(absl::StripPrefix(definition.protocol(), kProtocolPrefix));
@@ -86,6 +98,13 @@ class Server final : public tensorflow::GrpcServer {
   // No peer has the ticket before the server has started, so the worker is there.
   static void Serve(void* server, tfwire_request* request, tfwire_bytes key) {
     static_cast<Worker*>(static_cast<Server*>(server)->worker_impl())->Serve(request, View(key));
+  }
+
+  static void Take(void* context, tfwire_call* call, tfwire_bytes method, uint64_t lane,
+                   const tfwire_received* question) {
+    auto* server = static_cast<Server*>(context);
+    Dispatch(std::make_shared<Taken>(call, *question), View(method), lane, server,
+             server->worker_impl());
   }
 
   // Null if gRPC is to carry everything.

@@ -7,18 +7,32 @@
 #include "counted.h"
 
 namespace tfwire {
+namespace {
+
+// One of them marks an error as derived, so that the step reports the first cause instead.
+std::string Payloads(const absl::Status& status) {
+  std::string payloads;
+  status.ForEachPayload([&](absl::string_view url, const absl::Cord& payload) {
+    PutCounted(&payloads, url);
+    PutCounted(&payloads, std::string(payload));
+  });
+  return payloads;
+}
+
+}  // namespace
 
 absl::Status CallStatus(tfwire_status code) {
   if (code == TFWIRE_OK) return absl::OkStatus();
   return {static_cast<absl::StatusCode>(code), absl::StrCat("tfwire: ", tfwire_last_error())};
 }
 
-absl::Status FetchStatus(const tfwire_result& result, absl::string_view task) {
+absl::Status PeerStatus(const tfwire_result& result, absl::string_view task) {
+  if (result.status == TFWIRE_OK) return absl::OkStatus();
   // ParameterServerStrategy tells a lost server from a lost worker by these very words.
-  absl::Status status(
-      static_cast<absl::StatusCode>(result.status),
-      absl::StrCat("tfwire: ", View(result.message),
-                   "\nIn place of GRPC error information from remote target ", task));
+  const char* origin =
+      task.empty() ? "" : "\ntfwire, in place of GRPC error information from remote target ";
+  absl::Status status(static_cast<absl::StatusCode>(result.status),
+                      absl::StrCat(View(result.message), origin, task));
   absl::string_view payloads = View(result.details);
   while (const auto url = TakeCounted(&payloads)) {
     status.SetPayload(*url, absl::Cord(TakeCounted(&payloads).value_or("")));
@@ -27,13 +41,15 @@ absl::Status FetchStatus(const tfwire_result& result, absl::string_view task) {
 }
 
 void Fail(tfwire_request* request, const absl::Status& status) {
-  // One of them marks an error as derived, so that the step reports the first cause instead.
-  std::string payloads;
-  status.ForEachPayload([&](absl::string_view url, const absl::Cord& payload) {
-    PutCounted(&payloads, url);
-    PutCounted(&payloads, std::string(payload));
-  });
-  tfwire_request_fail(request, status.raw_code(), Lend(status.message()), Lend(payloads));
+  tfwire_request_fail(request, status.raw_code(), Lend(status.message()), Lend(Payloads(status)));
+}
+
+void Fail(tfwire_call* call, const absl::Status& status) {
+  tfwire_call_fail(call, status.raw_code(), Lend(status.message()), Lend(Payloads(status)));
+}
+
+absl::Status Malformed(absl::string_view what) {
+  return absl::DataLossError(absl::StrCat("tfwire: a peer sent a malformed ", what));
 }
 
 }  // namespace tfwire

@@ -1,6 +1,8 @@
 // Errors and bytes, between TensorFlow's types and the C ABI's.
 #pragma once
 
+#include <string>
+
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "tfwire.h"
@@ -16,14 +18,20 @@ inline absl::string_view View(tfwire_bytes bytes) {
 // The status of the call into libtfwire that has just returned `code` on this thread.
 absl::Status CallStatus(tfwire_status code);
 
-// The status of a failed fetch from `task`, with the payloads that the peer gave it.
-absl::Status FetchStatus(const tfwire_result& result, absl::string_view task);
+// How a fetch or a call ended, with the payloads that the peer gave it. An error names `task` in
+// gRPC's words, unless that is empty.
+absl::Status PeerStatus(const tfwire_result& result, absl::string_view task);
 
-// Passes `status` on to the peer that made `request`.
+// Passes `status` on to the peer.
 void Fail(tfwire_request* request, const absl::Status& status);
+void Fail(tfwire_call* call, const absl::Status& status);
 
-// Counts a tensor that gRPC has carried.
-inline void CountGrpcSent(size_t bytes) { tfwire_count("grpc", true, bytes); }
-inline void CountGrpcReceived(size_t bytes) { tfwire_count("grpc", false, bytes); }
+absl::Status Malformed(absl::string_view what);
+
+// Counts a tensor that gRPC has carried. It does not tell the sender who asked.
+inline void CountGrpcSent(size_t bytes) { tfwire_count("grpc", nullptr, true, bytes); }
+inline void CountGrpcReceived(const std::string& task, size_t bytes) {
+  tfwire_count("grpc", task.c_str(), false, bytes);
+}
 
 }  // namespace tfwire

@@ -27,24 +27,22 @@ enum Encoding : int64_t {
 };
 constexpr size_t kFirstDimension = 2;
 
-// What a reply keeps alive.
-struct Outgoing {
-  Tensor tensor;
-  std::string encoded;
-  std::function<void()> released;
-};
-
-void Send(tfwire_request* request, Encoding encoding, Outgoing reply) {
-  absl::InlinedVector<int64_t, 8> description = {encoding, reply.tensor.dtype()};
-  for (const auto dimension : reply.tensor.shape()) description.push_back(dimension.size);
-  auto* held = new Outgoing(std::move(reply));
+void Reply(tfwire_request* request, absl::StatusOr<Encoded> encoded,
+           std::function<void()> released) {
+  if (!encoded.ok()) {
+    Fail(request, encoded.status());
+    if (released) released();
+    return;
+  }
+  using Held = std::pair<Encoded, std::function<void()>>;
+  auto* held = new Held(*std::move(encoded), std::move(released));
+  const tfwire_part part = held->first.Lend();
   tfwire_request_reply(
-      request, {description.data(), description.size() * sizeof(int64_t)},
-      Lend(encoding == kPlain ? held->tensor.tensor_data() : absl::string_view(held->encoded)),
-      [](void* context) {
-        auto released = std::move(static_cast<Outgoing*>(context)->released);
+      request, part.meta, part.data,
+      [](void* held) {
+        auto released = std::move(static_cast<Held*>(held)->second);
         // First: while the tensor is shared, an update of its variable copies all of it.
-        delete static_cast<Outgoing*>(context);
+        delete static_cast<Held*>(held);
         if (released) released();
       },
       held);
@@ -78,37 +76,46 @@ bool DecodeStrings(absl::string_view encoded, const tensorflow::TensorShape& sha
   return encoded.empty();
 }
 
-void EncodeAndSend(tfwire_request* request, Outgoing reply) {
-  if (reply.tensor.dtype() == tensorflow::DT_STRING) {
-    reply.encoded = EncodeStrings(reply.tensor);
-    return Send(request, kStrings, std::move(reply));
-  }
-  tensorflow::TensorProto proto;
-  reply.tensor.AsProtoTensorContent(&proto);
-  if (proto.ByteSizeLong() <= std::numeric_limits<int>::max()) {
-    reply.encoded = proto.SerializeAsString();
-    return Send(request, kProto, std::move(reply));
-  }
-  Fail(request, absl::ResourceExhaustedError(absl::StrCat(
-                    "a ", tensorflow::DataTypeString(reply.tensor.dtype()), " tensor encodes to ",
-                    proto.ByteSizeLong(), " bytes, and a protocol buffer holds 2 GB")));
-  if (reply.released) reply.released();
-}
-
 }  // namespace
 
 bool IsPlain(tensorflow::DataType dtype) {
   return tensorflow::DataTypeCanUseMemcpy(dtype) && tensorflow::DataTypeSize(dtype) > 0;
 }
 
-void ReplyWithTensor(tfwire_request* request, const Tensor& tensor,
-                     std::function<void()> released) {
-  Outgoing reply{tensor, {}, std::move(released)};
-  if (IsPlain(tensor.dtype())) return Send(request, kPlain, std::move(reply));
-  Offload([request, reply]() mutable { EncodeAndSend(request, std::move(reply)); });
+tfwire_part Encoded::Lend() const {
+  return {{description.data(), description.size() * sizeof(int64_t)},
+          tfwire::Lend(copy.empty() ? tensor.tensor_data() : copy)};
 }
 
-void ReplyDead(tfwire_request* request) { Send(request, kDead, {}); }
+absl::StatusOr<Encoded> Encode(const Tensor& tensor) {
+  Encoded encoded{{kPlain, tensor.dtype()}, {}, {}};
+  for (const auto dimension : tensor.shape()) encoded.description.push_back(dimension.size);
+  if (IsPlain(tensor.dtype())) {
+    encoded.tensor = tensor;
+  } else if (tensor.dtype() == tensorflow::DT_STRING) {
+    encoded.description[0] = kStrings;
+    encoded.copy = EncodeStrings(tensor);
+  } else {
+    tensorflow::TensorProto proto;
+    tensor.AsProtoTensorContent(&proto);
+    if (proto.ByteSizeLong() > std::numeric_limits<int>::max()) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("a ", tensorflow::DataTypeString(tensor.dtype()), " tensor encodes to ",
+                       proto.ByteSizeLong(), " bytes, and a protocol buffer holds 2 GB"));
+    }
+    encoded.description[0] = kProto;
+    encoded.copy = proto.SerializeAsString();
+  }
+  return encoded;
+}
+
+void ReplyWithTensor(tfwire_request* request, const Tensor& tensor,
+                     std::function<void()> released) {
+  if (IsPlain(tensor.dtype())) return Reply(request, Encode(tensor), std::move(released));
+  Offload([=] { Reply(request, Encode(tensor), released); });
+}
+
+void ReplyDead(tfwire_request* request) { Reply(request, Encoded{{kDead}, {}, {}}, nullptr); }
 
 Parcel::Parcel(const tfwire_result& result)
     : description_(result.meta.len / sizeof(int64_t)),
@@ -122,15 +129,12 @@ bool Parcel::is_dead() const { return !description_.empty() && description_[0] =
 bool Parcel::is_plain() const { return !description_.empty() && description_[0] == kPlain; }
 
 absl::StatusOr<Tensor> Parcel::Open() && {
-  const auto malformed = [] {
-    return absl::DataLossError("tfwire: a peer sent a malformed tensor");
-  };
   tensorflow::TensorShape shape;
   if (description_.size() < kFirstDimension || !tensorflow::DataType_IsValid(description_[1]) ||
       !tensorflow::TensorShape::BuildTensorShape(
            absl::MakeSpan(description_).subspan(kFirstDimension), &shape)
            .ok()) {
-    return malformed();
+    return Malformed("tensor");
   }
   const auto dtype = static_cast<tensorflow::DataType>(description_[1]);
   Tensor owner = std::move(bytes_);
@@ -155,7 +159,7 @@ absl::StatusOr<Tensor> Parcel::Open() && {
       return absl::InvalidArgumentError(absl::StrCat("tfwire: TensorFlow cannot decode this ",
                                                      tensorflow::DataTypeString(dtype), " tensor"));
   }
-  return malformed();
+  return Malformed("tensor");
 }
 
 }  // namespace tfwire

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
@@ -14,6 +15,19 @@ namespace tfwire {
 
 // Whether a tensor of this type travels as its own memory, with no encoding.
 bool IsPlain(tensorflow::DataType dtype);
+
+// A tensor that is ready to be sent.
+struct Encoded {
+  tfwire_part Lend() const;
+
+  absl::InlinedVector<int64_t, 8> description;
+  // The bytes are the first of these that has any.
+  std::string copy;
+  tensorflow::Tensor tensor;
+};
+
+// A plain tensor is not copied.
+absl::StatusOr<Encoded> Encode(const tensorflow::Tensor& tensor);
 
 // Answers `request`. A plain tensor is not copied; `released` is called once it is no longer read.
 void ReplyWithTensor(tfwire_request* request, const tensorflow::Tensor& tensor,
@@ -28,6 +42,8 @@ class Parcel {
   // Takes over the buffer of a fetch that has succeeded.
   explicit Parcel(const tfwire_result& result);
 
+  absl::Span<const int64_t> description() const { return description_; }
+  absl::string_view bytes() const { return bytes_.tensor_data(); }
   bool is_dead() const;
   // Whether `Open` takes next to no time.
   bool is_plain() const;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/numbers.h"
+#include "calls/eager_service.h"
 #include "collectives/executor.h"
 #include "keys.h"
 #include "staging.h"
@@ -57,6 +58,11 @@ void Worker::RecvBufAsync(tensorflow::CallOptions* options,
 
 void Worker::Serve(tfwire_request* request, absl::string_view key) {
   const absl::string_view kind = NextWord(&key);
+  if (kind == kCallsKind) {
+    tfwire_request_reply(request, Lend(TakesEagerCalls() ? kTakesEagerCalls : ""), {}, nullptr,
+                         nullptr);
+    return;
+  }
   int64_t number = 0;
   const absl::Status status = !absl::SimpleAtoi(NextWord(&key), &number) ? UnknownKey()
                               : kind == kTensorKind ? ServeTensor(request, number, key)

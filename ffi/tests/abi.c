@@ -163,7 +163,7 @@ static void bad_arguments_are_refused(Pair* pair) {
   CHECK_REFUSED(tfwire_peer_cancel(NULL, 0), "peer");
   CHECK_REFUSED(tfwire_request_reply(NULL, nothing, nothing, NULL, NULL), "request");
   CHECK_REFUSED(tfwire_request_fail(NULL, 1, nothing, nothing), "request");
-  CHECK_REFUSED(tfwire_count(NULL, true, 1), "path");
+  CHECK_REFUSED(tfwire_count(NULL, NULL, true, 1), "path");
   CHECK_REFUSED(tfwire_report_stats(NULL), "json");
   CHECK_REFUSED(tfwire_report_pool(NULL), "json");
   CHECK_REFUSED(tfwire_report_settings(NULL), "json");

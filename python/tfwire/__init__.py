@@ -14,8 +14,8 @@ from tfwire._library import Error
 if TYPE_CHECKING:
     from tfwire._streams import Publisher, Subscriber
 
-__all__ = ["Error", "PoolStats", "Stats", "Transport", "pool_stats", "register", "stats", "transports"]
-__all__ += ["Publisher", "Subscriber"]
+__all__ = ["Counts", "Error", "Latency", "PoolStats", "Publisher", "Stats", "Subscriber", "Transport"]
+__all__ += ["pool_stats", "prometheus", "register", "stats", "transports"]
 __version__ = metadata.version("tfwire")
 
 
@@ -28,8 +28,8 @@ def __getattr__(name: str) -> object:
     raise AttributeError(f"module 'tfwire' has no attribute {name!r}")
 
 
-class Stats(TypedDict):
-    """What one transport has carried: the bytes of tensors, without headers."""
+class Counts(TypedDict):
+    """What has been carried: the bytes of tensors, without headers."""
 
     bytes_sent: int
     bytes_received: int
@@ -37,6 +37,30 @@ class Stats(TypedDict):
     """The part of `bytes_received` that was read straight from the sender's memory."""
     tensors_sent: int
     tensors_received: int
+    calls: int
+    """This process's calls that were answered, such as those that start a step."""
+    fallbacks: int
+    """How often the transport gave way: a connection to the next one, or one-sided reads to messages."""
+
+
+class Latency(TypedDict):
+    """Percentiles of `count` times in seconds, each rounded up by at most an eighth."""
+
+    count: int
+    p50: float
+    p90: float
+    p99: float
+
+
+class Stats(Counts):
+    """What one transport has carried."""
+
+    peers: dict[str, Counts]
+    """The same by the peer's name."""
+    fetch_seconds: Latency
+    """From asking for a tensor until it has arrived, which includes waiting for it to exist."""
+    call_seconds: Latency
+    """From making a call until its answer has arrived."""
 
 
 class PoolStats(TypedDict):
@@ -76,12 +100,15 @@ def register() -> None:
 def stats() -> dict[str, Stats]:
     """What each transport has carried in this process, by name.
 
-    "grpc" counts the rendezvous and collective tensors that went round tfwire under one of its
-    protocols, as they do to and from a peer that runs without it.
+    "grpc" counts the tensors and the calls of steps that went round tfwire under one of its protocols,
+    as they do to and from a peer that runs without it.
     """
-    counted = cast(dict[str, Stats], _library.report("stats"))
-    counted.setdefault("grpc", cast(Stats, dict.fromkeys(Stats.__annotations__, 0)))
-    return counted
+    return cast(dict[str, Stats], _library.report("stats"))
+
+
+def prometheus() -> str:
+    """`stats()` and `pool_stats()` in Prometheus's text format, to serve or to write to a file."""
+    return _library.text("prometheus")
 
 
 def pool_stats() -> PoolStats:

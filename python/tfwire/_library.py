@@ -36,10 +36,14 @@ def check(status: int) -> None:
         raise Error(load().tfwire_last_error().decode())
 
 
-def report(subject: Literal["pool", "settings", "stats", "transports"]) -> dict[str, Any]:
-    library, text = load(), ctypes.c_char_p()
-    check(getattr(library, f"tfwire_report_{subject}")(ctypes.byref(text)))
+def text(subject: str) -> str:
+    library, answer = load(), ctypes.c_char_p()
+    check(getattr(library, f"tfwire_report_{subject}")(ctypes.byref(answer)))
     try:
-        return dict(json.loads(ctypes.string_at(text)))
+        return ctypes.string_at(answer).decode()
     finally:
-        library.tfwire_report_free(text)
+        library.tfwire_report_free(answer)
+
+
+def report(subject: Literal["pool", "settings", "stats", "transports"]) -> dict[str, Any]:
+    return dict(json.loads(text(subject)))

@@ -196,6 +196,12 @@ impl Session {
                             self.peer.name()
                         );
                     }
+                    if self.ticket.is_some() {
+                        let lost = local.candidates.iter().take_while(|it| it.name != transport);
+                        for candidate in lost.filter(|it| it.transport.is_ok()) {
+                            local.runtime.counters(&candidate.name).of_peer(self.peer.name()).fell_back();
+                        }
+                    }
                     self.peer.set_transport(&transport);
                     local.engine.notify(Command::Attach { peer: self.peer.clone(), link, transport });
                 }

@@ -19,6 +19,7 @@ use tfwire_api::Link;
 use self::slot::{Slot, Step};
 use crate::control;
 use crate::mailbox::Mailbox;
+use crate::meter::Meter;
 use crate::peer::{PeerId, closed};
 use crate::proto::{Connection, Done, Event, Reply, RequestId};
 use crate::{Code, Error, Fetch, Peer, Request, Result, Runtime};
@@ -185,8 +186,8 @@ impl Engine {
         match command {
             Command::Open(peer) => _ = self.open(&peer, now),
             Command::Attach { peer, link, transport } => {
-                let counters = self.runtime.counters(&transport);
-                self.open(&peer, now).connection.attach(link, &transport, counters);
+                let meter = peer.start_meter(Meter::new(&self.runtime, peer.name(), &transport));
+                self.open(&peer, now).connection.attach(link, &transport, meter.counters.clone());
             }
             Command::Fetch { peer, id, fetch, done } => {
                 self.open(&peer, now).connection.fetch(id, fetch, done)
@@ -221,5 +222,8 @@ fn deliver(slot: &mut Slot, handler: &mut Handler) {
             Event::Requested { id, key } => handler(Request::new(slot.peer.clone(), id, key)),
             Event::Fetched { done, result } => done(result),
         }));
+    }
+    if slot.connection.has_failed() {
+        let _ = catch_unwind(AssertUnwindSafe(|| slot.peer.calls().abandon()));
     }
 }

@@ -1,5 +1,4 @@
 use std::mem;
-use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -54,7 +53,7 @@ impl Connection {
         }
     }
 
-    pub(crate) fn attach(&mut self, link: Box<dyn Link>, transport: &str, counters: Arc<Counters>) {
+    pub(crate) fn attach(&mut self, link: Box<dyn Link>, transport: &str, counters: Counters) {
         self.link = Some(link);
         self.fetches.source += &format!(" over {transport}");
         (self.fetches.counters, self.replies.counters) = (counters.clone(), counters);

@@ -14,12 +14,19 @@ pub struct Fetch {
     pub(crate) borrowed: Option<Segment>,
     pub(crate) deadline: Option<Instant>,
     pub(crate) most: usize,
+    /// Whether the statistics count it.
+    pub(crate) is_tensor: bool,
 }
 
 impl Fetch {
     /// Fetches `key` into a buffer from the pool, and waits for as long as the peer lives.
     pub fn new(key: impl Into<Bytes>) -> Self {
-        Self { key: key.into(), borrowed: None, deadline: None, most: usize::MAX }
+        Self { key: key.into(), borrowed: None, deadline: None, most: usize::MAX, is_tensor: true }
+    }
+
+    /// A fetch by which the endpoints talk among themselves.
+    pub(crate) fn of_words(key: impl Into<Bytes>) -> Self {
+        Self { is_tensor: false, ..Self::new(key) }
     }
 
     /// Fails with [`ResourceExhausted`](crate::Code::ResourceExhausted), and takes no buffer, if the
@@ -45,8 +52,16 @@ impl Fetch {
 
     /// Names the tensor and its source in an error.
     pub(crate) fn blame(&self, source: &str, cause: Error) -> Error {
-        cause.context(format_args!("cannot fetch {:?} from {source}", String::from_utf8_lossy(&self.key)))
+        cause.context(format_args!(
+            "cannot fetch {:?} from {source}",
+            String::from_utf8_lossy(label(&self.key))
+        ))
     }
+}
+
+/// The part of a key that is for people: all before its first zero byte.
+pub(crate) fn label(key: &[u8]) -> &[u8] {
+    key.split(|&byte| byte == 0).next().unwrap_or(key)
 }
 
 /// A tensor that has arrived whole.

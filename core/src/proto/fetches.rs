@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
-use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -31,7 +30,7 @@ pub(super) struct Fetches {
     pool: Pool,
     /// For errors: the peer and, once there is one, the transport.
     pub(super) source: String,
-    pub(super) counters: Arc<Counters>,
+    pub(super) counters: Counters,
     pub(super) events: Vec<Event>,
 }
 
@@ -79,7 +78,7 @@ impl Fetches {
             chunk: settings.chunk.min(settings.window),
             pool,
             source,
-            counters: Arc::default(),
+            counters: Counters::default(),
             events: Vec::new(),
         }
     }
@@ -240,6 +239,7 @@ impl Fetches {
             return Ok(());
         };
         if !mem::replace(&mut self.has_reported_refusal, true) {
+            self.counters.fell_back();
             tracing::info!("asking {} to send what cannot be read: {cause}", self.source);
         }
         match self.leave_link(part.id, outbox) {
@@ -307,9 +307,11 @@ impl Fetches {
     }
 
     fn succeed(&mut self, id: RequestId) {
-        if let Some(Pending { done: Some(done), tensor: Some(tensor), .. }) = self.remove(id) {
-            self.counters.received(tensor.landed as u64);
-            self.counters.read(tensor.read as u64);
+        if let Some(Pending { done: Some(done), tensor: Some(tensor), fetch, .. }) = self.remove(id) {
+            if fetch.is_tensor {
+                self.counters.received(tensor.landed as u64);
+                self.counters.read(tensor.read as u64);
+            }
             self.events.push(Event::Fetched { done, result: Ok(tensor.fetched) });
         }
     }

@@ -29,7 +29,7 @@ use bytes::Bytes;
 use tfwire_api::Capabilities;
 
 pub(crate) use self::connection::Connection;
-pub(crate) use self::fetch::Done;
+pub(crate) use self::fetch::{Done, label};
 pub use self::fetch::{Fetch, Fetched};
 pub(crate) use self::frame::RequestId;
 use crate::Result;
@@ -49,6 +49,8 @@ const BATCH: usize = Capabilities::MIN_LEN;
 pub(crate) struct Reply {
     pub(crate) meta: Bytes,
     pub(crate) data: Bytes,
+    /// Whether the statistics count it.
+    pub(crate) is_tensor: bool,
 }
 
 /// What a connection has for the application.

@@ -1,7 +1,6 @@
 //! The serving half of a connection: the peer's requests, from arrival until their tensors have gone.
 
 use std::collections::hash_map::Entry;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
@@ -17,19 +16,20 @@ pub(super) struct Replies {
     requests: FxHashMap<RequestId, Option<Described>>,
     inline: usize,
     max_pending: usize,
-    pub(super) counters: Arc<Counters>,
+    pub(super) counters: Counters,
 }
 
 struct Described {
     data: Bytes,
     exposed: Option<u64>,
     pulled: usize,
+    is_tensor: bool,
 }
 
 impl Replies {
     pub(super) fn new(settings: &Settings) -> Self {
         let (inline, max_pending) = (settings.inline, settings.max_pending);
-        Self { requests: FxHashMap::default(), inline, max_pending, counters: Arc::default() }
+        Self { requests: FxHashMap::default(), inline, max_pending, counters: Counters::default() }
     }
 
     pub(super) fn requested(
@@ -61,12 +61,15 @@ impl Replies {
         let Entry::Occupied(entry) = self.requests.entry(id) else { return Ok(()) };
         let frame = match reply {
             Err(error) => failure(error),
-            Ok(Reply { meta, data }) if data.len() <= self.inline => {
-                self.counters.sent(data.len() as u64);
+            Ok(Reply { meta, data, is_tensor }) if data.len() <= self.inline => {
+                if is_tensor {
+                    self.counters.sent(data.len() as u64);
+                }
                 Frame::Inline { meta, data }
             }
-            Ok(Reply { meta, data }) => {
-                let described = entry.into_mut().insert(Described { data, exposed: None, pulled: 0 });
+            Ok(Reply { meta, data, is_tensor }) => {
+                let described =
+                    entry.into_mut().insert(Described { data, exposed: None, pulled: 0, is_tensor });
                 let remote_key = described.expose(link)?;
                 outbox.push(id, Frame::Describe { meta, len: described.data.len() as u64, remote_key });
                 return Ok(());
@@ -98,18 +101,24 @@ impl Replies {
         outbox.push_chunk(id, tensor.data.slice(offset as usize..(offset + len) as usize));
         tensor.pulled += len as usize;
         if tensor.pulled == tensor.data.len() {
-            self.counters.sent(tensor.data.len() as u64);
-            self.release(id, link);
+            self.complete(id, link);
         }
         Ok(())
     }
 
     pub(super) fn confirm(&mut self, id: RequestId, link: &mut dyn Link, outbox: &mut Outbox) -> Result<()> {
         let data =
-            self.release(id, link).ok_or_else(|| Error::violation("it read a tensor that is not held"))?;
-        self.counters.sent(data.len() as u64);
+            self.complete(id, link).ok_or_else(|| Error::violation("it read a tensor that is not held"))?;
         outbox.push_holding(id, Frame::Confirmed, data);
         Ok(())
+    }
+
+    /// Releases a tensor that the peer has all of.
+    fn complete(&mut self, id: RequestId, link: &mut dyn Link) -> Option<Bytes> {
+        if let Some(Some(tensor @ Described { is_tensor: true, .. })) = self.requests.get(&id) {
+            self.counters.sent(tensor.data.len() as u64);
+        }
+        self.release(id, link)
     }
 
     /// Forgets a request, and returns its tensor if it had one.

@@ -98,7 +98,7 @@ pub(super) struct Side {
     pub(super) connection: Connection,
     pub(super) port: Arc<Mutex<Port>>,
     pub(super) pool: Pool,
-    pub(super) counters: Arc<Counters>,
+    pub(super) counters: Counters,
     /// Requests that wait for `answer`.
     pub(super) parked: Vec<(RequestId, Bytes)>,
     pub(super) results: Arc<Mutex<HashMap<RequestId, Result<Fetched>>>>,
@@ -146,7 +146,7 @@ impl Side {
     pub(super) fn answer(&mut self, id: RequestId, data: Vec<u8>) {
         self.held.fetch_add(1, Ordering::Relaxed);
         let data = Bytes::from_owner(Tensor(data, self.held.clone()));
-        self.connection.reply(id, Ok(Reply { meta: "meta".into(), data })).unwrap();
+        self.connection.reply(id, Ok(Reply { meta: "meta".into(), data, is_tensor: true })).unwrap();
     }
 
     /// Does what the engine does in one turn, and says whether anything moved.

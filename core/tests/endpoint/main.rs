@@ -1,5 +1,6 @@
 //! Real endpoints on the loopback address.
 
+mod calls;
 mod connecting;
 mod failures;
 mod harness;

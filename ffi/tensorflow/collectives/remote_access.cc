@@ -50,7 +50,7 @@ class BufferPull final : public Pull {
 
   void FallBack() override {
     over_grpc_([this, self = shared_from_this()](const absl::Status& status) {
-      if (status.ok()) CountGrpcReceived(target_->TotalBytes());
+      if (status.ok()) CountGrpcReceived(task(), target_->TotalBytes());
       Finish(status);
     });
   }

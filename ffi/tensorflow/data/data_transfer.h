@@ -1,7 +1,7 @@
 // The tf.data service's hook for other protocols. The wheel exports it, but ships no header for it.
 //
-// Nothing checks these layouts when building, so they are used only with the versions below, on
-// each of which the tests have run.
+// Nothing checks these layouts when building, so they are used only with the versions
+// of versions.h.
 #pragma once
 
 #include <cstdint>
@@ -17,11 +17,7 @@
 #include "tensorflow/core/platform/env.h"
 #include "tensorflow/core/protobuf/service_config.pb.h"
 
-extern "C" const char* TF_Version();
-
 namespace tensorflow::data {
-
-inline constexpr absl::string_view kVersionsWithTheseLayouts[] = {"2.21.", "2.22."};
 
 // A protocol buffer.
 class GetElementRequest;

@@ -5,9 +5,8 @@
 
 #include <cstdint>
 
-#include "absl/algorithm/container.h"
-#include "absl/strings/match.h"
 #include "data/data_transfer.h"
+#include "versions.h"
 
 namespace tfwire::data {
 
@@ -22,10 +21,5 @@ struct Note {
   // would be copied three times on each side.
   int32_t is_compressed;
 };
-
-inline bool IsDataTransferKnown() {
-  return absl::c_any_of(tensorflow::data::kVersionsWithTheseLayouts,
-                        [](auto version) { return absl::StartsWith(TF_Version(), version); });
-}
 
 }  // namespace tfwire::data

@@ -10,8 +10,8 @@
 #include "absl/strings/str_split.h"
 #include "data/reader.h"
 #include "data/service.h"
+#include "message.h"
 #include "status.h"
-#include "tensor_codec.h"
 #include "tensorflow/core/framework/dataset.pb.h"
 #include "tensorflow/core/framework/variant.h"
 #include "tensorflow/core/framework/variant_encode_decode.h"
@@ -27,43 +27,38 @@ using tensorflow::data::GetElementRequest;
 using tensorflow::data::GetElementResult;
 using tensorflow::protobuf::Message;
 
-// An answer, as it is passed piece by piece.
-struct Arriving {
-  static void Take(void* self, const tfwire_result* piece) {
-    auto* arriving = static_cast<Arriving*>(self);
-    arriving->status.Update(arriving->Add(*piece));
-  }
-
-  absl::Status Add(const tfwire_result& piece) {
-    is_lost = piece.status == TFWIRE_NO_ROUTE;
-    if (piece.status != TFWIRE_OK) {
-      return {is_lost ? absl::StatusCode::kUnavailable : absl::StatusCode(piece.status),
-              absl::StrCat("tfwire: ", View(piece.message))};
-    }
-    if (pieces++ > 0 && !note.is_compressed) {
-      TF_ASSIGN_OR_RETURN(components.emplace_back(), Parcel(piece).Open());
-      return {};
-    }
-    const Owned<tfwire_buffer, tfwire_buffer_free> buffer(piece.buffer);
-    const absl::string_view bytes = View({piece.data, piece.len});
-    if (pieces == 1 && piece.meta.len == sizeof note) {
-      std::memcpy(&note, piece.meta.data, sizeof note);
-    } else if (pieces == 3) {
-      compressed.set_data(bytes);
-      components.emplace_back(tensorflow::DT_VARIANT, tensorflow::TensorShape{})
-          .scalar<tensorflow::Variant>()() = std::move(compressed);
-    } else if (pieces != 2 || !compressed.ParseFromString(bytes)) {
-      return absl::DataLossError("tfwire: a tf.data worker sent a malformed element");
-    }
+absl::Status Open(Incoming answer, GetElementResult* result) {
+  Note note;
+  if (answer.note.size() != sizeof note) return Malformed("element");
+  std::memcpy(&note, answer.note.data(), sizeof note);
+  *result = {{}, note.element_index, note.end_of_sequence != 0, note.skip != 0};
+  if (!note.is_compressed) {
+    TF_ASSIGN_OR_RETURN(result->components, std::move(answer).OpenTensors());
     return {};
   }
-
-  absl::Status status;
-  bool is_lost = false;
-  int pieces = 0;
-  Note note{};
   CompressedElement compressed;
-  Tensors components;
+  if (answer.tensors.size() != 2 || !compressed.ParseFromString(answer.tensors[0].bytes())) {
+    return Malformed("element");
+  }
+  compressed.set_data(answer.tensors[1].bytes());
+  result->components.emplace_back(tensorflow::DT_VARIANT, tensorflow::TensorShape{})
+      .scalar<tensorflow::Variant>()() = std::move(compressed);
+  return {};
+}
+
+struct Arriving {
+  static void Take(void* self, const tfwire_received* answer) {
+    auto* arriving = static_cast<Arriving*>(self);
+    tfwire_result head = answer->head;
+    arriving->is_lost = head.status == TFWIRE_NO_ROUTE;
+    if (arriving->is_lost) head.status = TFWIRE_UNAVAILABLE;
+    arriving->status = PeerStatus(head, "");
+    if (arriving->status.ok()) arriving->status = Open(Incoming(*answer), arriving->result);
+  }
+
+  GetElementResult* result;
+  absl::Status status = {};
+  bool is_lost = false;
 };
 
 class TransferClient final : public DataTransferClient {
@@ -91,14 +86,11 @@ class TransferClient final : public DataTransferClient {
   absl::Status GetElement(const GetElementRequest& request, GetElementResult& result) override {
     if (DataTransferClient* grpc = Grpc()) return grpc->GetElement(request, result);
     const std::string question = reinterpret_cast<const Message&>(request).SerializeAsString();
-    Arriving answer;
-    TF_RETURN_IF_ERROR(
-        CallStatus(tfwire_client_call(client_.get(), Lend(question), Arriving::Take, &answer)));
+    Arriving answer{&result};
+    TF_RETURN_IF_ERROR(CallStatus(
+        tfwire_client_call(client_.get(), "GetElement", Lend(question), Arriving::Take, &answer)));
     if (answer.is_lost && !worker_.empty()) TF_RETURN_IF_ERROR(FallBack(answer.status));
-    TF_RETURN_IF_ERROR(answer.status);
-    result = {std::move(answer.components), answer.note.element_index,
-              answer.note.end_of_sequence != 0, answer.note.skip != 0};
-    return {};
+    return answer.status;
   }
 
   void TryCancel() override {
@@ -133,7 +125,7 @@ class TransferClient final : public DataTransferClient {
 };
 
 [[maybe_unused]] const bool has_transfer_client = [] {
-  if (!IsDataTransferKnown()) return false;
+  if (!IsTestedTensorFlow()) return false;
   DataTransferClient::Register(kTransferProtocol, [](auto config, auto* out) {
     *out = std::make_unique<TransferClient>(std::move(config));
     return absl::OkStatus();

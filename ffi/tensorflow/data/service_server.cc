@@ -10,9 +10,9 @@
 #include "absl/strings/str_replace.h"
 #include "data/reader.h"
 #include "data/service.h"
+#include "message.h"
 #include "offload.h"
 #include "status.h"
-#include "tensor_codec.h"
 #include "tensorflow/core/framework/dataset.pb.h"
 #include "tensorflow/core/framework/variant.h"
 #include "tensorflow/core/framework/variant_encode_decode.h"
@@ -36,24 +36,23 @@ CompressedElement* Compressed(Tensors& components) {
   return components[0].scalar<tensorflow::Variant>()().get<CompressedElement>();
 }
 
-void SendBytes(tfwire_request* request, std::shared_ptr<const void> owner,
-               absl::string_view bytes) {
-  using Owner = std::shared_ptr<const void>;
-  tfwire_request_reply(
-      request, {}, Lend(bytes), [](void* owner) { delete static_cast<Owner*>(owner); },
-      new Owner(std::move(owner)));
-}
-
-void SendComponent(void* context, size_t index, tfwire_request* request) {
-  const auto& components = *static_cast<std::shared_ptr<Tensors>*>(context);
-  const CompressedElement* compressed = Compressed(*components);
-  if (compressed == nullptr) return ReplyWithTensor(request, (*components)[index]);
-  if (index == 1) return SendBytes(request, components, compressed->data());
+absl::StatusOr<Outgoing> Describe(GetElementResult result) {
+  CompressedElement* compressed = Compressed(result.components);
+  const Note note{result.element_index, result.end_of_sequence, result.skip, compressed != nullptr};
+  Outgoing answer{std::string(View({&note, sizeof note})), {}};
+  if (compressed == nullptr) {
+    for (const auto& component : result.components) TF_RETURN_IF_ERROR(answer.Add(component));
+    return answer;
+  }
   CompressedElement rest;
   *rest.mutable_component_metadata() = compressed->component_metadata();
   rest.set_version(compressed->version());
-  const auto serialized = std::make_shared<std::string>(rest.SerializeAsString());
-  SendBytes(request, serialized, *serialized);
+  answer.tensors.resize(2);
+  answer.tensors[0].copy = rest.SerializeAsString();
+  // A cache that trainers share may hold the element too.
+  const bool is_ours = result.components[0].RefCountIsOne();
+  answer.tensors[1].copy = is_ours ? std::move(*compressed->mutable_data()) : compressed->data();
+  return answer;
 }
 
 // The worker, for as long as it takes calls.
@@ -62,21 +61,10 @@ class Worker {
   explicit Worker(DataTransferServer::GetElement get) : get_(std::move(get)) {}
 
   // It blocks until there is an element.
-  void Answer(tfwire_call* call, absl::string_view question) {
+  absl::StatusOr<Outgoing> Next(absl::string_view question) {
     GetElementResult result;
-    if (const absl::Status status = Get(question, &result); !status.ok()) {
-      tfwire_request* request = nullptr;
-      tfwire_call_into_request(call, &request);
-      return Fail(request, status);
-    }
-    const Note note{result.element_index, result.end_of_sequence, result.skip,
-                    Compressed(result.components) != nullptr};
-    const size_t count = note.is_compressed ? 2 : result.components.size();
-    using Held = std::shared_ptr<Tensors>;
-    tfwire_call_answer(
-        call, {&note, sizeof note}, count, SendComponent,
-        [](void* held) { delete static_cast<Held*>(held); },
-        new Held(std::make_shared<Tensors>(std::move(result.components))));
+    TF_RETURN_IF_ERROR(Get(question, &result));
+    return Describe(std::move(result));
   }
 
   void Stop() { has_stopped_ = true; }
@@ -146,10 +134,10 @@ class TransferServer final : public DataTransferServer {
   bool FallBackToGrpcAtGetElementTime() const override { return false; }
 
  private:
-  static void Ask(void* server, tfwire_call* call, tfwire_bytes question) {
-    Offload([worker = static_cast<TransferServer*>(server)->worker_, call, question] {
-      worker->Answer(call, View(question));
-    });
+  static void Ask(void* server, tfwire_call* call, tfwire_bytes, uint64_t,
+                  const tfwire_received* question) {
+    Offload([worker = static_cast<TransferServer*>(server)->worker_, call,
+             note = Incoming(*question).note] { Answer(call, worker->Next(note)); });
   }
 
   const std::shared_ptr<Worker> worker_;
@@ -159,7 +147,7 @@ class TransferServer final : public DataTransferServer {
 };
 
 [[maybe_unused]] const bool has_transfer_server = [] {
-  if (!IsDataTransferKnown()) return false;
+  if (!IsTestedTensorFlow()) return false;
   DataTransferServer::Register(kTransferProtocol, [](auto get, auto* out) {
     *out = std::make_shared<TransferServer>(std::move(get));
     return absl::OkStatus();

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-namespace tfwire::data {
+namespace tfwire {
 
 // A handle of the C ABI, with the function that frees it.
 template <typename Handle, void (*free)(Handle*)>
@@ -13,4 +13,4 @@ struct Freer {
 template <typename Handle, void (*free)(Handle*)>
 using Owned = std::unique_ptr<Handle, Freer<Handle, free>>;
 
-}  // namespace tfwire::data
+}  // namespace tfwire

@@ -1,0 +1,134 @@
+#include "calls/call.h"
+
+#include "calls/methods.h"
+#include "offload.h"
+#include "status.h"
+#include "tensorflow/core/common_runtime/process_util.h"
+#include "tensorflow/core/platform/statusor.h"
+
+namespace tfwire {
+namespace {
+
+class WatchCall final : public Call {
+ public:
+  using Call::Call;
+
+ private:
+  absl::StatusOr<Outgoing> Question() override { return Outgoing(); }
+  absl::Status Take(Incoming) override { return absl::OkStatus(); }
+  void OverGrpc(CallOptions*, StatusCallback done) override { done(absl::CancelledError()); }
+};
+
+}  // namespace
+
+void Call::Start() {
+  const std::weak_ptr<Call> weak = weak_from_this();
+  const auto cancel = [weak](absl::Status why) {
+    return [weak, why] {
+      if (const auto self = weak.lock()) self->Cancel(why);
+    };
+  };
+  const std::optional<Route::Way> way = plan_.route->Known();
+  if (!way) {
+    KeepRequest();
+    is_waiting_ = true;
+  }
+  if (CallOptions* options = plan_.options) {
+    if (const int64_t milliseconds = options->GetTimeout(); milliseconds > 0) {
+      tensorflow::SchedNonBlockingClosureAfter(
+          milliseconds * 1000, cancel(absl::DeadlineExceededError("its deadline passed")));
+    }
+    options->SetCancelCallback(cancel(absl::CancelledError("it was cancelled")));
+  }
+  if (way) return Send(*way);
+  plan_.route->Find([this, self = shared_from_this()](const absl::StatusOr<Route::Way>& way) {
+    std::unique_lock lock(mutex_);
+    if (!std::exchange(is_waiting_, false)) return;
+    lock.unlock();
+    Send(way);
+  });
+}
+
+void Call::Cancel(const absl::Status& why) {
+  std::unique_lock lock(mutex_);
+  cancelled_.Update({why.code(), absl::StrCat("tfwire: cannot call ", plan_.method, " on ",
+                                              plan_.route->task(), ": ", why.message())});
+  if (std::exchange(is_waiting_, false)) return FinishElsewhere(cancelled_);
+  if (calling_) tfwire_peer_hang_up(peer_.get(), id_);
+  lock.unlock();
+  grpc_options_.StartCancel();
+}
+
+void Call::Send(const absl::StatusOr<Route::Way>& way) {
+  if (!way.ok()) return FinishElsewhere(way.status());
+  if (way->peer && (way->takes_eager_calls || !plan_.eager_runner)) {
+    if (absl::Status status = OverWire(way->peer); !status.ok()) FinishElsewhere(status);
+    return;
+  }
+  const auto self = shared_from_this();
+  OverGrpc(&grpc_options_, [self, start = std::chrono::steady_clock::now()](const auto& status) {
+    const std::chrono::nanoseconds took = std::chrono::steady_clock::now() - start;
+    if (status.ok()) tfwire_count_call("grpc", self->plan_.route->task().c_str(), took.count());
+    self->Finish(status);
+  });
+  // A cancel before the call was issued had nothing to cancel.
+  std::unique_lock lock(mutex_);
+  const bool is_cancelled = !cancelled_.ok();
+  lock.unlock();
+  if (is_cancelled) grpc_options_.StartCancel();
+}
+
+absl::Status Call::OverWire(const std::shared_ptr<tfwire_peer>& peer) {
+  TF_ASSIGN_OR_RETURN(Outgoing question, Question());
+  std::lock_guard lock(mutex_);
+  TF_RETURN_IF_ERROR(cancelled_);
+  TF_RETURN_IF_ERROR(CallStatus(tfwire_peer_call(
+      peer.get(), plan_.method, plan_.lane, std::move(question).Lend(), Answered, this, &id_)));
+  peer_ = peer;
+  calling_ = shared_from_this();
+  return absl::OkStatus();
+}
+
+void Call::Answered(void* context, const tfwire_received* received) {
+  auto* call = static_cast<Call*>(context);
+  std::unique_lock lock(call->mutex_);
+  const auto self = std::move(call->calling_);
+  lock.unlock();
+
+  const Plan& plan = call->plan_;
+  // As on gRPC, the errors of a stream do not say where they come from.
+  const bool names_task = plan.lane == 0 || received->head.status == TFWIRE_UNAVAILABLE;
+  const absl::Status status = PeerStatus(received->head, names_task ? plan.route->task() : "");
+  Incoming answer(*received);
+  const bool is_quick = answer.is_plain();
+  auto finish = [self, status, answer = std::move(answer)]() mutable {
+    self->Finish(status.ok() ? self->Take(std::move(answer)) : status);
+  };
+  if (plan.eager_runner) return plan.eager_runner(std::move(finish));
+  is_quick ? finish() : Offload(std::move(finish));
+}
+
+void Call::FinishElsewhere(absl::Status status) {
+  Offload([self = shared_from_this(), status = std::move(status)] { self->Finish(status); });
+}
+
+void Call::Finish(const absl::Status& status) {
+  if (plan_.options != nullptr) plan_.options->ClearCancelCallback();
+  std::unique_lock lock(mutex_);
+  const absl::Status cause = absl::IsCancelled(status) && !cancelled_.ok() ? cancelled_ : status;
+  lock.unlock();
+  // As on gRPC, so that a step reports what it was cancelled for.
+  const bool is_derived = absl::IsCancelled(cause) && plan_.lane == 0;
+  std::exchange(plan_.done, nullptr)(is_derived ? tsl::StatusGroup::MakeDerived(cause) : cause);
+}
+
+std::shared_ptr<Call> Watch(std::shared_ptr<Route> route, StatusCallback lost) {
+  const auto ended = [lost = std::move(lost)](const absl::Status& status) {
+    if (absl::IsUnavailable(status)) Offload([lost, status] { lost(status); });
+  };
+  const auto watch = std::make_shared<WatchCall>(Call::Plan{kWatch, route, nullptr, ended});
+  watch->Start();
+  return watch;
+}
+
+}  // namespace tfwire

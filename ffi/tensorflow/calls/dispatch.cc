@@ -1,0 +1,36 @@
+#include "calls/dispatch.h"
+
+#include "calls/eager_service.h"
+#include "calls/methods.h"
+#include "calls/run_graph.h"
+
+namespace tfwire {
+
+void Dispatch(const std::shared_ptr<Taken>& call, absl::string_view method, uint64_t lane,
+              tensorflow::GrpcServer* server, tensorflow::WorkerInterface* worker) {
+  tensorflow::thread::ThreadPool* const pool = server->worker_env()->compute_pool;
+  if (method == kRunGraph) {
+    call->FollowCaller();
+    ServeRunGraph(call, worker, pool);
+  } else if (method == kCleanupGraph) {
+    call->AnswerBy<tensorflow::CleanupGraphRequest, tensorflow::CleanupGraphResponse>(
+        [&](auto... exchange) { worker->CleanupGraphAsync(exchange...); });
+  } else if (method == kCompleteInstance) {
+    call->FollowCaller();
+    pool->Schedule([=] {
+      call->AnswerBy<tensorflow::CompleteInstanceRequest, tensorflow::CompleteInstanceResponse>(
+          [&](auto... exchange) { worker->CompleteInstanceAsync(&call->options, exchange...); });
+    });
+  } else if (method == kEnqueue && TakesEagerCalls()) {
+    ServeEnqueue(call, server, lane);
+  } else if (method == kRunComponentFunction && TakesEagerCalls()) {
+    ServeComponentFunction(call, server);
+  } else if (method == kWatch) {
+    call->options.SetCancelCallback([call = call.get()] { call->Answer(absl::CancelledError()); });
+    call->FollowCaller();
+  } else {
+    call->Answer(absl::UnimplementedError(absl::StrCat("tfwire: this task has no ", method)));
+  }
+}
+
+}  // namespace tfwire

@@ -1,0 +1,14 @@
+// The calls that one shim makes to another. Each has the request and the response of its namesake.
+#pragma once
+
+namespace tfwire {
+
+inline constexpr char kRunGraph[] = "RunGraph";
+inline constexpr char kCleanupGraph[] = "CleanupGraph";
+inline constexpr char kCompleteInstance[] = "CompleteInstance";
+inline constexpr char kEnqueue[] = "Enqueue";
+inline constexpr char kRunComponentFunction[] = "RunComponentFunction";
+// It has no answer, so it ends only by a hang-up or the loss of the peer.
+inline constexpr char kWatch[] = "Watch";
+
+}  // namespace tfwire
