@@ -187,3 +187,22 @@ print("tensorflow" in sys.modules)
         "2097152 0 True",
         "False",
     ]
+
+
+def hold_a_large_tensor(is_late):
+    if is_late:
+        tf.ones([1])
+    tfwire.register()
+    before = tfwire.pool_stats()["tensors"]
+    tensor = tf.range(4 << 20) + 1
+    assert tensor[-1] == 4 << 20
+    held = tfwire.pool_stats()["tensors"] - before
+    del tensor
+    return held, tfwire.pool_stats()["tensors"] - before
+
+
+def test_the_allocator_puts_tensors_in_the_pool_or_declines():
+    with cluster("grpc+wire", {"TFWIRE_ALLOCATOR": "1"}, worker=2) as (early, late):
+        assert early.call(hold_a_large_tensor, False) == (16 << 20, 0)
+        assert late.call(hold_a_large_tensor, True) == (0, 0)
+        assert "TFWIRE_ALLOCATOR has no effect: call tfwire.register() before" in late.output()

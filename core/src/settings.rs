@@ -64,6 +64,8 @@ settings! {
         "The most memory that the pool keeps in idle and staging buffers.";
     pool_idle: Duration = duration, "TFWIRE_POOL_IDLE", "10s",
         "How long an unused buffer is kept.";
+    allocator: bool = switch, "TFWIRE_ALLOCATOR", "0",
+        "Put TensorFlow's own large tensors in the pool too. Register tfwire before the first op.";
     inline: usize = size(0..=MAX_INLINE), "TFWIRE_INLINE", "32KiB",
         "Tensors up to this size ride in batches, with no further round trip. At most 96KiB.";
     chunk: usize = size(4096..=1 << 30), "TFWIRE_CHUNK", "2MiB",

@@ -15,6 +15,7 @@ if(NOT EXISTS "${headers}/tensorflow/core/distributed_runtime/rpc/grpc_server_li
 endif()
 
 add_library(tfwire_shim MODULE
+  allocator.cc
   calls/call.cc
   calls/dispatch.cc
   calls/eager_client.cc

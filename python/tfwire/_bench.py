@@ -32,6 +32,8 @@ class Measurement:
     bytes: int
     count: int
     seconds: float
+    """The median."""
+    p99_seconds: float
     cpu_seconds: float
     """Of both processes together."""
     carried_by: list[str]
@@ -56,7 +58,7 @@ def serving(protocol: str, extra: Mapping[str, str] | None = None) -> Iterator[l
     variables = [{**_tasks.tf_config(cluster, job, 0, protocol), **(extra or {})} for job in cluster]
     with _tasks.launch(variables, mpirun=protocol == "grpc+mpi") as tasks:
         for task in tasks:
-            task.start(_target)
+            task.start(target)
         _tasks.results(tasks)
         yield tasks
 
@@ -88,7 +90,7 @@ def _server() -> Any:
     return tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, 0, protocol=resolver.rpc_layer)
 
 
-def _target() -> str:
+def target() -> str:
     return str(_server().target)
 
 
@@ -102,7 +104,7 @@ def pull(label: str, size: int, count: int, rounds: int, pids: list[int]) -> Mea
     # Or the graph would be optimised down to nothing.
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
-    with tf.Graph().as_default(), tf.Session(_target(), config=config) as session:
+    with tf.Graph().as_default(), tf.Session(target(), config=config) as session:
         with tf.device("/job:ps"):
             held = [tf.Variable(contents(index), use_resource=True).read_value() for index in range(count)]
         with tf.device("/job:worker"):
@@ -126,9 +128,8 @@ def pull(label: str, size: int, count: int, rounds: int, pids: list[int]) -> Mea
     used = [
         name for name, now in tfwire.stats().items() if now["bytes_received"] > before[name]["bytes_received"]
     ]
-    return Measurement(
-        label, -(-size // 4) * 4, count, statistics.median(seconds), cpu_seconds, used or [STOCK]
-    )
+    median, p99 = statistics.median(seconds), sorted(seconds)[(99 * rounds - 1) // 100]
+    return Measurement(label, -(-size // 4) * 4, count, median, p99, cpu_seconds, used or [STOCK])
 
 
 def _cpu_seconds(pid: int) -> float:

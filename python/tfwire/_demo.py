@@ -5,6 +5,7 @@ import statistics
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tfwire
 from tfwire import _table, _tasks
@@ -59,6 +60,14 @@ def train_on_two_workers(protocol: str, steps: int) -> Outcome:
         return outcome
 
 
+def digits() -> tuple[Any, Any]:
+    """The images and their labels."""
+    import numpy as np
+
+    rows = np.loadtxt(_DIGITS, delimiter=",", dtype="float32")
+    return rows[:, :-1] / 16, rows[:, -1].astype("int32")
+
+
 def _train(worker: int, steps: int) -> Outcome:
     """An ordinary TensorFlow program, but for the lines that name tfwire."""
     import numpy as np
@@ -66,8 +75,7 @@ def _train(worker: int, steps: int) -> Outcome:
 
     tfwire.register()
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    digits = np.loadtxt(_DIGITS, delimiter=",", dtype="float32")
-    images, labels = digits[:, :-1] / 16, digits[:, -1].astype("int32")
+    images, labels = digits()
     with strategy.scope():
         weights = [
             tf.Variable(tf.random.stateless_normal(shape, [layer, 0], stddev=(2 / shape[0]) ** 0.5))
