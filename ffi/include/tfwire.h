@@ -14,7 +14,7 @@
 // Memory from the pool.
 typedef struct tfwire_buffer tfwire_buffer;
 
-// A client's question.
+// A peer's call.
 typedef struct tfwire_call tfwire_call;
 
 // Calls one service.
@@ -59,14 +59,79 @@ typedef struct tfwire_bytes {
   size_t len;
 } tfwire_bytes;
 
+// A tensor to send.
+typedef struct tfwire_part {
+  // Its description, which is copied.
+  struct tfwire_bytes meta;
+  // Its bytes, which are not.
+  struct tfwire_bytes data;
+} tfwire_part;
+
+// Says that tfwire has let go of data that it was lent.
+typedef void (*tfwire_release)(void *context);
+
+// A question or an answer to send.
+//
+// Leave the bytes of the note and the tensors alone until `release`, which may be null, is called.
+// That happens exactly once, whatever the function that takes this returns, and perhaps inside it.
+typedef struct tfwire_message {
+  // Whatever is not a tensor, at any length.
+  struct tfwire_bytes note;
+  // The tensors.
+  const struct tfwire_part *tensors;
+  // Their number.
+  size_t count;
+  // Says that the peer has it all, has hung up or is lost.
+  tfwire_release release;
+  // For `release`.
+  void *context;
+} tfwire_message;
+
+// How a fetch ended. All but `buffer` and its bytes is valid only during the callback.
+typedef struct tfwire_result {
+  // `TFWIRE_OK` if the tensor has arrived whole.
+  tfwire_status status;
+  // After a failure: the peer, the tensor and the first cause, in UTF-8.
+  struct tfwire_bytes message;
+  // After a failure: what the peer passed to `tfwire_request_fail`.
+  struct tfwire_bytes details;
+  // The sender's description of the tensor.
+  struct tfwire_bytes meta;
+  // The tensor's bytes, which may be changed. In a buffer they are aligned to 64.
+  void *data;
+  // Their number.
+  size_t len;
+  // Owns `data`; the callee must free it. Null after a failure or `tfwire_peer_fetch_into`.
+  struct tfwire_buffer *buffer;
+} tfwire_result;
+
+// A question or an answer that has arrived, or why it has not. It is valid only during the callback.
+typedef struct tfwire_received {
+  // The failure or, as its `meta`, the note. It has no buffer.
+  struct tfwire_result head;
+  // The callee must free the buffer of each.
+  const struct tfwire_result *tensors;
+  // Their number.
+  size_t count;
+} tfwire_received;
+
+// Takes the end of a call.
+typedef void (*tfwire_answered)(void *context, const struct tfwire_received *answer);
+
+// Takes a call. Answer it exactly once, now or later, with `tfwire_call_answer` or `tfwire_call_fail`.
+//
+// In a lane it may run inside the answer to the call before.
+typedef void (*tfwire_asked)(void *context,
+                             struct tfwire_call *call,
+                             struct tfwire_bytes method,
+                             uint64_t lane,
+                             const struct tfwire_received *question);
+
 // Takes a peer's request for `key`, which is valid during the call.
 //
 // Answer it exactly once, now or later, with `tfwire_request_reply` or `tfwire_request_fail`.
 // Keys that start with "tfwire/" are reserved.
 typedef void (*tfwire_serve)(void *context, struct tfwire_request *request, struct tfwire_bytes key);
-
-// Says that tfwire has let go of data that it was lent.
-typedef void (*tfwire_release)(void *context);
 
 // How a collective ended. All but `buffer` and its bytes is valid only during the callback.
 typedef struct tfwire_outcome {
@@ -124,23 +189,24 @@ typedef struct tfwire_collective {
   void *done_context;
 } tfwire_collective;
 
-// How a fetch ended. All but `buffer` and its bytes is valid only during the callback.
-typedef struct tfwire_result {
-  // `TFWIRE_OK` if the tensor has arrived whole.
-  tfwire_status status;
-  // After a failure: the peer, the tensor and the first cause, in UTF-8.
-  struct tfwire_bytes message;
-  // After a failure: what the peer passed to `tfwire_request_fail`.
-  struct tfwire_bytes details;
-  // The sender's description of the tensor.
-  struct tfwire_bytes meta;
-  // The tensor's bytes, which may be changed. In a buffer they are aligned to 64.
-  void *data;
-  // Their number.
-  size_t len;
-  // Owns `data`; the callee must free it. Null after a failure or `tfwire_peer_fetch_into`.
-  struct tfwire_buffer *buffer;
-} tfwire_result;
+// A tensor or an answer that has arrived. It is valid only during the callback.
+typedef struct tfwire_transfer {
+  // The tensor's key, or the call's method.
+  struct tfwire_bytes name;
+  // Whether it is the answer to a call.
+  bool is_call;
+  // Who sent it.
+  struct tfwire_bytes peer;
+  // What carried it.
+  struct tfwire_bytes transport;
+  // The size of the tensor, or of the answer's tensors.
+  uint64_t bytes;
+  // Since it was asked for.
+  uint64_t nanoseconds;
+} tfwire_transfer;
+
+// Takes note of a transfer.
+typedef void (*tfwire_observer)(void *context, const struct tfwire_transfer *transfer);
 
 // Takes the end of a fetch.
 typedef void (*tfwire_done)(void *context, const struct tfwire_result *result);
@@ -177,14 +243,6 @@ typedef struct tfwire_wait {
   // Whether the last call is still to do.
   bool is_pending;
 } tfwire_wait;
-
-// Takes a call, whose `question` is valid until it is answered.
-//
-// Answer it exactly once, now or later, with `tfwire_call_answer` or `tfwire_call_into_request`.
-typedef void (*tfwire_ask)(void *context, struct tfwire_call *call, struct tfwire_bytes question);
-
-// Takes the request for one tensor of an answer, to reply to as to any other.
-typedef void (*tfwire_send)(void *context, size_t index, struct tfwire_request *request);
 
 // Where a rank is.
 typedef struct tfwire_place {
@@ -242,6 +300,47 @@ typedef struct tfwire_place {
 extern "C" {
 #endif // __cplusplus
 
+// Calls the peer, and gives an id to hang up by.
+//
+// If this succeeds, `done` is called exactly once, and never inside this call or a hang-up.
+// Calls with the same `lane`, unless it is 0, run one at a time and complete in the order in which they
+// were made. When one fails, so do those that were made before that was known, unseen.
+tfwire_status tfwire_peer_call(const struct tfwire_peer *peer,
+                               const char *method,
+                               uint64_t lane,
+                               struct tfwire_message question,
+                               tfwire_answered done,
+                               void *context,
+                               uint64_t *id);
+
+// Has a call complete soon with `TFWIRE_CANCELLED`, unless it has completed, and tells the peer.
+tfwire_status tfwire_peer_hang_up(const struct tfwire_peer *peer, uint64_t id);
+
+// Has `asked` take the peers' calls, which fail until this is done. It can be done once.
+//
+// `context` must last until the endpoint is freed and every call is answered.
+tfwire_status tfwire_endpoint_take_calls(const struct tfwire_endpoint *endpoint,
+                                         tfwire_asked asked,
+                                         void *context);
+
+// Has `hung_up` called if the caller hangs up or is lost before the answer: inside this call, if it has.
+//
+// `release`, which may be null, is called exactly once, whatever this returns: after `hung_up`, or when
+// that can no longer happen.
+tfwire_status tfwire_call_watch(const struct tfwire_call *call,
+                                tfwire_release hung_up,
+                                tfwire_release release,
+                                void *context);
+
+// Sends the answer, and frees the call. A bad answer fails the call too.
+tfwire_status tfwire_call_answer(struct tfwire_call *call, struct tfwire_message answer);
+
+// Fails a call, and frees it. A `status` outside 1 to 16 arrives as 2, unknown.
+tfwire_status tfwire_call_fail(struct tfwire_call *call,
+                               tfwire_status status,
+                               struct tfwire_bytes message,
+                               struct tfwire_bytes details);
+
 // Opens an endpoint.
 //
 // `name` is for errors and logs. `host` is the name or address by which peers know this machine.
@@ -277,6 +376,13 @@ tfwire_status tfwire_endpoint_connect(const struct tfwire_endpoint *endpoint,
 tfwire_status tfwire_endpoint_find(const struct tfwire_endpoint *endpoint,
                                    const char *alias,
                                    struct tfwire_peer **peer);
+
+// Gives how long to wait for the ticket of a peer that is not found, or 0 for no limit.
+//
+// One that was never reached may just be busy. One that was lost may be frozen.
+tfwire_status tfwire_endpoint_patience(const struct tfwire_endpoint *endpoint,
+                                       const char *alias,
+                                       uint64_t *timeout_ms);
 
 // Closes and frees an endpoint, which may be null.
 //
@@ -315,6 +421,30 @@ tfwire_status tfwire_group_abort(const struct tfwire_group *group,
 // Frees a reference, which may be null. With the last one this rank leaves, which ends the group.
 void tfwire_group_free(struct tfwire_group *group);
 
+// Gives whether `TFWIRE_ALLOCATOR` asks for `tfwire_allocate` to be used.
+tfwire_status tfwire_wants_to_allocate(bool *is_wanted);
+
+// Gives `len` bytes from the pool, aligned to 4096. They hold whatever they held last.
+//
+// It gives null if they are too few for that to pay.
+tfwire_status tfwire_allocate(size_t len, void **data);
+
+// Takes back what `tfwire_allocate` gave. For any other address it does nothing, and returns false.
+bool tfwire_deallocate(void *data);
+
+// Shows `observer` each tensor and answer that arrives in this process from now on. There is one at most.
+tfwire_status tfwire_observe(tfwire_observer observer,
+                             void *context);
+
+// Counts a tensor that went round tfwire, under the name of the caller's own `path`. `peer` may be null.
+tfwire_status tfwire_count(const char *path,
+                           const char *peer,
+                           bool was_sent,
+                           uint64_t bytes);
+
+// Counts a call that went round tfwire, likewise.
+tfwire_status tfwire_count_call(const char *path, const char *peer, uint64_t nanoseconds);
+
 // Asks for the tensor `key`, which need not exist yet, and gives an id to cancel it by.
 //
 // If this succeeds, `done` is called exactly once, and never inside this call or a cancel.
@@ -341,6 +471,9 @@ tfwire_status tfwire_peer_fetch_into(const struct tfwire_peer *peer,
 // Has a fetch complete soon with `TFWIRE_CANCELLED`, unless it has completed.
 tfwire_status tfwire_peer_cancel(const struct tfwire_peer *peer, uint64_t id);
 
+// Succeeds unless the connection has ended, and then says why.
+tfwire_status tfwire_peer_check(const struct tfwire_peer *peer);
+
 // Frees a reference, which may be null. The connection and its fetches go on.
 void tfwire_peer_free(struct tfwire_peer *peer);
 
@@ -350,8 +483,12 @@ void tfwire_buffer_free(struct tfwire_buffer *buffer);
 // The version of the library, such as `0.1.0`.
 const char *tfwire_version(void);
 
-// Reports what each transport has carried in this process: `{name: {"bytes_sent": …, …}}`.
+// Reports what each transport has carried in this process:
+// `{name: {"bytes_sent": …, …, "peers": {peer: {…}}, "fetch_seconds": {"p50": …, …}, "call_seconds": {…}}}`.
 tfwire_status tfwire_report_stats(char **json);
+
+// Reports the statistics and the pool's memory in Prometheus's text format.
+tfwire_status tfwire_report_prometheus(char **text);
 
 // Reports the pool's memory in bytes: `{"cap": …, "idle": …, "staging": …, "tensors": …}`.
 tfwire_status tfwire_report_pool(char **json);
@@ -364,9 +501,6 @@ tfwire_status tfwire_report_settings(char **json);
 
 // Frees a report, which may be null.
 void tfwire_report_free(char *json);
-
-// Counts a tensor that went round tfwire, under the name of the caller's own `path`.
-tfwire_status tfwire_count(const char *path, bool was_sent, uint64_t bytes);
 
 // Sends a tensor, and frees the request. `meta` describes it and is copied; `data` is not.
 //
@@ -444,7 +578,7 @@ void tfwire_publisher_free(struct tfwire_publisher *publisher);
 tfwire_status tfwire_service_open(const char *name,
                                   const char *host,
                                   uint16_t port,
-                                  tfwire_ask ask,
+                                  tfwire_asked asked,
                                   void *context,
                                   struct tfwire_service **service);
 
@@ -456,31 +590,16 @@ tfwire_status tfwire_service_ticket(const struct tfwire_service *service,
 // Closes and frees a service, which may be null. Its calls stay safe to answer.
 void tfwire_service_free(struct tfwire_service *service);
 
-// Answers with a note, which is copied, and `count` tensors, and frees the call.
-//
-// `send` is called for each tensor in turn. `release`, which may be null, is called exactly once,
-// whatever this returns: after the last `send`, or once the client is lost.
-tfwire_status tfwire_call_answer(struct tfwire_call *call,
-                                 struct tfwire_bytes note,
-                                 size_t count,
-                                 tfwire_send send,
-                                 tfwire_release release,
-                                 void *context);
-
-// Frees a call, and gives the request underneath, for `tfwire_request_fail`.
-tfwire_status tfwire_call_into_request(struct tfwire_call *call, struct tfwire_request **request);
-
 // Connects to the service behind `ticket`, and waits until it has answered.
 tfwire_status tfwire_client_connect(const char *ticket, struct tfwire_client **client);
 
-// Waits for an answer, and passes it to `done` inside this call: first the note, as the `meta` of an
-// empty tensor, and then each tensor.
+// Waits for an answer, and passes it to `done` inside this call.
 //
-// A failure is passed instead, once. It is the service's own, `TFWIRE_CANCELLED`, or `TFWIRE_NO_ROUTE`
-// if the service is lost.
+// A failure is the service's own, `TFWIRE_CANCELLED`, or `TFWIRE_NO_ROUTE` if the service is lost.
 tfwire_status tfwire_client_call(const struct tfwire_client *client,
+                                 const char *method,
                                  struct tfwire_bytes question,
-                                 tfwire_done done,
+                                 tfwire_answered done,
                                  void *context);
 
 // Fails every call, now and from now on.
