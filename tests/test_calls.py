@@ -114,7 +114,7 @@ def profile_a_step(folder):
             s.run(step)
     space = xplane_pb2.XSpace.FromString(next(folder.rglob("*.xplane.pb")).read_bytes())
     return [
-        {"name": plane.event_metadata[event.metadata_id].name}
+        {"event": plane.event_metadata[event.metadata_id].name}
         | {
             plane.stat_metadata[it.metadata_id].name: getattr(it, it.WhichOneof("value"))
             for it in event.stats
@@ -129,7 +129,7 @@ def test_the_profiler_and_the_statistics_name_peer_size_and_transport(sessions, 
     from prometheus_client.parser import text_string_to_metric_families
 
     transport, (worker, _) = sessions
-    events = [it for it in worker.call(profile_a_step, tmp_path) if it["name"].startswith("tfwire")]
+    events = [it for it in worker.call(profile_a_step, tmp_path) if it["event"].startswith("tfwire")]
     stats = worker.call(tfwire.stats)[transport]
     assert stats["peers"][PS]["bytes_received"] == stats["bytes_received"] >= 4000
     times = stats["call_seconds"]
@@ -140,7 +140,7 @@ def test_the_profiler_and_the_statistics_name_peer_size_and_transport(sessions, 
     assert samples["tfwire_bytes_received_total", PS, transport] == stats["bytes_received"]
     assert samples["tfwire_call_seconds", "0.99", transport] == times["p99"]
     if transport != "grpc":
-        seen = {(it["name"], it.get("method"), it["peer"], it["bytes"], it["transport"]) for it in events}
+        seen = {(it["event"], it.get("method"), it["peer"], it["bytes"], it["transport"]) for it in events}
         assert {
             ("tfwire fetch", None, PS, 4000, transport),
             ("tfwire call", "RunGraph", PS, 0, transport),

@@ -32,7 +32,8 @@ static void keep(void* semaphore, const tfwire_received* received) {
   last.is_whole = true;
   for (size_t i = 0; i < received->count; i++) {
     const tfwire_result it = received->tensors[i];
-    last.is_whole &= !memcmp(&it.len, it.meta.data, it.meta.len) && !memcmp(it.data, tensor, it.len);
+    last.is_whole &=
+        !memcmp(&it.len, it.meta.data, it.meta.len) && !memcmp(it.data, tensor, it.len);
     tfwire_buffer_free(it.buffer);
   }
   sem_post(semaphore);
@@ -78,7 +79,8 @@ static tfwire_status outcome(void) {
 static void calls_end_in_every_way(tfwire_peer* peer) {
   ask(peer);
   CHECK_OK(tfwire_call_answer(call, message("because")));
-  CHECK(outcome() == TFWIRE_OK && !strcmp(last.note, "because") && last.count == 2 && last.is_whole);
+  CHECK(outcome() == TFWIRE_OK && !strcmp(last.note, "because") && last.count == 2 &&
+        last.is_whole);
   CHECK(sem_wait(&released) == 0 && sem_trywait(&observed) == 0);
 
   ask(peer);
