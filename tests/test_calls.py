@@ -288,7 +288,7 @@ def op_on_a_frozen_server(victim):
 def test_no_call_waits_for_ever_on_a_frozen_task():
     with cluster("grpc+wire", {"TFWIRE_PEER_TIMEOUT": "4s"}, worker=1, client=1, ps=1) as tasks:
         worker, client, ps = tasks
-        on_all([worker, ps], serve)
+        on_all(tasks, serve)
         client.call(connect)
         errors = client.call(op_on_a_frozen_server, ps.pid) + worker.call(step_on_a_frozen_server, ps.pid)
     for kind, message in errors:
