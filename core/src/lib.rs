@@ -20,6 +20,7 @@
 //! ```
 
 pub mod address;
+mod call;
 mod catalog;
 mod codec;
 mod control;
@@ -31,10 +32,13 @@ mod error;
 mod fork;
 mod helpers;
 mod host;
+mod latency;
 mod mailbox;
+mod meter;
 mod peer;
 mod plugins;
 mod pool;
+mod prometheus;
 mod proto;
 mod request;
 mod runtime;
@@ -46,10 +50,13 @@ mod ticket;
 pub use bytes::Bytes;
 pub use tfwire_api::{self as api, Link, Provider, Transport};
 
+pub use call::{Call, CallId, MAX_METHOD, MAX_TENSORS, Message, Part};
 pub use catalog::TransportInfo;
 pub use directory::Directory;
 pub use endpoint::{Endpoint, Options};
 pub use error::{Code, Error, Result};
+pub use latency::Latency;
+pub use meter::Transfer;
 pub use peer::{FetchId, Peer};
 pub use pool::{ALIGNMENT, Buffer, Pool, PoolStats};
 pub use proto::{Fetch, Fetched, MAX_KEY, MAX_META};
@@ -57,7 +64,7 @@ pub use request::Request;
 pub use runtime::Runtime;
 pub use secret::Secret;
 pub use settings::Settings;
-pub use stats::{Counters, Stats};
+pub use stats::{Counters, Counts, Stats};
 pub use ticket::Ticket;
 
 /// What the targets in `core/fuzz` call.

@@ -2,10 +2,13 @@
 #![expect(non_camel_case_types, reason = "these are the names in C")]
 #![expect(clippy::missing_safety_doc, reason = "each function's text is its contract, written for C")]
 
+mod call;
 mod collective;
 mod embedding;
 mod endpoint;
 mod group;
+mod memory;
+mod observe;
 mod peer;
 mod pointer;
 mod report;
@@ -15,10 +18,13 @@ mod status;
 mod stream;
 mod world;
 
+pub use call::*;
 pub use collective::*;
 pub use embedding::*;
 pub use endpoint::*;
 pub use group::*;
+pub use memory::*;
+pub use observe::*;
 pub use peer::*;
 pub use pointer::tfwire_bytes;
 pub use report::*;

@@ -15,6 +15,15 @@ if(NOT EXISTS "${headers}/tensorflow/core/distributed_runtime/rpc/grpc_server_li
 endif()
 
 add_library(tfwire_shim MODULE
+  allocator.cc
+  calls/call.cc
+  calls/dispatch.cc
+  calls/eager_client.cc
+  calls/eager_service.cc
+  calls/route.cc
+  calls/run_graph.cc
+  calls/taken.cc
+  calls/workers.cc
   collectives/executor.cc
   collectives/group.cc
   collectives/ops.cc
@@ -31,7 +40,9 @@ add_library(tfwire_shim MODULE
   embedding/exchange_ops.cc
   embedding/local_ops.cc
   embedding/tables.cc
+  message.cc
   offload.cc
+  profiler.cc
   pull.cc
   rendezvous.cc
   server.cc

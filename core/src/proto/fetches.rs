@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
-use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -33,7 +32,7 @@ pub(super) struct Fetches {
     pool: Pool,
     /// For errors: the peer and, once there is one, the transport.
     pub(super) source: String,
-    pub(super) counters: Arc<Counters>,
+    pub(super) counters: Counters,
     pub(super) events: Vec<Event>,
 }
 
@@ -84,7 +83,7 @@ impl Fetches {
             verifies: settings.checksum,
             pool,
             source,
-            counters: Arc::default(),
+            counters: Counters::default(),
             events: Vec::new(),
         }
     }
@@ -255,6 +254,7 @@ impl Fetches {
             return Ok(());
         };
         if !mem::replace(&mut self.has_reported_refusal, true) {
+            self.counters.fell_back();
             tracing::info!("asking {} to send what cannot be read: {cause}", self.source);
         }
         match self.leave_link(part.id, outbox) {
@@ -343,8 +343,10 @@ impl Fetches {
                     .push(Event::Fetched { done, result: Err(fetch.blame(&self.source, cause)) });
             }
         }
-        self.counters.received(tensor.landed as u64);
-        self.counters.read(tensor.read as u64);
+        if fetch.is_tensor {
+            self.counters.received(tensor.landed as u64);
+            self.counters.read(tensor.read as u64);
+        }
         self.events.push(Event::Fetched { done, result: Ok(tensor.fetched) });
     }
 

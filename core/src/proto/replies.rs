@@ -1,7 +1,6 @@
 //! The serving half of a connection: the peer's requests, from arrival until their tensors have gone.
 
 use std::collections::hash_map::Entry;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
@@ -22,7 +21,7 @@ pub(super) struct Replies {
     inline: usize,
     max_pending: usize,
     pub(super) sends_checksums: bool,
-    pub(super) counters: Arc<Counters>,
+    pub(super) counters: Counters,
 }
 
 struct Waiting {
@@ -35,6 +34,7 @@ struct Described {
     data: Bytes,
     exposed: Option<u64>,
     pulled: usize,
+    is_tensor: bool,
 }
 
 impl Replies {
@@ -84,17 +84,20 @@ impl Replies {
     ) -> Result<()> {
         // It is gone if the peer has cancelled.
         let Entry::Occupied(entry) = self.requests.entry(id) else { return Ok(()) };
-        if let (true, Ok(Reply { meta, data })) = (self.sends_checksums, &reply) {
+        if let (true, Ok(Reply { meta, data, .. })) = (self.sends_checksums, &reply) {
             outbox.push(id, Frame::Checksum { sum: checksum::of(id, meta, data) });
         }
         let frame = match reply {
             Err(error) => failure(error),
-            Ok(Reply { meta, data }) if data.len() <= self.inline => {
-                self.counters.sent(data.len() as u64);
+            Ok(Reply { meta, data, is_tensor }) if data.len() <= self.inline => {
+                if is_tensor {
+                    self.counters.sent(data.len() as u64);
+                }
                 Frame::Inline { meta, data }
             }
-            Ok(Reply { meta, data }) => {
-                let described = entry.into_mut().tensor.insert(Described { data, exposed: None, pulled: 0 });
+            Ok(Reply { meta, data, is_tensor }) => {
+                let described =
+                    entry.into_mut().tensor.insert(Described { data, exposed: None, pulled: 0, is_tensor });
                 let remote_key = described.expose(link)?;
                 outbox.push(id, Frame::Describe { meta, len: described.data.len() as u64, remote_key });
                 return Ok(());
@@ -126,18 +129,25 @@ impl Replies {
         outbox.push_chunk(id, tensor.data.slice(offset as usize..(offset + len) as usize));
         tensor.pulled += len as usize;
         if tensor.pulled == tensor.data.len() {
-            self.counters.sent(tensor.data.len() as u64);
-            self.release(id, link);
+            self.complete(id, link);
         }
         Ok(())
     }
 
     pub(super) fn confirm(&mut self, id: RequestId, link: &mut dyn Link, outbox: &mut Outbox) -> Result<()> {
         let data =
-            self.release(id, link).ok_or_else(|| Error::violation("it read a tensor that is not held"))?;
-        self.counters.sent(data.len() as u64);
+            self.complete(id, link).ok_or_else(|| Error::violation("it read a tensor that is not held"))?;
         outbox.push_holding(id, Frame::Confirmed, data);
         Ok(())
+    }
+
+    /// Releases a tensor that the peer has all of.
+    fn complete(&mut self, id: RequestId, link: &mut dyn Link) -> Option<Bytes> {
+        let described = self.requests.get(&id).and_then(|request| request.tensor.as_ref());
+        if let Some(tensor @ Described { is_tensor: true, .. }) = described {
+            self.counters.sent(tensor.data.len() as u64);
+        }
+        self.release(id, link)
     }
 
     /// Forgets a request, and returns its tensor if it had one.

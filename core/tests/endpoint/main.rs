@@ -1,6 +1,7 @@
 //! Real endpoints on the loopback address.
 
 mod bounds;
+mod calls;
 mod connecting;
 mod failures;
 mod filters;

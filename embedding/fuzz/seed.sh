@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
-# Fuzzes the reader of dumps, starting from the stored sample: run.sh [SECONDS]. It needs a nightly Rust
-# and cargo-fuzz.
+# Starts the corpus of the reader of dumps from the stored sample, for scripts/fuzz.sh.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 sample=tests/dumps/1/t_0
@@ -8,4 +7,3 @@ seeds=fuzz/corpus/dump
 mkdir -p "$seeds"
 cat "$sample-key" <(printf '|') "$sample-weight" <(printf '|') "$sample-Adam-m" >"$seeds/without-manifest"
 cat "$seeds/without-manifest" <(printf '|') "$sample-manifest" >"$seeds/with-manifest"
-cargo +nightly fuzz run dump -- -malloc_limit_mb=256 -max_total_time="${1:-60}"
