@@ -27,9 +27,8 @@ impl Runtime {
                 writeln!(out, "tfwire_{name}_total{{{}}} {unnamed}", labels(transport, "peer", ""))?;
             }
         }
-        let kinds: [(&str, fn(&Stats) -> Latency); 2] =
-            [("fetch", |it| it.fetch_latency), ("call", |it| it.call_latency)];
-        for (kind, latency) in kinds {
+        let latencies: [fn(&Stats) -> Latency; 2] = [|it| it.fetch_latency, |it| it.call_latency];
+        for (kind, latency) in ["fetch", "call"].into_iter().zip(latencies) {
             writeln!(out, "# TYPE tfwire_{kind}_seconds summary")?;
             for (transport, latency) in stats.iter().map(|(name, stats)| (name, latency(stats))) {
                 write_summary(out, &format!("tfwire_{kind}_seconds"), transport, latency)?;

@@ -28,6 +28,8 @@ pub struct Call {
 }
 
 type OnHangUp = Box<dyn FnOnce() + Send>;
+/// A call whose question has been gathered, or could not be.
+type Gathered = (Call, Result<()>);
 
 #[derive(Default)]
 pub(super) struct Taken {
@@ -38,8 +40,7 @@ pub(super) struct Taken {
 
 #[derive(Default)]
 struct Lane {
-    /// Each is there once its question has been gathered, or could not be.
-    waiting: VecDeque<(u64, Option<(Call, Result<()>)>)>,
+    waiting: VecDeque<(u64, Option<Gathered>)>,
     is_busy: bool,
     /// A thread is handing calls over, so that one that is answered at once does not recurse.
     is_moving: bool,

@@ -125,8 +125,7 @@ impl Drop for Tensor {
 
 impl Side {
     fn new(settings: &Settings, reads: bool) -> Self {
-        let (port, pool, counters) =
-            (Arc::<Mutex<Port>>::default(), Pool::new(1 << 30), Arc::<Counters>::default());
+        let (port, pool, counters) = (Arc::<Mutex<Port>>::default(), Pool::new(1 << 30), Counters::default());
         let mut connection = Connection::new("the peer", settings, &pool);
         connection.attach(
             Box::new(SimulatedLink { port: port.clone(), reads }),

@@ -185,7 +185,10 @@ fn a_checksum_finds_damage_anywhere_and_fails_only_that_fetch() {
         // SAFETY: the memory outlives the simulation's use of it, and nothing reads it during the write.
         unsafe {
             let data = Bytes::from_owner(Lent(memory.segment()));
-            simulation.sides[1].connection.reply(1, Ok(Reply { meta: Bytes::new(), data })).unwrap();
+            simulation.sides[1]
+                .connection
+                .reply(1, Ok(Reply { meta: Bytes::new(), data, is_tensor: true }))
+                .unwrap();
             *memory.segment().data.add(len - 1) ^= 1;
         }
         simulation.sides[1].answer(0, pattern(1, len));

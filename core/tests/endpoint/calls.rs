@@ -131,7 +131,7 @@ fn a_lane_keeps_its_order_behind_large_calls() {
 #[test]
 fn a_lane_runs_one_call_at_a_time_and_holds_up_no_other() {
     let pair = Pair::over("shm");
-    [("first", 1), ("second", 1), ("free", 0), ("other", 2)]
+    let _ids = [("first", 1), ("second", 1), ("free", 0), ("other", 2)]
         .map(|(method, lane)| pair.call(method, lane, message("", &[])));
     let calls = [(); 3].map(|()| pair.next_call());
     assert_eq!(calls.each_ref().map(Call::method), ["first", "free", "other"]);
@@ -143,7 +143,7 @@ fn a_lane_runs_one_call_at_a_time_and_holds_up_no_other() {
 #[test]
 fn a_failure_takes_the_calls_behind_it_along_and_the_lane_goes_on() {
     let pair = Pair::over("shm");
-    ["first", "unseen", "unseen"].map(|method| pair.call(method, 1, message("", &[])));
+    let _ids = ["first", "unseen", "unseen"].map(|method| pair.call(method, 1, message("", &[])));
     let error = Code::NotFound.because("no such op");
     pair.next_call().fail(error.clone());
     assert_eq!([(); 3].map(|()| pair.next_answer().unwrap_err()), [(); 3].map(|()| error.clone()));

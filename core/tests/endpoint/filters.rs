@@ -46,11 +46,9 @@ pub(crate) fn drop_all_packets(address: SocketAddr) {
     for socket in sockets.map(TcpStream::from).filter(is_link) {
         let (value, len) = ((&raw const program).cast(), size_of_val(&program) as libc::socklen_t);
         // SAFETY: the kernel copies the program.
-        assert_eq!(
-            unsafe {
-                libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, value, len)
-            },
-            0
-        );
+        let status = unsafe {
+            libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, value, len)
+        };
+        assert_eq!(status, 0);
     }
 }

@@ -66,7 +66,7 @@ fn where_reads_are_denied_the_rings_take_over_with_one_notice() {
     let client = deny_system_call(libc::SYS_process_vm_readv, libc::EACCES, || node("blind", "shm,tcp"));
     let peer = client.connect(&server);
     [1 << 20, 1 << 22].into_iter().for_each(|len| check(&peer, len).unwrap());
-    let stats = client.runtime.stats()["shm"];
+    let stats = &client.runtime.stats()["shm"];
     assert_eq!((stats.bytes_received, stats.bytes_read), (5 << 20, 0));
     assert_eq!(lines_about("cannot read a peer's memory (Permission denied").len(), 1);
 }

@@ -23,7 +23,7 @@ fn every_size_arrives_whole(transport: &str, variables: Variables<'_>) {
         .collect();
     sizes.iter().for_each(|&len| check(&peer, len).unwrap());
 
-    let stats = client.runtime.stats()[transport];
+    let stats = &client.runtime.stats()[transport];
     assert_eq!(
         (peer.transport(), stats.bytes_received),
         (Some(transport), sizes.iter().sum::<usize>() as u64)
