@@ -105,20 +105,27 @@ impl Wires {
         let mut cancel = CancelOnDrop(Some((peer, start(peer, done)?)));
         let result = result.await.unwrap_or_else(|_| Err(dropped()));
         cancel.0 = None;
-        result.map_err(|error| first_cause(peer, error))
+        result.map_err(|error| first_cause(self.own_name(), peer, error))
     }
 
     fn contact(&self, rank: Rank) -> Result<&Contact> {
         let connect = || {
             let ticket = &self.members[rank].ticket;
             let peer = self.node.directory.introduce(&format!("{ticket:?}"), Some(ticket))?;
-            let ((went, gone), watched) = (oneshot::channel(), peer.clone());
+            let ((went, gone), watched, own_name) =
+                (oneshot::channel(), peer.clone(), self.own_name().to_owned());
             peer.fetch(Fetch::new(self.key(self.rank, Topic::Farewell)), move |result| {
-                task::deferring(|| _ = result.map_err(|error| went.send(first_cause(&watched, error))));
+                task::deferring(|| {
+                    _ = result.map_err(|error| went.send(first_cause(&own_name, &watched, error)))
+                });
             })?;
             Ok(Contact { peer, gone: gone.shared() })
         };
         self.contacts[rank].get_or_init(connect).as_ref().map_err(Error::clone)
+    }
+
+    fn own_name(&self) -> &str {
+        self.members[self.rank].ticket.name()
     }
 
     fn key(&self, asker: Rank, topic: Topic) -> Bytes {
@@ -151,11 +158,15 @@ impl Drop for CancelOnDrop<'_> {
 }
 
 /// A failed fetch's cause, without the key, which means nothing to the group's user.
-fn first_cause(peer: &Peer, error: Error) -> Error {
+fn first_cause(own_name: &str, peer: &Peer, error: Error) -> Error {
     match peer.failure() {
         _ if !error.details.is_empty() => error.code.because(String::from_utf8_lossy(&error.details)),
         Some(failure) if failure.code == Code::NoRoute => {
             Code::Unavailable.because(format!("{} cannot be reached: {failure}", peer.name()))
+        }
+        // This side ended the connection. The other ranks may hear this, and must not blame the peer.
+        Some(failure) if failure.code == Code::Aborted => {
+            Code::Unavailable.because(format!("lost {own_name}: {failure}"))
         }
         Some(failure) => failure.code.because(format!("lost {}: {failure}", peer.name())),
         None => error,

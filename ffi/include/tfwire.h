@@ -51,6 +51,82 @@ typedef struct tfwire_subscriber tfwire_subscriber;
 // fail a request with any of those.
 typedef uint32_t tfwire_status;
 
+// A run of bytes with no terminator.
+typedef struct tfwire_bytes {
+  // May be null if `len` is zero.
+  const void *data;
+  // The length.
+  size_t len;
+} tfwire_bytes;
+
+// A tensor to send.
+typedef struct tfwire_part {
+  // Its description, which is copied.
+  struct tfwire_bytes meta;
+  // Its bytes, which are not.
+  struct tfwire_bytes data;
+} tfwire_part;
+
+// Says that tfwire has let go of data that it was lent.
+typedef void (*tfwire_release)(void *context);
+
+// A question or an answer to send.
+//
+// Leave the bytes of the note and the tensors alone until `release`, which may be null, is called.
+// That happens exactly once, whatever the function that takes this returns, and perhaps inside it.
+typedef struct tfwire_message {
+  // Whatever is not a tensor, at any length.
+  struct tfwire_bytes note;
+  // The tensors.
+  const struct tfwire_part *tensors;
+  // Their number.
+  size_t count;
+  // Says that the peer has it all, has hung up or is lost.
+  tfwire_release release;
+  // For `release`.
+  void *context;
+} tfwire_message;
+
+// How a fetch ended. All but `buffer` and its bytes is valid only during the callback.
+typedef struct tfwire_result {
+  // `TFWIRE_OK` if the tensor has arrived whole.
+  tfwire_status status;
+  // After a failure: the peer, the tensor and the first cause, in UTF-8.
+  struct tfwire_bytes message;
+  // After a failure: what the peer passed to `tfwire_request_fail`.
+  struct tfwire_bytes details;
+  // The sender's description of the tensor.
+  struct tfwire_bytes meta;
+  // The tensor's bytes, which may be changed. In a buffer they are aligned to 64.
+  void *data;
+  // Their number.
+  size_t len;
+  // Owns `data`; the callee must free it. Null after a failure or `tfwire_peer_fetch_into`.
+  struct tfwire_buffer *buffer;
+} tfwire_result;
+
+// A question or an answer that has arrived, or why it has not. It is valid only during the callback.
+typedef struct tfwire_received {
+  // The failure or, as its `meta`, the note. It has no buffer.
+  struct tfwire_result head;
+  // The callee must free the buffer of each.
+  const struct tfwire_result *tensors;
+  // Their number.
+  size_t count;
+} tfwire_received;
+
+// Takes the end of a call.
+typedef void (*tfwire_answered)(void *context, const struct tfwire_received *answer);
+
+// Takes a call. Answer it exactly once, now or later, with `tfwire_call_answer` or `tfwire_call_fail`.
+//
+// In a lane it may run inside the answer to the call before.
+typedef void (*tfwire_asked)(void *context,
+                             struct tfwire_call *call,
+                             struct tfwire_bytes method,
+                             uint64_t lane,
+                             const struct tfwire_received *question);
+
 // One rank's part in a call on tables that all ranks of a group make.
 //
 // Such a call waits for the others, so a callback must not make it. What is wrong with one rank's
@@ -67,14 +143,6 @@ typedef struct tfwire_exchange {
   // For `is_cancelled`.
   void *context;
 } tfwire_exchange;
-
-// A run of bytes with no terminator.
-typedef struct tfwire_bytes {
-  // May be null if `len` is zero.
-  const void *data;
-  // The length.
-  size_t len;
-} tfwire_bytes;
 
 // One rank's view of a table of floats.
 typedef struct tfwire_table {
@@ -154,73 +222,6 @@ typedef struct tfwire_batch {
   // "sum", "mean" or "sqrtn".
   const char *combiner;
 } tfwire_batch;
-// A tensor to send.
-typedef struct tfwire_part {
-  // Its description, which is copied.
-  struct tfwire_bytes meta;
-  // Its bytes, which are not.
-  struct tfwire_bytes data;
-} tfwire_part;
-
-// Says that tfwire has let go of data that it was lent.
-typedef void (*tfwire_release)(void *context);
-
-// A question or an answer to send.
-//
-// Leave the bytes of the note and the tensors alone until `release`, which may be null, is called.
-// That happens exactly once, whatever the function that takes this returns, and perhaps inside it.
-typedef struct tfwire_message {
-  // Whatever is not a tensor, at any length.
-  struct tfwire_bytes note;
-  // The tensors.
-  const struct tfwire_part *tensors;
-  // Their number.
-  size_t count;
-  // Says that the peer has it all, has hung up or is lost.
-  tfwire_release release;
-  // For `release`.
-  void *context;
-} tfwire_message;
-
-// How a fetch ended. All but `buffer` and its bytes is valid only during the callback.
-typedef struct tfwire_result {
-  // `TFWIRE_OK` if the tensor has arrived whole.
-  tfwire_status status;
-  // After a failure: the peer, the tensor and the first cause, in UTF-8.
-  struct tfwire_bytes message;
-  // After a failure: what the peer passed to `tfwire_request_fail`.
-  struct tfwire_bytes details;
-  // The sender's description of the tensor.
-  struct tfwire_bytes meta;
-  // The tensor's bytes, which may be changed. In a buffer they are aligned to 64.
-  void *data;
-  // Their number.
-  size_t len;
-  // Owns `data`; the callee must free it. Null after a failure or `tfwire_peer_fetch_into`.
-  struct tfwire_buffer *buffer;
-} tfwire_result;
-
-// A question or an answer that has arrived, or why it has not. It is valid only during the callback.
-typedef struct tfwire_received {
-  // The failure or, as its `meta`, the note. It has no buffer.
-  struct tfwire_result head;
-  // The callee must free the buffer of each.
-  const struct tfwire_result *tensors;
-  // Their number.
-  size_t count;
-} tfwire_received;
-
-// Takes the end of a call.
-typedef void (*tfwire_answered)(void *context, const struct tfwire_received *answer);
-
-// Takes a call. Answer it exactly once, now or later, with `tfwire_call_answer` or `tfwire_call_fail`.
-//
-// In a lane it may run inside the answer to the call before.
-typedef void (*tfwire_asked)(void *context,
-                             struct tfwire_call *call,
-                             struct tfwire_bytes method,
-                             uint64_t lane,
-                             const struct tfwire_received *question);
 
 // Takes a peer's request for `key`, which is valid during the call.
 //
@@ -395,6 +396,47 @@ typedef struct tfwire_place {
 extern "C" {
 #endif // __cplusplus
 
+// Calls the peer, and gives an id to hang up by.
+//
+// If this succeeds, `done` is called exactly once, and never inside this call or a hang-up.
+// Calls with the same `lane`, unless it is 0, run one at a time and complete in the order in which they
+// were made. When one fails, so do those that were made before that was known, unseen.
+tfwire_status tfwire_peer_call(const struct tfwire_peer *peer,
+                               const char *method,
+                               uint64_t lane,
+                               struct tfwire_message question,
+                               tfwire_answered done,
+                               void *context,
+                               uint64_t *id);
+
+// Has a call complete soon with `TFWIRE_CANCELLED`, unless it has completed, and tells the peer.
+tfwire_status tfwire_peer_hang_up(const struct tfwire_peer *peer, uint64_t id);
+
+// Has `asked` take the peers' calls, which fail until this is done. It can be done once.
+//
+// `context` must last until the endpoint is freed and every call is answered.
+tfwire_status tfwire_endpoint_take_calls(const struct tfwire_endpoint *endpoint,
+                                         tfwire_asked asked,
+                                         void *context);
+
+// Has `hung_up` called if the caller hangs up or is lost before the answer: inside this call, if it has.
+//
+// `release`, which may be null, is called exactly once, whatever this returns: after `hung_up`, or when
+// that can no longer happen.
+tfwire_status tfwire_call_watch(const struct tfwire_call *call,
+                                tfwire_release hung_up,
+                                tfwire_release release,
+                                void *context);
+
+// Sends the answer, and frees the call. A bad answer fails the call too.
+tfwire_status tfwire_call_answer(struct tfwire_call *call, struct tfwire_message answer);
+
+// Fails a call, and frees it. A `status` outside 1 to 16 arrives as 2, unknown.
+tfwire_status tfwire_call_fail(struct tfwire_call *call,
+                               tfwire_status status,
+                               struct tfwire_bytes message,
+                               struct tfwire_bytes details);
+
 // Writes tables in SparseOperationKit's format, with `notes` for a load to give back.
 //
 // Their files are replaced all at once or not at all. The folder's other files stay.
@@ -482,46 +524,6 @@ tfwire_status tfwire_table_update(const struct tfwire_table *table,
                                   size_t indices_len,
                                   const float *values,
                                   size_t values_len);
-// Calls the peer, and gives an id to hang up by.
-//
-// If this succeeds, `done` is called exactly once, and never inside this call or a hang-up.
-// Calls with the same `lane`, unless it is 0, run one at a time and complete in the order in which they
-// were made. When one fails, so do those that were made before that was known, unseen.
-tfwire_status tfwire_peer_call(const struct tfwire_peer *peer,
-                               const char *method,
-                               uint64_t lane,
-                               struct tfwire_message question,
-                               tfwire_answered done,
-                               void *context,
-                               uint64_t *id);
-
-// Has a call complete soon with `TFWIRE_CANCELLED`, unless it has completed, and tells the peer.
-tfwire_status tfwire_peer_hang_up(const struct tfwire_peer *peer, uint64_t id);
-
-// Has `asked` take the peers' calls, which fail until this is done. It can be done once.
-//
-// `context` must last until the endpoint is freed and every call is answered.
-tfwire_status tfwire_endpoint_take_calls(const struct tfwire_endpoint *endpoint,
-                                         tfwire_asked asked,
-                                         void *context);
-
-// Has `hung_up` called if the caller hangs up or is lost before the answer: inside this call, if it has.
-//
-// `release`, which may be null, is called exactly once, whatever this returns: after `hung_up`, or when
-// that can no longer happen.
-tfwire_status tfwire_call_watch(const struct tfwire_call *call,
-                                tfwire_release hung_up,
-                                tfwire_release release,
-                                void *context);
-
-// Sends the answer, and frees the call. A bad answer fails the call too.
-tfwire_status tfwire_call_answer(struct tfwire_call *call, struct tfwire_message answer);
-
-// Fails a call, and frees it. A `status` outside 1 to 16 arrives as 2, unknown.
-tfwire_status tfwire_call_fail(struct tfwire_call *call,
-                               tfwire_status status,
-                               struct tfwire_bytes message,
-                               struct tfwire_bytes details);
 
 // Opens an endpoint.
 //

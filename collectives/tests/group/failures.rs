@@ -108,7 +108,10 @@ fn a_rank_that_is_lost_at_any_moment_is_named_by_all_and_no_result_is_wrong() {
                 }
             })
         });
-        for (_, error) in errors.iter().enumerate().filter(|it| it.0 != victim) {
+        for (rank, error) in errors.iter().enumerate() {
+            if rank == victim && !error.message.contains("lost rank") {
+                continue;
+            }
             assert!(error.message.contains(&format!("lost rank {victim}")), "{hosts}, {victim}: {error}");
             assert_eq!(error.code, Code::Unavailable);
         }
