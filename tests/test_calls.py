@@ -80,9 +80,8 @@ def trace_a_step():
 
 
 def fail_a_step():
-    with session() as s:
-        broken = across(lambda: tf.debugging.check_numerics(tf.constant(np.nan), "no number"))
-        return error_of(s.run, broken)
+    with session() as s, tf.device(PS):
+        return error_of(s.run, tf.debugging.check_numerics(tf.constant(np.nan), "no number"))
 
 
 def outlast_a_deadline():
@@ -113,12 +112,14 @@ def profile_a_step(folder):
         with tf.profiler.experimental.Profile(str(folder)):
             s.run(step)
     space = xplane_pb2.XSpace.FromString(next(folder.rglob("*.xplane.pb")).read_bytes())
+
+    def value(plane, stat):
+        kind = stat.WhichOneof("value")
+        return plane.stat_metadata[stat.ref_value].name if kind == "ref_value" else getattr(stat, kind)
+
     return [
         {"event": plane.event_metadata[event.metadata_id].name}
-        | {
-            plane.stat_metadata[it.metadata_id].name: getattr(it, it.WhichOneof("value"))
-            for it in event.stats
-        }
+        | {plane.stat_metadata[it.metadata_id].name: value(plane, it) for it in event.stats}
         for plane in space.planes
         for line in plane.lines
         for event in line.events
@@ -232,7 +233,8 @@ def test_eager_values_errors_and_cancellation(eager):
     assert transport == "grpc" or sent == {transport: 800_000}
     kind, message, later = tasks[0].call(fail_and_go_on)
     assert (kind, later) == ("InvalidArgumentError", 2) and "division by zero" in message
-    assert tasks[0].call(cancel_a_function) == ("CancelledError", 1)
+    # gRPC's eager service never hears of a cancellation, so there the dequeue goes on and takes the element.
+    assert tasks[0].call(cancel_a_function) == ("CancelledError", 0 if transport == "grpc" else 1)
 
 
 def feed_and_fetch_past_the_limit():
