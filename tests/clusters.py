@@ -9,6 +9,7 @@ import struct
 
 import tensorflow as tf
 
+import forks
 import tfwire
 from tfwire import _tasks
 
@@ -18,7 +19,7 @@ PROTOCOLS = {"grpc+wire": "shm"} | {f"grpc+{name}": name for name in ("shm", "tc
 
 
 @contextlib.contextmanager
-def cluster(protocol, variables=None, **jobs):
+def cluster(protocol, variables=None, anew=False, **jobs):
     """Starts the tasks of `jobs` in order. `protocol` and `variables` may be lists, one for each."""
     spec = _tasks.local_cluster(**jobs)
     roles = [(job, index) for job, count in jobs.items() for index in range(count)]
@@ -29,7 +30,7 @@ def cluster(protocol, variables=None, **jobs):
         _tasks.tf_config(spec, *role, protocol) | extra
         for role, protocol, extra in zip(roles, protocols, variables, strict=True)
     ]
-    with _tasks.launch(environments, mpirun="grpc+mpi" in protocols) as tasks:
+    with forks.launch(environments, "grpc+mpi" in protocols, anew) as tasks:
         yield tasks
 
 

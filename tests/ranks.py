@@ -4,13 +4,14 @@ import contextlib
 import importlib
 import os
 
+import forks
 from clusters import on_all
 from tfwire import _tasks
 
 
 @contextlib.contextmanager
 def processes(count, **variables):
-    with _tasks.launch([variables] * count) as tasks:
+    with forks.launch([variables] * count) as tasks:
         on_all(tasks, _import)
         yield tasks
 

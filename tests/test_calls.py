@@ -81,7 +81,7 @@ def trace_a_step():
 
 def fail_a_step():
     with session() as s, tf.device(PS):
-        return error_of(s.run, tf.debugging.check_numerics(tf.constant(np.nan), "no number"))
+        return error_of(s.run, tf.debugging.check_numerics(tf.constant(np.nan), "no number").op)
 
 
 def outlast_a_deadline():

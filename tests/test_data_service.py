@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import forks
 import tfwire
 from peers import assert_same, carried_by, elsewhere, free_address, send_all
 from tfwire import _tasks
@@ -34,7 +35,7 @@ def stop_working():
 def tasks():
     tfwire.register()
     variables = [{}, {"TFWIRE_TRANSPORTS": "tcp"}, {"TFWIRE_DISABLE": "1"}]
-    with _tasks.launch(variables) as launched:
+    with forks.launch(variables) as launched:
         for task in launched:
             task.start(stop_working)
         _tasks.results(launched)

@@ -175,7 +175,11 @@ def share_an_optimizer(family):
     assert own_rows(table).tolist() == [[0.5, 0.5], [-0.5, -0.5]]
     (name,) = wrapper.get_slot_names()
     assert own_rows(wrapper.get_slot(table, name)).tolist() == [[-0.5, -0.5], [-1.5, -1.5]]
-    assert (int(wrapper.iterations), int(plain.iterations), float(np.array(wrapper.lr))) == (1, 1, 0.5)
+    assert (int(wrapper.iterations), int(plain.iterations), float(tf.convert_to_tensor(wrapper.lr))) == (
+        1,
+        1,
+        0.5,
+    )
 
 
 @pytest.mark.parametrize("family", ["Keras 3", "tf-keras", "legacy"])

@@ -8,6 +8,7 @@ import time
 import pytest
 import tensorflow as tf
 
+import forks
 from clusters import (
     PROTOCOLS,
     PS,
@@ -85,7 +86,7 @@ def is_taken_for_a_lost_server(message):
 def test_a_lost_server_is_recognised_and_its_successor_is_reached():
     spec = _tasks.local_cluster(worker=1, ps=1)
     worker_variables, ps_variables = (_tasks.tf_config(spec, job, 0, "grpc+wire") for job in spec)
-    with _tasks.launch([worker_variables, ps_variables, ps_variables]) as (worker, first_life, second_life):
+    with forks.launch([worker_variables, ps_variables, ps_variables]) as (worker, first_life, second_life):
         on_all([worker, first_life], serve)
         worker.call(pull_once)
         _, message = worker.call(wait_for_what_is_never_sent, first_life.pid, signal.SIGKILL)
@@ -148,7 +149,7 @@ def exit_status(task):
 
 @pytest.mark.parametrize("protocol", SURVIVABLE)
 def test_both_sides_exit_cleanly_after_their_work(protocol):
-    with cluster(protocol, worker=1, ps=1) as tasks:
+    with cluster(protocol, anew=True, worker=1, ps=1) as tasks:
         on_all(tasks, serve)
         tasks[0].call(pull_once)
         assert [exit_status(task) for task in tasks] == [(os.CLD_EXITED, 0)] * 2, tasks[0].output()
@@ -156,7 +157,7 @@ def test_both_sides_exit_cleanly_after_their_work(protocol):
 
 @pytest.mark.parametrize("protocol", ["grpc+wire", "grpc+tcp"])
 def test_a_server_exits_cleanly_in_the_midst_of_transfers(protocol):
-    with cluster(protocol, worker=1, ps=1) as (worker, ps):
+    with cluster(protocol, anew=True, worker=1, ps=1) as (worker, ps):
         on_all([worker, ps], serve)
         worker.call(keep_pulling)
         assert exit_status(ps) == (os.CLD_EXITED, 0), ps.output()

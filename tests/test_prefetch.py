@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import clusters
+import forks
 import tfwire
 from peers import assert_same, free_address
 from tfwire import _tasks
@@ -26,7 +27,7 @@ def tasks():
         {},
         _tasks.tf_config(spec, "ps", 0, "grpc+wire"),
     ]
-    with _tasks.launch(environments) as (task, server):
+    with forks.launch(environments) as (task, server):
         server.start(clusters.serve)
         task.call(connect, spec)
         server.result()

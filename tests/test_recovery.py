@@ -10,6 +10,7 @@ import time
 import pytest
 import tensorflow as tf
 
+import forks
 from clusters import PROTOCOLS, across, cluster, error_of, on_all, received, resolver, serve, session
 from tfwire import _tasks
 
@@ -64,7 +65,7 @@ class Chief:
 def test_parameter_server_strategy_survives_a_worker_and_reports_a_lost_server(protocol):
     spec = _tasks.local_cluster(chief=1, worker=1, ps=1)
     roles = [_tasks.tf_config(spec, job, 0, protocol) for job in ("chief", "ps", "worker", "worker")]
-    with _tasks.launch(roles) as (chief, ps, first_life, second_life):
+    with forks.launch(roles) as (chief, ps, first_life, second_life):
         on_all([ps, first_life], serve)
         chief.call(Chief.start)
         assert chief.call(Chief.run_steps, 3)
@@ -139,7 +140,16 @@ print("weights", hashlib.sha256(weights.numpy()).hexdigest(), *carriers)
 @pytest.mark.parametrize("protocol", survivable("grpc+wire"))
 def test_a_job_that_is_killed_in_mid_step_ends_with_the_weights_of_one_that_is_not(protocol, tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
-    options = ["-n", "2", "--max-restarts", "1", "--grace", "1", "--transport", protocol.removeprefix("grpc+")]
+    options = [
+        "-n",
+        "2",
+        "--max-restarts",
+        "1",
+        "--grace",
+        "1",
+        "--transport",
+        protocol.removeprefix("grpc+"),
+    ]
     outputs = []
     for deadly_step in ("-1", "6"):
         (tmp_path / deadly_step).mkdir()

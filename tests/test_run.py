@@ -143,7 +143,9 @@ def test_a_job_that_cannot_start_says_why(arguments, complaint):
 
 def test_each_job_has_a_secret_of_its_own_unless_it_is_given_one(monkeypatch):
     def secrets():
-        return {line.split("] ")[1] for line in run("-n", "2", "printenv", "TFWIRE_SECRET").stdout.splitlines()}
+        return {
+            line.split("] ")[1] for line in run("-n", "2", "printenv", "TFWIRE_SECRET").stdout.splitlines()
+        }
 
     monkeypatch.delenv("TFWIRE_SECRET", raising=False)
     (first,), (second,) = secrets(), secrets()

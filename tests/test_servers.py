@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
+import forks
 import tfwire
 from clusters import PS, WORKER, across, cluster, error_of, on_all, received, serve, session
 from tfwire import _tasks
@@ -19,7 +20,7 @@ LENGTH = 50_000
 
 @pytest.fixture(scope="module")
 def task():
-    with _tasks.launch([{}]) as (task,):
+    with forks.launch([{}]) as (task,):
         task.call(register_late_and_often)
         yield task
 
@@ -161,7 +162,7 @@ def test_a_data_port_out_of_reach_leaves_grpc_wire_on_grpc_with_one_warning():
 
 
 def test_disable_puts_every_protocol_on_grpc():
-    with _tasks.launch([{"TFWIRE_DISABLE": "1"}]) as (task,):
+    with forks.launch([{"TFWIRE_DISABLE": "1"}]) as (task,):
         task.call(tfwire.register)
         for protocol in ("grpc+wire", "grpc+shm", "grpc+verbs", "grpc+gdr", "grpc+mpi"):
             assert task.call(pull_between, protocol, protocol) == {"grpc": [2, 2]}

@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+import forks
 import peers
 import tfwire
 from peers import PATIENCE, assert_same, carried_by, elsewhere
-from tfwire import Publisher, Subscriber, _tasks
+from tfwire import Publisher, Subscriber
 from tfwire._library import LIBRARY
 
 ANYWHERE = "wire://127.0.0.1:0"
@@ -43,7 +44,7 @@ def publish(url, elements):
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_elements_come_in_order_over_the_best_transport_and_then_the_end(transport, reader):
     elements = [[np.full(size, size % 251, "uint8")] for size in (0, 1, 40_000, 9_600_000, 3)]
-    with _tasks.launch([{"TFWIRE_TRANSPORTS": transport}]) as (task,), carried_by(transport):
+    with forks.launch([{"TFWIRE_TRANSPORTS": transport}]) as (task,), carried_by(transport):
         task.call(publish, reader.urls, elements)
         assert_same(list(reader), elements)
     with pytest.raises(EOFError):
@@ -264,7 +265,7 @@ def fork_after_opening():
 
 
 def test_a_forked_child_opens_its_own_and_leaves_the_parents_alone():
-    with _tasks.launch([{}]) as (task,):
+    with forks.launch([{}]) as (task,):
         assert task.call(fork_after_opening) == [b"it was opened before a fork; open one in this process"]
 
 

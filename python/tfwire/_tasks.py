@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import select
@@ -69,34 +70,49 @@ def results(tasks: Sequence[Task]) -> list[Any]:
     return [found[task] for task in tasks]
 
 
+Environments = Sequence[Mapping[str, str]]
+Starter = Callable[[contextlib.ExitStack, Environments, Path], Callable[[], bool]]
+"""Starts tasks that `serve`, and has the stack kill them. Its result says whether any has ended."""
+
+
+def start_anew(
+    stack: contextlib.ExitStack, environments: Environments, folder: Path, mpirun: bool = False
+) -> Callable[[], bool]:
+    commands = [
+        [
+            "env",
+            *(f"{k}={v}" for k, v in variables.items()),
+            sys.executable,
+            "-m",
+            __name__,
+            str(folder),
+            str(i),
+        ]
+        for i, variables in enumerate(environments)
+    ]
+    processes = []
+    for index, command in enumerate([_under_mpirun(commands)] if mpirun else commands):
+        with (folder / f"{index}.log").open("w") as log:
+            processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log))
+        # MultiWorkerMirroredStrategy catches SIGTERM, but mpirun needs it to end its ranks.
+        stack.callback(processes[-1].wait)
+        stack.callback(processes[-1].terminate if mpirun else processes[-1].kill)
+    return lambda: any(process.poll() is not None for process in processes)
+
+
 @contextlib.contextmanager
-def launch(environments: Sequence[Mapping[str, str]], mpirun: bool = False) -> Iterator[list[Task]]:
+def launch(
+    environments: Environments, mpirun: bool = False, start: Starter = start_anew
+) -> Iterator[list[Task]]:
     """Starts a task for each set of further variables, and kills them all at the end."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tfwire-")))
         door = stack.enter_context(socket.socket(socket.AF_UNIX))
         door.bind(str(folder / "door"))
         door.listen(len(environments))
-
-        commands = [
-            [
-                "env",
-                *(f"{k}={v}" for k, v in variables.items()),
-                sys.executable,
-                "-m",
-                __name__,
-                str(folder),
-                str(i),
-            ]
-            for i, variables in enumerate(environments)
-        ]
-        processes = []
-        for index, command in enumerate([_under_mpirun(commands)] if mpirun else commands):
-            with (folder / f"{index}.log").open("w") as log:
-                processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log))
-            # MultiWorkerMirroredStrategy catches SIGTERM, but mpirun needs it to end its ranks.
-            stack.callback(processes[-1].wait)
-            stack.callback(processes[-1].terminate if mpirun else processes[-1].kill)
+        has_ended = (functools.partial(start_anew, mpirun=True) if mpirun else start)(
+            stack, environments, folder
+        )
 
         tasks: dict[int, Task] = {}
         while len(tasks) < len(environments):
@@ -104,7 +120,7 @@ def launch(environments: Sequence[Mapping[str, str]], mpirun: bool = False) -> I
                 connection = stack.enter_context(Connection(door.accept()[0].detach()))
                 index, pid = connection.recv()
                 tasks[index] = Task(connection, pid, folder / f"{0 if mpirun else index}.log")
-            elif any(process.poll() is not None for process in processes):
+            elif has_ended():
                 raise Error(
                     "a task did not start:\n" + "".join(log.read_text() for log in folder.glob("*.log"))
                 )
@@ -147,7 +163,7 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
-def _serve(folder: str, index: int) -> None:
+def serve(folder: str, index: int) -> None:
     die_with_parent()
     door = socket.socket(socket.AF_UNIX)
     door.connect(f"{folder}/door")
@@ -162,4 +178,4 @@ def _serve(folder: str, index: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], int(sys.argv[2]))
+    serve(sys.argv[1], int(sys.argv[2]))
