@@ -67,6 +67,9 @@ bench: test-setup
 	$(PIP) install .
 	$(ENV)/bin/python benches/report.py
 	$(ENV)/bin/python benches/parameter_server.py
+	$(ENV)/bin/python benches/parameter_server.py
+	cargo run --locked --release -p tfwire-bench --bin peers
+	benches/link.sh
 	$(ENV)/bin/python benches/collectives.py $(TORCH_PYTHON)
 	cargo bench --locked -p tfwire-collectives --bench all_reduce
 	cargo run --locked --release -p tfwire-bench --bin peers

@@ -10,7 +10,7 @@ import os
 import statistics
 from pathlib import Path
 
-from report import median_seconds
+from report import ALLOCATOR, median_seconds
 
 import tfwire
 from tfwire import _bench, _demo, _table, _tasks
@@ -20,7 +20,7 @@ WAYS = {
     "grpc": ("grpc", {}),
     _bench.TUNED: ("grpc", _bench.TUNED_MALLOC),
     "grpc+wire": ("grpc+wire", {}),
-    "grpc+wire, TFWIRE_ALLOCATOR=1": ("grpc+wire", {"TFWIRE_ALLOCATOR": "1"}),
+    "grpc+wire, TFWIRE_ALLOCATOR=1": ("grpc+wire", ALLOCATOR),
     "grpc+tcp": ("grpc+tcp", {}),
 }
 

@@ -1,13 +1,15 @@
 """Measures the pulls of docs/performance.md in one run, prints their tables and draws their plot.
 
-Run it on a quiet machine.
+Run it on a quiet machine. The arguments pick among sweep, small, large and rest.
 """
 
+import contextlib
 import os
 import socket
 import statistics
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +17,11 @@ import numpy as np
 import tfwire
 from tfwire import _bench, _table
 
-LARGE = 64 << 20
+LARGE, HUGE = 64 << 20, 1 << 30
 SIZES = [4, 4 << 10, 64 << 10, 1 << 20, 8 << 20, LARGE, 256 << 20]
 ROUNDS = 30
+TRANSPORTS = ["shm", "tcp", "ucx", "mpi", "zmq"]
+ALLOCATOR = {"TFWIRE_ALLOCATOR": "1"}
 PLOT = Path(__file__).parents[1] / "docs/performance.png"
 
 
@@ -68,45 +72,82 @@ def idle(protocol: str, seconds: int = 12) -> list[str]:
     return [protocol, f"{share:.3%}", *(_table.size(pool["idle"] + pool["staging"]) for pool in pools)]
 
 
-def plot(sweep: Sequence[_bench.Measurement]) -> None:
+def plot(measurements: Sequence[_bench.Measurement]) -> None:
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(figsize=(8, 4.5), layout="constrained")
-    for protocol in dict.fromkeys(it.protocol for it in sweep):
-        points = [(it.bytes, it.seconds * 1e3) for it in sweep if it.protocol == protocol]
+    for protocol in dict.fromkeys(it.protocol for it in measurements):
+        points = [(it.bytes, it.seconds * 1e3) for it in measurements if it.protocol == protocol]
         axes.loglog(
             *zip(*points, strict=True), "o-" if "+" in protocol else "s--", markersize=4, label=protocol
         )
-    axes.set_xticks(SIZES, list(map(_table.size, SIZES)), fontsize=8)
+    axes.set_xticks([*SIZES, HUGE], list(map(_table.size, [*SIZES, HUGE])), fontsize=8)
     axes.set(xlabel="tensor", ylabel="step (ms)", title="One TensorFlow step that pulls one tensor")
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(PLOT, dpi=100)
 
 
-def main() -> None:
-    limits = {"memcpy": memcpy(), "bare socket": bare_socket()}
-    sweep = _bench.measure(["shm", "tcp", "ucx", "mpi", "zmq"], SIZES, 1, ROUNDS)
-    print(
-        _bench.table([*sweep, *_bench.measure(["shm", "tcp", "ucx", "mpi", "zmq"], [4096], 200, ROUNDS)]),
-        end="\n\n",
-    )
-    plot(sweep)
+def sweep() -> str:
+    found = [*_bench.measure(TRANSPORTS, SIZES, 1, ROUNDS), *_bench.measure(["shm", "tcp"], [HUGE], 1, 5)]
+    plot(found)
+    return _bench.table(found)
 
+
+def in_turns(
+    ways: Mapping[str, tuple[str, Mapping[str, str]]], *works: tuple[int, int, int]
+) -> dict[str, list[list[_bench.Measurement]]]:
+    """For each way and each work (size, count, rounds), five runs. So a slow spell falls on all ways."""
+    with contextlib.ExitStack() as stack:
+        clusters = {name: stack.enter_context(_bench.serving(*way)) for name, way in ways.items()}
+        found: dict[str, list[list[_bench.Measurement]]] = {name: [[] for _ in works] for name in ways}
+        for _ in range(5):
+            for name, tasks in clusters.items():
+                for runs, work in zip(found[name], works, strict=True):
+                    runs.append(tasks[0].call(_bench.pull, name, *work, [it.pid for it in tasks]))
+        return found
+
+
+def milliseconds(runs: Sequence[_bench.Measurement], field: str = "seconds") -> str:
+    return f"{statistics.median(getattr(it, field) for it in runs) * 1e3:.2f} ms"
+
+
+def small() -> str:
+    ways = {it: (it, dict[str, str]()) for it in ("grpc", "grpc+wire", "grpc+tcp")}
+    rows = [["", "4 B", "its p99", "200 x 4 KiB"]]
+    for name, (tiny, many) in in_turns(ways, (4, 1, 1000), (4096, 200, 50)).items():
+        rows.append([name, milliseconds(tiny), milliseconds(tiny, "p99_seconds"), milliseconds(many)])
+    return _table.render(rows)
+
+
+def large() -> str:
+    limits = {"memcpy": memcpy(), "bare socket": bare_socket()}
+    ways = {
+        "grpc": ("grpc", {}),
+        _bench.TUNED: ("grpc", _bench.TUNED_MALLOC),
+        "grpc+shm, TFWIRE_ALLOCATOR=1": ("grpc+shm", ALLOCATOR),
+        "grpc+shm, TFWIRE_SHM_READS=0": ("grpc+shm", {"TFWIRE_SHM_READS": "0"}),
+        **{f"grpc+{name}": (f"grpc+{name}", {}) for name in TRANSPORTS},
+    }
     rows = [
         ["64 MiB", "time", "CPU time"],
-        *([name, f"{it * 1e3:.1f} ms", ""] for name, it in limits.items()),
+        *([name, f"{it * 1e3:.2f} ms", ""] for name, it in limits.items()),
     ]
-    with _bench.serving("grpc+shm", {"TFWIRE_SHM_READS": "0"}) as tasks:
-        rings = tasks[0].call(_bench.pull, "grpc+shm, no reads", LARGE, 1, ROUNDS, [it.pid for it in tasks])
-    for it in [*(it for it in sweep if it.bytes == LARGE), rings]:
-        rows.append([it.protocol, f"{it.seconds * 1e3:.1f} ms", f"{it.cpu_seconds * 1e3:.1f} ms"])
-    print(_table.render(rows), end="\n\n")
-    print(
-        _table.render(
-            [["idle", "of a core", "pool before", "pool after"], idle("grpc+shm"), idle("grpc+tcp")]
-        )
+    for name, (runs,) in in_turns(ways, (LARGE, 1, 12)).items():
+        rows.append([name, milliseconds(runs), milliseconds(runs, "cpu_seconds")])
+    return _table.render(rows)
+
+
+def rest() -> str:
+    return _table.render(
+        [["idle", "of a core", "pool before", "pool after"], idle("grpc+shm"), idle("grpc+tcp")]
     )
+
+
+def main() -> None:
+    parts = {it.__name__: it for it in (sweep, small, large, rest)}
+    for name in sys.argv[1:] or parts:
+        print(parts[name](), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

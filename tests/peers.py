@@ -15,8 +15,8 @@ import msgpack_numpy
 import numpy as np
 import zmq
 
-import forks
 import tfwire
+from tfwire import _tasks
 
 # Seconds after which a wait counts as a hang.
 PATIENCE = 60
@@ -45,7 +45,7 @@ class Remote:
 def elsewhere(make, *arguments, **options):
     """Processes are used again, unless a test has failed with them."""
     with contextlib.ExitStack() as process:
-        kept, task = _idle.pop() if _idle else (None, process.enter_context(forks.launch([{}]))[0])
+        kept, task = _idle.pop() if _idle else (None, process.enter_context(_tasks.launch([{}]))[0])
         if kept:
             process.push(kept)
         task.call(_make, functools.partial(make, *arguments, **options))

@@ -1,5 +1,6 @@
 """Lost peers, aborts, and the end of the process."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -50,7 +51,8 @@ def wait_for_what_is_never_sent(victim, number, afterwards=signal.SIGKILL):
             ]
         threading.Timer(1, os.kill, [victim, number]).start()
         found = error_of(s.run, receives)
-        os.kill(victim, afterwards)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(victim, afterwards)
         return found
 
 

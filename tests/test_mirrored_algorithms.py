@@ -40,7 +40,7 @@ def run_every_op(cpus=1):
             for cpu in range(cpus):
                 with tf.device(f"/job:worker/task:{task.task_id}/cpu:{cpu}"):
                     inputs = make(task.task_id * cpus + cpu)
-                    if "Bcast" not in op.__name__:
+                    if "bcast" not in op.__name__:
                         inputs["ordering_token"] = [tokens[cpu].handle]
                     results.append(op(**inputs, group_size=size, group_key=77, instance_key=key, **options))
             return results

@@ -1,6 +1,7 @@
 """Jobs that lose a task, or wait for one, and go on as they do on gRPC."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -70,8 +71,10 @@ def test_parameter_server_strategy_survives_a_worker_and_reports_a_lost_server(p
         chief.call(Chief.start)
         assert chief.call(Chief.run_steps, 3)
 
+        ended = os.pidfd_open(first_life.pid)
         chief.start(Chief.run_steps, 300, first_life.pid)
-        os.waitid(os.P_PID, first_life.pid, os.WEXITED | os.WNOWAIT)
+        select.select([ended], [], [])
+        os.close(ended)
         second_life.call(serve)
         assert chief.result()
         carried = second_life.call(received)

@@ -83,7 +83,7 @@ def test_the_log_says_which_transport_won_and_why_the_better_ones_lost(task):
             "grpc",
             "grpc+shm",
             "FailedPreconditionError",
-            f"cannot fetch from {PS}: the peer runs without tfwire",
+            f"{PS}: the peer runs without tfwire",
         ),
         ("grpc+tcp", "grpc+shm", "FailedPreconditionError", "it is not among the transports in use"),
         ("grpc+pigeon", "grpc", "InvalidArgumentError", 'no transport is named "pigeon"; there are shm, tcp'),

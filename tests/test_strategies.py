@@ -127,4 +127,4 @@ def test_a_stock_worker_among_mirrored_ones():
 
 
 def test_a_stock_worker_beside_a_tfwire_server():
-    assert_like_grpc(with_a_server, ["grpc+wire", "grpc", "grpc+wire"], [["shm"], [], ["grpc"]])
+    assert_like_grpc(with_a_server, ["grpc+wire", "grpc", "grpc+wire"], [["shm"], [], ["grpc", "shm"]])
