@@ -64,12 +64,10 @@ headers:
 	UPDATE_HEADERS=1 cargo test --locked -p tfwire-ffi --test headers
 
 bench: test-setup
+	@scripts/require.sh bench
 	$(PIP) install .
 	$(ENV)/bin/python benches/report.py
 	$(ENV)/bin/python benches/parameter_server.py
-	$(ENV)/bin/python benches/parameter_server.py
-	cargo run --locked --release -p tfwire-bench --bin peers
-	benches/link.sh
 	$(ENV)/bin/python benches/collectives.py $(TORCH_PYTHON)
 	cargo bench --locked -p tfwire-collectives --bench all_reduce
 	cargo run --locked --release -p tfwire-bench --bin peers

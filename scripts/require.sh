@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes sure that the tools and libraries for a make target are there: require.sh demo|test
+# Makes sure that the tools and libraries for a make target are there: require.sh demo|test|bench
 # On Debian and Ubuntu it installs what is missing. Anywhere else, or without the right to, it names it.
 set -euo pipefail
 
@@ -36,6 +36,8 @@ if [ "$1" = test ]; then
     # For that, and for the fault run's hosts.
     need iproute2 command -v ip
     need util-linux command -v unshare
+elif [ "$1" = bench ]; then
+    need iperf3 command -v iperf3
 fi
 
 if [ ${#missing[@]} -gt 0 ]; then
