@@ -228,6 +228,7 @@ def grow_a_dynamic_table(dimension: int) -> list[list[str]]:
         rows.append(
             [f"{count} x {dimension}", f"{share:.2f}", f"{inserting * 1e9:.0f} ns", f"{reading * 1e9:.0f} ns"]
         )
+        del table  # Freed later, it would be taken off the next one's peak.
     return rows
 
 

@@ -71,7 +71,7 @@ def table(measurements: Sequence[Measurement]) -> str:
     def cell(size: int, count: int, protocol: str) -> str:
         ours, stock = seconds.get((size, count, protocol)), seconds.get((size, count, STOCK))
         if ours is None:
-            return "over 2 GB"
+            return "over 2 GB" if size >= _GRPC_LIMIT else ""
         return f"{ours * 1e3:.2f} ms" + (f" {stock / ours:5.1f}x" if stock and protocol != STOCK else "")
 
     rows = [["step", *protocols]]
