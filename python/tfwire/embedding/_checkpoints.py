@@ -86,7 +86,7 @@ def _together(doing: str, work: Callable[[], T]) -> list[T]:
         own = work(), None
     except Exception as cause:
         own = None, f"rank {hvd.rank()} cannot {doing} its checkpoints: {cause}"
-    outcomes = hvd.allgather_object(own, name=f"{doing} checkpoints")
+    outcomes: list[tuple[Any, str | None]] = hvd.allgather_object(own, name=f"{doing} checkpoints")
     if failures := [failure for _, failure in outcomes if failure]:
         raise Error(failures[0])
     return [result for result, _ in outcomes]

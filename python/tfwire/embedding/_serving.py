@@ -45,7 +45,7 @@ def export_for_serving(var: Any, root_rank: int = 0) -> ServingTable | None:
         raise ValueError(f"there is no rank {root_rank} in a job of {size}")
     if isinstance(table, StaticTable):
         ids = table._ids(rank)
-        keys, rows = np.arange(ids.start, ids.stop, ids.step, np.int64), table.read_value()
+        keys, rows = np.arange(ids.start, ids.stop, ids.step, dtype=np.int64), table.read_value()
     else:
         keys, rows = table._export()
         owners = keys % size if table.target_gpu == DISTRIBUTED else tf.fill(keys.shape, table.target_gpu)

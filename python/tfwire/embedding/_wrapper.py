@@ -25,7 +25,7 @@ def OptimizerWrapper(optimizer: Any) -> Any:
     for option in ("use_ema", "gradient_accumulation_steps", "inner_optimizer"):
         if getattr(optimizer, option, None):
             raise ValueError(f"OptimizerWrapper cannot take an optimizer with {option}")
-    plain = type(optimizer)
+    plain: Any = type(optimizer)
 
     def subclass(mixin: type) -> Any:
         return type(plain)(plain.__name__, (mixin, plain), {"__module__": plain.__module__})
