@@ -25,17 +25,18 @@ test: test-rust test-python
 
 test-rust: test-setup
 	cargo test --locked --workspace
-	transports/mpi/test.sh
+	transports/mpi/test.sh openmpi
 	transports/verbs/test.sh
-	transports/ucx/test-verbs.sh
-	tests/guest/endpoint.sh
-	cargo test --locked --workspace --all-features --test endpoint -- plugins:: ranking:: every_size
 
 test-python: test-setup
 	$(PIP) install .
 	$(ENV)/bin/pytest -m "not slow"
 
 test-full: test faults
+	transports/mpi/test.sh mpich
+	transports/ucx/test-verbs.sh
+	tests/guest/endpoint.sh
+	cargo test --locked --workspace --all-features --test endpoint -- plugins:: ranking:: every_size
 	tests/sanitize.sh
 	$(ENV)/bin/pytest -m slow
 	$(MAKE) test-python TENSORFLOW=2.21
