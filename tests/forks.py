@@ -14,8 +14,8 @@ _context.set_forkserver_preload(["pytest", "tensorflow", __name__])
 
 def launch(environments, mpirun=False, anew=False):
     """A fork skips Python's exit handlers and is no child of this process: start a task `anew` for either."""
-    names = {name for variables in environments for name in variables} - {"TF_CONFIG", "TF_CPP_MIN_LOG_LEVEL"}
-    may_affect_imports = any(not name.startswith("TFWIRE_") for name in names)
+    changed = {name for variables in environments for name, _ in variables.items() - os.environ.items()}
+    may_affect_imports = any(not name.startswith("TFWIRE_") for name in changed - {"TF_CONFIG"})
     return _tasks.launch(environments, mpirun, _tasks.start_anew if anew or may_affect_imports else _fork)
 
 
