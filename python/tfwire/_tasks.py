@@ -142,13 +142,17 @@ def _under_mpirun(commands: list[list[str]]) -> list[str]:
 
 def local_cluster(**jobs: int) -> Cluster:
     """A cluster spec with this many tasks in each job, on free ports of the loopback address."""
-    with contextlib.ExitStack() as stack:
+    return {job: [_reserve_address() for _ in range(count)] for job, count in jobs.items()}
 
-        def free_address() -> str:
-            probe = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-            return f"127.0.0.1:{probe.getsockname()[1]}"
 
-        return {job: [free_address() for _ in range(count)] for job, count in jobs.items()}
+def _reserve_address() -> str:
+    """A port that is merely free may go to any other socket in the seconds that its task takes to start.
+
+    So this leaves it in TIME_WAIT. For a minute the kernel gives it only to a server that asks for it.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as door, socket.create_connection(door.getsockname()):
+        door.accept()[0].close()  # The end that closes first is the one that waits.
+        return f"127.0.0.1:{door.getsockname()[1]}"
 
 
 def tf_config(cluster: Cluster, job: str, index: int, protocol: str) -> dict[str, str]:
