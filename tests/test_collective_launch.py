@@ -67,13 +67,24 @@ def test_under_tfwire_run_beside_a_strategy():
     assert_two_ranks(output_of(*RUN, "-n", "2", sys.executable, "-c", strategy + PROGRAM))
 
 
+# Then no signal interrupts the main thread's wait, as when one comes just before that begins.
+ON_ANOTHER_THREAD = """
+import signal, threading
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+"""
+
+
 def test_ctrl_c_ends_the_wait_for_a_rank_that_does_not_come():
     variables = os.environ | _tasks.tf_config(_tasks.local_cluster(worker=2), "worker", 0, "grpc+wire")
-    command, variables["TFWIRE_LOG"] = [sys.executable, "-c", PROGRAM], "debug"
+    command, variables["TFWIRE_LOG"] = [sys.executable, "-c", ON_ANOTHER_THREAD + PROGRAM], "debug"
     with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as rank:
-        assert any("rank 0 listens" in line for line in rank.stderr)
-        rank.send_signal(signal.SIGINT)
-        assert "KeyboardInterrupt" in rank.communicate(timeout=60)[1]
+        try:
+            assert any("rank 0 listens" in line for line in rank.stderr)
+            rank.send_signal(signal.SIGINT)
+            assert "KeyboardInterrupt" in rank.communicate(timeout=30)[1]
+        finally:
+            rank.kill()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 from tfwire import _library, _shim
 from tfwire.collectives import _kernel
@@ -83,6 +83,9 @@ def init(*, process_sets: Sequence[ProcessSet] | str = ()) -> None:
             joined.set_exception(error)
 
     threading.Thread(target=join, name="tfwire-init", daemon=True).start()
+    # In slices, since a signal does not wake a wait that began after it, or on another thread.
+    while not joined.done():
+        wait([joined], timeout=0.1)
     joined.result()
     # Horovod takes "dynamic" here, to allow what is always allowed.
     for process_set in () if isinstance(process_sets, str) else process_sets:
