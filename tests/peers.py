@@ -6,7 +6,6 @@ import functools
 import json
 import os
 import signal
-import socket
 import sys
 import threading
 
@@ -60,8 +59,7 @@ atexit.register(lambda: [kept.close() for kept, _ in _idle])
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    return _tasks.local_cluster(peer=1)["peer"][0]
 
 
 @contextlib.contextmanager
@@ -138,15 +136,15 @@ class Socket:
     """A plain socket of pyzmq's, whose messages are lists of frames."""
 
     def __init__(self, kind, endpoint, bind=False, **options):
-        self.socket = zmq.Context.instance().socket(getattr(zmq, kind))
+        self.socket = zmq.Context().socket(getattr(zmq, kind))
         for name, value in {"linger": 0, "rcvtimeo": PATIENCE * 1000, **options}.items():
             setattr(self.socket, name, value)
         (self.socket.bind if bind else self.socket.connect)(endpoint)
-        self.send, self.recv, self.close = (
-            self.socket.send_multipart,
-            self.socket.recv_multipart,
-            self.socket.close,
-        )
+        self.send, self.recv = self.socket.send_multipart, self.socket.recv_multipart
+
+    def close(self):
+        """A socket closes in the background. Only the end of its context waits until its port is free."""
+        self.socket.context.destroy()
 
 
 # Each format as its own senders write it and its own readers read it.
