@@ -7,6 +7,8 @@ cd "$(dirname "$0")/.."
 export RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address -Clink-arg=-rdynamic"
 # Tests ask for impossible amounts, and expect an error.
 export ASAN_OPTIONS=allocator_may_return_null=1
+# UCX would patch the code of mmap, which the sanitizer has replaced, and jump astray.
+export UCX_MEM_MMAP_HOOK_MODE=none
 
 # With a target, build scripts go without it. `bounds` counts glibc's heap, which the sanitizer replaces.
 cargo test --locked --target "$(rustc --print host-tuple)" --no-fail-fast --workspace \
