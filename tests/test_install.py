@@ -34,7 +34,8 @@ def test_tfwire_installs_beside_tensorflow_and_trains(tensorflow, source, wheel,
     run(pip, "install", "-q", "--no-compile", tensorflow)
     before = set(run(pip, "freeze").splitlines())
     run(pip, "install", "-q", {"folder": ROOT, "git": f"git+{ROOT.as_uri()}", "wheel": wheel}[source])
-    assert tensorflow in before and before <= set(run(pip, "freeze").splitlines())
+    assert tensorflow.replace("-", "_") in {line.replace("-", "_") for line in before}
+    assert before <= set(run(pip, "freeze").splitlines())
 
     if source == "wheel":
         # As in an image: built ahead of time, and then run with no compiler and nowhere to write.

@@ -37,6 +37,7 @@ class Counts(TypedDict):
     """The part of `bytes_received` that was read straight from the sender's memory."""
     tensors_sent: int
     tensors_received: int
+    """With one empty tensor for each task that this one has greeted, before its first call there."""
     calls: int
     """This process's calls that were answered, such as those that start a step."""
     fallbacks: int

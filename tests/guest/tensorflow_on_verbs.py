@@ -57,7 +57,8 @@ def main() -> None:
     stats = tfwire.stats()
     verbs = stats.pop("verbs")
     print(f"verbs: {verbs}")
-    assert verbs["tensors_received"] == TASKS * len(sizes)
+    greetings = TASKS - 1
+    assert verbs["tensors_received"] == TASKS * len(sizes) + greetings
     assert verbs["bytes_received"] == TASKS * sum(sizes)
     assert verbs["bytes_read"] == TASKS * sum(size for size in sizes if size > INLINE_BYTES)
     assert not any(other["tensors_received"] for other in stats.values()), stats
