@@ -13,4 +13,5 @@ export UCX_MEM_MMAP_HOOK_MODE=none
 # With a target, build scripts go without it. `bounds` counts glibc's heap, which the sanitizer replaces.
 cargo test --locked --target "$(rustc --print host-tuple)" --no-fail-fast --workspace \
     --exclude tfwire-faults --exclude tfwire-ffi --exclude tfwire-mpi \
-    --lib --test conformance --test behaviour --test endpoint --test group --test streams "$@" -- --skip bounds::
+    --lib --test conformance --test behaviour --test endpoint --test group --test streams --test tables \
+    "$@" -- --skip bounds::
