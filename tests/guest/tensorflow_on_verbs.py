@@ -3,24 +3,16 @@
 The servers share a process, because importing TensorFlow takes minutes under emulation.
 """
 
-import socket
-from contextlib import ExitStack
-
 import numpy as np
 import tensorflow as tf
 
 import tfwire
+from tfwire import _tasks
 
 TASKS = 3
 # Empty, inline, just too large for that, and past Soft-RoCE's longest read of 8 MiB.
 ELEMENTS = (0, 1, 1000, 8193, 300_000, 2_500_001)
 INLINE_BYTES = 32 << 10
-
-
-def free_addresses(count: int) -> list[str]:
-    with ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
 
 
 def relay() -> tuple[tf.Tensor, tf.Tensor]:
@@ -37,7 +29,7 @@ def relay() -> tuple[tf.Tensor, tf.Tensor]:
 
 def main() -> None:
     tfwire.register()
-    cluster = tf.train.ClusterSpec({"worker": free_addresses(TASKS)})
+    cluster = tf.train.ClusterSpec(_tasks.local_cluster(worker=TASKS))
     servers = [tf.distribute.Server(cluster, "worker", task, protocol="grpc+verbs") for task in range(TASKS)]
 
     # The optimisers would fold the additions, and the hops with them.
