@@ -2,14 +2,16 @@
 
 PYTHON ?= python3
 TENSORFLOW ?= 2.22
-TENSORFLOW_PACKAGE ?= tensorflow-cpu
+# On aarch64 there is no tensorflow-cpu, and tensorflow is the build for the CPU.
+CPU_PACKAGE := $(if $(filter x86_64,$(shell uname -m)),tensorflow-cpu,tensorflow)
+TENSORFLOW_PACKAGE ?= $(CPU_PACKAGE)
 SUPPORTED := 2.21 2.22
 SEED ?= 1
 PREFIX ?= /usr/local
 LIBDIR ?= lib
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tfwire
 # Two builds of TensorFlow cannot share an environment.
-ENV := $(CACHE)/env-tf$(TENSORFLOW)$(if $(filter-out tensorflow-cpu,$(TENSORFLOW_PACKAGE)),-gpu)
+ENV := $(CACHE)/env-tf$(TENSORFLOW)$(if $(filter-out $(CPU_PACKAGE),$(TENSORFLOW_PACKAGE)),-gpu)
 
 export CACHE PYTHON
 export CARGO_TARGET_DIR ?= $(CACHE)/target
@@ -31,7 +33,7 @@ install:
 	$(PYTHON) -B python/tfwire_build install --prefix '$(PREFIX)' --libdir '$(LIBDIR)' --destdir '$(DESTDIR)'
 
 dist:
-	for version in $(SUPPORTED); do $(MAKE) demo-setup TENSORFLOW=$$version TENSORFLOW_PACKAGE=tensorflow-cpu || exit; done
+	for version in $(SUPPORTED); do $(MAKE) demo-setup TENSORFLOW=$$version TENSORFLOW_PACKAGE=$(CPU_PACKAGE) || exit; done
 	scripts/dist.sh $(SUPPORTED:%=$(CACHE)/env-tf%/bin/python)
 
 crates:
@@ -42,18 +44,17 @@ test: test-rust test-python
 test-rust: test-setup
 	cargo test --locked --workspace
 	transports/mpi/test.sh openmpi
-	transports/verbs/test.sh
-	tests/guest/gdr.sh
+	tests/guest/test.sh verbs gdr pool
 
 test-python: test-setup
-	$(PIP) install .
-	$(ENV)/bin/pytest -m "not slow"
+	@# Link-time optimisation would take minutes. The slow checks install with it.
+	CARGO_PROFILE_RELEASE_LTO=off $(PIP) install --no-build-isolation .
+	$(ENV)/bin/pytest -n 2 -m "not slow"
 
 test-full: export PLOT = $(CACHE)/performance.png
 test-full: full-setup test faults bench
 	transports/mpi/test.sh mpich
-	transports/ucx/test-verbs.sh
-	tests/guest/endpoint.sh
+	tests/guest/test.sh ucx endpoint
 	cargo test --locked --workspace --all-features --test endpoint -- plugins:: ranking:: every_size
 	tests/sanitize.sh
 	scripts/fuzz.sh 10

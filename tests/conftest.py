@@ -19,5 +19,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(scope="session", autouse=True)
 def shim():
-    """Compiled once, before any task is waited for."""
-    return _shim.provide(_shim.TensorFlow.find())
+    """Compiled once, before any task is waited for. This is where its warnings are errors."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CXXFLAGS", os.environ.get("CXXFLAGS", "") + " -Werror")
+        return _shim.provide(_shim.TensorFlow.find())

@@ -29,7 +29,6 @@ READS_DENIED = "grpc+shm, reads denied"
 XLA_DEVICES = {"TF_XLA_FLAGS": "--tf_xla_enable_xla_devices"}
 PINNED = {"TFWIRE_POOL_CAP": "256MiB"} | XLA_DEVICES
 WAYS = [*(it for it in PROTOCOLS if it != "grpc+shm"), READS_DENIED]
-PLUG_INS = {"grpc+zmq", "grpc+ucx", "grpc+mpi"}
 
 
 @pytest.fixture(scope="module", params=WAYS)
@@ -274,10 +273,10 @@ def test_the_rendezvous_carries(check, case):
     check(case)
 
 
-# Each takes up to half a minute, so the plug-ins have theirs among the slow checks.
+# Each takes up to half a minute, so all but the first are among the slow checks.
 @pytest.mark.parametrize(
     "check",
-    [pytest.param(it, marks=pytest.mark.slow if it in PLUG_INS else ()) for it in WAYS],
+    [pytest.param(it, marks=() if it == "grpc+wire" else pytest.mark.slow) for it in WAYS],
     indirect=True,
 )
 def test_the_rendezvous_carries_more_than_4_gib(check):

@@ -23,9 +23,21 @@ def test_make_python_and_the_shim_support_the_same_versions():
     assert made == tested == list(_shim.SUPPORTED)
 
 
-def test_of_many_ranks_one_compiles_and_later_nothing_is_written(tmp_path):
-    # The shim is compiled here anyway, so this is also where its warnings are errors.
-    variables = os.environ | {"TFWIRE_CACHE_DIR": str(tmp_path), "CXXFLAGS": "-Werror"}
+# It leaves the shim's source out, which takes minutes, and is slow enough for every rank to find the lock.
+SHORTCUT = """#!/bin/bash
+for argument; do
+    if [[ $argument = *unity*.cxx ]]; then : > "$argument"; sleep 3; fi
+done
+exec c++ "$@"
+"""
+
+
+@pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_of_many_ranks_one_compiles_and_later_nothing_is_written(is_whole, tmp_path, tmp_path_factory):
+    compiler = tmp_path_factory.mktemp("compiler") / "c++"
+    compiler.write_text(SHORTCUT)
+    compiler.chmod(0o755)
+    variables = os.environ | {"TFWIRE_CACHE_DIR": str(tmp_path), "CXX": "c++" if is_whole else str(compiler)}
     ranks = [subprocess.Popen(REGISTER, env=variables, stderr=subprocess.PIPE, text=True) for _ in range(4)]
     said = "".join(rank.communicate()[1] for rank in ranks)
     assert [rank.returncode for rank in ranks] == [0] * 4, said

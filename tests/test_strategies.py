@@ -108,12 +108,19 @@ def assert_like_grpc(job, protocols, transports, **options):
     assert all(sum(each.values()) >= len(weights) for each in carried if each)
 
 
-@pytest.mark.parametrize(("protocol", "transport"), PROTOCOLS.items())
+# The rendezvous is tested on each protocol in test_session.py, so here the others are slow checks.
+CARRIERS = [
+    pytest.param(protocol, transport, marks=() if protocol in ("grpc+wire", "grpc+tcp") else pytest.mark.slow)
+    for protocol, transport in PROTOCOLS.items()
+]
+
+
+@pytest.mark.parametrize(("protocol", "transport"), CARRIERS)
 def test_multi_worker_mirrored_strategy(protocol, transport):
     assert_like_grpc(mirrored, [protocol] * 2, [[transport]] * 2)
 
 
-@pytest.mark.parametrize(("protocol", "transport"), PROTOCOLS.items())
+@pytest.mark.parametrize(("protocol", "transport"), CARRIERS)
 def test_parameter_server_strategy(protocol, transport):
     assert_like_grpc(with_a_server, [protocol] * 3, [[transport]] * 3)
 

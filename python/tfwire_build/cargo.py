@@ -29,38 +29,47 @@ def build(variables: Variables, plan: Plan, *, link_in: bool = False) -> Librari
     if "mpi" in plan.built:
         _forget_another_mpi(variables, plan.built["mpi"].summary)
     features = ["--features", ",".join(plan.built)] if link_in else []
-    core = _build(variables, "tfwire-ffi", *features)
-    plugins = [
-        _build(variables, f"tfwire-{name}", advice=f". {switch(name)}=0 leaves it out")[".so"]
-        for name in ([] if link_in else plan.built)
-    ]
-    return Libraries(core[".so"], core[".a"], plugins)
-
-
-def _build(variables: Variables, crate: str, *options: str, advice: str = "") -> dict[str, Path]:
-    """The crate's libraries, by their suffix."""
-    arguments = ["build", "--release", "--message-format=json-render-diagnostics", "-p", crate, *options]
-    messages = map(
-        json.loads, _cargo(variables, *arguments, what=f"build {crate}", advice=advice).splitlines()
+    plugins = [] if link_in else list(plan.built)
+    # In one call, so that what the crates share is compiled once.
+    crates = [option for name in ["ffi", *plugins] for option in ("-p", f"tfwire-{name}")]
+    arguments = ["build", "--release", "--keep-going", "--message-format=json-render-diagnostics"]
+    done = _cargo(variables, *arguments, *crates, *features)
+    built = {
+        path.name: path
+        for message in map(json.loads, done.stdout.splitlines())
+        if message["reason"] == "compiler-artifact"
+        for path in map(Path, message["filenames"])
+    }
+    if done.returncode != 0:
+        failed = [name for name in plugins if f"libtfwire_{name}.so" not in built]
+        if "libtfwire.so" not in built or not failed:
+            raise BuildError("cargo could not build tfwire-ffi; its output is above")
+        name = failed[0]
+        raise BuildError(
+            f"cargo could not build tfwire-{name}; its output is above. {switch(name)}=0 leaves it out"
+        )
+    return Libraries(
+        built["libtfwire.so"], built["libtfwire.a"], [built[f"libtfwire_{it}.so"] for it in plugins]
     )
-    # The crate's own artifact comes last, after those of all that it needs.
-    own = [message for message in messages if message["reason"] == "compiler-artifact"][-1]
-    return {path.suffix: path for path in map(Path, own["filenames"])}
 
 
 def _forget_another_mpi(variables: Variables, mpi: str) -> None:
     """Cargo does not notice a change of MPICC, and would keep the bindings to the MPI before."""
-    metadata = _cargo(variables, "metadata", "--no-deps", "--format-version=1", what="read the workspace")
+    metadata = _checked(variables, "metadata", "--no-deps", "--format-version=1", what="read the workspace")
     stamp = Path(json.loads(metadata)["target_directory"]) / "release/mpi.txt"
     if not stamp.exists() or stamp.read_text() != mpi:
-        _cargo(variables, "clean", "--quiet", "--release", "-p", "mpi-sys", what="clean mpi-sys")
+        _checked(variables, "clean", "--quiet", "--release", "-p", "mpi-sys", what="clean mpi-sys")
         stamp.parent.mkdir(parents=True, exist_ok=True)
         stamp.write_text(mpi)
 
 
-def _cargo(variables: Variables, *arguments: str, what: str, advice: str = "") -> str:
+def _cargo(variables: Variables, *arguments: str) -> subprocess.CompletedProcess[str]:
     command = [variables["CARGO"], *arguments, "--locked"]
-    done = subprocess.run(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, text=True, check=False)
+    return subprocess.run(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, text=True, check=False)
+
+
+def _checked(variables: Variables, *arguments: str, what: str) -> str:
+    done = _cargo(variables, *arguments)
     if done.returncode != 0:
-        raise BuildError(f"cargo could not {what}; its output is above{advice}")
+        raise BuildError(f"cargo could not {what}; its output is above")
     return done.stdout

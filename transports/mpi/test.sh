@@ -13,8 +13,13 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 export OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_hwloc_base_binding_policy=none
 
 build() {
-    cargo test --locked -p tfwire-mpi --target-dir "$target" --test "$1" --no-run \
-        --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
+    if [ "$mpi" = "$default" ]; then
+        scripts/test-program.sh transports/mpi "$1"
+        return
+    fi
+    # Cargo does not notice a change of MPICC, so any other MPI has a folder of its own.
+    MPICC=mpicc.$mpi cargo test --locked -p tfwire-mpi --target-dir "${CARGO_TARGET_DIR:-target}/$mpi" \
+        --test "$1" --no-run --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
 }
 
 launch() { timeout --kill-after 5 60 "mpirun.$mpi" -n "$@" < /dev/null; }
@@ -24,13 +29,14 @@ scenario() {
     launch "$1" "$job" "$2" "${3:-$(mktemp -d -p "$scratch")}"
 }
 
+# The one that the workspace is built with.
+default=$(realpath "$(command -v "${MPICC:-mpicc}")")
+case $default in *opal_wrapper | *openmpi*) default=openmpi ;; *mpich*) default=mpich ;; esac
+
 [ $# -gt 0 ] || set -- openmpi mpich
 for mpi; do
-    # Cargo does not notice a change of MPICC, so each MPI has a folder of its own.
-    export MPICC=mpicc.$mpi
-    command -v "$MPICC" > /dev/null || { echo "$MPICC is not installed" >&2; exit 1; }
-    target=${CARGO_TARGET_DIR:-target}/$mpi
-    cargo test --locked -p tfwire-mpi --target-dir "$target" --test unlaunched
+    command -v "mpicc.$mpi" > /dev/null || { echo "mpicc.$mpi is not installed" >&2; exit 1; }
+    "$(build unlaunched)"
     suite=$(build conformance)
     job=$(build job)
 

@@ -1,4 +1,4 @@
-//! The suite over verbs. It needs an RDMA device, which `test-verbs.sh` provides in a guest.
+//! The suite over verbs. It needs an RDMA device, which `tests/guest/test.sh ucx` provides in a guest.
 
 mod lanes;
 

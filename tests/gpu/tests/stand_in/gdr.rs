@@ -1,4 +1,4 @@
-//! GPUDirect on Soft-RoCE. `tests/guest/gdr.sh` runs these.
+//! GPUDirect on Soft-RoCE. `tests/guest/test.sh gdr` runs these.
 
 use std::sync::Arc;
 
