@@ -1,9 +1,11 @@
 //! Memory from the system.
+//!
+//! Mappings go through the C library. UCX and MPI cache registrations by address, and learn that one
+//! has ended only by hooking its `munmap`. After a raw system call a card would go on using the old pages.
 
 use std::alloc::{self, Layout};
 use std::ptr;
 
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use tfwire_api::Segment;
 
 use super::ALIGNMENT;
@@ -28,15 +30,20 @@ impl Block {
             return (!data.is_null()).then(|| Self { memory: Segment::host(data, len), mapping: None });
         }
         let slack = if len < HUGE_PAGE { 0 } else { HUGE_PAGE };
-        let (mapped, access) = (len.checked_add(slack)?, ProtFlags::READ | ProtFlags::WRITE);
+        let (mapped, access) = (len.checked_add(slack)?, libc::PROT_READ | libc::PROT_WRITE);
         // SAFETY: the kernel picks the address.
-        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), mapped, access, MapFlags::PRIVATE) }.ok()?;
+        let start = unsafe {
+            libc::mmap(ptr::null_mut(), mapped, access, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)
+        };
+        if start == libc::MAP_FAILED {
+            return None;
+        }
         let mapping = Segment::host(start.cast(), mapped);
         let memory = mapping.slice(mapping.data.align_offset(slack.max(1)), len);
         if slack > 0 {
             // Page faults cost more than the copy. Where there are no huge pages, small ones do.
             // SAFETY: the advice changes no contents.
-            let _ = unsafe { mm::madvise(memory.data.cast(), len, Advice::LinuxHugepage) };
+            unsafe { libc::madvise(memory.data.cast(), len, libc::MADV_HUGEPAGE) };
         }
         Some(Self { memory, mapping: Some(mapping) })
     }
@@ -59,7 +66,7 @@ impl Drop for Block {
         // SAFETY: `new` made it in the same way.
         unsafe {
             match self.mapping {
-                Some(mapping) => _ = mm::munmap(mapping.data.cast(), mapping.len),
+                Some(mapping) => _ = libc::munmap(mapping.data.cast(), mapping.len),
                 None => alloc::dealloc(self.memory.data, layout(self.memory.len)),
             }
         }

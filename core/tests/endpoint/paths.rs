@@ -19,8 +19,10 @@ macro_rules! on_every_path {
             ucx_tcp: "ucx", [("UCX_NET_DEVICES", "lo"), ("UCX_TLS", "tcp")];
             ucx_shm: "ucx", [("UCX_NET_DEVICES", "lo")];
             unix: "unix", [];
-            #[ignore = "tests/guest/endpoint.sh runs it where there is an RDMA device"]
+            #[ignore = "tests/guest/test.sh runs it where there is an RDMA device"]
             guest_verbs: "verbs", [];
+            #[ignore = "tests/guest/test.sh runs it where there is an RDMA device"]
+            guest_ucx: "ucx", [("UCX_TLS", "rc_verbs"), ("UCX_NET_DEVICES", "rxe0:1"), ("TFWIRE_ADDRESS", "192.0.2.1")];
         );
     };
     (@paths $tests:tt $($(#[$mark:meta])? $module:ident: $transport:literal, [$($variable:expr),*];)*) => {

@@ -13,6 +13,7 @@ on_every_path!(
     ten_thousand_requests_are_answered_in_reverse,
     many_threads_fetch_in_both_directions,
     cancelled_transfers_leave_the_link_usable,
+    tensors_are_right_in_memory_that_was_mapped_anew,
 );
 
 fn every_size_arrives_whole(transport: &str, variables: Variables<'_>) {
@@ -96,6 +97,24 @@ fn cancelled_transfers_leave_the_link_usable(transport: &str, variables: Variabl
     }
     eventually("the sender lets go", || tensor.is_unique());
     eventually("the quarantine ends", || client.runtime.pool().stats().tensors == 0);
+    assert_eq!(client.carriers(), [transport]);
+}
+
+/// A library that caches registrations by address must see the pool unmap, on both sides.
+fn tensors_are_right_in_memory_that_was_mapped_anew(transport: &str, variables: Variables<'_>) {
+    let (server, client) = (Node::new(variables), Node::new(variables));
+    let peer = client.connect(&server);
+    for (seed, len) in (1..).zip([300_000, 300_000, 300_000, 2 << 20, 2 << 20, 2 << 20]) {
+        let fetch = start(&peer, Fetch::new("next"));
+        let mut tensor = server.runtime.pool().take(len).unwrap();
+        tensor.copy_from_slice(&pattern(seed, len));
+        server.next_parked().reply("", tfwire::Bytes::from_owner(tensor));
+        assert!(*fetch.wait().unwrap().data == pattern(seed, len), "tensor {seed} differs");
+        for pool in [server.runtime.pool(), client.runtime.pool()] {
+            eventually("the tensor is freed", || pool.stats().tensors == 0);
+            pool.trim(Duration::ZERO);
+        }
+    }
     assert_eq!(client.carriers(), [transport]);
 }
 

@@ -1,10 +1,9 @@
 //! The shared mapping: a page of marks, then a ring for each direction.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::{io, ptr};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
 use tfwire_api::{Segment, Side};
 
 use crate::ring::{Half, Marks, Role};
@@ -36,9 +35,13 @@ impl Region {
         }
         // Now rather than by SIGBUS at the first touch, if memory is short.
         fs::fallocate(memory, fs::FallocateFlags::empty(), 0, LEN as u64)?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the kernel picks the address.
-        let start = unsafe { mm::mmap(ptr::null_mut(), LEN, access, MapFlags::SHARED, memory, 0)? };
+        let start =
+            unsafe { libc::mmap(ptr::null_mut(), LEN, access, libc::MAP_SHARED, memory.as_raw_fd(), 0) };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
         let mapping = Segment::host(start.cast(), LEN);
         let half = |role, ring: usize| {
             let marks = mapping.slice(ring * size_of::<Marks>(), size_of::<Marks>()).data.cast();
@@ -53,6 +56,6 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         // SAFETY: the halves, which alone point into the mapping, go with it.
-        let _ = unsafe { mm::munmap(self.mapping.data.cast(), LEN) };
+        unsafe { libc::munmap(self.mapping.data.cast(), LEN) };
     }
 }
