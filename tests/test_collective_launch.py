@@ -1,7 +1,9 @@
 """Whole programs on tfwire.collectives, under each launcher."""
 
+import json
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -11,18 +13,25 @@ import keras
 import numpy as np
 import pytest
 
+import forks
+import tfwire
 from tfwire import _tasks
 
 EXAMPLE = Path(__file__).parents[1] / "examples/keras_fit.py"
 RUN = [sys.executable, "-m", "tfwire", "run"]
-# The fork is a data loader's, whose exit must not take the rank out of its group.
+# The fork is a data loader's. It must not enter MPI, and its exit must not take the rank out of its group.
 PROGRAM = """
 import os, sys, tfwire, tfwire.collectives as hvd
 hvd.init()
 if os.fork() == 0:
+    refusal = ""
+    try:
+        tfwire.Subscriber("wire://127.0.0.1:0").close()
+    except tfwire.Error as error:
+        refusal = str(error)
     hvd.shutdown()
-    os._exit(0)
-os.wait()
+    os._exit(("forked child" in refusal) != (os.environ.get("TFWIRE_TRANSPORTS") == "mpi"))
+assert os.wait()[1] == 0
 total = int(hvd.allreduce(hvd.rank() + 1, op=hvd.Sum))
 carriers = [name for name, it in tfwire.stats().items() if it["bytes_received"]]
 sys.stdout.write(f"<{hvd.rank()} {hvd.size()} {hvd.local_size()} {total} {carriers[0]}>")
@@ -115,3 +124,32 @@ sys.exit(7) if hvd.rank() else hvd.barrier()
     assert (
         subprocess.run([*RUN, "-n", "2", sys.executable, "-c", program], capture_output=True).returncode == 7
     )
+
+
+def init_with_few_descriptors(left, is_hard):
+    """What `init` and a first collective come to, when rank 0 has only so many descriptors to spare."""
+    import tfwire.collectives as hvd
+
+    tfwire.register()
+    if json.loads(os.environ["TF_CONFIG"])["task"]["index"] == 0:
+        limit = len(list(Path("/proc/self/fd").iterdir())) - 1 + left
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit if is_hard else 4096))
+    try:
+        hvd.init()
+        return int(hvd.allreduce(1, op=hvd.Sum))
+    except Exception as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(("left", "is_hard"), [(14, False), (4, True), (20, True), (26, True)])
+def test_a_rank_that_is_short_of_descriptors_raises_its_limit_or_names_it(left, is_hard):
+    spec = _tasks.local_cluster(worker=6)
+    with forks.launch([_tasks.tf_config(spec, "worker", rank, "grpc+wire") for rank in range(6)]) as ranks:
+        for rank in ranks:
+            rank.start(init_with_few_descriptors, left, is_hard)
+        outcome = ranks[0].result()
+    if is_hard:
+        assert re.search(r"run out of descriptors: its limit is \d+ open files \(ulimit -n\)", outcome)
+        assert "lost" not in outcome and "gave up" not in outcome
+    else:
+        assert outcome == 6

@@ -14,8 +14,7 @@ use std::time::{Duration, Instant};
 use futures::StreamExt;
 use futures::channel::{mpsc, oneshot};
 use futures::future::{Either, FutureExt, Shared, select};
-use futures_timer::Delay;
-use tfwire::{Code, Error, Result};
+use tfwire::{Code, Error, Result, Timer};
 
 use crate::coordinator::{Coordinator, Patience};
 use crate::done::Done;
@@ -61,7 +60,7 @@ struct Driver {
     /// Reported, and with no verdict yet.
     pending: BTreeMap<CollectiveId, (Collective, Done)>,
     jobs: usize,
-    is_check_due: bool,
+    next_stall_check: Option<Timer>,
     ended: Option<Error>,
     /// Tells the batches that the group has closed. It is gone from then on.
     closing: Option<oneshot::Sender<Error>>,
@@ -111,7 +110,7 @@ impl Driver {
             layout: Arc::new(Layout::new(wires.members.iter().map(|member| &member.host))),
             pending: BTreeMap::new(),
             jobs: 0,
-            is_check_due: false,
+            next_stall_check: None,
             ended: None,
             closing: Some(closing),
             closed: closed.shared(),
@@ -147,7 +146,7 @@ impl Driver {
                 }
             }
             (Event::CheckStalls, Role::First(coordinator, _)) => {
-                self.is_check_due = false;
+                self.next_stall_check = None;
                 coordinator.check_stalls(Instant::now());
             }
             (Event::Cancel(_) | Event::Reports(..) | Event::CheckStalls, _) => {}
@@ -157,11 +156,12 @@ impl Driver {
     /// Acts on what the events at hand add up to.
     fn proceed(&mut self) {
         if let (Role::First(coordinator, outboxes), Some(_)) = (&mut self.role, &self.closing) {
-            if coordinator.is_waiting() && !std::mem::replace(&mut self.is_check_due, true) {
+            if coordinator.is_waiting() && self.next_stall_check.is_none() {
                 let events = self.events.clone();
-                task::spawn(
-                    Delay::new(STALL_CHECKS).map(move |()| _ = events.unbounded_send(Event::CheckStalls)),
-                );
+                match Timer::start(STALL_CHECKS, move || _ = events.unbounded_send(Event::CheckStalls)) {
+                    Ok(timer) => self.next_stall_check = Some(timer),
+                    Err(cause) => coordinator.end(cause),
+                }
             }
             let (own, others): (Vec<_>, Vec<_>) =
                 coordinator.verdicts().into_iter().partition(|it| it.0 == 0);

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use futures::channel::oneshot;
 use futures::future::{BoxFuture, FutureExt, join_all};
-use parking_lot::Mutex;
+use tfwire::api::sync::Mutex;
 use tfwire::{Code, Error, Request, Result};
 
 use crate::done::Done;

@@ -3,8 +3,8 @@
 use std::mem;
 
 use futures::channel::oneshot;
-use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use tfwire::api::sync::Mutex;
 use tfwire::{Bytes, Code, Error, Request, Result};
 
 /// A key is this, a group's id, a space, and whatever the group likes.

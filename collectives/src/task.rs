@@ -6,7 +6,7 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::panic::AssertUnwindSafe;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use async_task::Runnable;
 use futures::FutureExt;
@@ -23,27 +23,60 @@ pub(crate) fn spawn(future: impl Future<Output = ()> + Send + 'static) {
     runnable.schedule();
 }
 
-/// Does `action`, and only then runs the tasks that it has woken.
+/// Does `action`, and only then runs the tasks that it has woken, even if it panics.
 pub(crate) fn deferring(action: impl FnOnce()) {
-    let is_outermost = with_queue(|queue| queue.is_none() && queue.insert(VecDeque::new()).is_empty());
-    action();
-    if is_outermost == Some(true) {
-        while let Some(runnable) = with_queue(|queue| queue.as_mut()?.pop_front()).flatten() {
-            runnable.run();
-        }
-        with_queue(Option::take);
+    let is_outermost = with_queue(|queue| {
+        let was_closed = queue.is_none();
+        queue.get_or_insert_default();
+        was_closed
+    });
+    if is_outermost != Some(true) {
+        return action();
+    }
+    let outcome = catch_unwind(AssertUnwindSafe(action));
+    while let Some(runnable) = with_queue(|queue| queue.as_mut()?.pop_front()).flatten() {
+        runnable.run();
+    }
+    with_queue(Option::take);
+    if let Err(panic) = outcome {
+        resume_unwind(panic);
     }
 }
 
 fn schedule(runnable: Runnable) {
     deferring(|| {
         let mut runnable = Some(runnable);
-        with_queue(|queue| queue.as_mut().map(|queue| queue.extend(runnable.take())));
-        runnable.map(Runnable::run);
+        with_queue(|queue| queue.get_or_insert_default().extend(runnable.take()));
+        if let Some(runnable) = runnable {
+            runnable.run();
+        }
     });
 }
 
 /// A thread that is exiting has no queue, and then tasks nest.
 fn with_queue<T>(action: impl FnOnce(&mut Option<VecDeque<Runnable>>) -> T) -> Option<T> {
     WOKEN.try_with(|queue| action(&mut queue.borrow_mut())).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn a_panic_loses_neither_the_tasks_that_were_woken_nor_later_ones() {
+        let (sender, ran) = mpsc::channel();
+        let report = |name: &'static str| {
+            let sender = sender.clone();
+            spawn(async move { sender.send(name).unwrap() });
+        };
+        let action = || {
+            report("before");
+            panic!("on purpose");
+        };
+        assert!(catch_unwind(AssertUnwindSafe(|| deferring(action))).is_err());
+        report("after");
+        assert_eq!(ran.try_iter().collect::<Vec<_>>(), ["before", "after"]);
+    }
 }

@@ -161,6 +161,9 @@ impl Drop for CancelOnDrop<'_> {
 fn first_cause(own_name: &str, peer: &Peer, error: Error) -> Error {
     match peer.failure() {
         _ if !error.details.is_empty() => error.code.because(String::from_utf8_lossy(&error.details)),
+        Some(failure) if failure.code == Code::ResourceExhausted => {
+            failure.code.because(format!("{own_name} cannot reach {}: {failure}", peer.name()))
+        }
         Some(failure) if failure.code == Code::NoRoute => {
             Code::Unavailable.because(format!("{} cannot be reached: {failure}", peer.name()))
         }

@@ -36,10 +36,16 @@ pub fn join(host: &str, port: u16) -> String {
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
+/// Looks `address` up. Forks wait meanwhile, since a child would inherit the resolver's locks.
+pub fn resolve(address: impl ToSocketAddrs) -> io::Result<Vec<SocketAddr>> {
+    let _forks = tfwire_api::fork::postpone();
+    Ok(address.to_socket_addrs()?.collect())
+}
+
 /// Listens on the first address of `host` that is this machine's, at the first free port.
 /// The listener does not block.
 pub(crate) fn listen(host: &str, ports: RangeInclusive<u16>) -> io::Result<TcpListener> {
-    let listener = first_success((host, 0).to_socket_addrs()?, |mut address| {
+    let listener = first_success(resolve((host, 0))?, |mut address| {
         first_success(ports.clone(), |port| {
             address.set_port(port);
             TcpListener::bind(address)
@@ -62,11 +68,11 @@ pub(crate) fn dial(addresses: impl ToSocketAddrs, timeout: Duration) -> io::Resu
             Ok(socket)
         }
     };
-    first_success(addresses.to_socket_addrs()?, connect)
+    first_success(resolve(addresses)?, connect)
 }
 
 fn first_success<I, T>(
-    inputs: impl Iterator<Item = I>,
+    inputs: impl IntoIterator<Item = I>,
     mut attempt: impl FnMut(I) -> io::Result<T>,
 ) -> io::Result<T> {
     let mut first_error = None;

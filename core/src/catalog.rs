@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use tfwire_api::{Host, MemoryKind, Provider, Setting};
+use tfwire_api::{Host, MemoryKind, Provider, Setting, Transport, fork};
 
 use crate::plugins::{self, Failure};
 
@@ -118,7 +118,16 @@ impl Catalog {
 impl Entry {
     /// Opens the plug-in, the first time.
     pub(crate) fn provider(&self) -> Result<&dyn Provider, String> {
+        // A child would inherit the loader, and this cell, in mid-change.
+        let _forks = fork::postpone();
         self.provider.get_or_init(|| self.load()).as_deref().map_err(String::clone)
+    }
+
+    pub(crate) fn open(&self, host: Arc<dyn Host>) -> Result<Arc<dyn Transport>, String> {
+        let provider = self.provider()?;
+        // A transport's library takes locks of its own as it starts.
+        let _forks = fork::postpone();
+        provider.open(host).map(Arc::from).map_err(|error| error.message)
     }
 
     /// No plug-in is opened for this, since none reaches a device.
@@ -131,8 +140,10 @@ impl Entry {
     }
 
     pub(crate) fn check(&self, host: Arc<dyn Host>) -> TransportInfo {
-        let checked =
-            self.provider().and_then(|provider| provider.check(host).map_err(|error| error.message));
+        let checked = self.provider().and_then(|provider| {
+            let _forks = fork::postpone();
+            provider.check(host).map_err(|error| error.message)
+        });
         TransportInfo {
             name: self.name.clone(),
             path: self.path.clone(),

@@ -5,14 +5,17 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use parking_lot::Mutex;
+use tfwire_api::fork::PerProcess;
+use tfwire_api::sync::Mutex;
 use tfwire_api::{Access, Link, MemoryKind, Segment, Side, Transport};
 
 use crate::host::EndpointHost;
 use crate::{Code, Result, Runtime};
 
 #[derive(Default)]
-pub(crate) struct Devices(Mutex<Vec<(MemoryKind, Arc<dyn Transport>)>>);
+pub(crate) struct Devices(PerProcess<Mutex<Vec<Device>>>);
+
+type Device = (MemoryKind, Arc<dyn Transport>);
 
 impl Runtime {
     /// Succeeds if tensors can leave from and land in `memory`, and otherwise says why not.
@@ -41,7 +44,7 @@ impl Runtime {
     }
 
     fn device(&self, kind: MemoryKind) -> std::result::Result<Arc<dyn Transport>, String> {
-        let mut opened = self.devices().0.lock();
+        let mut opened = self.devices().0.get().lock();
         if let Some((_, transport)) = opened.iter().find(|&&(of, _)| of == kind) {
             return Ok(transport.clone());
         }

@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use parking_lot::RwLock;
+use tfwire_api::sync::RwLock;
 
 use crate::{Code, Endpoint, Error, Peer, Result, Ticket};
 

@@ -2,10 +2,10 @@ use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{io, process};
+use std::{io, mem};
 
-use parking_lot::Mutex;
-use tfwire_api::{Setting, Transport};
+use tfwire_api::Setting;
+use tfwire_api::sync::Mutex;
 
 use crate::address::{self, parse_host};
 use crate::call;
@@ -13,7 +13,7 @@ use crate::control::{self, Candidate, Control, Dialer, Setup};
 use crate::engine::{self, Engine};
 use crate::host::EndpointHost;
 use crate::mailbox::Mailbox;
-use crate::{Call, Code, Peer, Request, Result, Runtime, Settings, Ticket};
+use crate::{Call, Code, Error, Peer, Request, Result, Runtime, Settings, Ticket, descriptors};
 
 const MAX_NAME: usize = 1024;
 
@@ -66,7 +66,7 @@ pub struct Endpoint {
     engine: Arc<Mailbox<engine::Command>>,
     /// The control thread, then the engine's.
     threads: Mutex<Vec<JoinHandle<()>>>,
-    process: u32,
+    shortage: Arc<Mutex<Option<Error>>>,
 }
 
 impl Endpoint {
@@ -90,6 +90,7 @@ impl Endpoint {
                 Code::InvalidArgument.because(format!("an endpoint's name has over {MAX_NAME} bytes"))
             );
         }
+        descriptors::make_room()?;
         let (listener, local_address, host) = listen(settings, &options)?;
         let candidates = open_transports(runtime, options.transport.as_deref(), local_address.ip())?;
         let (host, port) = settings.public_address.clone().filter(|_| !is_standalone).unwrap_or((host, None));
@@ -99,8 +100,11 @@ impl Endpoint {
             false => Ticket::issue(options.name, host, port)?,
         };
 
-        let cannot_start =
-            |cause: io::Error| Code::ResourceExhausted.because(format!("cannot start an endpoint: {cause}"));
+        let cannot_start = |cause: io::Error| {
+            let cause = descriptors::make_room().map_or_else(|it| it.message, |()| cause.to_string());
+            Code::ResourceExhausted.because(format!("cannot start an endpoint: {cause}"))
+        };
+        let shortage = Arc::<Mutex<_>>::default();
         let callee = Arc::new(OnceLock::new());
         let serve = {
             let callee = callee.clone();
@@ -114,9 +118,10 @@ impl Endpoint {
             candidates,
             falls_back,
             engine: mailbox,
+            shortage: shortage.clone(),
         };
         let control = Control::new(setup, listener).map_err(cannot_start)?;
-        let (dialer, threads, process) = (control.dialer(), Mutex::default(), process::id());
+        let (dialer, threads) = (control.dialer(), Mutex::default());
         let endpoint = Self {
             runtime,
             ticket,
@@ -126,7 +131,7 @@ impl Endpoint {
             callee,
             engine: engine.mailbox(),
             threads,
-            process,
+            shortage,
         };
 
         let to_control = endpoint.dialer.control.clone();
@@ -153,6 +158,13 @@ impl Endpoint {
         self.local_address
     }
 
+    /// Fails if a peer has been turned away, since the last call, because this process is out of descriptors.
+    ///
+    /// Whoever waits for peers to connect asks this, so as not to blame them.
+    pub fn check_accepting(&self) -> Result<()> {
+        self.shortage.lock().take().map_or(Ok(()), Err)
+    }
+
     /// Starts a new connection. Fetches wait until it stands, or fail with the reason why it cannot.
     pub fn connect(&self, ticket: &Ticket) -> Peer {
         let peer = Peer::new(ticket.name.clone(), &self.engine);
@@ -164,13 +176,14 @@ impl Endpoint {
 
     /// Fails every fetch with [`Code::Aborted`], lets go of every tensor, and ends the threads.
     ///
-    /// It waits for all that, except inside one of the endpoint's own callbacks.
+    /// It waits for all that, except inside one of the endpoint's own callbacks. It also waits for each
+    /// peer to receive what has been sent, unless that takes nothing for `TFWIRE_PEER_TIMEOUT`.
     pub fn close(&self) {
-        let threads = std::mem::take(&mut *self.threads.lock());
-        if self.process != process::id() {
+        if self.engine.is_inherited() {
             // A forked child has none of the threads, and must not wake the parent's.
-            return std::mem::forget(threads);
+            return;
         }
+        let threads = mem::take(&mut *self.threads.lock());
         let mut threads = threads.into_iter().filter(|it| it.thread().id() != thread::current().id());
         // In this order, so that no link is handed to an engine that has gone.
         self.dialer.control.notify(control::Command::Stop);
@@ -197,6 +210,8 @@ impl Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         self.close();
+        // Any that are left are a parent's.
+        mem::forget(mem::take(&mut self.threads));
     }
 }
 
@@ -257,10 +272,7 @@ fn open_transports(runtime: &Runtime, named: Option<&str>, address: IpAddr) -> R
                 format!("TFWIRE_TRANSPORTS: {problem}")
             })
         })?;
-        let opened =
-            entry.provider().and_then(|provider| provider.open(host.clone()).map_err(|error| error.message));
-        let transport =
-            opened.map(Arc::<dyn Transport>::from).inspect(|transport| runtime.pool().watch(transport));
+        let transport = entry.open(host.clone()).inspect(|transport| runtime.pool().watch(transport));
         Ok(Candidate { name: entry.name.clone(), transport })
     };
     let candidates = names.iter().map(open).collect::<Result<Arc<[_]>>>()?;

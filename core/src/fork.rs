@@ -4,60 +4,55 @@
 //! parent's death from the peers. A fork can happen inside any lock, so there is none here.
 
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::Once;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use tfwire_api::fork::Origin;
 
 const BITS: usize = u64::BITS as usize;
 const WORDS: usize = (1 << 20) / BITS;
 
 /// A bit for each descriptor, up to the kernel's usual ceiling.
-static WITHHELD: [AtomicU64; WORDS] = [const { AtomicU64::new(0) }; WORDS];
-static GENERATION: AtomicU32 = AtomicU32::new(0);
-
-/// Tells the process that made it from the children that inherit it, with no system call.
-#[derive(Clone, Copy)]
-pub(crate) struct Origin(u32);
-
-impl Origin {
-    pub(crate) fn here() -> Self {
-        static HANDLER: Once = Once::new();
-        // SAFETY: the handler makes only calls that are allowed between fork and exec.
-        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
-        Self(GENERATION.load(Relaxed))
-    }
-
-    pub(crate) fn is_inherited(self) -> bool {
-        self.0 != GENERATION.load(Relaxed)
-    }
-}
+static MARKED: [AtomicU64; WORDS] = [const { AtomicU64::new(0) }; WORDS];
 
 /// While this lives, a child finds `/dev/null` in the descriptor's place. Drop it before the descriptor.
-pub(crate) struct Withheld(RawFd, Origin);
+pub(crate) struct CloseOnFork(RawFd, Origin);
 
-impl Withheld {
+impl CloseOnFork {
     pub(crate) fn new(descriptor: &impl AsRawFd) -> Self {
-        let withheld = Self(descriptor.as_raw_fd(), Origin::here());
-        withheld.bit().map(|(word, bit)| word.fetch_or(bit, Relaxed));
-        withheld
+        // Not a `Once`, in which a child could be stuck. The handler bears being installed twice.
+        static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
+        if !IS_INSTALLED.load(Acquire) {
+            // SAFETY: the handler makes only calls that are allowed between fork and exec.
+            unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+            IS_INSTALLED.store(true, Release);
+        }
+        let guard = Self(descriptor.as_raw_fd(), Origin::here());
+        if let Some((word, bit)) = guard.bit() {
+            word.fetch_or(bit, Relaxed);
+        }
+        guard
     }
 
     fn bit(&self) -> Option<(&AtomicU64, u64)> {
-        Some((WITHHELD.get(self.0 as usize / BITS)?, 1 << (self.0 as usize % BITS)))
+        Some((MARKED.get(self.0 as usize / BITS)?, 1 << (self.0 as usize % BITS)))
     }
 }
 
-impl Drop for Withheld {
+impl Drop for CloseOnFork {
     fn drop(&mut self) {
-        self.bit().filter(|_| !self.1.is_inherited()).map(|(word, bit)| word.fetch_and(!bit, Relaxed));
+        if let Some((word, bit)) = self.bit()
+            && !self.1.is_inherited()
+        {
+            word.fetch_and(!bit, Relaxed);
+        }
     }
 }
 
 extern "C" fn in_child() {
-    GENERATION.fetch_add(1, Relaxed);
     // SAFETY: the path is a C string.
     let null = unsafe { libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC) };
-    for (index, word) in WITHHELD.iter().enumerate().filter(|(_, word)| word.load(Relaxed) != 0) {
+    for (index, word) in MARKED.iter().enumerate().filter(|(_, word)| word.load(Relaxed) != 0) {
         let bits = word.swap(0, Relaxed);
         for bit in (0..BITS).filter(|bit| bits >> bit & 1 == 1) {
             // SAFETY: the number stays taken, so whoever owns it may still close it.

@@ -1,35 +1,38 @@
 //! Threads that transports may hand copies to. Each starts when it is first needed.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use tfwire_api::fork::PerProcess;
+use tfwire_api::sync::{Condvar, Mutex, MutexGuard};
+
+use crate::unwind::contain;
 
 type Job = Box<dyn FnOnce() + Send>;
 
 pub(crate) struct Helpers {
     limit: usize,
-    shared: Arc<Shared>,
+    shared: PerProcess<Arc<Shared>>,
 }
 
 #[derive(Default)]
 struct Shared {
     state: Mutex<State>,
-    news: Condvar,
+    changed: Condvar,
 }
 
 #[derive(Default)]
 struct State {
     jobs: VecDeque<Job>,
     threads: usize,
+    idle: usize,
     closed: bool,
 }
 
 impl Helpers {
     pub(crate) fn new(limit: usize) -> Self {
-        Self { limit, shared: Arc::default() }
+        Self { limit, shared: PerProcess::new() }
     }
 
     pub(crate) fn limit(&self) -> usize {
@@ -37,10 +40,13 @@ impl Helpers {
     }
 
     pub(crate) fn spawn(&self, job: Job) {
-        let mut state = self.shared.state.lock();
+        let shared = self.shared.get();
+        let mut state = shared.state.lock();
         state.jobs.push_back(job);
-        if !self.shared.news.notify_one() && state.threads < self.limit.max(1) {
-            let shared = self.shared.clone();
+        if state.jobs.len() <= state.idle {
+            shared.changed.notify_one();
+        } else if state.threads < self.limit.max(1) {
+            let shared = shared.clone();
             // If no thread can be had now, the job waits for a later one.
             let started = thread::Builder::new().name("tfwire-helper".into()).spawn(move || shared.work());
             state.threads += usize::from(started.is_ok());
@@ -52,10 +58,14 @@ impl Shared {
     fn work(&self) {
         let mut state = self.state.lock();
         loop {
-            match state.jobs.pop_front() {
-                Some(job) => _ = MutexGuard::unlocked(&mut state, || catch_unwind(AssertUnwindSafe(job))),
-                None if state.closed => return,
-                None => self.news.wait(&mut state),
+            if let Some(job) = state.jobs.pop_front() {
+                MutexGuard::unlocked(&mut state, || contain(job));
+            } else if state.closed {
+                return;
+            } else {
+                state.idle += 1;
+                self.changed.wait(&mut state);
+                state.idle -= 1;
             }
         }
     }
@@ -63,7 +73,8 @@ impl Shared {
 
 impl Drop for Helpers {
     fn drop(&mut self) {
-        self.shared.state.lock().closed = true;
-        self.shared.news.notify_all();
+        let shared = self.shared.get();
+        shared.state.lock().closed = true;
+        shared.changed.notify_all();
     }
 }

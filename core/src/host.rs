@@ -2,7 +2,7 @@ use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use tfwire_api::sync::Mutex;
 use tfwire_api::{Allocation, ErrorKind, Host, Level, Result, Segment};
 
 use crate::helpers::Helpers;

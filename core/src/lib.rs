@@ -24,6 +24,7 @@ mod call;
 mod catalog;
 mod codec;
 mod control;
+pub mod descriptors;
 mod devices;
 mod directory;
 mod elf;
@@ -48,6 +49,8 @@ mod secret;
 mod settings;
 mod stats;
 mod ticket;
+mod timer;
+mod unwind;
 
 pub use bytes::Bytes;
 pub use tfwire_api::{self as api, Link, Provider, Transport};
@@ -69,6 +72,7 @@ pub use secret::Secret;
 pub use settings::Settings;
 pub use stats::{Counters, Counts, Stats};
 pub use ticket::Ticket;
+pub use timer::Timer;
 
 /// What the targets in `core/fuzz` call.
 #[cfg(fuzzing)]

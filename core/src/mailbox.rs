@@ -4,9 +4,8 @@ use std::time::Duration;
 use std::{io, mem};
 
 use mio::{Events, Poll, Token};
-use parking_lot::Mutex;
-
-use crate::fork::Origin;
+use tfwire_api::fork::Origin;
+use tfwire_api::sync::Mutex;
 
 /// The token of the mailbox's own event.
 pub(crate) const TOKEN: Token = Token(usize::MAX);

@@ -1,11 +1,12 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
+use tfwire_api::sync::Mutex;
 use tfwire_api::{MemoryKind, Segment};
 
 use crate::engine::Command;
 use crate::proto::{Payload, Reply, RequestId};
+use crate::unwind::Contained;
 use crate::{Code, Error, MAX_META, Peer, Result};
 
 /// A peer's request for a tensor. Answer it at any time, from any thread; dropping it fails it.
@@ -59,15 +60,15 @@ impl Request {
         }
         let data = match memory {
             Segment { kind: MemoryKind::Host, .. } | Segment { len: 0, .. } => {
-                Payload::Host(Bytes::from_owner(Lent(memory, owner)))
+                Payload::Host(Bytes::from_owner(Contained::new(Lent(memory, owner))))
             }
-            _ => Payload::Device { memory, owner: Arc::new(Mutex::new(owner)) },
+            _ => Payload::Device { memory, owner: Arc::new(Mutex::new(Contained::new(owner))) },
         };
         self.send_payload(meta.into(), data, true);
     }
 
     pub(crate) fn send(self, meta: Bytes, data: Bytes, is_tensor: bool) {
-        self.send_payload(meta, Payload::Host(data), is_tensor);
+        self.send_payload(meta, Payload::Host(Bytes::from_owner(Contained::new(data))), is_tensor);
     }
 
     fn send_payload(mut self, meta: Bytes, data: Payload, is_tensor: bool) {

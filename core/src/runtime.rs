@@ -1,7 +1,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use tfwire_api::fork::PerProcess;
+use tfwire_api::sync::{Mutex, MutexGuard};
 use tfwire_api::{Provider, Setting};
 
 use crate::catalog::{self, Catalog, Entry};
@@ -13,6 +14,8 @@ use crate::{Code, Counters, Pool, Result, Settings, Stats, Transfer, TransportIn
 
 /// What the endpoints of a process share: settings, transports, pool, helper threads and counters.
 /// Clones are the same runtime.
+///
+/// A forked child may open endpoints of its own on it. Pool, threads and counters start anew there.
 #[derive(Clone)]
 pub struct Runtime(Arc<Shared>);
 
@@ -20,7 +23,7 @@ struct Shared {
     services: Arc<Services>,
     devices: Devices,
     catalog: Catalog,
-    counters: Mutex<BTreeMap<String, Counters>>,
+    counters: PerProcess<Mutex<BTreeMap<String, Counters>>>,
     observer: OnceLock<Observer>,
 }
 
@@ -34,10 +37,8 @@ impl Runtime {
     pub fn with_transports(settings: Settings, mut providers: Vec<Box<dyn Provider>>) -> Self {
         providers.extend(catalog::linked());
         let catalog = Catalog::new(providers, &settings.plugin_path);
-        let to_peers = catalog.entries().iter().filter(|entry| entry.device().is_none());
-        let counters = Mutex::new(to_peers.map(|entry| (entry.name.clone(), Counters::default())).collect());
         let (pool, helpers) = (Pool::new(settings.pool_cap), Helpers::new(settings.helpers));
-        let (services, (devices, observer)) =
+        let (services, (devices, counters, observer)) =
             (Arc::new(Services { settings, pool, helpers }), Default::default());
         Self(Arc::new(Shared { services, devices, catalog, counters, observer }))
     }
@@ -66,12 +67,12 @@ impl Runtime {
 
     /// What each transport has carried, over all endpoints.
     pub fn stats(&self) -> BTreeMap<String, Stats> {
-        self.0.counters.lock().iter().map(|(name, counters)| (name.clone(), counters.snapshot())).collect()
+        self.lock_counters().iter().map(|(name, counters)| (name.clone(), counters.snapshot())).collect()
     }
 
     /// The counters under `name`. A caller counts its own fall-back path under a name of its own.
     pub fn counters(&self, name: &str) -> Counters {
-        self.0.counters.lock().entry(name.to_owned()).or_default().clone()
+        self.lock_counters().entry(name.to_owned()).or_default().clone()
     }
 
     /// Shows `observer` each tensor and answer that arrives, on its endpoint's thread. There is one at most.
@@ -96,5 +97,13 @@ impl Runtime {
 
     pub(crate) fn devices(&self) -> &Devices {
         &self.0.devices
+    }
+
+    fn lock_counters(&self) -> MutexGuard<'_, BTreeMap<String, Counters>> {
+        let zeros = || {
+            let to_peers = self.catalog().entries().iter().filter(|entry| entry.device().is_none());
+            Mutex::new(to_peers.map(|entry| (entry.name.clone(), Counters::default())).collect())
+        };
+        self.0.counters.get_or_init(zeros).lock()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use tfwire_api::sync::Mutex;
 
 use crate::latency::{Histogram, Latency};
 

@@ -57,6 +57,9 @@ typedef struct tfwire_signature tfwire_signature;
 // Reads a stream up to its end.
 typedef struct tfwire_subscriber tfwire_subscriber;
 
+// An action that runs after a delay.
+typedef struct tfwire_timer tfwire_timer;
+
 // A point in a stream. Until it is recorded, it counts as reached.
 typedef struct tfwire_ve_event tfwire_ve_event;
 
@@ -466,6 +469,11 @@ tfwire_status tfwire_peer_call(const struct tfwire_peer *peer,
 
 // Has a call complete soon with `TFWIRE_CANCELLED`, unless it has completed, and tells the peer.
 tfwire_status tfwire_peer_hang_up(const struct tfwire_peer *peer, uint64_t id);
+
+// Tells the peer that a call is no longer wanted. Unlike after a hang-up, the call completes only once the
+// peer has ended it, so the caller may then free what the peer was working on.
+tfwire_status tfwire_peer_interrupt(const struct tfwire_peer *peer,
+                                    uint64_t id);
 
 // Has `asked` take the peers' calls, which fail until this is done. It can be done once.
 //
@@ -981,6 +989,19 @@ tfwire_status tfwire_signature_new(const char *json,
 
 // Frees a signature, which may be null.
 void tfwire_signature_free(struct tfwire_signature *signature);
+
+// Has `expired` called after `delay_us`, on the thread of all timers, where it must not wait.
+//
+// `release`, which may be null, is called exactly once, whatever this returns: after `expired`, or when
+// that can no longer happen.
+tfwire_status tfwire_timer_start(uint64_t delay_us,
+                                 tfwire_release expired,
+                                 tfwire_release release,
+                                 void *context,
+                                 struct tfwire_timer **timer);
+
+// Cancels and frees a timer, which may be null. It does not wait for an `expired` that has begun.
+void tfwire_timer_free(struct tfwire_timer *timer);
 
 // Starts the process on the Vector Engine, unless it runs. It lasts until this one exits.
 tfwire_status tfwire_ve_open(void);

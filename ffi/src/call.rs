@@ -104,6 +104,14 @@ pub unsafe extern "C" fn tfwire_peer_hang_up(peer: *const tfwire_peer, id: u64) 
     guard(|| unsafe { borrow(peer, "peer") }.map(|peer| peer.0.clone().hang_up(CallId(id))))
 }
 
+/// Tells the peer that a call is no longer wanted. Unlike after a hang-up, the call completes only once the
+/// peer has ended it, so the caller may then free what the peer was working on.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_peer_interrupt(peer: *const tfwire_peer, id: u64) -> tfwire_status {
+    // SAFETY: the caller passes a live handle, or null. It is cloned as in `tfwire_peer_call`.
+    guard(|| unsafe { borrow(peer, "peer") }.map(|peer| peer.0.clone().interrupt(CallId(id))))
+}
+
 /// Has `asked` take the peers' calls, which fail until this is done. It can be done once.
 ///
 /// `context` must last until the endpoint is freed and every call is answered.

@@ -18,6 +18,7 @@ mod rosters;
 mod runtime;
 mod status;
 mod stream;
+mod timer;
 mod ve;
 mod world;
 
@@ -36,5 +37,6 @@ pub use request::*;
 pub use rosters::*;
 pub use status::*;
 pub use stream::*;
+pub use timer::*;
 pub use ve::*;
 pub use world::*;

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use tfwire::api::fork;
+use tfwire::api::sync::Mutex;
 use tfwire::{Buffer, Code};
 
 use crate::pointer::output;
@@ -14,9 +15,11 @@ use crate::{guard, tfwire_status};
 const SMALLEST: usize = 128 << 10;
 const PAGE: usize = 4096;
 
-fn lent() -> MutexGuard<'static, BTreeMap<usize, Buffer>> {
+/// A forked child needs its parent's entries, to tell these buffers from `malloc`'s.
+fn with_lent<T>(action: impl FnOnce(&mut BTreeMap<usize, Buffer>) -> T) -> T {
     static LENT: Mutex<BTreeMap<usize, Buffer>> = Mutex::new(BTreeMap::new());
-    LENT.lock().unwrap_or_else(PoisonError::into_inner)
+    let _forks = fork::postpone();
+    action(&mut LENT.lock())
 }
 
 /// Gives whether `TFWIRE_ALLOCATOR` asks for `tfwire_allocate` to be used.
@@ -47,7 +50,7 @@ pub unsafe extern "C" fn tfwire_allocate(len: usize, data: *mut *mut c_void) -> 
         if !start.addr().is_multiple_of(PAGE) {
             return Err(Code::Internal.because("a large buffer does not start on a page"));
         }
-        lent().insert(start.addr(), buffer);
+        with_lent(|lent| lent.insert(start.addr(), buffer));
         out.write(start.cast());
         Ok(())
     })
@@ -59,7 +62,7 @@ pub extern "C" fn tfwire_deallocate(data: *mut c_void) -> bool {
     let mut was_lent = false;
     if data.addr().is_multiple_of(PAGE) {
         guard(|| {
-            let buffer = lent().remove(&data.addr());
+            let buffer = with_lent(|lent| lent.remove(&data.addr()));
             was_lent = buffer.is_some();
             Ok(())
         });

@@ -83,7 +83,10 @@ unsafe fn report<T: ToString>(json: *mut *mut c_char, describe: impl FnOnce(&Run
     guard(|| {
         // SAFETY: by the caller.
         let out = unsafe { output(json, "json")? };
-        out.write(c_string(&describe(runtime()?).to_string()).into_raw());
+        let runtime = runtime()?;
+        // So that a report shows it even when nothing has gone round tfwire.
+        runtime.counters("grpc");
+        out.write(c_string(&describe(runtime).to_string()).into_raw());
         Ok(())
     })
 }

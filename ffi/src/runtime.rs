@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 use std::{fmt, io};
 
+use tfwire::api::fork;
 use tfwire::{Result, Runtime, Settings};
 use tracing::{Event, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
@@ -16,16 +17,27 @@ pub(crate) fn runtime() -> Result<&'static Runtime> {
         return Ok(runtime);
     }
     let settings = Settings::from_env()?;
+    let _forks = fork::postpone();
     Ok(RUNTIME.get_or_init(|| {
         let logger = tracing_subscriber::fmt().with_max_level(settings.log).log_internal_errors(false);
         let _ = tracing::subscriber::set_global_default(
-            logger.with_writer(io::stderr).event_format(Line).finish(),
+            logger.with_writer(|| Stderr).event_format(Line).finish(),
         );
-        let runtime = Runtime::new(settings);
-        // So that a report shows it even when nothing has gone round tfwire.
-        runtime.counters("grpc");
-        runtime
+        Runtime::new(settings)
     }))
+}
+
+/// Unlike the standard library's, it has no lock that a forked child could find held.
+struct Stderr;
+
+impl io::Write for Stderr {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(rustix::io::write(io::stderr(), bytes)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// `tfwire WARN: message`

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use parking_lot::Mutex;
+use tfwire::api::sync::Mutex;
 use tfwire::api::{self, ErrorKind, MemoryKind, Segment};
 use tfwire::{Code, Error, Result};
 use tfwire_ve::{Device, Event, Settings, Stream};

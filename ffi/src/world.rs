@@ -1,9 +1,9 @@
 //! The process's one place in its job.
 
-use std::process;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, RwLock};
+use tfwire::api::fork::{self, Origin, PerProcess};
+use tfwire::api::sync::Mutex;
 use tfwire::{Code, Result, Settings};
 use tfwire_collectives::World;
 
@@ -12,7 +12,14 @@ use crate::runtime::runtime;
 use crate::{guard, tfwire_group, tfwire_status};
 
 /// With the process that joined it. A forked child has none of its threads.
-static WORLD: RwLock<Option<(u32, Arc<World>)>> = RwLock::new(None);
+type Joined = (Origin, Arc<World>);
+
+/// A forked child reads it too, for its parent's rank.
+fn with_world<T>(action: impl FnOnce(&mut Option<Joined>) -> T) -> T {
+    static WORLD: Mutex<Option<Joined>> = Mutex::new(None);
+    let _forks = fork::postpone();
+    action(&mut WORLD.lock())
+}
 
 /// Where a rank is.
 #[repr(C)]
@@ -35,15 +42,15 @@ pub struct tfwire_place {
 /// waits for them. With none of those the process is alone. It does nothing if the process has joined.
 #[unsafe(no_mangle)]
 pub extern "C" fn tfwire_world_join() -> tfwire_status {
-    static JOINING: Mutex<()> = Mutex::new(());
+    static JOINING: PerProcess<Mutex<()>> = PerProcess::new();
     guard(|| {
-        let _turn = JOINING.lock();
-        if WORLD.read().is_some() {
+        let _turn = JOINING.get().lock();
+        if with_world(|joined| joined.is_some()) {
             return active_world().map(drop);
         }
         // Programs set TF_CONFIG themselves, and perhaps only after their first call into tfwire.
         let world = Arc::new(World::join_by(runtime()?, &Settings::from_env()?)?);
-        *WORLD.write() = Some((process::id(), world));
+        with_world(|joined| *joined = Some((Origin::here(), world)));
         Ok(())
     })
 }
@@ -52,7 +59,7 @@ pub extern "C" fn tfwire_world_join() -> tfwire_status {
 #[unsafe(no_mangle)]
 pub extern "C" fn tfwire_world_leave() -> tfwire_status {
     guard(|| {
-        let joined = WORLD.write().take_if(|(owner, _)| *owner == process::id());
+        let joined = with_world(|joined| joined.take_if(|(origin, _)| !origin.is_inherited()));
         joined.inspect(|(_, world)| world.leave());
         Ok(())
     })
@@ -97,15 +104,17 @@ pub unsafe extern "C" fn tfwire_world_group(
     })
 }
 
-pub(crate) fn joined_world() -> Result<(u32, Arc<World>)> {
-    let joined = WORLD.read().clone();
+pub(crate) fn joined_world() -> Result<Joined> {
+    let joined = with_world(|joined| joined.clone());
     joined.ok_or_else(|| {
         Code::FailedPrecondition.because("the group has not been initialized: call init() first")
     })
 }
 
 fn active_world() -> Result<Arc<World>> {
-    let (owner, world) = joined_world()?;
-    let forked = || Code::FailedPrecondition.because("a forked process cannot use its parent's group");
-    (owner == process::id()).then_some(world).ok_or_else(forked)
+    let (origin, world) = joined_world()?;
+    if origin.is_inherited() {
+        return Err(Code::FailedPrecondition.because("a forked process cannot use its parent's group"));
+    }
+    Ok(world)
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use parking_lot::{Condvar, Mutex};
+use tfwire::api::sync::{Condvar, Mutex};
 use tfwire::{Code, Result};
 
 /// What a message is charged beyond its bytes, so that tiny ones are bounded too.

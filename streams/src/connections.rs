@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{mem, process, thread};
+use std::{mem, thread};
 
-use parking_lot::{Condvar, Mutex};
+use tfwire::api::fork::Origin;
+use tfwire::api::sync::{Condvar, Mutex};
 use tfwire::{Code, Result, Runtime};
 
 use crate::url::Url;
@@ -17,7 +18,7 @@ const SLOWEST_RETRY: Duration = Duration::from_millis(100);
 
 pub(crate) struct Connections {
     pub(crate) runtime: Runtime,
-    process: u32,
+    origin: Origin,
     state: Mutex<State>,
     stopped: Condvar,
 }
@@ -42,12 +43,12 @@ pub(crate) struct Presence(Arc<Connections>);
 impl Connections {
     pub(crate) fn new(runtime: &Runtime) -> Arc<Self> {
         let (state, stopped) = Default::default();
-        Arc::new(Self { runtime: runtime.clone(), process: process::id(), state, stopped })
+        Arc::new(Self { runtime: runtime.clone(), origin: Origin::here(), state, stopped })
     }
 
     /// Whether this is a forked child, which has the sockets but none of the threads.
     pub(crate) fn is_inherited(&self) -> bool {
-        self.process != process::id()
+        self.origin.is_inherited()
     }
 
     pub(crate) fn check_process(&self) -> Result<()> {

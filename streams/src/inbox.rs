@@ -10,7 +10,7 @@ use std::task::Poll;
 use std::time::Instant;
 
 use bytes::Bytes;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use tfwire::api::sync::{Condvar, Mutex, MutexGuard};
 use tfwire::{Code, Error, Result};
 
 #[derive(Clone, Copy, Debug, Default)]

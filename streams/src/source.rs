@@ -5,9 +5,10 @@
 
 use std::ops::Deref;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::Mutex;
+use tfwire::api::fork::PerProcess;
+use tfwire::api::sync::Mutex;
 use tfwire::{Result, Runtime};
 
 use crate::connections::Connections;
@@ -16,10 +17,12 @@ use crate::url::{Address, Pattern, Url};
 use crate::{wire, within, zmtp};
 
 /// Sources are also dropped under this lock, so one that is not found has let go of its address.
-static SHARED: Mutex<Vec<Weak<Source>>> = Mutex::new(Vec::new());
+static SHARED: PerProcess<Mutex<Vec<Weak<Source>>>> = PerProcess::new();
 
 pub(crate) struct Source {
     urls: Vec<Url>,
+    /// The same, with the ports that were picked.
+    bound: OnceLock<Vec<Url>>,
     name: Option<String>,
     pub(crate) inbox: Arc<Inbox>,
     pub(crate) skipped: AtomicU64,
@@ -30,8 +33,7 @@ pub(crate) struct Source {
 
 enum Opened {
     NotYet,
-    /// With the ports that were picked.
-    Yes(Arc<Connections>, Vec<Url>),
+    Yes(Arc<Connections>),
     NoLonger,
 }
 
@@ -42,14 +44,21 @@ impl Share {
     pub(crate) fn new(runtime: &Runtime, urls: Vec<Url>, name: Option<String>) -> Self {
         let has_own_address = |url: &Url| url.binds && !matches!(url.address, Address::Tcp(_, 0));
         let name = name.map(|name| if urls.iter().any(has_own_address) { String::new() } else { name });
-        let mut shared = SHARED.lock();
+        let mut shared = SHARED.get().lock();
         shared.retain(|source| source.strong_count() > 0);
-        let is_same = |it: &Arc<Source>| it.name == name && it.urls == urls && !it.origin.is_inherited();
+        let is_same = |it: &Arc<Source>| it.name == name && it.urls == urls;
         let found = shared.iter().filter_map(Weak::upgrade).find(is_same);
         Self(Some(found.unwrap_or_else(|| {
             let (inbox, skipped, opened) = (Arc::default(), 0.into(), Mutex::new(Opened::NotYet));
-            let source =
-                Arc::new(Source { urls, name, inbox, skipped, opened, origin: Connections::new(runtime) });
+            let source = Arc::new(Source {
+                urls,
+                bound: OnceLock::new(),
+                name,
+                inbox,
+                skipped,
+                opened,
+                origin: Connections::new(runtime),
+            });
             shared.extend(source.name.is_some().then(|| Arc::downgrade(&source)));
             source
         })))
@@ -70,7 +79,7 @@ impl Drop for Share {
             // Its sockets are still the parent's.
             return std::mem::forget(self.0.take());
         }
-        let _shared = SHARED.lock();
+        let _shared = SHARED.get().lock();
         if let Some(source) = self.0.take().and_then(Arc::into_inner) {
             source.close();
         }
@@ -92,25 +101,27 @@ impl Source {
             };
             let urls =
                 self.urls.iter().map(open).collect::<Result<_>>().inspect_err(|_| connections.stop())?;
-            *opened = Opened::Yes(connections, urls);
+            self.bound.get_or_init(|| urls);
+            *opened = Opened::Yes(connections);
         }
         Ok(())
     }
 
     pub(crate) fn close(&self) {
         self.inbox.close();
-        if let Opened::Yes(connections, _) = std::mem::replace(&mut *self.opened.lock(), Opened::NoLonger) {
+        if let Opened::Yes(connections) = std::mem::replace(&mut *self.opened.lock(), Opened::NoLonger) {
             connections.stop();
         }
     }
 
+    /// It takes no lock, since a forked child asks where its parent listens.
     pub(crate) fn urls(&self) -> Vec<Url> {
-        if let Opened::Yes(_, urls) = &*self.opened.lock() { urls.clone() } else { self.urls.clone() }
+        self.bound.get().unwrap_or(&self.urls).clone()
     }
 
     pub(crate) fn describe(&self) -> String {
         match &*self.opened.lock() {
-            Opened::Yes(connections, _) => connections.describe("producer"),
+            Opened::Yes(connections) => connections.describe("producer"),
             _ => "it is not open".into(),
         }
     }

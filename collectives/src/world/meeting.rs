@@ -4,7 +4,7 @@
 //! open only until all have come.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -75,7 +75,7 @@ pub(super) fn own_host(launch: &Launch, deadline: &Deadline) -> Result<String> {
         Some(host) => Ok(host.clone()),
         None if launch.rank == 0 => Ok(launch.meeting.0.clone()),
         None => deadline.retry(launch, |meeting| {
-            let first = meeting.to_socket_addrs()?.next().ok_or(io::ErrorKind::NotFound)?;
+            let first = address::resolve(meeting)?.first().copied().ok_or(io::ErrorKind::NotFound)?;
             let any = if first.is_ipv4() {
                 IpAddr::from(Ipv4Addr::UNSPECIFIED)
             } else {
@@ -152,6 +152,7 @@ fn explain(launch: &Launch, peer: &Peer, error: Error) -> Error {
     error.code.because(match peer.transport() {
         _ if !error.details.is_empty() => String::from_utf8_lossy(&error.details).into_owned(),
         Some(_) => format!("lost {first_rank}: {cause}"),
+        None if error.code == Code::ResourceExhausted => format!("cannot meet {first_rank}: {cause}"),
         None => format!("cannot meet {first_rank}: {cause}; {PORT_HINT}"),
     })
 }
@@ -162,13 +163,16 @@ fn host(launch: &Launch, own: &Member, runtime: &Runtime, deadline: &Deadline) -
     let (host, (door, arrivals)) =
         (runtime.settings().address.as_ref().unwrap_or(&launch.meeting.0), mpsc::channel());
     let options = options(launch, host, launch.meeting.1).public();
-    let _endpoint =
+    let endpoint =
         Endpoint::open(runtime, options, move |request| _ = door.send(request)).map_err(|cause| {
+            if cause.code == Code::ResourceExhausted {
+                return cause;
+            }
             let hint = "set TFWIRE_COORDINATOR, on every rank, to rank 0's HOST:PORT with a free port";
             cause.code.because(format!("rank 0 cannot hold the meeting: {cause}; {hint}"))
         })?;
     let mut seats: Vec<Seat> = (1..launch.size).map(|_| None).collect();
-    let outcome = seat_all(launch, &arrivals, &mut seats, deadline);
+    let outcome = seat_all(launch, &endpoint, &arrivals, &mut seats, deadline);
     let (others, requests): (Vec<_>, Vec<_>) = seats.into_iter().flatten().unzip();
     let (all, peers) = ([vec![own.clone()], others].concat(), requests.iter().map(|it| it.peer().clone()));
     let (peers, (receipt, released)): (Vec<_>, _) = (peers.collect(), mpsc::channel::<()>());
@@ -193,12 +197,14 @@ fn host(launch: &Launch, own: &Member, runtime: &Runtime, deadline: &Deadline) -
 /// Waits until every other rank has a seat. One that hangs up frees its own.
 fn seat_all(
     launch: &Launch,
+    endpoint: &Endpoint,
     arrivals: &Receiver<Request>,
     seats: &mut [Seat],
     deadline: &Deadline,
 ) -> Result<()> {
     let is_free = |seat: &Seat| seat.as_ref().is_none_or(|(_, request)| request.peer().failure().is_some());
     while seats.iter().any(is_free) {
+        endpoint.check_accepting()?;
         deadline.check(|| {
             enumerate(
                 (1..).zip(&*seats).filter(|it| is_free(it.1)).map(|it| format!("rank {}", it.0)).collect(),

@@ -6,7 +6,7 @@ mod meeting;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use tfwire::api::sync::Mutex;
 use tfwire::{Code, Options, Result, Runtime, Settings};
 
 use self::launch::Launch;

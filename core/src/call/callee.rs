@@ -5,13 +5,14 @@ use std::mem;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parking_lot::MutexGuard;
 use rustc_hash::FxHashMap;
+use tfwire_api::sync::MutexGuard;
 
 use super::envelope::{Packed, gather, pack};
 use super::shelf::Label;
 use super::{Calls, Handler, Message, Part, fields};
 use crate::codec::{Reader, put_counted};
+use crate::unwind::contain;
 use crate::{Code, Error, Fetched, MAX_META, Peer, Request, Result};
 
 /// A peer's call. Answer it at any time, from any thread; dropping it fails it.
@@ -197,8 +198,7 @@ fn move_lane(mut taken: MutexGuard<'_, Taken>, lane_id: u64) {
         lane.is_busy = true;
         let verdict = lane.broken.take().filter(|it| it.0 == call.epoch).map_or(verdict, |it| Err(it.1));
         // A handler that panics has failed its call, and must not leave the lane moving.
-        let start = std::panic::AssertUnwindSafe(|| call.start(verdict));
-        MutexGuard::unlocked(&mut taken, || _ = std::panic::catch_unwind(start));
+        MutexGuard::unlocked(&mut taken, || contain(|| call.start(verdict)));
     }
 }
 

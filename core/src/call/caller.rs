@@ -98,6 +98,18 @@ impl Peer {
             open.fetches.iter().for_each(|&fetch| self.cancel(fetch));
         }
     }
+
+    /// Tells the peer that a call is no longer wanted, as [`hang_up`](Self::hang_up) does, but has it
+    /// complete only once the peer has ended it. The caller may then free what the peer was working on.
+    pub fn interrupt(&self, call: CallId) {
+        self.send_hang_up("a call", call.0);
+    }
+
+    fn send_hang_up(&self, method: &str, id: u64) {
+        if self.failure().is_none() {
+            let _ = self.fetch(Fetch::of_words(key(HANG_UP, method, &[id])), drop);
+        }
+    }
 }
 
 struct Asked {
@@ -131,9 +143,7 @@ impl Asked {
 
     /// The peer may still be working on it, or holding its answer.
     fn give_up(self, cause: Error) {
-        if self.peer.failure().is_none() {
-            let _ = self.peer.fetch(Fetch::of_words(key(HANG_UP, &self.method, &[self.id])), drop);
-        }
+        self.peer.send_hang_up(&self.method, self.id);
         self.finish(Err(cause));
     }
 

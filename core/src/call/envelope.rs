@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{iter, mem};
 
 use bytes::{BufMut, Bytes};
-use parking_lot::Mutex;
+use tfwire_api::sync::Mutex;
 
 use super::shelf::Label;
 use super::{MAX_TENSORS, Message, Part, TAKE, key};

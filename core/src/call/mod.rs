@@ -12,7 +12,7 @@ mod shelf;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use parking_lot::Mutex;
+use tfwire_api::sync::Mutex;
 
 pub use self::callee::Call;
 pub use self::caller::CallId;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::mem;
 
-use parking_lot::Mutex;
+use tfwire_api::sync::Mutex;
 
 use super::{Part, fields};
 use crate::codec::Reader;

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use super::Command;
 use super::channel::attach;
+use super::socket::lost;
 use crate::address::dial;
 use crate::mailbox::Mailbox;
-use crate::{Peer, Ticket};
+use crate::{Code, Peer, Result, Ticket, descriptors};
 
 #[derive(Clone)]
 pub(crate) struct Dialer {
@@ -49,13 +50,19 @@ impl Dialer {
     fn spawn(
         &self,
         open: impl FnOnce() -> io::Result<TcpStream> + Send + 'static,
-        report: impl FnOnce(io::Result<TcpStream>) -> Command + Clone + Send + 'static,
+        report: impl FnOnce(Result<TcpStream>) -> Command + Clone + Send + 'static,
     ) {
-        let prepare =
-            |socket: TcpStream| socket.set_nodelay(true).and(socket.set_nonblocking(true)).map(|()| socket);
+        let connect = move || {
+            descriptors::make_room()?;
+            // Other threads may have taken the room since.
+            let socket = open().map_err(|cause| descriptors::make_room().err().unwrap_or(lost(cause)))?;
+            socket.set_nodelay(true).and(socket.set_nonblocking(true)).map_err(lost)?;
+            Ok(socket)
+        };
         let (control, report_failure) = (self.control.clone(), report.clone());
-        let work = move || control.notify(report(open().and_then(prepare)));
+        let work = move || control.notify(report(connect()));
         if let Err(cause) = thread::Builder::new().name("tfwire-dial".into()).spawn(work) {
+            let cause = Code::ResourceExhausted.because(format!("cannot start a thread: {cause}"));
             self.control.notify(report_failure(Err(cause)));
         }
     }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use mio::net::TcpListener;
 use mio::{Interest, Registry, Token};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use subtle::ConstantTimeEq;
 
 use super::Local;
@@ -14,7 +15,7 @@ use super::channel::{Channel, Heard};
 use super::message::Message;
 use super::socket::Socket;
 use crate::Code;
-use crate::fork::Withheld;
+use crate::fork::CloseOnFork;
 
 pub(super) const TOKEN: Token = Token(usize::MAX - 1);
 /// Beyond this the oldest is dropped, so that strangers cannot use up the descriptors.
@@ -29,7 +30,7 @@ pub(super) enum Admitted {
 }
 
 pub(super) struct Door {
-    _withheld: Withheld,
+    _close_on_fork: CloseOnFork,
     listener: TcpListener,
     /// With the times at which they came, oldest first.
     callers: BTreeMap<Token, (Socket, Instant)>,
@@ -41,7 +42,7 @@ impl Door {
         let mut listener = TcpListener::from_std(listener);
         registry.register(&mut listener, TOKEN, Interest::READABLE)?;
         Ok(Self {
-            _withheld: Withheld::new(&listener),
+            _close_on_fork: CloseOnFork::new(&listener),
             listener,
             callers: BTreeMap::new(),
             has_warned: false,
@@ -52,7 +53,14 @@ impl Door {
     pub(super) fn accept(&mut self, local: &mut Local, now: Instant) -> bool {
         // Few enough that each is heard before it is the oldest.
         for _ in 0..MAX_CALLERS / 8 {
-            let Ok((stream, _)) = self.listener.accept() else { return false };
+            let stream = match self.listener.accept() {
+                Ok((stream, _)) => stream,
+                // A raised limit lets the caller in at the next try. Otherwise the sweep tries again.
+                Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                    return self.has_caller() && local.make_room_for_caller().is_ok();
+                }
+                Err(_) => return false,
+            };
             let (token, channel) = (local.next_token(), Channel::listener(&local.runtime.settings().secret));
             if let Ok(socket) = channel.and_then(|it| Socket::new(stream, it, &local.registry, token)) {
                 self.callers.insert(token, (socket, now));
@@ -106,6 +114,12 @@ impl Door {
         socket.channel.refuse(reason);
         socket.close(&local.registry);
         None
+    }
+
+    /// Linux reports a lack of descriptors before it looks for a caller.
+    fn has_caller(&self) -> bool {
+        let mut entries = [PollFd::new(&self.listener, PollFlags::IN)];
+        poll(&mut entries, Some(&Timespec::default())) == Ok(1)
     }
 
     /// A caller that has knocked is the last to go.

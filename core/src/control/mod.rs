@@ -3,33 +3,35 @@
 //! It moves no tensor and runs no callback, so neither can make a peer seem dead.
 
 mod channel;
+mod data_socket;
 mod dialer;
 mod door;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod message;
 mod negotiation;
-mod path;
 mod session;
 mod socket;
 
 use std::collections::HashMap;
-use std::io;
 use std::net::{TcpListener, TcpStream};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{io, mem, thread};
 
 use mio::{Events, Poll, Registry, Token};
 use tfwire_api::Link;
+use tfwire_api::sync::Mutex;
 
+use self::data_socket::LINGER_POLL;
 pub(crate) use self::dialer::Dialer;
 use self::door::{Admitted, Door};
 pub(crate) use self::negotiation::Candidate;
 use self::session::Session;
 use crate::mailbox::Mailbox;
 use crate::peer::closed;
-use crate::{Code, Error, Peer, Runtime, Ticket, engine};
+use crate::unwind::{contain, panicked};
+use crate::{Code, Error, Peer, Result, Runtime, Ticket, descriptors, engine};
 
 /// How often everything is looked at, event or not: the pool, deadlines, a door that ran out of
 /// descriptors.
@@ -39,12 +41,12 @@ pub(crate) enum Command {
     Dialed {
         peer: Peer,
         ticket: Ticket,
-        socket: io::Result<TcpStream>,
+        socket: Result<TcpStream>,
         is_first: bool,
     },
     Attached {
         number: u64,
-        socket: io::Result<TcpStream>,
+        socket: Result<TcpStream>,
     },
     /// The engine has given up on this peer.
     Failed(Peer),
@@ -58,6 +60,8 @@ pub(crate) struct Setup {
     pub(crate) candidates: Arc<[Candidate]>,
     pub(crate) falls_back: bool,
     pub(crate) engine: Arc<Mailbox<engine::Command>>,
+    /// Why a peer was last turned away for want of descriptors.
+    pub(crate) shortage: Arc<Mutex<Option<Error>>>,
 }
 
 /// What the door and the sessions share.
@@ -67,6 +71,8 @@ struct Local {
     candidates: Arc<[Candidate]>,
     falls_back: bool,
     engine: Arc<Mailbox<engine::Command>>,
+    shortage: Arc<Mutex<Option<Error>>>,
+    has_logged_shortage: bool,
     dialer: Dialer,
     registry: Registry,
     tokens_used: usize,
@@ -78,6 +84,29 @@ impl Local {
     fn next_token(&mut self) -> Token {
         self.tokens_used += 1;
         Token(self.tokens_used)
+    }
+
+    /// As [`descriptors::make_room`], for a peer that has called. Nobody else would hear of a failure.
+    fn make_room_for_caller(&mut self) -> Result<()> {
+        let Err(cause) = descriptors::make_room() else { return Ok(()) };
+        let error = cause.clone().context(format_args!("{} cannot accept a connection", self.ticket.name));
+        if !mem::replace(&mut self.has_logged_shortage, true) {
+            tracing::warn!("{error}");
+        }
+        *self.shortage.lock() = Some(error);
+        Err(cause)
+    }
+
+    /// Drops the links that lost and have become quiet.
+    fn reap_retired(&mut self) {
+        for mut link in mem::take(&mut self.retired) {
+            // They hold no memory of ours, so one that panics is just dropped.
+            if contain(|| link.close()) == Some(false) {
+                self.retired.push(link);
+            } else {
+                contain(|| drop(link));
+            }
+        }
     }
 
     /// Fails a peer to which nothing has been sent. Only one that is `out_of_reach` may be tried by
@@ -102,7 +131,7 @@ pub(crate) struct Control {
 
 impl Control {
     pub(crate) fn new(setup: Setup, listener: TcpListener) -> io::Result<Self> {
-        let Setup { runtime, ticket, candidates, falls_back, engine } = setup;
+        let Setup { runtime, ticket, candidates, falls_back, engine, shortage } = setup;
         let poll = Poll::new()?;
         let dialer =
             Dialer { control: Arc::new(Mailbox::new(&poll)?), timeout: runtime.settings().connect_timeout };
@@ -114,6 +143,8 @@ impl Control {
             candidates,
             falls_back,
             engine,
+            shortage,
+            has_logged_shortage: false,
             dialer,
             registry,
             tokens_used: 0,
@@ -134,7 +165,7 @@ impl Control {
             let now = Instant::now();
             mailbox.collect(&mut commands);
             for command in commands.drain(..) {
-                if !self.obey(command, now) {
+                if !self.handle(command, now) {
                     mailbox.close();
                     mailbox.collect(&mut Vec::new());
                     return self.stop();
@@ -157,7 +188,7 @@ impl Control {
                 .collect::<Vec<_>>()
                 .into_iter()
                 .for_each(|token| self.poll_session(token));
-            self.local.retired.retain_mut(|link| !link.close());
+            self.local.reap_retired();
 
             let next = self.sessions.values().map(|&(_, due)| due).fold(next_sweep, Instant::min);
             let timeout = if has_more_callers {
@@ -170,16 +201,16 @@ impl Control {
     }
 
     /// Says whether to go on.
-    fn obey(&mut self, command: Command, now: Instant) -> bool {
+    fn handle(&mut self, command: Command, now: Instant) -> bool {
         match command {
             Command::Dialed { peer, ticket, socket, is_first } => {
                 self.greet(peer, ticket, socket, is_first, now)
             }
             Command::Attached { number, socket } => self.hand_over(number, socket, now),
             Command::Failed(peer) => {
-                let found = self.sessions.iter().find(|(_, (session, _))| session.peer.id() == peer.id());
-                if let Some((&token, _)) = found {
-                    self.end(token, peer.failure().cloned().unwrap_or_else(closed));
+                if let Some((session, due)) = self.sessions.values_mut().find(|(it, _)| it.peer == peer) {
+                    session.close(peer.failure().cloned().unwrap_or_else(closed), now);
+                    *due = now;
                 }
             }
             Command::Stop => return false,
@@ -187,19 +218,11 @@ impl Control {
         true
     }
 
-    fn greet(
-        &mut self,
-        peer: Peer,
-        ticket: Ticket,
-        socket: io::Result<TcpStream>,
-        is_first: bool,
-        now: Instant,
-    ) {
+    fn greet(&mut self, peer: Peer, ticket: Ticket, socket: Result<TcpStream>, is_first: bool, now: Instant) {
         if peer.failure().is_some() {
             return;
         }
         let token = self.local.next_token();
-        let socket = socket.map_err(socket::lost);
         match socket.and_then(|it| Session::dialed(&peer, it, &ticket, is_first, &self.local, token, now)) {
             Ok(session) => _ = self.sessions.insert(token, (session, now)),
             Err(cause) => self.local.fail_to_connect(&peer, &ticket, cause, true),
@@ -217,29 +240,29 @@ impl Control {
                 self.sessions
                     .insert(token, (Session::accepted(peer, socket, patience, &self.local, now), now));
             }
-            Some(Admitted::Link { socket, number }) => self.hand_over(number, socket, now),
+            Some(Admitted::Link { socket, number }) => {
+                self.hand_over(number, socket.map_err(socket::lost), now)
+            }
             None => {}
         }
     }
 
     /// Gives a link its socket, unless the attempt has ended meanwhile.
-    fn hand_over(&mut self, number: u64, socket: io::Result<TcpStream>, now: Instant) {
-        if let Some((session, due)) =
-            self.sessions.values_mut().find(|(session, _)| session.awaits_socket(number))
-        {
-            session.socket_arrived(socket);
-            *due = now;
+    fn hand_over(&mut self, number: u64, socket: Result<TcpStream>, now: Instant) {
+        let found = self.sessions.iter_mut().find(|(_, (session, _))| session.awaits_socket(number));
+        let Some((&token, (session, due))) = found else { return };
+        *due = now;
+        if contain(|| session.socket_arrived(socket, &self.local)).is_none() {
+            self.end(token, panicked());
         }
     }
 
     fn poll_session(&mut self, token: Token) {
         let Some((session, due)) = self.sessions.get_mut(&token) else { return };
-        match catch_unwind(AssertUnwindSafe(|| session.poll(&mut self.local, Instant::now()))) {
-            Ok(Ok(next)) => *due = next,
-            Ok(Err(cause)) => self.end(token, cause),
-            Err(_) => {
-                self.end(token, Code::Internal.because("tfwire or a transport panicked while connecting"))
-            }
+        match contain(|| session.poll(&mut self.local, Instant::now())) {
+            Some(Ok(next)) => *due = next,
+            Some(Err(cause)) => self.end(token, cause),
+            None => self.end(token, panicked()),
         }
     }
 
@@ -250,11 +273,21 @@ impl Control {
     }
 
     fn stop(mut self) {
-        for (session, _) in self.sessions.into_values() {
-            session.end(closed(), &mut self.local);
+        let now = Instant::now();
+        for (session, _) in self.sessions.values_mut() {
+            session.close(closed(), now);
         }
-        // They hold no memory of ours, but may not be dropped before they are quiet.
-        self.local.retired.retain_mut(|link| !link.close());
-        std::mem::forget(self.local.retired.drain(..).collect::<Vec<_>>());
+        loop {
+            for token in self.sessions.keys().copied().collect::<Vec<_>>() {
+                self.poll_session(token);
+            }
+            if self.sessions.is_empty() {
+                break;
+            }
+            thread::sleep(LINGER_POLL);
+        }
+        self.local.reap_retired();
+        // They may not be dropped before they are quiet.
+        mem::forget(mem::take(&mut self.local.retired));
     }
 }

@@ -51,6 +51,8 @@ pub(super) struct Negotiation {
     tried: usize,
     losers: Vec<String>,
     attempt: Option<Attempt>,
+    /// Why no transport can connect at present.
+    obstacle: Option<String>,
     pub(super) actions: Vec<Action>,
 }
 
@@ -80,6 +82,7 @@ impl Negotiation {
             tried: 0,
             losers: Vec::new(),
             attempt: None,
+            obstacle: None,
             actions: Vec::new(),
         }
     }
@@ -91,6 +94,14 @@ impl Negotiation {
 
     pub(super) fn awaits_socket(&self, wanted: u64) -> bool {
         matches!(self.attempt, Some(Attempt { stage: Stage::AwaitingSocket { number, .. }, .. }) if number == wanted)
+    }
+
+    /// Has the listener decline its attempt, and every offer, for this reason.
+    pub(super) fn set_obstacle(&mut self, reason: Option<String>) {
+        if let Some(reason) = &reason {
+            self.judge(Err(reason.clone()));
+        }
+        self.obstacle = reason;
     }
 
     pub(super) fn handle(&mut self, message: Message, now: Instant) -> Result<()> {
@@ -117,7 +128,7 @@ impl Negotiation {
         Ok(())
     }
 
-    pub(super) fn socket_arrived(&mut self, socket: std::io::Result<TcpStream>) {
+    pub(super) fn socket_arrived(&mut self, socket: Result<TcpStream>) {
         let Some(Attempt { link, stage, .. }) = &mut self.attempt else { return };
         let Stage::AwaitingSocket { offer, .. } = std::mem::replace(stage, Stage::Connecting) else { return };
         let socket = socket.map_err(|cause| format!("cannot open a second socket: {cause}"));
@@ -174,6 +185,9 @@ impl Negotiation {
     }
 
     fn answer(&mut self, transport: &str, their_offer: Vec<u8>, now: Instant) -> Verdict {
+        if let Some(reason) = &self.obstacle {
+            return Err(reason.clone());
+        }
         let candidate = self.candidates.iter().find(|candidate| candidate.name == transport).cloned();
         let candidate = candidate.ok_or_else(|| {
             let names: Vec<_> = self.candidates.iter().map(|candidate| candidate.name.as_str()).collect();

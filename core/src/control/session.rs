@@ -1,6 +1,5 @@
 //! The control socket to one peer: greeting, negotiation, and then heartbeats until the end.
 
-use std::io;
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
@@ -9,12 +8,12 @@ use tfwire_api::Side;
 
 use super::Local;
 use super::channel::{Channel, Heard};
+use super::data_socket::{DataSocket, LINGER_POLL, Linger};
 use super::message::Message;
 use super::negotiation::{Action, Negotiation};
-use super::path::Path;
 use super::socket::Socket;
 use crate::engine::{self, Command};
-use crate::{Code, Error, Peer, Result, Ticket};
+use crate::{Code, Error, Peer, Result, Ticket, descriptors};
 
 /// How often a link that is connecting is asked whether it has.
 const CONNECT_POLL: Duration = Duration::from_millis(1);
@@ -35,7 +34,9 @@ pub(super) struct Session {
     /// Until a transport has won.
     negotiation: Option<Negotiation>,
     /// Of the link, if that has a socket.
-    path: Option<Path>,
+    data_socket: Option<DataSocket>,
+    /// Why this side ends the session, which it does once the peer has all that was sent.
+    closing: Option<(Error, Option<Linger>)>,
     /// Whether the peer ended the session, so that a `Goodbye` is pointless.
     has_left: bool,
     has_fallen_silent: bool,
@@ -95,7 +96,8 @@ impl Session {
             ticket,
             may_redial: false,
             is_welcome: false,
-            path: None,
+            data_socket: None,
+            closing: None,
             has_left: false,
             has_fallen_silent: false,
             due: now,
@@ -109,11 +111,45 @@ impl Session {
     pub(super) fn poll(&mut self, local: &mut Local, now: Instant) -> Result<Instant> {
         // Time in which this process did not run is not the peer's silence: a whole job may be suspended.
         self.last_heard += now.saturating_duration_since(self.due + JITTER);
-        self.due = self.catch_up(local, now)?;
+        self.due = match self.closing {
+            Some(_) => self.linger(local, now)?,
+            None => self.catch_up(local, now)?,
+        };
         Ok(self.due)
     }
 
+    /// Fails the peer, and has a later `poll` end the session.
+    pub(super) fn close(&mut self, cause: Error, now: Instant) {
+        if self.closing.is_some() {
+            return;
+        }
+        let socket = self.data_socket.as_ref().filter(|_| self.negotiation.is_none());
+        let linger = socket.map(|socket| socket.linger(now));
+        if linger.is_some() {
+            self.peer.fail(cause.clone());
+        }
+        self.closing = Some((cause, linger));
+    }
+
+    /// Keeps the heartbeat until the link's last bytes have arrived, so that the `Goodbye` follows them.
+    fn linger(&mut self, local: &mut Local, now: Instant) -> Result<Instant> {
+        let (cause, linger) = self.closing.as_mut().expect("it is closing");
+        let cause = cause.clone();
+        if linger.as_mut().is_none_or(|linger| linger.is_over(now)) || self.catch_up(local, now).is_err() {
+            return Err(cause);
+        }
+        if let Some(socket) = &self.data_socket
+            && self.peer.failure().is_some()
+        {
+            socket.discard_input();
+        }
+        Ok(now + LINGER_POLL)
+    }
+
     fn catch_up(&mut self, local: &mut Local, now: Instant) -> Result<Instant> {
+        if self.negotiation.is_some() {
+            self.make_room(local)?;
+        }
         let has_more = self.listen(local, now)?;
         if let Some(negotiation) = self.negotiation.as_mut().filter(|_| self.is_welcome) {
             negotiation.poll(now)?;
@@ -125,7 +161,7 @@ impl Session {
             true => (settings.peer_timeout, "TFWIRE_PEER_TIMEOUT"),
             false => (settings.connect_timeout, "TFWIRE_CONNECT_TIMEOUT"),
         };
-        if self.path.as_mut().is_some_and(|path| path.blocked_for(now) >= patience) {
+        if self.data_socket.as_mut().is_some_and(|socket| socket.blocked_for(now) >= patience) {
             let problem =
                 format!("the network has dropped all that was sent to it for {patience:?} ({setting})");
             return Err(Code::Unavailable.because(problem));
@@ -149,6 +185,18 @@ impl Session {
         })
     }
 
+    /// A lack of descriptors ends the session, where a transport would give way to a slower one.
+    fn make_room(&mut self, local: &mut Local) -> Result<()> {
+        if self.ticket.is_some() {
+            return descriptors::make_room();
+        }
+        // A `Goodbye` would say that this side has gone. Declining tells the dialer that it cannot connect.
+        if let Some(negotiation) = &mut self.negotiation {
+            negotiation.set_obstacle(local.make_room_for_caller().err().map(|cause| cause.message));
+        }
+        Ok(())
+    }
+
     /// Handles some of what has arrived, and says whether there may be more.
     fn listen(&mut self, local: &mut Local, now: Instant) -> Result<bool> {
         for _ in 0..TURN {
@@ -165,9 +213,10 @@ impl Session {
         self.negotiation.as_ref().is_some_and(|negotiation| negotiation.awaits_socket(number))
     }
 
-    pub(super) fn socket_arrived(&mut self, socket: io::Result<TcpStream>) {
+    pub(super) fn socket_arrived(&mut self, socket: Result<TcpStream>, local: &Local) {
         if let Some(negotiation) = &mut self.negotiation {
-            self.path = socket.as_ref().ok().and_then(|socket| Path::of(socket).ok());
+            let timeout = local.runtime.settings().peer_timeout;
+            self.data_socket = socket.as_ref().ok().and_then(|socket| DataSocket::of(socket, timeout).ok());
             negotiation.socket_arrived(socket);
         }
     }
@@ -234,7 +283,7 @@ impl Session {
             match action {
                 Action::Send(message) => self.socket.channel.send(&message),
                 Action::Retire(link) => {
-                    self.path = None;
+                    self.data_socket = None;
                     local.retired.push(link);
                 }
                 Action::Dial(number) => local.dialer.attach(self.socket.peer_address(), number),

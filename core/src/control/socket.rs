@@ -6,14 +6,14 @@ use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
 
 use super::channel::{Channel, Heard};
-use crate::fork::Withheld;
+use crate::fork::CloseOnFork;
 use crate::{Code, Error, Result};
 
 /// Each side waits for an answer before it says more, so only a peer that does not read gets here.
 const MAX_UNSENT: usize = 1 << 20;
 
 pub(super) struct Socket {
-    _withheld: Withheld,
+    _close_on_fork: CloseOnFork,
     stream: TcpStream,
     pub(super) channel: Channel,
 }
@@ -27,7 +27,7 @@ impl Socket {
     ) -> Result<Self> {
         stream.set_nodelay(true).map_err(lost)?;
         registry.register(&mut stream, token, Interest::READABLE | Interest::WRITABLE).map_err(lost)?;
-        Ok(Self { _withheld: Withheld::new(&stream), stream, channel })
+        Ok(Self { _close_on_fork: CloseOnFork::new(&stream), stream, channel })
     }
 
     pub(super) fn peer_address(&self) -> io::Result<std::net::SocketAddr> {

@@ -7,7 +7,6 @@ mod slot;
 
 use std::collections::BTreeSet;
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
@@ -22,6 +21,7 @@ use crate::mailbox::Mailbox;
 use crate::meter::Meter;
 use crate::peer::{PeerId, closed};
 use crate::proto::{Connection, Done, Event, Reply, RequestId};
+use crate::unwind::{contain, panicked};
 use crate::{Code, Error, Fetch, Peer, Placement, Request, Result, Runtime};
 
 /// How long a closing endpoint waits for its links to become quiet.
@@ -71,6 +71,22 @@ pub(crate) enum Command {
     Stop,
 }
 
+impl Command {
+    /// Whose connection it changes.
+    fn peer(&self) -> Option<PeerId> {
+        match self {
+            Self::Open(peer) | Self::Attach { peer, .. } | Self::Fetch { peer, .. } => Some(peer.id()),
+            Self::Cancel { peer, .. }
+            | Self::Place { peer, .. }
+            | Self::Reply { peer, .. }
+            | Self::Wake(peer)
+            | Self::Drain { peer, .. }
+            | Self::Fail { peer, .. } => Some(*peer),
+            Self::Trim | Self::Stop => None,
+        }
+    }
+}
+
 /// The waker that a peer's link is made with.
 pub(crate) fn waker(peer: &Peer) -> Waker {
     struct Wakes(Peer);
@@ -115,7 +131,14 @@ impl Engine {
             if stopped && commands.is_empty() {
                 break;
             }
-            commands.drain(..).for_each(|command| self.obey(command, now));
+            for command in commands.drain(..) {
+                let peer = command.peer();
+                if contain(|| self.handle(command, now)).is_none()
+                    && let Some(peer) = peer
+                {
+                    self.with(peer, |slot| slot.fail(panicked()));
+                }
+            }
             while let Some(&(due, peer)) = self.timers.first()
                 && due <= now
             {
@@ -159,7 +182,7 @@ impl Engine {
                 Step::Moved => moved = true,
                 Step::Spinning => {}
                 Step::Asleep => timers.extend(slot.timer.map(|due| (due, id))),
-                Step::Closed => drop(slots.remove(&id)),
+                Step::Closed => _ = contain(|| slots.remove(&id).map(drop)),
             }
             matches!(step, Step::Moved | Step::Spinning)
         });
@@ -192,7 +215,7 @@ impl Engine {
         self.wake(peer.id()).expect("it was just inserted")
     }
 
-    fn obey(&mut self, command: Command, now: Instant) {
+    fn handle(&mut self, command: Command, now: Instant) {
         match command {
             Command::Open(peer) => _ = self.open(&peer, now),
             Command::Attach { peer, link, transport } => {
@@ -232,15 +255,15 @@ impl Engine {
 /// Runs the application's callbacks. One that panics spoils nothing else.
 fn deliver(slot: &mut Slot, handler: &mut Handler) {
     for event in slot.connection.events() {
-        let _ = catch_unwind(AssertUnwindSafe(|| match event {
+        contain(|| match event {
             Event::Requested { id, key } => handler(Request::new(slot.peer.clone(), id, key)),
             Event::Described { id, meta, len, placer } => {
                 placer.0(Placement::new(slot.peer.clone(), id, meta, len))
             }
             Event::Fetched { done, result } => done(result),
-        }));
+        });
     }
     if slot.connection.has_failed() {
-        let _ = catch_unwind(AssertUnwindSafe(|| slot.peer.calls().abandon()));
+        contain(|| slot.peer.calls().abandon());
     }
 }

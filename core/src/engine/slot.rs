@@ -1,7 +1,6 @@
 //! One connection's place in the engine: when it is polled, what it sleeps on, and how it ends.
 
 use std::os::fd::RawFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
@@ -11,6 +10,7 @@ use tfwire_api::Wait;
 
 use crate::mailbox::Mailbox;
 use crate::proto::Connection;
+use crate::unwind::{contain, panicked};
 use crate::{Code, Error, Peer, Result, control};
 
 /// How long the link to a peer that has gone must be silent before nothing more is expected of it.
@@ -35,13 +35,13 @@ pub(super) struct Slot {
     last_moved: Instant,
     watched: Option<RawFd>,
     /// Why the peer has gone, while the link is drained.
-    farewell: Option<Error>,
+    close_reason: Option<Error>,
     has_told_control: bool,
 }
 
 impl Slot {
     pub(super) fn new(peer: Peer, connection: Connection, now: Instant) -> Self {
-        let (timer, watched, farewell) = (None, None, None);
+        let (timer, watched, close_reason) = (None, None, None);
         Self {
             peer,
             connection,
@@ -49,27 +49,26 @@ impl Slot {
             timer,
             last_moved: now,
             watched,
-            farewell,
+            close_reason,
             has_told_control: false,
         }
     }
 
     pub(super) fn fail(&mut self, cause: Error) {
         // The control socket knows better than the link why a peer has gone.
-        let cause = self.farewell.take().unwrap_or(cause);
+        let cause = self.close_reason.take().unwrap_or(cause);
         self.peer.set_failure(cause.clone());
-        self.connection.fail(cause);
+        // After a panic, closing fails the rest.
+        contain(|| self.connection.fail(cause));
     }
 
     pub(super) fn drain(&mut self, cause: Error, now: Instant) {
-        (self.farewell, self.last_moved) = (Some(cause), now);
+        (self.close_reason, self.last_moved) = (Some(cause), now);
     }
 
     /// Calls into the connection, and so into its transport. An error or a panic fails it.
     pub(super) fn attempt<T>(&mut self, call: impl FnOnce(&mut Connection) -> Result<T>) -> Option<T> {
-        let outcome = catch_unwind(AssertUnwindSafe(|| call(&mut self.connection)));
-        let outcome =
-            outcome.unwrap_or_else(|_| Err(Code::Internal.because("tfwire or its transport panicked")));
+        let outcome = contain(|| call(&mut self.connection)).unwrap_or_else(|| Err(panicked()));
         outcome.map_err(|cause| self.fail(cause)).ok()
     }
 
@@ -88,7 +87,7 @@ impl Slot {
             return Step::Moved;
         }
         let silence = now.saturating_duration_since(self.last_moved);
-        if let Some(cause) = self.farewell.take_if(|_| silence >= DRAIN) {
+        if let Some(cause) = self.close_reason.take_if(|_| silence >= DRAIN) {
             self.fail(cause);
             return Step::Moved;
         }
@@ -108,7 +107,7 @@ impl Slot {
                 None
             }
         };
-        let drained = self.farewell.as_ref().map(|_| self.last_moved + DRAIN);
+        let drained = self.close_reason.as_ref().map(|_| self.last_moved + DRAIN);
         self.sleep([interval, drained, self.connection.next_deadline()].into_iter().flatten().min())
     }
 

@@ -1,7 +1,8 @@
 use std::ops::{Deref, DerefMut};
-use std::{fmt, ptr, slice};
+use std::{fmt, mem, ptr, slice};
 
 use tfwire_api::Segment;
+use tfwire_api::fork::Origin;
 
 use super::block::Block;
 use super::{ALIGNMENT, Pool, Purpose};
@@ -18,11 +19,12 @@ struct Loan {
     pool: Pool,
     block: Block,
     purpose: Purpose,
+    origin: Origin,
 }
 
 impl Buffer {
     pub(super) fn new(pool: Pool, block: Block, purpose: Purpose, len: usize) -> Self {
-        Self { loan: Some(Loan { pool, block, purpose }), len }
+        Self { loan: Some(Loan { pool, block, purpose, origin: Origin::here() }), len }
     }
 
     /// The addresses, which do not change when the buffer is moved.
@@ -62,7 +64,11 @@ impl fmt::Debug for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Some(Loan { pool, block, purpose }) = self.loan.take() {
+        let Some(Loan { pool, block, purpose, origin }) = self.loan.take() else { return };
+        if origin.is_inherited() {
+            // Registered pages may not have been inherited, and then their addresses are another mapping's.
+            mem::forget(block);
+        } else {
             pool.give_back(block, purpose);
         }
     }

@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use tfwire_api::fork::PerProcess;
+use tfwire_api::sync::{Mutex, MutexGuard};
 use tfwire_api::{Allocation, Segment, Transport};
 
 use self::block::Block;
@@ -21,8 +22,15 @@ pub const ALIGNMENT: usize = 64;
 ///
 /// The cap covers idle and staging buffers, and only idle ones give way to it: refusing a tensor or
 /// a batch could deadlock a program that keeps what it has received.
+///
+/// In a forked child it starts empty. The parent's buffers may be registered with its network card.
 #[derive(Clone)]
-pub struct Pool(Arc<Mutex<State>>);
+pub struct Pool(Arc<Shared>);
+
+struct Shared {
+    cap: usize,
+    state: PerProcess<Mutex<State>>,
+}
 
 /// Where a pool's memory is, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,10 +65,7 @@ struct State {
 impl Pool {
     /// An empty pool.
     pub fn new(cap: usize) -> Self {
-        Self(Arc::new(Mutex::new(State {
-            stats: PoolStats { cap, ..PoolStats::default() },
-            ..State::default()
-        })))
+        Self(Arc::new(Shared { cap, state: PerProcess::new() }))
     }
 
     /// A buffer for a tensor. It holds whatever it held last.
@@ -75,28 +80,33 @@ impl Pool {
 
     /// The figures now.
     pub fn stats(&self) -> PoolStats {
-        self.0.lock().stats
+        self.lock().stats
     }
 
     /// Frees the buffers that have been idle for `age`.
     pub fn trim(&self, age: Duration) {
         let now = Instant::now();
-        evict(self.0.lock(), |_, since| now.saturating_duration_since(since) >= age);
+        evict(self.lock(), |_, since| now.saturating_duration_since(since) >= age);
     }
 
     /// Has `transport` told before any mapping is freed.
     pub(crate) fn watch(&self, transport: &Arc<dyn Transport>) {
-        let watchers = &mut self.0.lock().watchers;
+        let watchers = &mut self.lock().watchers;
         watchers.retain(|watcher| watcher.strong_count() > 0);
         watchers.push(Arc::downgrade(transport));
     }
 
     /// The mapping that `part` lies in.
     pub(crate) fn allocation(&self, part: Segment) -> Option<Allocation> {
-        let state = self.0.lock();
+        let state = self.lock();
         let (start, allocation) = state.mappings.range(..=part.data.addr()).next_back()?;
         let whole = allocation.memory;
         (part.kind == whole.kind && part.data.addr() - start + part.len <= whole.len).then_some(*allocation)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        let stats = PoolStats { cap: self.0.cap, ..PoolStats::default() };
+        self.0.state.get_or_init(|| Mutex::new(State { stats, ..State::default() })).lock()
     }
 
     fn lend(&self, len: usize, purpose: Purpose) -> Result<Buffer> {
@@ -105,7 +115,7 @@ impl Pool {
         }
         let no_memory = || Code::ResourceExhausted.because(format!("no memory for {len} bytes"));
         let size = size_class(len).ok_or_else(no_memory)?;
-        let mut state = self.0.lock();
+        let mut state = self.lock();
         let block = if let Some((_, block)) = state.idle.get_mut(&size).and_then(VecDeque::pop_back) {
             state.stats.idle -= size;
             block
@@ -125,7 +135,7 @@ impl Pool {
     }
 
     fn give_back(&self, block: Block, purpose: Purpose) {
-        let (size, mut state) = (block.memory().len, self.0.lock());
+        let (size, mut state) = (block.memory().len, self.lock());
         *state.held_for(purpose) -= size;
         if size + state.stats.staging > state.stats.cap {
             // It would push out all the others, and then itself.

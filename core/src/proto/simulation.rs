@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 use tfwire_api::device::{Copier, DeviceLink};
+use tfwire_api::sync::Mutex;
 use tfwire_api::{
     Access, Capabilities, Completion, ErrorKind, Exposed, Link, MemoryKind, MemoryKinds, Op, OpId, Segment,
     Segments, Wait,

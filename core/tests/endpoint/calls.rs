@@ -196,3 +196,18 @@ fn a_hang_up_at_any_moment_completes_once_and_leaves_nothing() {
     assert!(pair.answers.1.try_recv().is_err());
     eventually("no answer is held", || pair.callee.runtime.pool().stats().tensors == 0);
 }
+
+#[test]
+fn an_interrupted_call_completes_only_once_the_callee_has_ended_it() {
+    let pair = Pair::over("shm");
+    let id = pair.call("slow", 0, message("", &[]));
+    let (call, (tell, told)) = (pair.next_call(), mpsc::channel());
+    call.on_hang_up(move || tell.send(()).unwrap());
+    pair.peer.interrupt(id);
+    told.recv_timeout(PATIENCE).unwrap();
+
+    pair.call("echo", 0, message("overtakes", &[]));
+    assert_eq!(pair.next_answer().unwrap().note, "overtakes");
+    call.fail(Code::Cancelled.because("it has stopped"));
+    assert_eq!(pair.next_answer().unwrap_err(), Code::Cancelled.because("it has stopped"));
+}

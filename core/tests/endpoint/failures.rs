@@ -15,6 +15,8 @@ on_every_path!(
     a_busy_peer_is_not_given_up,
     closing_fails_fetches_and_releases_tensors,
     a_tensor_that_was_released_arrives_although_its_sender_closes,
+    a_slow_receiver_gets_the_last_tensor_of_a_sender_that_closes,
+    a_slow_receiver_gets_the_last_tensor_of_a_sender_that_exits,
 );
 
 fn a_killed_peer_fails_all_that_waits(transport: &str, variables: Variables<'_>) {
@@ -81,14 +83,16 @@ fn closing_fails_fetches_and_releases_tensors(transport: &str, variables: Variab
     assert_eq!((pool.idle, pool.staging, pool.tensors), (0, 0, 0));
 }
 
+struct Tells(Vec<u8>, #[expect(dead_code, reason = "dropping it is the signal")] mpsc::Sender<()>);
+
+impl AsRef<[u8]> for Tells {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 /// The last step of a job: a worker exits as soon as its collective says that it is done.
 fn a_tensor_that_was_released_arrives_although_its_sender_closes(transport: &str, variables: Variables<'_>) {
-    struct Tells(Vec<u8>, #[expect(dead_code, reason = "dropping it is the signal")] mpsc::Sender<()>);
-    impl AsRef<[u8]> for Tells {
-        fn as_ref(&self) -> &[u8] {
-            &self.0
-        }
-    }
     let client = Node::new(variables);
     for len in [10, 100_000, scaled(6 << 20)].repeat(10) {
         let (server, (sender, released)) = (Node::new(variables), mpsc::channel());
@@ -99,6 +103,66 @@ fn a_tensor_that_was_released_arrives_although_its_sender_closes(transport: &str
         assert!(*fetch.wait().unwrap().data == vec![7; len]);
     }
     assert_eq!(client.carriers(), [transport]);
+}
+
+fn a_slow_receiver_gets_the_last_tensor_of_a_sender_that_closes(transport: &str, variables: Variables<'_>) {
+    receive_slowly_from(transport, variables, |node| node.endpoint.close());
+}
+
+fn a_slow_receiver_gets_the_last_tensor_of_a_sender_that_exits(transport: &str, variables: Variables<'_>) {
+    receive_slowly_from(transport, variables, |_| std::process::exit(0));
+}
+
+/// The tensor is still in the sender's socket when that leaves, and then the receiver asks for another.
+fn receive_slowly_from(transport: &str, variables: Variables<'_>, leave: fn(&Node)) {
+    const LEN: usize = 1 << 20;
+    let remote = Remote::obeying(variables, |node, _| {
+        let (sender, released) = mpsc::channel();
+        node.next_parked().reply("", Bytes::from_owner(Tells(vec![7; LEN], sender)));
+        let _ = released.recv();
+        leave(node);
+    });
+    let client = Node::new(variables);
+    let peer = client.endpoint.connect(&remote.ticket);
+    let (place, placements) = mpsc::channel();
+    let last = start(&peer, Fetch::new("last").placed_by(move |placement| place.send(placement).unwrap()));
+    remote.tell("send, and leave");
+    let placement = placements.recv_timeout(PATIENCE).unwrap();
+
+    // The sender sees that the bytes are wanted only once the receiver's engine is stuck in a callback.
+    remote.signal(libc::SIGSTOP);
+    eventually("it has stopped", || remote.is_stopped());
+    drop(placement);
+    thread::sleep(Duration::from_millis(20));
+    let (resume, stuck) = mpsc::channel::<()>();
+    peer.cancel(peer.fetch(Fetch::new("never"), move |_| _ = stuck.recv()).unwrap());
+    thread::sleep(Duration::from_millis(20));
+    remote.signal(libc::SIGCONT);
+    thread::sleep(Duration::from_millis(200));
+
+    start(&peer, Fetch::new("another"));
+    drop(resume);
+    assert!(*last.wait().unwrap().data == vec![7; LEN]);
+    assert_eq!(client.carriers(), [transport]);
+}
+
+#[test]
+fn two_peers_that_close_with_full_sockets_do_not_wait_for_each_other() {
+    let variables = [("TFWIRE_TRANSPORTS", "tcp"), ("TFWIRE_PEER_TIMEOUT", "1h"), ("TFWIRE_WINDOW", "64MiB")];
+    for _ in 0..5 {
+        let (server, client) = (Node::new(&variables), Node::new(&variables));
+        let outward = start(&client.connect(&server), Fetch::new("huge"));
+        let request = server.next_parked();
+        let inward = start(request.peer(), Fetch::new("huge"));
+        let tensor = Bytes::from(vec![1; 256 << 20]);
+        client.next_parked().reply("", tensor.clone());
+        request.reply("", tensor);
+        thread::sleep(Duration::from_millis(10));
+        let closing = [server, client].map(|node| thread::spawn(move || drop(node)));
+        eventually("both have closed", || closing.iter().all(|it| it.is_finished()));
+        // Either outcome is right, but there is one.
+        let _ = (outward.wait(), inward.wait());
+    }
 }
 
 #[test]

@@ -1,23 +1,37 @@
 //! A forked child has the parent's memory and descriptors, and none of its threads.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
 use std::time::{Duration, Instant};
 
-use tfwire::{Code, Fetch};
+use tfwire::{Code, Fetch, Options};
 
 use crate::harness::*;
 use crate::paths::{on_every_path, scaled};
 
-on_every_path!(children_come_and_go_in_mid_transfer, a_child_does_not_hide_its_parents_death);
+on_every_path!(
+    children_come_and_go_in_mid_transfer,
+    a_child_does_not_hide_its_parents_death,
+    children_of_a_busy_process_open_their_own
+);
 
 /// Runs `child` in a fork, which exits with 0 if that returns true.
 fn fork(child: impl FnOnce() -> bool) -> libc::pid_t {
     // SAFETY: the child never returns into the harness, and glibc's allocator is safe after a fork.
     unsafe {
         match libc::fork() {
-            0 => libc::_exit(i32::from(!child())),
+            0 => libc::_exit(i32::from(!catch_unwind(AssertUnwindSafe(child)).unwrap_or(false))),
             pid => pid,
         }
     }
+}
+
+fn status_of(child: libc::pid_t) -> i32 {
+    let mut status = -1;
+    // SAFETY: the child is ours.
+    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
+    status
 }
 
 fn children_come_and_go_in_mid_transfer(transport: &str, variables: Variables<'_>) {
@@ -33,13 +47,49 @@ fn children_come_and_go_in_mid_transfer(transport: &str, variables: Variables<'_
                 server.endpoint.close();
                 refusal.is_err_and(|error| error.message.contains("fork"))
             });
-            let mut status = -1;
-            // SAFETY: the child is ours.
-            assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+            assert_eq!(status_of(child), 0);
             assert!(*moving.wait().unwrap().data == tfwire_conformance::pattern(len as u64, len));
         }
         check(&client.connect(&server), 1).unwrap();
         assert_eq!(client.carriers(), [transport]);
+    });
+}
+
+/// Each child uses its parent's runtime, while the parent's threads are in and out of its locks.
+fn children_of_a_busy_process_open_their_own(transport: &str, variables: Variables<'_>) {
+    alone(|| {
+        let (server, client, is_done) = (Node::new(variables), Node::new(variables), AtomicBool::new(false));
+        let peer = client.connect(&server);
+        let mut inherited = Some(start(&peer, Fetch::new("300000")).wait().unwrap());
+        let mut child = || {
+            // SAFETY: it only ends a child that hangs.
+            unsafe { libc::alarm(PATIENCE.as_secs() as _) };
+            inherited = None;
+            let own = Node::open(client.runtime.clone(), Options::new("child", "localhost"));
+            if transport == "ucx" {
+                return own.is_err_and(|error| error.message.contains("does not work in a forked child"));
+            }
+            let own = own.unwrap();
+            check(&own.connect(&server), 2 << 20).unwrap();
+            own.runtime.stats()[transport].bytes_received == 2 << 20
+        };
+        let statuses = thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_done.load(Relaxed) {
+                    check(&peer, 70_000).unwrap();
+                }
+            });
+            scope.spawn(|| {
+                while !is_done.load(Relaxed) {
+                    drop((client.runtime.pool().take(1000), client.runtime.stats()));
+                }
+            });
+            let statuses: Vec<_> =
+                (0..12).map(|_| status_of(fork(&mut child))).take_while(|&it| it == 0).collect();
+            is_done.store(true, Relaxed);
+            statuses
+        });
+        assert_eq!(statuses.len(), 12, "a child hung or failed");
     });
 }
 

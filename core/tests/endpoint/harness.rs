@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use parking_lot::Mutex;
+use tfwire::api::sync::Mutex;
 use tfwire::{Endpoint, Fetch, FetchId, Fetched, Options, Peer, Request, Result, Runtime, Settings, Ticket};
 use tfwire_conformance::{Census, pattern};
 

@@ -3,10 +3,12 @@
 mod bounds;
 mod calls;
 mod connecting;
+mod descriptors;
 mod failures;
 mod filters;
 mod forks;
 mod harness;
+mod panics;
 mod paths;
 mod plugins;
 mod ranking;

@@ -5,8 +5,8 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread;
 
-use parking_lot::Mutex;
 use tfwire::Ticket;
+use tfwire::api::sync::Mutex;
 
 use crate::harness::{Node, with_port};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use parking_lot::{Condvar, Mutex};
+use tfwire::api::sync::{Condvar, Mutex};
 use tfwire::{Error, Peer, Request, Result};
 
 use super::meeting::{self, Party};

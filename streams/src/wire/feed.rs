@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parking_lot::{Condvar, Mutex};
+use tfwire::api::sync::{Condvar, Mutex};
 use tfwire::{Code, Error, Fetched, Peer, Request, Result};
 
 use super::meeting::{self, Party};

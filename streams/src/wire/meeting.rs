@@ -1,11 +1,12 @@
 //! How a reader and a publisher find each other and learn of each other's end, whichever listens.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::{io, process};
 
-use parking_lot::Mutex;
-use tfwire::{Code, Endpoint, Error, Options, Peer, Request, Result, Runtime, Ticket};
+use tfwire::address::resolve;
+use tfwire::api::sync::Mutex;
+use tfwire::{Code, Endpoint, Error, Options, Peer, Request, Result, Runtime, Ticket, descriptors};
 
 use super::message::{Ask, refuse, start};
 use crate::connections::{Connections, Presence};
@@ -125,6 +126,7 @@ pub(crate) fn dialing_endpoint(
     ticket: &Ticket,
     handler: impl FnMut(Request) + Send + 'static,
 ) -> Result<Endpoint> {
+    descriptors::make_room()?;
     let route = route(&ticket.address());
     let (from, to) =
         route.map_err(|cause| Code::Unavailable.because(format!("{}: {cause}", ticket.address())))?;
@@ -145,7 +147,7 @@ fn route(address: &str) -> io::Result<(SocketAddr, SocketAddr)> {
         Ok((socket.local_addr()?, to))
     };
     let no_address = Err(io::Error::other("the name has no address"));
-    address.to_socket_addrs()?.fold(no_address, |found, to| found.or_else(|_| probe(to)))
+    resolve(address)?.into_iter().fold(no_address, |found, to| found.or_else(|_| probe(to)))
 }
 
 /// What the other side calls this one in its errors.

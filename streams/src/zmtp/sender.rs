@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use bytes::Bytes;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use tfwire::api::sync::{Condvar, Mutex, MutexGuard};
 use tfwire::{Counters, Result};
 
 use super::codec::{Header, Kind, answer_ping, await_frame, command, write_message};

@@ -1,14 +1,14 @@
 //! Listening and connecting as ZeroMQ does: either side may come first, and come again.
 
 use std::io::{self, BufReader, ErrorKind, IoSlice, Write};
-use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
+use std::net::{Shutdown, SocketAddr};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, path};
 
 use socket2::{SockAddr, Socket, Type};
-use tfwire::{Code, Result};
+use tfwire::{Code, Result, address, descriptors};
 
 use super::codec::{Kind, handshake};
 use crate::connections::{Connections, spawn};
@@ -97,7 +97,9 @@ impl<F: Fn(Connection<'_>) -> io::Result<()> + Send + Sync + 'static> Service<F>
     fn accept(self: Arc<Self>, listener: &Socket) {
         loop {
             let service = self.clone();
-            let accepted = listener.accept().map_err(|cause| Code::Unavailable.because(cause.to_string()));
+            let accepted = descriptors::make_room().and_then(|()| {
+                listener.accept().map_err(|cause| Code::Unavailable.because(cause.to_string()))
+            });
             if let Err(cause) = accepted.and_then(|(socket, _)| spawn(move || service.run(socket))) {
                 self.connections.complain(&self.url, format_args!("cannot accept a connection: {cause}"));
                 if !self.connections.pause(ACCEPT_RETRY) {
@@ -118,13 +120,14 @@ impl<F: Fn(Connection<'_>) -> io::Result<()> + Send + Sync + 'static> Service<F>
 
     /// Tries a new socket on each of the URL's addresses.
     fn first_success(&self, attempt: impl Fn(&Socket, &SockAddr) -> io::Result<()>) -> io::Result<Socket> {
+        descriptors::make_room().map_err(io::Error::other)?;
         let addresses = match &self.url.address {
             Address::Ipc(name) => {
                 vec![SockAddr::unix(name.strip_prefix('@').map_or(name.clone(), |it| format!("\0{it}")))?]
             }
             Address::Tcp(host, port) => {
                 // libzmq leaves IPv6 off unless it is told, so a peer's `localhost` is 127.0.0.1.
-                let mut addresses: Vec<_> = (host.as_str(), *port).to_socket_addrs()?.collect();
+                let mut addresses = address::resolve((host.as_str(), *port))?;
                 addresses.sort_by_key(SocketAddr::is_ipv6);
                 addresses.into_iter().map(SockAddr::from).collect()
             }

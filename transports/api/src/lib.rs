@@ -3,8 +3,8 @@
 //! A transport only moves bytes. Matching, chunking, batching, credits, deadlines, counters and the
 //! failed state are written once, in the core, which also owns every thread.
 //!
-//! A [`Provider`] opens a [`Transport`], which makes a [`Link`] for each peer. This crate holds no
-//! state, so a plug-in may carry its own copy of it; see [`plugin`].
+//! A [`Provider`] opens a [`Transport`], which makes a [`Link`] for each peer. Copies of this crate
+//! share no state, so a plug-in may carry its own; see [`plugin`].
 //!
 //! A transport starts as a provider that says why it cannot run. Built as a `cdylib`, this is a plug-in:
 //!
@@ -31,11 +31,13 @@
 
 pub mod device;
 mod error;
+pub mod fork;
 mod host;
 mod link;
 mod memory;
 pub mod plugin;
 pub mod stream;
+pub mod sync;
 
 use std::sync::Arc;
 use std::task::Waker;

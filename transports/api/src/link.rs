@@ -113,7 +113,8 @@ pub enum Op<'a> {
     /// Sends one message, which may be empty. It may wait until the peer posts its receive.
     ///
     /// Once it has completed, the peer can receive the message even if this side closes at once, and
-    /// even if the peer's own sends fail from then on.
+    /// even if the peer's own sends fail from then on. On the core's socket it is enough that the kernel
+    /// has it: the core keeps that socket open until the peer has acknowledged it.
     Send(&'a [Segment]),
     /// Receives the next message. One that does not fit breaks the link.
     Recv(&'a [Segment]),

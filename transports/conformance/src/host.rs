@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 
-use parking_lot::Mutex;
+use tfwire_api::sync::Mutex;
 use tfwire_api::{Allocation, ErrorKind, Host, Level, Result, Segment};
 
 /// A host for tests: settings from a list and then the environment, and a thread for each job.

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::ptr;
 
 use cudarc::driver::sys::{self, CUdevice_attribute};
-use parking_lot::Mutex;
+use tfwire_api::sync::Mutex;
 use tfwire_api::{ErrorKind, Result};
 
 use crate::driver::{self, check};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys;
-use parking_lot::Mutex;
+use tfwire_api::sync::Mutex;
 use tfwire_api::{Allocation, ErrorKind, Host, Level, Result, Segment};
 
 use crate::Gpu;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use tfwire_api::sync::Mutex;
 use tfwire_cuda::Lending;
 
 use crate::doorbell::Doorbell;

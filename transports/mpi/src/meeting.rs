@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use mpi::ffi;
-use parking_lot::Mutex;
+use tfwire_api::sync::Mutex;
 use tfwire_api::{Context, ErrorKind, Result};
 
 use crate::request::Pair;

@@ -3,12 +3,13 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Once, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{mem, process, ptr, thread};
 
 use mpi::ffi;
 use mpi::topology::{Communicator, SimpleCommunicator};
-use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
+use tfwire_api::fork::Origin;
+use tfwire_api::sync::{Condvar, Mutex, RwLock, RwLockReadGuard};
 use tfwire_api::{Context, ErrorKind, Result};
 
 use crate::launcher::Job;
@@ -38,6 +39,7 @@ impl Runtime {
     /// `MPI_Init` waits for every rank, and for ever. So it runs aside, and a later call may still
     /// succeed where this one ran out of patience.
     pub(crate) fn get(job: Job, patience: Duration) -> Result<&'static Self> {
+        static ORIGIN: OnceLock<Origin> = OnceLock::new();
         static STARTED: Once = Once::new();
         static RUNTIME: OnceLock<Result<Runtime>> = OnceLock::new();
         static DONE: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());
@@ -48,6 +50,9 @@ impl Runtime {
             DONE.1.notify_all();
         }
 
+        if ORIGIN.get_or_init(Origin::here).is_inherited() {
+            return Err(ErrorKind::Unusable.because("MPI does not work in a forked child of a rank"));
+        }
         STARTED.call_once(|| {
             let spawned =
                 thread::Builder::new().name("tfwire-mpi-init".into()).spawn(|| finish(Self::start(job)));
@@ -191,7 +196,10 @@ fn watch_finalisation() -> Result<()> {
 fn bar_calls() {
     if !IS_ENDING.swap(true, Ordering::SeqCst) {
         // Only a thread that waits to meet a rank stays inside for long, and that must not stop an exit.
-        drop(CALLS.try_write_for(Duration::from_secs(5)));
+        let deadline = Instant::now() + Duration::from_secs(5);
+        while CALLS.try_write().is_none() && Instant::now() < deadline {
+            thread::sleep(Duration::from_micros(100));
+        }
     }
 }
 

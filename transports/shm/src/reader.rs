@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use bytes::{Buf, BufMut};
-use parking_lot::{Mutex, MutexGuard};
+use tfwire_api::sync::{Mutex, MutexGuard};
 use tfwire_api::{Completion, Context, ErrorKind, Host, OpId, Result, Segment};
 
 use crate::remote::Process;

@@ -2,11 +2,15 @@
 
 use std::ffi::{CStr, CString};
 use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use tfwire_api::fork::PerProcess;
 use tfwire_api::{Context as _, Error, ErrorKind, Result};
 use tfwire_ucx_sys::*;
 
 use crate::config::Override;
+
+static CONTEXTS: AtomicUsize = AtomicUsize::new(0);
 
 /// The devices and memory domains that the links of one endpoint share.
 pub(crate) struct Context(ucp_context_h);
@@ -18,6 +22,13 @@ unsafe impl Sync for Context {}
 
 impl Context {
     pub(crate) fn new(overrides: &[Override]) -> Result<Self> {
+        // UCX keeps one event thread for all contexts. A child has its descriptors and locks, but not the thread.
+        static IS_INHERITED: PerProcess<bool> = PerProcess::new();
+        if *IS_INHERITED.get_or_init(|| CONTEXTS.load(Relaxed) > 0) {
+            return Err(
+                ErrorKind::Unusable.because("UCX does not work in a forked child of a process that uses it")
+            );
+        }
         let mut config = ptr::null_mut();
         // SAFETY: both the prefix and the file name are optional.
         let read = unsafe { ucp_config_read(ptr::null(), ptr::null(), &mut config) };
@@ -42,6 +53,7 @@ impl Context {
             ErrorKind::Unusable,
             "starting UCX (compare UCX_TLS and UCX_NET_DEVICES with `ucx_info -d`)",
         )?;
+        CONTEXTS.fetch_add(1, Relaxed);
         Ok(Self(context))
     }
 
@@ -62,7 +74,8 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: every worker holds the context, so none is left.
-        unsafe { ucp_cleanup(self.0) }
+        unsafe { ucp_cleanup(self.0) };
+        CONTEXTS.fetch_sub(1, Relaxed);
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{process, thread};
 
-use parking_lot::Mutex;
+use tfwire_api::sync::Mutex;
 use tfwire_api::{Context, Error, ErrorKind, MemoryKind, Result, Segment};
 
 use crate::Settings;

@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Weak};
 use std::thread;
 
-use parking_lot::{Condvar, Mutex};
+use tfwire_api::sync::{Condvar, Mutex};
 use tfwire_api::{Context, ErrorKind, MemoryKind, Result, Segment};
 
 use crate::Device;

@@ -3,7 +3,8 @@
 use std::ffi::c_void;
 use std::num::NonZeroU8;
 
-use parking_lot::Mutex;
+use tfwire_api::fork::PerProcess;
+use tfwire_api::sync::Mutex;
 use tfwire_api::{Context as _, ErrorKind, Result};
 use zmq::Socket;
 
@@ -24,9 +25,10 @@ unsafe impl Sync for Context {}
 impl Context {
     /// The first caller chooses the number of threads.
     pub(crate) fn get(threads: Option<Threads>) -> Result<&'static Self> {
-        static CONTEXT: Mutex<Option<&Context>> = Mutex::new(None);
+        // A forked child has none of the threads of its parent's.
+        static CONTEXT: PerProcess<Mutex<Option<&Context>>> = PerProcess::new();
 
-        let mut shared = CONTEXT.lock();
+        let mut shared = CONTEXT.get().lock();
         if let Some(context) = *shared {
             return Ok(context);
         }

@@ -6,12 +6,13 @@
 use std::collections::BTreeSet;
 use std::thread;
 
-use parking_lot::Mutex;
+use tfwire_api::fork::PerProcess;
+use tfwire_api::sync::Mutex;
 use tfwire_api::{Context, ErrorKind, Result};
 use zmq::Socket;
 
 /// The passwords that have been offered and not yet used.
-static UNUSED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+static UNUSED: PerProcess<Mutex<BTreeSet<String>>> = PerProcess::new();
 
 /// A password that opens one socket once, until it is dropped.
 pub(crate) struct Ticket(String);
@@ -28,7 +29,7 @@ impl Ticket {
         // The domain never leaves the process; it tells `admits` which socket is asking.
         let demanded = socket.set_plain_server(true).and_then(|()| socket.set_zap_domain(&password));
         demanded.context(ErrorKind::Unusable, "demanding a password")?;
-        UNUSED.lock().insert(password.clone());
+        UNUSED.get().lock().insert(password.clone());
         Ok(Self(password))
     }
 
@@ -39,7 +40,7 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        UNUSED.lock().remove(&self.0);
+        UNUSED.get().lock().remove(&self.0);
     }
 }
 
@@ -74,5 +75,5 @@ fn admits(request: &[Vec<u8>]) -> bool {
         domain.iter().zip(password).fold(0, |difference, (ours, theirs)| difference | (ours ^ theirs));
     domain.len() == password.len()
         && difference == 0
-        && UNUSED.lock().remove(&*String::from_utf8_lossy(domain))
+        && UNUSED.get().lock().remove(&*String::from_utf8_lossy(domain))
 }

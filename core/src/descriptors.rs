@@ -1,0 +1,47 @@
+//! The process's limit on open files, which the connections of a large job reach.
+
+use std::ops::Range;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::{Code, Result};
+
+/// The limit is raised once one of this many descriptors below it is in use.
+const HEADROOM: u64 = 64;
+/// What it takes to set up one connection, on the transport that takes the most.
+const NEEDED: usize = 6;
+
+/// Makes sure that a connection can be set up, and otherwise names the limit.
+///
+/// It raises the soft limit, but only when the process is about to reach it. Until then the limit
+/// protects code that uses `select`, which cannot wait on a descriptor above 1023.
+pub fn make_room() -> Result<()> {
+    let Rlimit { current: Some(soft), maximum: hard } = getrlimit(Resource::Nofile) else { return Ok(()) };
+    // The kernel gives out the lowest free number, so the highest are the last to be used.
+    if count_unused(soft.saturating_sub(HEADROOM)..soft) == HEADROOM as usize {
+        return Ok(());
+    }
+    let raised = soft.saturating_mul(2).max(soft + 2 * HEADROOM).min(hard.unwrap_or(u64::MAX));
+    let is_raised =
+        raised > soft && setrlimit(Resource::Nofile, Rlimit { current: Some(raised), maximum: hard }).is_ok();
+    if is_raised {
+        tracing::info!("raised the limit on open files from {soft} to {raised}");
+    }
+    let limit = if is_raised { raised } else { soft };
+    if count_unused(0..limit) >= NEEDED {
+        return Ok(());
+    }
+    Err(Code::ResourceExhausted.because(format!(
+        "the process has run out of descriptors: its limit is {limit} open files (ulimit -n)"
+    )))
+}
+
+/// It takes no descriptor itself, as listing /proc/self/fd would.
+fn count_unused(numbers: Range<u64>) -> usize {
+    let mut entries: Vec<_> = numbers.map(|fd| libc::pollfd { fd: fd as _, events: 0, revents: 0 }).collect();
+    // SAFETY: the array has that many entries. Any number may be polled, open or not.
+    if unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as _, 0) } < 0 {
+        return entries.len();
+    }
+    entries.iter().filter(|entry| entry.revents & libc::POLLNVAL != 0).count()
+}
