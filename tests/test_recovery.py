@@ -173,3 +173,55 @@ def test_a_task_with_another_secret_gets_no_tensor_by_any_way():
         assert (kind, worker.call(received)) == ("UnauthenticatedError", {})
         assert "/job:ps/replica:0/task:0" in message and "TFWIRE_SECRET" in message
         assert "turned away a caller" in ps.output()
+
+
+HEALTH_OF = "/job:worker/replica:0/task:1"
+
+
+def start_collectives():
+    """Without a strategy, whose coordination service would refuse a task that returns."""
+    from tensorflow.python.eager import context
+
+    task, eager = resolver(), context.context()
+    eager.configure_collective_ops(collective_leader="/job:worker/replica:0/task:0")
+    definition = tf.train.ServerDef(
+        cluster=task.cluster_spec().as_cluster_def(),
+        default_session_config=eager.config,
+        job_name="worker",
+        task_index=task.task_id,
+        protocol=task.rpc_layer,
+    )
+    eager.enable_collective_ops(definition)
+    context.ensure_initialized()
+
+
+def reduce_once():
+    group = {"group_size": 2, "group_key": 1, "instance_key": 1, "ordering_token": []}
+    total = tf.raw_ops.CollectiveReduceV2(input=tf.ones(1000), merge_op="Add", final_op="Id", **group)
+    return float(total[0]), list(received())
+
+
+def check_health():
+    from tensorflow.python.eager import context
+
+    try:
+        context.context().check_collective_ops_peer_health(HEALTH_OF, timeout_in_ms=10_000)
+    except tf.errors.OpError as error:
+        return type(error).__name__
+    return "healthy"
+
+
+def test_the_health_check_tells_a_worker_that_has_restarted():
+    spec = _tasks.local_cluster(worker=2)
+    roles = [_tasks.tf_config(spec, "worker", index, "grpc+wire") for index in (0, 1, 1)]
+    with forks.launch(roles) as (chief, first_life, second_life):
+        on_all([chief, first_life], start_collectives)
+        assert on_all([chief, first_life], reduce_once) == [(2, ["shm"])] * 2
+        assert chief.call(check_health) == "healthy"
+        os.kill(first_life.pid, signal.SIGKILL)
+        while chief.call(check_health) == "healthy":
+            time.sleep(0.1)
+        second_life.call(start_collectives)
+        while (health := chief.call(check_health)) == "UnavailableError":
+            time.sleep(0.1)
+        assert health == "FailedPreconditionError"

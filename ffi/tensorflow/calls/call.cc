@@ -3,11 +3,14 @@
 #include "calls/methods.h"
 #include "offload.h"
 #include "status.h"
-#include "tensorflow/core/common_runtime/process_util.h"
 #include "tensorflow/core/platform/statusor.h"
 
 namespace tfwire {
 namespace {
+
+// How long a cancelled function may take to end. One that takes longer is in an op that does not
+// listen for cancellation.
+constexpr std::chrono::seconds kCancelGrace(5);
 
 class WatchCall final : public Call {
  public:
@@ -35,8 +38,11 @@ void Call::Start() {
   }
   if (CallOptions* options = plan_.options) {
     if (const int64_t milliseconds = options->GetTimeout(); milliseconds > 0) {
-      tensorflow::SchedNonBlockingClosureAfter(
-          milliseconds * 1000, cancel(absl::DeadlineExceededError("its deadline passed")));
+      const auto timer = StartTimer(std::chrono::milliseconds(milliseconds),
+                                    cancel(absl::DeadlineExceededError("its deadline passed")));
+      if (!timer.ok()) return FinishElsewhere(timer.status());
+      std::lock_guard lock(mutex_);
+      deadline_ = *timer;
     }
     options->SetCancelCallback(cancel(absl::CancelledError("it was cancelled")));
   }
@@ -54,9 +60,19 @@ void Call::Cancel(const absl::Status& why) {
   cancelled_.Update({why.code(), absl::StrCat("tfwire: cannot call ", plan_.method, " on ",
                                               plan_.route->task(), ": ", why.message())});
   if (std::exchange(is_waiting_, false)) return FinishElsewhere(cancelled_);
-  if (calling_) tfwire_peer_hang_up(peer_.get(), id_);
+  if (calling_ && !hang_up_) StopCallee();
   lock.unlock();
   grpc_options_.StartCancel();
+}
+
+// TensorFlow's cancellation of an op uses that op's resource after the op has let go of it. So a
+// cancelled function must have ended before its caller goes on to delete a queue, or the context.
+void Call::StopCallee() {
+  const auto hang_up = [peer = peer_, id = id_] { tfwire_peer_hang_up(peer.get(), id); };
+  const bool runs_ops = plan_.eager_runner && plan_.lane == 0;
+  if (runs_ops) hang_up_ = StartTimer(kCancelGrace, hang_up).value_or(nullptr);
+  if (!hang_up_) return hang_up();
+  tfwire_peer_interrupt(peer_.get(), id_);
 }
 
 void Call::Send(const absl::StatusOr<Route::Way>& way) {
@@ -115,7 +131,11 @@ void Call::FinishElsewhere(absl::Status status) {
 void Call::Finish(const absl::Status& status) {
   if (plan_.options != nullptr) plan_.options->ClearCancelCallback();
   std::unique_lock lock(mutex_);
-  const absl::Status cause = absl::IsCancelled(status) && !cancelled_.ok() ? cancelled_ : status;
+  // Whatever else an interrupted function fails with comes from that.
+  const bool is_consequence = hang_up_ ? !status.ok() : absl::IsCancelled(status);
+  const absl::Status cause = is_consequence && !cancelled_.ok() ? cancelled_ : status;
+  deadline_.reset();
+  hang_up_.reset();
   lock.unlock();
   // As on gRPC, so that a step reports what it was cancelled for.
   const bool is_derived = absl::IsCancelled(cause) && plan_.lane == 0;

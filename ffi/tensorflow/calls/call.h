@@ -10,6 +10,7 @@
 
 #include "calls/route.h"
 #include "message.h"
+#include "timer.h"
 
 namespace tfwire {
 
@@ -48,6 +49,8 @@ class Call : public std::enable_shared_from_this<Call> {
   virtual void OverGrpc(CallOptions* options, StatusCallback done) = 0;
 
  private:
+  // The mutex is held.
+  void StopCallee();
   void Send(const absl::StatusOr<Route::Way>& way);
   absl::Status OverWire(const std::shared_ptr<tfwire_peer>& peer);
   static void Answered(void* context, const tfwire_received* answer);
@@ -60,6 +63,8 @@ class Call : public std::enable_shared_from_this<Call> {
   std::mutex mutex_;
   bool is_waiting_ = false;
   absl::Status cancelled_;
+  Timer deadline_;
+  Timer hang_up_;
   // Set together, once the question has gone.
   std::shared_ptr<tfwire_peer> peer_;
   uint64_t id_ = 0;

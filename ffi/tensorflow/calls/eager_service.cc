@@ -38,11 +38,14 @@ bool TakesEagerCalls() { return IsTestedTensorFlow(); }
 void ServeEnqueue(const std::shared_ptr<Taken>& call, GrpcServer* server, uint64_t stream) {
   if (stream == 0) call->FollowCaller();
   (stream == 0 ? *server->worker_env()->compute_pool : StreamThread(server)).Schedule([=] {
-    call->AnswerBy<eager::EnqueueRequest, eager::EnqueueResponse>(
-        [&](auto* request, auto* response, auto done) {
-          auto* options = stream == 0 ? &call->options : nullptr;
-          done(EagerService(server).Enqueue(options, request, response, stream));
-        });
+    call->AnswerBy<eager::EnqueueRequest, eager::EnqueueResponse>([&](auto* request, auto* response,
+                                                                      auto done) {
+      auto* options = stream == 0 ? &call->options : nullptr;
+      const absl::Status status = EagerService(server).Enqueue(options, request, response, stream);
+      // This waits for a cancellation that is under way, which the answer must not overtake.
+      call->options.ClearCancelCallback();
+      done(status);
+    });
   });
 }
 

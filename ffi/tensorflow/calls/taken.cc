@@ -1,9 +1,5 @@
 #include "calls/taken.h"
 
-#include <algorithm>
-#include <chrono>
-#include <thread>
-
 #include "offload.h"
 
 namespace tfwire {
@@ -13,19 +9,21 @@ void Taken::FollowCaller() {
   tfwire_call_watch(
       call_,
       [](void* held) {
-        Offload([self = *static_cast<Held*>(held)] { self->CancelUntilAnswered(); });
+        Offload([self = *static_cast<Held*>(held)] { self->CancelUntilAnswered(std::chrono::milliseconds(10)); });
       },
       [](void* held) { delete static_cast<Held*>(held); }, new Held(shared_from_this()));
 }
 
 // TensorFlow forgets a cancel that comes before it has begun to listen.
-void Taken::CancelUntilAnswered() {
-  using std::chrono::milliseconds;
+void Taken::CancelUntilAnswered(std::chrono::milliseconds pause) {
+  if (call_ == nullptr) return;
   options.StartCancel();
-  for (milliseconds pause(10); call_ != nullptr && pause < std::chrono::minutes(1); pause *= 2) {
-    std::this_thread::sleep_for(pause);
-    if (call_ != nullptr) options.StartCancel();
-  }
+  if (pause > std::chrono::minutes(1)) return;
+  const auto again = [weak = weak_from_this(), pause] {
+    if (const auto self = weak.lock()) self->CancelUntilAnswered(2 * pause);
+  };
+  std::lock_guard lock(mutex_);
+  next_cancel_ = StartTimer(pause, again).value_or(nullptr);
 }
 
 void Taken::Answer(absl::StatusOr<Outgoing> answer) {

@@ -1,11 +1,14 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "message.h"
 #include "tensorflow/core/distributed_runtime/call_options.h"
+#include "timer.h"
 
 namespace tfwire {
 
@@ -36,9 +39,11 @@ class Taken : public std::enable_shared_from_this<Taken> {
   tensorflow::CallOptions options;
 
  private:
-  void CancelUntilAnswered();
+  void CancelUntilAnswered(std::chrono::milliseconds pause);
 
   std::atomic<tfwire_call*> call_;
+  std::mutex mutex_;
+  Timer next_cancel_;
 };
 
 }  // namespace tfwire

@@ -9,12 +9,12 @@
 #include "absl/strings/str_join.h"
 #include "collectives/remote_access.h"
 #include "tensorflow/core/common_runtime/base_collective_executor.h"
-#include "tensorflow/core/common_runtime/process_util.h"
 #include "tensorflow/core/distributed_runtime/collective_param_resolver_distributed.h"
 #include "tensorflow/core/distributed_runtime/device_resolver_distributed.h"
 #include "tensorflow/core/distributed_runtime/rpc_collective_executor_mgr.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/nccl/collective_communicator.h"
+#include "timer.h"
 
 namespace tfwire {
 namespace {
@@ -104,9 +104,10 @@ class Executor final : public tensorflow::BaseCollectiveExecutor {
     };
     cem_->GetParamResolver()->CompleteGroupAsync(
         device, &params->group, cancellation,
-        [this, &device, params, cancellation, decided](const absl::Status& status) {
-          if (!status.ok()) return decided(status);
+        [this, &device, params, cancellation, decided, is_new = !known](absl::Status status) {
           const auto& members = params->group.members;
+          if (status.ok() && is_new) status = NoteIncarnations(members);
+          if (!status.ok()) return decided(status);
           const auto is_own = [&](const auto& it) { return it.device.name() == device.name(); };
           params->default_rank =
               std::find_if(members.begin(), members.end(), is_own) - members.begin();
@@ -151,21 +152,27 @@ class Executor final : public tensorflow::BaseCollectiveExecutor {
     });
   }
 
+  // TensorFlow does this where it checks an instance. Its health check tells a restart by them.
+  absl::Status NoteIncarnations(const std::vector<tensorflow::CollGroupMember>& members) {
+    std::vector<tensorflow::DeviceAttributes> devices;
+    for (const auto& member : members) devices.push_back(member.device);
+    return cem_->GetDeviceResolver()->UpdateDeviceAttributes(devices);
+  }
+
   // Aborts, as TensorFlow does, unless `done` is called within the op's timeout.
   StatusCallback WithTimeout(const CollectiveParams& params, const char* when,
                              StatusCallback done) {
     const float seconds = params.instance.impl_details.timeout_seconds;
     if (!(seconds > 0)) return done;
-    const auto is_over = std::make_shared<std::atomic<bool>>(false);
     Ref();
-    tensorflow::SchedNonBlockingClosureAfter(seconds * 1e6, [this, is_over, when] {
-      if (!*is_over) {
-        StartAbort(
-            absl::DeadlineExceededError(absl::StrCat("Collective has timed out ", when, ".")));
-      }
-      Unref();
+    const std::shared_ptr<Executor> self(this, [](Executor* it) { it->Unref(); });
+    const auto is_over = std::make_shared<std::atomic<bool>>(false);
+    const auto timer = StartTimer(std::chrono::duration<double>(seconds), [self, is_over, when] {
+      if (*is_over) return;
+      self->StartAbort(absl::DeadlineExceededError(absl::StrCat("Collective has timed out ", when, ".")));
     });
-    return [is_over, done = std::move(done)](const absl::Status& status) {
+    if (!timer.ok()) StartAbort(timer.status());
+    return [is_over, timer, done = std::move(done)](const absl::Status& status) {
       *is_over = true;
       done(status);
     };
