@@ -52,7 +52,7 @@ impl<Shard: Deref<Target = [f32]>> Table<'_, Shard> {
                     let (name, len) = (self.name, shard.len());
                     Code::FailedPrecondition.because(format!(
                         "table {name:?} has {len} values here, and rank {rank} of {size} needs {due}: it is \
-                         not initialized, or was made in another job"
+                         not initialized, could not be copied for lack of memory, or was made in another job"
                     ))
                 };
                 (shard.len() == due).then_some(()).ok_or_else(problem)

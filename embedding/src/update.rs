@@ -4,7 +4,7 @@ use multiversion::multiversion;
 use tfwire::Result;
 
 use crate::prefetch::{AHEAD, prefetch};
-use crate::{Rows, Table, Workers};
+use crate::{Rows, Table, Workers, shard_lock};
 
 /// What becomes of a row. A key that is given twice is updated twice, in order.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -15,7 +15,7 @@ pub enum Update {
     Add(f32),
     /// As `Overwrite`, but a dynamic table takes a key that it lacks, which the first two skip.
     Insert,
-    /// As `Insert`, and a dynamic table drops all its other keys.
+    /// As `Insert`, and a dynamic table drops all its other keys. More keys than it can hold are an error.
     Replace,
 }
 
@@ -56,6 +56,7 @@ impl Table<'_, &mut [f32]> {
         if let Some(index) = indices.iter().find(|&&index| index as usize >= rows) {
             return Err(self.refuse(format!("row {index} is not among the {rows} of this rank's shard")));
         }
+        let _lock = shard_lock::write(shard);
         // Each thread has a part of the shard, so that no row has two writers.
         let share = rows.div_ceil(workers.shares(values.len())).max(1);
         workers.run(values.len(), shard.chunks_mut(share * dimension).enumerate(), |(number, part)| {

@@ -5,18 +5,27 @@
 
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use tfwire::{Code, Error, Result};
 
+use super::url::local_path;
+
 const DRAFT: &str = ".tfwire-draft";
 const COMMITTED: &str = ".tfwire-committed";
+/// In a draft: a random number, which tells it from one that a crash has left in another folder.
+const TOKEN: &str = ".token";
 
 #[derive(Clone, Copy)]
-pub(super) struct Folder<'a>(pub(super) &'a Path);
+pub(super) struct Folder<'a>(&'a Path);
 
-impl Folder<'_> {
+impl<'a> Folder<'a> {
+    pub(super) fn new(path_or_url: &'a Path) -> Result<Self> {
+        local_path(path_or_url).map(Self)
+    }
+
     /// Where the file of this name is to be read.
     pub(super) fn current(self, name: &str) -> PathBuf {
         Some(self.0.join(COMMITTED).join(name)).filter(|it| it.exists()).unwrap_or_else(|| self.0.join(name))
@@ -27,13 +36,29 @@ impl Folder<'_> {
         self.0.join(DRAFT).join(name)
     }
 
-    /// Starts an empty draft, after finishing or dropping what a crash has left.
-    pub(super) fn begin(self) -> Result<()> {
+    /// Starts an empty draft, after finishing or dropping what a crash has left, and returns its token.
+    pub(super) fn begin(self) -> Result<u64> {
         let draft = self.0.join(DRAFT);
         fs::create_dir_all(self.0).map_err(failed("create", self.0))?;
         self.settle()?;
         self.abandon();
-        fs::create_dir(&draft).map_err(failed("create", &draft))
+        fs::create_dir(&draft).map_err(failed("create", &draft))?;
+        let token = RandomState::new().hash_one(());
+        write_new(&self.draft(TOKEN), &token.to_le_bytes())?;
+        Ok(token)
+    }
+
+    /// That this rank sees the draft that the first has begun.
+    pub(super) fn check_shared(self, token: u64) -> Result<()> {
+        let path = self.draft(TOKEN);
+        match fs::read(&path) {
+            Ok(found) if found == token.to_le_bytes() => Ok(()),
+            Err(cause) if cause.kind() != ErrorKind::NotFound => Err(failed("read", &path)(cause)),
+            _ => Err(Code::NotFound.because(format!(
+                "{} is not the folder that rank 0 writes to: a dump needs one that all ranks share",
+                self.0.display()
+            ))),
+        }
     }
 
     pub(super) fn abandon(self) {
@@ -43,6 +68,7 @@ impl Folder<'_> {
     /// The draft's files must have been synced.
     pub(super) fn commit(self) -> Result<()> {
         let draft = self.0.join(DRAFT);
+        fs::remove_file(self.draft(TOKEN)).map_err(failed("commit", &draft))?;
         sync(&draft)?;
         fs::rename(&draft, self.0.join(COMMITTED)).map_err(failed("commit", &draft))?;
         sync(self.0)?;
@@ -64,6 +90,12 @@ impl Folder<'_> {
     }
 }
 
+/// Fails if the file exists, as where the file system ignores case and two tables differ only by it.
+pub(super) fn write_new(path: &Path, bytes: &[u8]) -> Result<()> {
+    let mut file = File::create_new(path).map_err(failed("create", path))?;
+    file.write_all(bytes).and_then(|()| file.sync_all()).map_err(failed("write", path))
+}
+
 fn sync(folder: &Path) -> Result<()> {
     match File::open(folder).and_then(|it| it.sync_all()) {
         // Some network file systems cannot sync a folder.
@@ -77,9 +109,10 @@ pub(super) fn failed(doing: &str, path: &Path) -> impl Fn(io::Error) -> Error {
         let code = match cause.kind() {
             ErrorKind::NotFound => Code::NotFound,
             ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => Code::PermissionDenied,
-            ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
-                Code::ResourceExhausted
-            }
+            ErrorKind::StorageFull
+            | ErrorKind::QuotaExceeded
+            | ErrorKind::FileTooLarge
+            | ErrorKind::OutOfMemory => Code::ResourceExhausted,
             _ => Code::FailedPrecondition,
         };
         code.because(format!("cannot {doing} {}: {cause}", path.display()))

@@ -44,25 +44,27 @@ impl Number {
         matches!(self, Self::Float16 | Self::Float32 | Self::Float64)
     }
 
-    pub(super) fn keys(self, bytes: &[u8]) -> Vec<i64> {
+    /// Appends the numbers in `bytes` to `out`, which has room for them.
+    pub(super) fn decode_keys(self, bytes: &[u8], out: &mut Vec<i64>) {
         match self {
-            Self::Int32 => decode(bytes, |it| i32::from_le_bytes(it).into()),
-            Self::Uint32 => decode(bytes, |it| u32::from_le_bytes(it).into()),
-            _ => decode(bytes, i64::from_le_bytes),
+            Self::Int32 => decode(bytes, out, |it| i32::from_le_bytes(it).into()),
+            Self::Uint32 => decode(bytes, out, |it| u32::from_le_bytes(it).into()),
+            _ => decode(bytes, out, i64::from_le_bytes),
         }
     }
 
-    pub(super) fn values(self, bytes: &[u8]) -> Vec<f32> {
+    /// Likewise.
+    pub(super) fn decode_values(self, bytes: &[u8], out: &mut Vec<f32>) {
         match self {
-            Self::Float16 => decode(bytes, |it| half::f16::from_le_bytes(it).into()),
-            Self::Float64 => decode(bytes, |it| f64::from_le_bytes(it) as f32),
-            _ => decode(bytes, f32::from_le_bytes),
+            Self::Float16 => decode(bytes, out, |it| half::f16::from_le_bytes(it).into()),
+            Self::Float64 => decode(bytes, out, |it| f64::from_le_bytes(it) as f32),
+            _ => decode(bytes, out, f32::from_le_bytes),
         }
     }
 }
 
-fn decode<const N: usize, T>(bytes: &[u8], convert: impl Fn([u8; N]) -> T) -> Vec<T> {
-    bytes.as_chunks().0.iter().copied().map(convert).collect()
+fn decode<const N: usize, T>(bytes: &[u8], out: &mut Vec<T>, convert: impl Fn([u8; N]) -> T) {
+    out.extend(bytes.as_chunks().0.iter().copied().map(convert));
 }
 
 impl Contents<'_> {

@@ -9,20 +9,46 @@ use serde::{Deserialize, Serialize};
 use tfwire::{Code, Result};
 
 use super::folder::{damaged, failed};
+use crate::invalid;
 
-/// Every release reads all earlier versions. `tests/dumps` has a sample of each.
+/// Every release reads all earlier versions. `tests/dumps` has samples.
 pub(super) const VERSION: u64 = 1;
-const MOST_BYTES: u64 = 1 << 20;
+const MOST_BYTES: usize = 1 << 20;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-#[derive(Serialize, Deserialize)]
+/// tfwire 0.1.0 wrote none of the optional fields, and ignores them.
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Manifest {
     pub(super) tfwire_dump_version: u64,
+    /// Its own name, since several names give the same files.
+    pub(super) table: Option<String>,
     pub(super) rows: u64,
     pub(super) dimension: usize,
+    /// As in the header of the keys.
+    pub(super) key_type: Option<u32>,
     /// By the file's name, of all that follows its header.
     pub(super) crc32: BTreeMap<String, u32>,
     /// The caller's own, such as an optimizer's count of steps.
     pub(super) notes: String,
+    pub(super) dump: Option<DumpId>,
+    /// Of the other fields' values, so that line ends and indentation do not count.
+    pub(super) manifest_crc32: Option<u32>,
+}
+
+/// The same in the manifests of all tables that were dumped together.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) struct DumpId {
+    /// Of the tables' names.
+    pub(super) tables_crc32: u32,
+    /// Of their files' checksums, and the notes.
+    pub(super) contents_crc32: u32,
+}
+
+/// Of a list of names, in any order.
+pub(super) fn names_crc32<'a>(names: impl Iterator<Item = &'a str>) -> u32 {
+    let mut names: Vec<_> = names.collect();
+    names.sort_unstable();
+    crc32fast::hash(names.join("\0").as_bytes())
 }
 
 impl Manifest {
@@ -33,18 +59,49 @@ impl Manifest {
             tfwire_dump_version: u64,
         }
         let mut text = Vec::new();
-        match File::open(path).and_then(|file| file.take(MOST_BYTES).read_to_end(&mut text)) {
+        match File::open(path).and_then(|file| file.take(MOST_BYTES as u64).read_to_end(&mut text)) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(failed("read", path))?,
         };
+        let text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&text);
         let foreign = |cause| damaged(path, format!("it is not a table's manifest: {cause}"));
-        let version = serde_json::from_slice::<Versioned>(&text).map_err(foreign)?.tfwire_dump_version;
+        let version = serde_json::from_slice::<Versioned>(text).map_err(foreign)?.tfwire_dump_version;
         if version > VERSION {
             return Err(Code::FailedPrecondition.because(format!(
                 "{} has version {version}, and this tfwire reads up to {VERSION}",
                 path.display()
             )));
         }
-        serde_json::from_slice(&text).map(Some).map_err(foreign)
+        let manifest: Self = serde_json::from_slice(text).map_err(foreign)?;
+        let needs_checksum = version == 0 || manifest.table.is_some() || manifest.manifest_crc32.is_some();
+        if needs_checksum && manifest.manifest_crc32 != Some(manifest.checksum()?) {
+            return Err(damaged(path, "it does not fit its own checksum: it is damaged, or was edited"));
+        }
+        Ok(Some(manifest))
     }
+
+    /// The file's contents, with the checksum filled in.
+    pub(super) fn text(&self) -> Result<String> {
+        let whole = Self { manifest_crc32: Some(self.checksum()?), ..self.clone() };
+        let text = serde_json::to_string_pretty(&whole).map_err(unwritable)? + "\n";
+        if text.len() > MOST_BYTES {
+            let len = self.notes.len();
+            return Err(invalid(format!("{len} bytes of notes do not fit in a manifest of {MOST_BYTES}")));
+        }
+        Ok(text)
+    }
+
+    /// The table that it was written for, if that is known to be another than `name`.
+    pub(super) fn other_table(&self, name: &str) -> Option<&str> {
+        self.table.as_deref().filter(|&table| table != name)
+    }
+
+    fn checksum(&self) -> Result<u32> {
+        let rest = Self { manifest_crc32: None, ..self.clone() };
+        Ok(crc32fast::hash(&serde_json::to_vec(&rest).map_err(unwritable)?))
+    }
+}
+
+fn unwritable(cause: serde_json::Error) -> tfwire::Error {
+    Code::Internal.because(cause.to_string())
 }

@@ -1,12 +1,16 @@
 //! Tables on disk, in SparseOperationKit's format. The ranks share the folder.
 
+mod column;
 mod folder;
 mod header;
 mod manifest;
+mod part;
 mod read;
+mod source;
+mod url;
 mod write;
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::ops::Deref;
 
 use tfwire::Result;
@@ -17,6 +21,8 @@ use crate::{Place, Rows, Table, invalid};
 
 /// About as many bytes are read or written at a time.
 const CHUNK: usize = 1 << 20;
+/// And at most this many rows, since each also has a key and a place in a list.
+const MOST_ROWS: usize = 1 << 14;
 
 /// A table with an optimizer's state for it.
 pub struct Stored<'a, Shard = &'a [f32]> {
@@ -56,7 +62,7 @@ impl<'a, Shard> Stored<'a, Shard> {
     }
 
     fn rows_in_chunk(&self) -> usize {
-        (CHUNK / size_of::<f32>() / self.table.dimension).max(1)
+        (CHUNK / size_of::<f32>() / self.table.dimension).clamp(1, MOST_ROWS)
     }
 }
 
@@ -66,11 +72,16 @@ fn plain(name: &str) -> String {
 
 /// Checks the tables, and says what the ranks must agree on.
 fn describe<Shard: Deref<Target = [f32]>>(tables: &[Stored<Shard>], place: Place) -> Result<String> {
-    let (mut names, mut descriptions) = (HashSet::new(), Vec::new());
+    let (mut owners, mut descriptions) = (HashMap::new(), Vec::new());
     for stored in tables {
         stored.planes().try_for_each(|rows| stored.table.check(rows, place))?;
-        if let Some((name, _)) = stored.files().into_iter().find(|(name, _)| !names.insert(name.clone())) {
-            return Err(invalid(format!("two tables would share the file {name}: give them other names")));
+        for (file, _) in stored.files() {
+            if let Some(other) = owners.insert(file.clone(), stored.table.name) {
+                return Err(invalid(format!(
+                    "two tables would share the file {file}: give {other:?} and {:?} other names",
+                    stored.table.name
+                )));
+            }
         }
         let slots: Vec<_> = stored.slots.iter().map(|it| format!("{}-{}", it.optimizer, it.name)).collect();
         descriptions.push(format!("{} with the slots {slots:?}", stored.table));

@@ -1,107 +1,131 @@
 //! Each rank writes its own part of every file. The first makes them, and commits them.
 
-use std::fs::{self, File};
-use std::io::{Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::Path;
 
-use crc32fast::Hasher;
 use tfwire::{Code, Result};
 
-use super::folder::{Folder, failed};
-use super::header::{self, Contents, Number};
-use super::manifest::{Manifest, VERSION};
-use super::{Stored, describe};
-use crate::{Exchange, Placement, Rows};
+use super::folder::{Folder, write_new};
+use super::header::{Contents, Number};
+use super::manifest::{DumpId, Manifest, VERSION, names_crc32};
+use super::part::{Checksum, Part, combine};
+use super::{MOST_ROWS, Stored, describe};
+use crate::memory::{with_capacity, zeros};
+use crate::{Exchange, Placement, Rows, shard_lock};
 
-/// Of one rank's part of a file: its CRC-32 and its bytes.
-type Checksum = (u32, u64);
+/// What a rank knows once all have agreed on a dump.
+struct Plan<'a> {
+    folder: Folder<'a>,
+    tables: &'a [Stored<'a>],
+    notes: &'a str,
+    /// By table: this rank's keys, if it is dynamic.
+    keys: Vec<Vec<i64>>,
+    /// By rank and table.
+    row_counts: Vec<Vec<u64>>,
+}
+
+impl Plan<'_> {
+    fn rows_before(&self, rank: usize, table: usize) -> u64 {
+        self.row_counts[..rank].iter().map(|of_rank| of_rank[table]).sum()
+    }
+}
 
 impl Exchange<'_> {
     /// Writes the tables into `folder`, with `notes` for [`load`](Self::load) to give back.
     ///
-    /// Their files are replaced all at once or not at all, even if a rank dies. Other files stay.
+    /// Their files are replaced all at once or not at all, even if a rank dies. Other files stay, and it is
+    /// an error if one would be replaced that belongs to a table of another name.
     pub fn dump(&self, folder: &Path, tables: &[Stored], notes: &str) -> Result<()> {
-        let (folder, place, rest) = (Folder(folder), self.place(), self.committed());
-        let (plans, keys) = self.share("dump", || {
-            let description = describe(tables, place)?;
-            let keys: Vec<_> = tables.iter().map(|stored| self.dynamic_keys(stored)).collect();
+        let place = self.place();
+        let (shared, (folder, keys)) = self.share("dump", || {
+            let (description, folder) = (describe(tables, place)?, Folder::new(folder)?);
+            let keys = tables.iter().map(|stored| self.dynamic_keys(stored)).collect::<Result<Vec<_>>>()?;
             let count = |(stored, keys): (&Stored, &Vec<i64>)| match stored.table.rows {
                 Rows::Static { count, .. } => stored.table.placement.ids(count, place).len() as u64,
                 Rows::Dynamic(_) => keys.len() as u64,
             };
-            Ok(((description, tables.iter().zip(&keys).map(count).collect::<Vec<_>>()), keys))
+            let row_counts: Vec<_> = tables.iter().zip(&keys).map(count).collect();
+            Ok(((description, row_counts), (folder, keys)))
         })?;
-        self.check_agreement(plans.iter().map(|plan| &plan.0))?;
-        let rows_before = |rank: usize, table: usize| plans[..rank].iter().map(|it| it.1[table]).sum::<u64>();
+        let (descriptions, row_counts): (Vec<_>, _) = shared.into_iter().unzip();
+        self.check_agreement(descriptions.iter())?;
 
-        let by_first = |round, work: &dyn Fn() -> Result<()>| {
-            rest.together(round, || if place.rank == 0 { work() } else { Ok(()) })
-        };
-        let attempt = || {
-            by_first("draft of a dump", &|| create(folder, tables))?;
-            let (checksums, ()) = rest.share("parts of a dump", || {
-                let write =
-                    |at: usize| self.write(folder, &tables[at], &keys[at], rows_before(place.rank, at));
-                Ok(((0..tables.len()).map(write).collect::<Result<Vec<_>>>()?, ()))
-            })?;
-            by_first("commit of a dump", &|| {
-                let mut stale = Vec::new();
-                for (at, stored) in tables.iter().enumerate() {
-                    let parts: Vec<_> = checksums.iter().map(|of_rank| &of_rank[at][..]).collect();
-                    stale.extend(finish(folder, stored, rows_before(place.size, at), &parts, notes)?);
-                }
-                folder.commit()?;
-                // The manifests no longer list them, so one that stays does no harm.
-                stale.into_iter().for_each(|path| _ = fs::remove_file(path));
-                Ok(())
-            })
-        };
-        attempt().inspect_err(|_| _ = (place.rank == 0).then(|| folder.abandon()))
+        let written = self.committed().write_dump(&Plan { folder, tables, notes, keys, row_counts });
+        if written.is_err() && place.rank == 0 {
+            folder.abandon();
+        }
+        written
     }
 
     /// Those that this rank owns, rising. Any other was only read or assigned locally, and no lookup sees it.
-    fn dynamic_keys(&self, stored: &Stored) -> Vec<i64> {
-        let (Rows::Dynamic(table), place) = (&stored.table.rows, self.place()) else { return Vec::new() };
-        let mut keys = table.keys();
+    fn dynamic_keys(&self, stored: &Stored) -> Result<Vec<i64>> {
+        let (Rows::Dynamic(table), place) = (&stored.table.rows, self.place()) else { return Ok(Vec::new()) };
+        let mut keys = table.try_keys()?;
         keys.retain(|&key| stored.table.placement.owner(key, place.size) == place.rank);
         keys.sort_unstable();
-        keys
+        stored.table.check_ids(&keys)?;
+        Ok(keys)
     }
 
-    fn write(&self, folder: Folder, stored: &Stored, keys: &[i64], first_row: u64) -> Result<Vec<Checksum>> {
-        let (table, chunk, files) = (&stored.table, stored.rows_in_chunk(), stored.files());
-        let key_size = key_number(stored).size();
-        let mut part = Part::open(folder.draft(&files[0].0), first_row * key_size as u64)?;
-        let mut ids: Box<dyn Iterator<Item = i64>> = match table.rows {
-            Rows::Static { count, .. } => Box::new(table.placement.ids(count, self.place())),
-            Rows::Dynamic(_) => table.check_ids(keys).map(|()| Box::new(keys.iter().copied()))?,
-        };
-        let mut next_bytes = || -> Vec<u8> {
-            ids.by_ref().take(1 << 16).flat_map(|id| id.to_le_bytes().into_iter().take(key_size)).collect()
-        };
-        std::iter::repeat_with(&mut next_bytes)
-            .take_while(|it| !it.is_empty())
-            .try_for_each(|it| part.add(&it))?;
+    fn write_dump(&self, plan: &Plan) -> Result<()> {
+        let is_first = self.place().rank == 0;
+        let (tokens, ()) =
+            self.share("draft of a dump", || Ok((if is_first { begin(plan)? } else { 0 }, ())))?;
+        let (checksums, ()) = self.share("parts of a dump", || {
+            plan.folder.check_shared(tokens[0])?;
+            let parts = (0..plan.tables.len()).map(|table| self.write_parts(plan, table));
+            Ok((parts.collect::<Result<Vec<_>>>()?, ()))
+        })?;
+        self.together("commit of a dump", || if is_first { commit(plan, &checksums) } else { Ok(()) })
+    }
 
+    /// Writes this rank's part of each file of a table.
+    fn write_parts(&self, plan: &Plan, at: usize) -> Result<Vec<Checksum>> {
+        let (stored, keys, place) = (&plan.tables[at], &plan.keys[at], self.place());
+        let (files, first_row) = (stored.files(), plan.rows_before(place.rank, at));
+        let open = |name, row_len: usize| Part::open(plan.folder.draft(name), first_row * row_len as u64);
+
+        let key_size = key_number(stored).size();
+        let mut part = open(&files[0].0, key_size)?;
+        match stored.table.rows {
+            Rows::Static { count, .. } => {
+                write_keys(&mut part, stored.table.placement.ids(count, place), key_size)?
+            }
+            Rows::Dynamic(_) => write_keys(&mut part, keys.iter().copied(), key_size)?,
+        }
         let mut checksums = vec![part.finish()?];
         for (rows, (name, _)) in stored.planes().zip(&files[1..]) {
-            let mut part =
-                Part::open(folder.draft(name), first_row * size_of::<f32>() as u64 * table.dimension as u64)?;
-            match rows {
-                Rows::Static { shard, .. } => {
-                    shard.chunks(chunk * table.dimension).try_for_each(|values| part.add_floats(values))?;
-                }
-                Rows::Dynamic(dynamic) => {
-                    for keys in keys.chunks(chunk) {
-                        let mut values = vec![0.0; keys.len() * table.dimension];
-                        dynamic.peek(keys, &mut values, self.workers)?;
-                        part.add_floats(&values)?;
-                    }
-                }
-            }
+            let mut part = open(name, stored.table.dimension.saturating_mul(size_of::<f32>()))?;
+            self.write_rows(&mut part, stored, rows, keys)?;
             checksums.push(part.finish()?);
         }
         Ok(checksums)
+    }
+
+    /// By way of a copy, so that the checksum fits the file even if another thread changes the rows.
+    fn write_rows(&self, part: &mut Part, stored: &Stored, rows: &Rows<&[f32]>, keys: &[i64]) -> Result<()> {
+        let (chunk, dimension) = (stored.rows_in_chunk(), stored.table.dimension);
+        match rows {
+            Rows::Static { shard, .. } => {
+                let mut buffer = zeros(shard.len().min(chunk * dimension))?;
+                for values in shard.chunks(chunk * dimension) {
+                    let copy = &mut buffer[..values.len()];
+                    let lock = shard_lock::read(shard);
+                    copy.copy_from_slice(values);
+                    drop(lock);
+                    part.add_floats(copy)?;
+                }
+            }
+            Rows::Dynamic(table) => {
+                let mut buffer = zeros(keys.len().min(chunk) * dimension)?;
+                for keys in keys.chunks(chunk) {
+                    let copy = &mut buffer[..keys.len() * dimension];
+                    table.peek(keys, copy, self.workers)?;
+                    part.add_floats(copy)?;
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -113,83 +137,92 @@ fn key_number(stored: &Stored) -> Number {
     }
 }
 
-fn create(folder: Folder, tables: &[Stored]) -> Result<()> {
-    folder.begin()?;
-    for stored in tables {
+fn write_keys(part: &mut Part, keys: impl Iterator<Item = i64>, key_size: usize) -> Result<()> {
+    let mut bytes = with_capacity(MOST_ROWS * key_size)?;
+    for key in keys {
+        if bytes.len() == MOST_ROWS * key_size {
+            part.add(&bytes)?;
+            bytes.clear();
+        }
+        bytes.extend_from_slice(&key.to_le_bytes()[..key_size]);
+    }
+    part.add(&bytes)
+}
+
+/// Makes a draft whose files have only their headers, and returns its token.
+fn begin(plan: &Plan) -> Result<u64> {
+    let token = plan.folder.begin()?;
+    for stored in plan.tables {
+        let last = last_manifest(plan.folder, stored)?;
+        if let Some(other) = last.as_ref().and_then(|it| it.other_table(stored.table.name)) {
+            return Err(stored.table.refuse(format!(
+                "it would replace {}, which belongs to the table {other:?}: use another name or folder",
+                plan.folder.current(&stored.file("weight")).display()
+            )));
+        }
         for (name, contents) in stored.files() {
             let number = if contents == Contents::Keys { key_number(stored) } else { Number::Float32 };
-            write_whole(&folder.draft(&name), &contents.header(number))?;
+            write_new(&plan.folder.draft(&name), &contents.header(number))?;
         }
+    }
+    Ok(token)
+}
+
+/// The manifest that a dump of this table replaces. One that is damaged counts as none.
+fn last_manifest(folder: Folder, stored: &Stored) -> Result<Option<Manifest>> {
+    match Manifest::read(&folder.current(&stored.file("manifest"))) {
+        Err(error) if matches!(error.code, Code::DataLoss | Code::FailedPrecondition) => Ok(None),
+        read => read,
+    }
+}
+
+/// `checksums` goes by rank, table and file.
+fn commit(plan: &Plan, checksums: &[Vec<Vec<Checksum>>]) -> Result<()> {
+    let mut stale = Vec::new();
+    for (stored, manifest) in plan.tables.iter().zip(manifests(plan, checksums)) {
+        write_new(&plan.folder.draft(&stored.file("manifest")), manifest.text()?.as_bytes())?;
+        for name in last_manifest(plan.folder, stored)?.into_iter().flat_map(|it| it.crc32.into_keys()) {
+            let is_slot = name.strip_prefix(&stored.file("")).is_some_and(|it| it.contains('-'));
+            if is_slot && !name.contains('/') && !manifest.crc32.contains_key(&name) {
+                stale.push(name);
+            }
+        }
+    }
+    plan.folder.commit()?;
+    for name in stale {
+        // The manifests no longer list it, so one that stays does no harm.
+        let _ = fs::remove_file(plan.folder.current(&name));
     }
     Ok(())
 }
 
-/// Writes a table's manifest. It returns the files of its last dump that this one does not replace.
-fn finish(
-    folder: Folder,
-    stored: &Stored,
-    rows: u64,
-    parts: &[&[Checksum]],
-    notes: &str,
-) -> Result<Vec<PathBuf>> {
-    let whole = |file: usize| {
-        let mut hasher = Hasher::new();
-        parts.iter().for_each(|it| hasher.combine(&Hasher::new_with_initial_len(it[file].0, it[file].1)));
-        hasher.finalize()
-    };
-    let manifest = Manifest {
-        tfwire_dump_version: VERSION,
-        rows,
-        dimension: stored.table.dimension,
-        crc32: stored.files().into_iter().enumerate().map(|(file, (name, _))| (name, whole(file))).collect(),
-        notes: notes.to_owned(),
-    };
-    let text =
-        serde_json::to_string_pretty(&manifest).map_err(|it| Code::Internal.because(it.to_string()))?;
-    let name = stored.file("manifest");
-    write_whole(&folder.draft(&name), (text + "\n").as_bytes())?;
-
-    let last = Manifest::read(&folder.current(&name)).unwrap_or_default().into_iter();
-    let is_own = |name: &String| name.starts_with(&stored.file("")) && !name.contains('/');
-    let stale =
-        last.flat_map(|it| it.crc32.into_keys()).filter(|it| is_own(it) && !manifest.crc32.contains_key(it));
-    Ok(stale.map(|name| folder.0.join(name)).collect())
-}
-
-fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
-    let written =
-        File::create(path).and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()));
-    written.map_err(failed("write", path))
-}
-
-/// This rank's part of a file.
-struct Part {
-    path: PathBuf,
-    file: File,
-    hasher: Hasher,
-    len: u64,
-}
-
-impl Part {
-    fn open(path: PathBuf, offset: u64) -> Result<Self> {
-        let opened = File::options().write(true).open(&path);
-        let mut file = opened.map_err(failed("open the file that all ranks must share,", &path))?;
-        file.seek(SeekFrom::Start(header::LEN as u64 + offset)).map_err(failed("write", &path))?;
-        Ok(Self { path, file, hasher: Hasher::new(), len: 0 })
+fn manifests(plan: &Plan, checksums: &[Vec<Vec<Checksum>>]) -> Vec<Manifest> {
+    let mut contents = crc32fast::Hasher::new();
+    contents.update(plan.notes.as_bytes());
+    let mut manifests = Vec::new();
+    for (at, stored) in plan.tables.iter().enumerate() {
+        let mut manifest = Manifest {
+            tfwire_dump_version: VERSION,
+            table: Some(stored.table.name.to_owned()),
+            rows: plan.rows_before(checksums.len(), at),
+            dimension: stored.table.dimension,
+            key_type: Some(key_number(stored) as u32),
+            crc32: Default::default(),
+            notes: plan.notes.to_owned(),
+            dump: None,
+            manifest_crc32: None,
+        };
+        for (file, (name, _)) in stored.files().into_iter().enumerate() {
+            let crc32 = combine(checksums.iter().map(|of_rank| of_rank[at][file]));
+            contents.update(&crc32.to_le_bytes());
+            manifest.crc32.insert(name, crc32);
+        }
+        manifests.push(manifest);
     }
-
-    fn add(&mut self, bytes: &[u8]) -> Result<()> {
-        self.hasher.update(bytes);
-        self.len += bytes.len() as u64;
-        self.file.write_all(bytes).map_err(failed("write", &self.path))
+    let tables_crc32 = names_crc32(plan.tables.iter().map(|it| it.table.name));
+    let id = DumpId { tables_crc32, contents_crc32: contents.finalize() };
+    for manifest in &mut manifests {
+        manifest.dump = Some(id);
     }
-
-    fn add_floats(&mut self, values: &[f32]) -> Result<()> {
-        self.add(values.iter().map(|it| it.to_le_bytes()).collect::<Vec<_>>().as_flattened())
-    }
-
-    fn finish(self) -> Result<Checksum> {
-        self.file.sync_all().map_err(failed("write", &self.path))?;
-        Ok((self.hasher.finalize(), self.len))
-    }
+    manifests
 }

@@ -27,13 +27,19 @@ impl<T> Default for Arena<T> {
 impl<T: Pod> Arena<T> {
     /// Makes it at least this long.
     pub(super) fn grow_to(&mut self, len: usize) -> Result<()> {
+        self.reserve(len)?;
+        self.len = self.len.max(len);
+        Ok(())
+    }
+
+    /// Takes the address space for this length.
+    pub(super) fn reserve(&mut self, len: usize) -> Result<()> {
         let bytes = len.saturating_mul(size_of::<T>());
         if bytes > self.mapping.as_ref().map_or(0, |it| it.len()) {
             self.map(bytes).ok_or_else(|| {
                 Code::ResourceExhausted.because(format!("no memory for {bytes} bytes of a dynamic table"))
             })?;
         }
-        self.len = self.len.max(len);
         Ok(())
     }
 

@@ -45,11 +45,11 @@ impl Index {
         (self.len > 0).then(|| self.entries[self.probe(key)].mark.checked_sub(1))?.map(|row| row as usize)
     }
 
-    /// Makes room for one more key.
-    pub(super) fn reserve(&mut self) -> Result<()> {
-        if (self.len + 1) * 5 > self.entries.len() * 4 {
+    /// Makes room for this many keys in all.
+    pub(super) fn reserve(&mut self, keys: usize) -> Result<()> {
+        if keys * 5 > self.entries.len() * 4 {
             let mut larger = Arena::default();
-            larger.grow_to((self.entries.len() * 3 / 2).max(256))?;
+            larger.grow_to((self.entries.len() * 3 / 2).max(keys.div_ceil(4) * 5).max(256))?;
             for &entry in std::mem::replace(&mut self.entries, larger).iter().filter(|it| it.mark != 0) {
                 let at = self.probe(entry.key);
                 self.entries[at] = entry;

@@ -1,6 +1,7 @@
 //! A hash table of rows, which many threads may use at once.
 
 mod arena;
+mod capacity;
 mod index;
 mod recency;
 mod stripe;
@@ -11,9 +12,11 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tfwire::{Buffer, Pool, Result};
 
+pub(crate) use self::capacity::KeyCounts;
 use self::stripe::{Access, Stripe};
 use crate::initializer::mix;
 use crate::matrix::floats;
+use crate::memory::{reserve, with_capacity, zeros};
 use crate::{Initializer, Update, Workers, invalid};
 
 const STRIPES: usize = 16;
@@ -90,9 +93,21 @@ impl DynamicTable {
         keys
     }
 
+    /// As [`keys`](Self::keys), with an error if there is no memory for them.
+    pub(crate) fn try_keys(&self) -> Result<Vec<i64>> {
+        let mut keys = with_capacity(self.count())?;
+        for stripe in self.stripes.iter() {
+            let stripe = stripe.lock();
+            // Another thread may have added some.
+            reserve(&mut keys, stripe.len())?;
+            stripe.list_keys(&mut keys);
+        }
+        Ok(keys)
+    }
+
     /// The keys, and a float32 row for each.
     pub fn export(&self, pool: &Pool, workers: &Workers) -> Result<(Vec<i64>, Buffer)> {
-        let keys = self.keys();
+        let keys = self.try_keys()?;
         let mut rows = floats(pool, keys.len(), self.dimension())?;
         self.peek(&keys, bytemuck::cast_slice_mut(&mut rows), workers)?;
         Ok((keys, rows))
@@ -108,7 +123,7 @@ impl DynamicTable {
     /// As [`read`](Self::read), but it changes nothing. A key that another thread has evicted since it was
     /// listed gives the row that it would get.
     pub(crate) fn peek(&self, keys: &[i64], out: &mut [f32], workers: &Workers) -> Result<()> {
-        let mut are_found = vec![false; keys.len()];
+        let mut are_found: Vec<bool> = zeros(keys.len())?;
         let rows = out.chunks_exact_mut(self.dimension()).zip(&mut are_found);
         self.visit(Access::Present, keys, rows, workers, |row, (out, is_found)| {
             out.copy_from_slice(row);
@@ -123,6 +138,7 @@ impl DynamicTable {
     pub fn update(&self, update: Update, keys: &[i64], values: &[f32], workers: &Workers) -> Result<()> {
         self.check_len(keys, values)?;
         if update == Update::Replace {
+            self.check_capacity_for(keys)?;
             for (number, stripe) in self.stripes.iter().enumerate() {
                 stripe.lock().keep_only(keys.iter().copied().filter(|&key| self.stripe_of(key) == number))?;
             }
@@ -152,11 +168,13 @@ impl DynamicTable {
         action: impl Fn(&mut [f32], &mut T) + Sync,
     ) -> Result<()> {
         let (failure, room) = (OnceLock::new(), keys.len().min(BATCH) / self.stripes.len() * 9 / 8);
-        let mut sorted: Vec<_> = self.stripes.iter().map(|_| Vec::with_capacity(room)).collect();
+        let mut sorted = self.stripes.iter().map(|_| with_capacity(room)).collect::<Result<Vec<_>>>()?;
         for keys in keys.chunks(BATCH) {
-            keys.iter()
-                .zip(&mut items)
-                .for_each(|(&key, item)| sorted[self.stripe_of(key)].push((key, item)));
+            for (&key, item) in keys.iter().zip(&mut items) {
+                let of_stripe = &mut sorted[self.stripe_of(key)];
+                reserve(of_stripe, 1)?;
+                of_stripe.push((key, item));
+            }
             let jobs = self.stripes.iter().zip(&mut sorted).filter(|(_, items)| !items.is_empty());
             workers.run(keys.len() * self.dimension(), jobs, |(stripe, items)| {
                 let visited = stripe.lock().visit(self.plane, access, items, &action);

@@ -21,6 +21,11 @@ pub(super) struct Recency {
 }
 
 impl Recency {
+    /// Makes room for this many rows in all.
+    pub(super) fn reserve(&mut self, rows: usize) -> Result<()> {
+        self.links.reserve(rows)
+    }
+
     /// Adds the next row, as the newest.
     pub(super) fn push(&mut self, key: i64) -> Result<()> {
         let row = self.links.len();

@@ -12,6 +12,7 @@ use crate::prefetch::prefetch;
 
 /// The cache misses of this many keys overlap.
 const GROUP: usize = 32;
+const MOST_KEYS: usize = u32::MAX as usize;
 
 /// A row for each key: of the table itself, or of one of an optimizer's slots for it.
 struct Plane {
@@ -44,6 +45,25 @@ impl Stripe {
 
     pub(super) fn len(&self) -> usize {
         self.index.len()
+    }
+
+    /// The most keys that it may have.
+    pub(super) fn capacity(&self) -> usize {
+        self.bound.as_ref().map_or(MOST_KEYS, |(capacity, _)| MOST_KEYS.min(*capacity))
+    }
+
+    pub(super) fn contains(&self, key: i64) -> bool {
+        self.index.get(key).is_some()
+    }
+
+    /// Takes the memory for this many more keys, as far as they evict none.
+    pub(super) fn reserve(&mut self, more: usize) -> Result<()> {
+        let rows = self.capacity().min(self.len().saturating_add(more));
+        self.index.reserve(rows)?;
+        for plane in self.planes.values_mut() {
+            plane.values.reserve(rows.saturating_mul(self.dimension))?;
+        }
+        self.bound.as_mut().map_or(Ok(()), |(_, recency)| recency.reserve(rows))
     }
 
     /// In an order that, inserted again, keeps whose turn it is to be evicted.
@@ -139,10 +159,10 @@ impl Stripe {
     /// If it fails, the stripe is as it was.
     fn add_row(&mut self, key: i64) -> Result<usize> {
         let row = self.len();
-        if row == u32::MAX as usize {
+        if row == MOST_KEYS {
             return Err(Code::ResourceExhausted.because("a dynamic table has too many keys at one rank"));
         }
-        self.index.reserve()?;
+        self.index.reserve(row + 1)?;
         let len = (row + 1).saturating_mul(self.dimension);
         self.planes.values_mut().try_for_each(|plane| plane.values.grow_to(len))?;
         self.bound.as_mut().map_or(Ok(()), |(_, recency)| recency.push(key))?;

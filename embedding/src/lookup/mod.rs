@@ -13,7 +13,7 @@ pub use self::batch::{Batch, Combiner, Samples};
 use self::vectors::{Packer, Vectors, unpack};
 use crate::matrix::{Matrix, floats};
 use crate::parcels::{Parcels, encode};
-use crate::{Exchange, Rows, Table, invalid};
+use crate::{Exchange, Rows, Table, invalid, shard_lock};
 
 /// The result of a lookup.
 pub struct Found {
@@ -117,6 +117,7 @@ impl Exchange<'_> {
                 Rows::Static { shard, .. } => {
                     let stride = table.placement.stride(self.place().size);
                     vectors.matrix.columns.iter_mut().for_each(|id| *id /= stride);
+                    let _lock = shard_lock::read(shard);
                     packer.pack(vectors, shard, self);
                 }
                 Rows::Dynamic(dynamic) => {

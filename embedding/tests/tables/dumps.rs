@@ -7,7 +7,9 @@ use tfwire_embedding::*;
 
 use crate::harness::{alone, constant, dynamic, on_ranks, read};
 
-const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/dumps/1");
+/// As tfwire 0.1.0 wrote it.
+const RELEASED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/dumps/1");
+const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/dumps/1-with-names");
 const FILES: [&str; 4] = ["t_0-Adam-m", "t_0-key", "t_0-manifest", "t_0-weight"];
 
 fn stored<'a, Shard>(rows: Rows<Shard>, slot: Option<Rows<Shard>>) -> [Stored<'a, Shard>; 1] {
@@ -58,12 +60,12 @@ fn listing(folder: &Path) -> Vec<String> {
 
 #[test]
 fn the_stored_sample_of_version_1_loads_on_any_ranks_into_either_kind() {
-    assert_eq!(load(SAMPLE.as_ref()).unwrap(), rows(0..5, 0.0));
+    assert_eq!(load(RELEASED.as_ref()).unwrap(), rows(0..5, 0.0));
     on_ranks(7, 1, |exchange, place| {
         let table = dynamic(2, constant(9.0), None);
         let slot = std::sync::Arc::new(table.slot(constant(9.0)).unwrap());
         let mut tables = stored(Rows::Dynamic(table.clone()), Some(Rows::Dynamic(slot.clone())));
-        assert_eq!(exchange.load(SAMPLE.as_ref(), &mut tables).unwrap(), "step 7");
+        assert_eq!(exchange.load(RELEASED.as_ref(), &mut tables).unwrap(), "step 7");
         let keys = table.keys();
         assert_eq!([read(&table, &keys), read(&slot, &keys)], rows((place.rank..5).step_by(7), 0.0));
     });
@@ -142,6 +144,35 @@ fn without_a_manifest_keys_that_repeat_or_stray_are_refused() {
         keys[296] = first;
         fs::write(&path, &keys).unwrap();
         assert!(load(folder.path()).unwrap_err().message.contains(words));
+    }
+}
+
+#[test]
+fn a_bit_that_is_flipped_anywhere_is_refused_by_name() {
+    let folder = sample();
+    for name in FILES {
+        let path = folder.path().join(name);
+        let whole = fs::read(&path).unwrap();
+        for bit in 0..whole.len() * 8 {
+            let mut damaged = whole.clone();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            fs::write(&path, damaged).unwrap();
+            let error = load(folder.path()).expect_err(&format!("bit {bit} of {name}"));
+            assert!(error.message.contains(name), "{error}");
+        }
+        fs::write(&path, whole).unwrap();
+    }
+}
+
+#[test]
+fn a_manifest_may_have_other_line_ends_and_a_byte_order_mark() {
+    for source in [RELEASED, SAMPLE] {
+        let folder = TempDir::new().unwrap();
+        copy(source, folder.path());
+        let path = folder.path().join("t_0-manifest");
+        let text = fs::read_to_string(&path).unwrap().replace('\n', "\r\n\r\n");
+        fs::write(path, format!("\u{feff}{text}")).unwrap();
+        assert_eq!(load(folder.path()).unwrap(), rows(0..5, 0.0));
     }
 }
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfwire._library import say
 from tfwire.embedding import _slots
 from tfwire.embedding._sgd import SGD
 from tfwire.embedding._table import Table, as_table, listed, matching, run
@@ -16,7 +17,8 @@ Path = str | os.PathLike[str]
 def dump(path: Path, dump_vars: Any, optimizer: Any = None) -> None:
     """Writes a table or a list of them, with the optimizer's state for them, into a folder that all share.
 
-    The tables' files are replaced all at once or not at all. Other files in the folder stay.
+    The tables' files are replaced all at once or not at all. Other files in the folder stay. Of URLs, only
+    `file://` is accepted.
     """
     counters = _prepare(optimizer, listed(dump_vars))
     notes = json.dumps({name: it.numpy().item() for name, it in counters.items()})
@@ -26,17 +28,29 @@ def dump(path: Path, dump_vars: Any, optimizer: Any = None) -> None:
 def load(path: Path, load_vars: Any, optimizer: Any = None) -> None:
     """Fills tables, and the optimizer's state for them, from a dump by any number of ranks.
 
-    A dynamic table keeps the keys that the dump lacks. A Keras optimizer that is to train other variables
-    too must have been built, with all of them.
+    A dynamic table keeps the keys that the dump lacks, as far as its `max_capacity` allows. A Keras
+    optimizer that is to train other variables too must have been built, with all of them.
 
     Raises:
         tf.errors.DataLossError: at every rank, if a file is cut short, damaged or foreign. Nothing changes.
         tf.errors.NotFoundError: likewise, if one is missing.
+        tf.errors.FailedPreconditionError: likewise, if the ranks have found different dumps.
+        tf.errors.ResourceExhaustedError: likewise, if a table cannot hold the dump's keys.
     """
     counters = _prepare(optimizer, listed(load_vars))
-    notes = json.loads(_exchange("load", path, listed(load_vars), optimizer) or "{}")
-    for name in counters.keys() & notes.keys():
-        counters[name].assign(notes[name])
+    saved = _counters_in(_exchange("load", path, listed(load_vars), optimizer))
+    for name in counters.keys() & saved.keys():
+        counters[name].assign(saved[name])
+    if counters and not saved:
+        say(f"{os.fsdecode(path)} has no manifest with a step count, so the optimizer keeps its own")
+
+
+def _counters_in(notes: bytes) -> dict[str, Any]:
+    """A dump by SparseOperationKit has no notes, and one by the C ABI may have any."""
+    try:
+        return dict(json.loads(notes))
+    except (ValueError, TypeError):
+        return {}
 
 
 def _has_state(optimizer: Any) -> bool:
