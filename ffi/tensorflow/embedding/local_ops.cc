@@ -50,7 +50,9 @@ REGISTER_KERNEL_BUILDER(Name("TfwireMakeShard").Device(tensorflow::DEVICE_CPU), 
 class TableOp : public tensorflow::OpKernel {
  public:
   explicit TableOp(OpKernelConstruction* c) : OpKernel(c), tables_(c) {}
-  void Compute(OpKernelContext* c) final { OP_REQUIRES_OK(c, Use(c, tables_.Hold(c).views[0])); }
+  void Compute(OpKernelContext* c) final {
+    OP_REQUIRES_OK(c, tables_.UseFirst(c, [&](const tfwire_table& it) { return Use(c, it); }));
+  }
 
  protected:
   const Tensor& Argument(OpKernelContext* c, int index) const {

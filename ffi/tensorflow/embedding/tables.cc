@@ -16,13 +16,21 @@ namespace tfwire::embedding {
 namespace {
 
 // As TensorFlow's own sparse ops do it: from now on dense reads copy, and rows change in place.
-tensorflow::Tensor SparseAccess(tensorflow::Var& variable) {
-  tensorflow::mutex_lock lock(*variable.mu());
+// The caller holds the variable's mutex.
+tensorflow::Tensor SparseAccess(tensorflow::OpKernelContext* c, tensorflow::Var& variable) {
   tensorflow::Tensor& tensor = *variable.tensor();
   if (!variable.is_initialized || tensor.dtype() != tensorflow::DT_FLOAT) return {};
-  if (!variable.copy_on_read_mode.exchange(true) && !tensor.RefCountIsOne()) {
-    tensor = tensorflow::tensor::DeepCopy(tensor);
+  if (!variable.copy_on_read_mode && !tensor.RefCountIsOne()) {
+    tensorflow::Tensor copy(tensor.dtype(), tensor.shape());
+    if (!copy.IsInitialized()) {
+      c->SetStatus(absl::ResourceExhaustedError(
+          "tfwire: no memory to copy a table whose values another tensor shares"));
+      return {};
+    }
+    tensorflow::tensor::DeepCopy(tensor, &copy);
+    tensor = std::move(copy);
   }
+  variable.copy_on_read_mode = true;
   return tensor;
 }
 
@@ -44,22 +52,35 @@ Tables::Tables(tensorflow::OpKernelConstruction* c) {
 
 HeldTables Tables::Hold(tensorflow::OpKernelContext* c) const {
   HeldTables held;
-  for (int i = 0; i < size(); ++i) {
-    tfwire_table& view = held.views.emplace_back();
-    view.name = names_[i].c_str();
-    view.dimension = dimensions_[i];
-    view.owner = owners_[i];
-    view.dynamic = dynamics_[i];
-    view.rows = rows_[i];
-    const auto handle = c->input(i).unaligned_flat<tensorflow::ResourceHandle>();
-    tensorflow::core::RefCountPtr<tensorflow::Var> variable;
-    if (view.dynamic == 0 && handle.size() == 1 && LookupResource(c, handle(0), &variable).ok()) {
-      const tensorflow::Tensor& shard = held.shards.emplace_back(SparseAccess(*variable));
-      view.shard = static_cast<float*>(shard.data());
-      view.shard_len = shard.NumElements();
-    }
-  }
+  for (int i = 0; i < size(); ++i) Add(c, i, held);
   return held;
+}
+
+absl::Status Tables::UseFirst(tensorflow::OpKernelContext* c,
+                              absl::FunctionRef<absl::Status(const tfwire_table&)> use) const {
+  HeldTables held;
+  const VariableLock lock = Add(c, 0, held);
+  return use(held.views[0]);
+}
+
+Tables::VariableLock Tables::Add(tensorflow::OpKernelContext* c, int i, HeldTables& held) const {
+  tfwire_table& view = held.views.emplace_back();
+  view.name = names_[i].c_str();
+  view.dimension = dimensions_[i];
+  view.owner = owners_[i];
+  view.dynamic = dynamics_[i];
+  view.rows = rows_[i];
+  const auto handle = c->input(i).unaligned_flat<tensorflow::ResourceHandle>();
+  tensorflow::core::RefCountPtr<tensorflow::Var> variable;
+  if (view.dynamic != 0 || handle.size() != 1 || !LookupResource(c, handle(0), &variable).ok()) {
+    return {};
+  }
+  VariableLock lock(*variable->mu());
+  const tensorflow::Tensor& shard = held.shards.emplace_back(SparseAccess(c, *variable));
+  view.shard = static_cast<float*>(shard.data());
+  view.shard_len = shard.NumElements();
+  held.variables.push_back(std::move(variable));
+  return lock;
 }
 
 void Yield(tensorflow::OpKernelContext* c, int output, const tfwire_memory& memory,

@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "tensorflow/core/framework/op_kernel.h"
+#include "tensorflow/core/framework/resource_var.h"
 #include "tfwire.h"
 
 // An op's first inputs are its tables' variables, which these attributes describe as in
@@ -29,6 +32,7 @@ namespace tfwire::embedding {
 struct HeldTables {
   std::vector<tfwire_table> views;
   std::vector<tensorflow::Tensor> shards;
+  std::vector<tensorflow::core::RefCountPtr<tensorflow::Var>> variables;
 };
 
 // The attributes of a `TFWIRE_TABLES_OP`.
@@ -41,7 +45,17 @@ class Tables {
   // A variable that is not initialized gives an empty shard, which libtfwire reports to all ranks.
   HeldTables Hold(tensorflow::OpKernelContext* c) const;
 
+  // Calls `use` with the first table, whose variable no other op changes meanwhile. It must not
+  // wait for another rank.
+  absl::Status UseFirst(tensorflow::OpKernelContext* c,
+                        absl::FunctionRef<absl::Status(const tfwire_table&)> use) const;
+
  private:
+  using VariableLock = std::unique_lock<tensorflow::mutex>;
+
+  // Adds a table to `held`. A static one's variable stays locked while the result lives.
+  VariableLock Add(tensorflow::OpKernelContext* c, int i, HeldTables& held) const;
+
   std::vector<std::string> names_;
   std::vector<int64_t> dimensions_, owners_, dynamics_, rows_;
 };

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tfwire.collectives._kernel import Tensor
 from tfwire.collectives._shards import is_sharded, slots_of, unwrapped
+from tfwire.embedding._mutex import Mutex
 from tfwire.embedding._table import Table
 
 _MARK = "tfwire_rows"
@@ -62,6 +63,8 @@ class Windows:
         self._windows: list[_Window] = []
         # Slots that a checkpoint had before they were made: by table's id and name, where they are in it.
         self._to_restore: dict[tuple[int, str], Any] = {}
+        # Two threads' steps would fill the same windows, and write each other's rows back.
+        self._mutex = Mutex()
 
     def _find(self, variable: Any) -> _Window | None:
         variable = unwrapped(variable)
@@ -120,12 +123,15 @@ class Windows:
                 indices, gradient = _distinct_rows(gradient)
                 used.append((window, indices))
             seen.append((gradient, window.rows if window else variable))
-        with tf.control_dependencies([op for window, indices in used for op in window.open(indices)]):
-            applied = apply(seen)
+        if not used:
+            return apply(seen)
         is_in_session = not tf.compat.v1.executing_eagerly_outside_functions()
-        with tf.control_dependencies([applied] if is_in_session else []):
-            closed = [op for window, indices in used for op in window.close(indices)]
-        return tf.group(applied, *closed) if is_in_session else applied
+        with self._mutex.held(after=[gradient for gradient, _ in seen if gradient is not None]) as ends:
+            with tf.control_dependencies([op for window, indices in used for op in window.open(indices)]):
+                applied = apply(seen)
+            with tf.control_dependencies([applied] if is_in_session else []):
+                ends += [op for window, indices in used for op in window.close(indices)]
+        return tf.group(applied, *ends) if is_in_session else applied
 
 
 def _distinct_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:

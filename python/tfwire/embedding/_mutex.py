@@ -1,0 +1,47 @@
+"""A lock that holds in a graph too, which runs without Python."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import EagerResourceDeleter
+
+from tfwire.collectives._kernel import Tensor
+
+
+class Mutex:
+    """`tf.CriticalSection` takes quadratic time to trace, and stays locked while a traceback is kept."""
+
+    def __init__(self) -> None:
+        self._name = f"tfwire_mutex_{secrets.token_hex(8)}"
+        self._handle: Tensor = None
+
+    def _find_handle(self) -> Tensor:
+        # Not before the first use, since an optimizer of TensorFlow 1 may be older than its graph.
+        if self._handle is None:
+            with tf.init_scope(), tf.device("CPU:0"):
+                self._handle = tf.raw_ops.MutexV2(shared_name=self._name)
+                if tf.executing_eagerly():
+                    self._deleter = EagerResourceDeleter(self._handle, self._handle.device)
+        return self._handle
+
+    @contextlib.contextmanager
+    def held(self, after: list[Tensor]) -> Iterator[list[Any]]:
+        """In a graph, it is taken once `after` is known, so that nothing waits for another rank under it.
+
+        It is released after the ops that the block adds to the list. A session must run that list.
+        """
+        inputs = [it for it in tf.nest.flatten(after, expand_composites=True) if tf.is_symbolic_tensor(it)]
+        with tf.control_dependencies(inputs), tf.device("CPU:0"):
+            lock = tf.raw_ops.MutexLock(mutex=self._find_handle())
+        ends: list[Any] = []
+        try:
+            with tf.control_dependencies([lock]):
+                yield ends
+            with tf.control_dependencies(ends), tf.device("CPU:0"):
+                ends.append(tf.raw_ops.ConsumeMutexLock(mutex_lock=lock))
+        finally:
+            # Eagerly, this is what releases it.
+            del lock
