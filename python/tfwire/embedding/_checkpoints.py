@@ -2,13 +2,15 @@
 
 import os
 import re
+import secrets
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import tensorflow as tf
-
 import tfwire.collectives as hvd
-from tfwire._library import Error
+from tfwire._library import Error, say
+from tfwire.embedding import _manifests
+from tfwire.embedding._folders import folder_at
+from tfwire.embedding._saves import Inventory, Save
 
 T = TypeVar("T")
 
@@ -23,70 +25,122 @@ class CheckpointManager:
     def __init__(self, checkpoint: Any, directory: str | os.PathLike[str], max_to_keep: int = 2) -> None:
         if max_to_keep < 1:
             raise ValueError(f"max_to_keep is {max_to_keep}, and the least is 1")
-        self._checkpoint, self._directory, self._most = checkpoint, os.fspath(directory), max_to_keep
-        self._folder = f"{self._directory}/rank-{hvd.rank()}-of-{hvd.size()}"
+        self._checkpoint, self._directory, self._max_to_keep = checkpoint, folder_at(directory), max_to_keep
+        self._folder = self._directory.child(f"rank-{hvd.rank()}-of-{hvd.size()}")
+        self._damaged: set[Save] = set()
 
     def save(self, step: int) -> None:
-        """Writes the checkpoint of a step, and then deletes the oldest ones."""
+        """Writes the checkpoint of a step. Once all ranks have, it deletes those beyond `max_to_keep`.
+
+        Later steps are neither deleted nor counted. A save that fails deletes no other.
+        """
         step = int(step)
-        steps = hvd.allgather_object(step, name="step of a checkpoint")
+        calls = hvd.allgather_object((step, secrets.token_hex(16)), name="step of a checkpoint")
+        steps, save_id = [it[0] for it in calls], calls[0][1]
         if set(steps) != {step} or step < 0:
             raise ValueError(f"the ranks must save one step, from 0 up, and are at {steps}")
-        # First at all ranks, or a crash could leave some with the old checkpoint of this step.
-        _together("clear", lambda: self._delete([it for it in self._steps() if it >= step]))
-        _together("write", lambda: self._checkpoint.write(self._prefix(step)))
-        self._delete(self._steps()[: -self._most])
+        inventory = Inventory(_together("list", self._folder.names))
+        save = inventory.new_save(step)
+        # If a rank dies in this, the new files stay: another may have seen all succeed, and be deleting.
+        _, failure = _attempt("write", lambda: self._write(save, save_id, inventory.leftovers))
+        obsolete = [save] if failure else inventory.superseded_by(save, self._max_to_keep, self._damaged)
+        _, undeleted = _attempt("delete", lambda: self._delete(obsolete))
+        if undeleted:
+            say(undeleted)
+        if failure:
+            raise Error(failure)
 
     def restore(self) -> int | None:
-        """Restores the latest step that all ranks have, and returns it. None means that there is none."""
-        of_ranks = _together("list", self._steps)
-        common = set.intersection(*map(set, of_ranks))
-        if not common:
-            self._refuse_to_start_anew(of_ranks)
-            return None
-        step: int = max(common)
-        _together("read", lambda: self._read(step))
-        return step
+        """Restores the step that was saved last, and returns it. None means that no rank has any.
 
-    def _read(self, step: int) -> None:
-        self._checkpoint.read(self._prefix(step)).assert_existing_objects_matched()
+        If that step is damaged or unfinished at any rank, it says so and takes the one saved before.
 
-    def _refuse_to_start_anew(self, of_ranks: list[list[int]]) -> None:
-        # A crash during the very first save leaves one step at some ranks, and nothing is lost by that.
-        if len(set().union(*of_ranks)) > 1:
-            raise Error(f"{self._directory} has no step that all ranks share: they have {of_ranks}")
-        found = _together("list", lambda: tf.io.gfile.glob(f"{self._directory}/rank-*-of-*/step-*.index"))
-        sizes = {
-            int(it) for paths in found for path in paths for it in re.findall(r"-of-(\d+)/step-[^/]*$", path)
-        }
-        if others := sizes - {hvd.size()}:
+        Raises:
+            tfwire.Error: if something was saved, but no step is whole. No variable has changed then.
+        """
+        problems: list[str] = []
+        for save in reversed(Inventory(_together("list", self._folder.names)).saves):
+            if problem := self._find_damage(save):
+                self._damaged.add(save)
+                problems.append(f"step {save.step} is damaged or unfinished: {problem}")
+                continue
+            if problems:
+                say(f"restoring step {save.step}, because {'; '.join(problems)}")
+            self._read(save)
+            return save.step
+        if problems:
             raise Error(
-                f"{self._directory} has checkpoints of {min(others)} ranks, and this job has {hvd.size()}: "
-                "to change their number, use dump and load"
+                f"{self._directory.name} has no step that all ranks share: {'; '.join(problems)}. "
+                "To start anew, delete it or use another folder"
             )
+        self._refuse_other_ranks_checkpoints()
+        return None
 
-    def _prefix(self, step: int) -> str:
-        return f"{self._folder}/step-{step}"
+    def _write(self, save: Save, save_id: str, leftovers: list[Save]) -> None:
+        self._folder.create()
+        # They may be what fills the disk.
+        self._delete(leftovers)
+        self._folder.write(save.marker, "")
+        self._checkpoint.write(self._folder.path(save.prefix))
+        _manifests.write(self._folder, save, hvd.rank(), save_id)
 
-    def _steps(self) -> list[int]:
-        """TensorFlow renames the index into place last."""
-        names = tf.io.gfile.listdir(self._folder) if tf.io.gfile.isdir(self._folder) else []
-        return sorted(int(found[1]) for it in names if (found := re.fullmatch(r"step-(\d+)\.index", it)))
+    def _delete(self, saves: list[Save]) -> None:
+        names = self._folder.names()
+        for save in saves:
+            # The marker goes last, or what a crash leaves would pass for a save without a manifest.
+            for file in sorted(save.files_among(names), key=lambda it: it.endswith(".begun")):
+                self._folder.remove(file)
 
-    def _delete(self, steps: list[int]) -> None:
-        for prefix in map(self._prefix, steps):
-            for path in [f"{prefix}.index", *tf.io.gfile.glob(f"{prefix}.data-*")]:
-                tf.io.gfile.remove(path)
+    def _find_damage(self, save: Save) -> str | None:
+        ids, failure = _attempt("verify", lambda: _manifests.verify(self._folder, save, hvd.rank()))
+        if failure:
+            return failure
+        odd = [rank for rank, it in enumerate(ids) if it != ids[0]]
+        return f"ranks 0 and {odd[0]} have their files from different saves" if odd else None
+
+    def _read(self, save: Save) -> None:
+        def read() -> None:
+            self._checkpoint.read(self._folder.path(save.prefix)).assert_existing_objects_matched()
+
+        _together("read", read)
+
+    def _refuse_other_ranks_checkpoints(self) -> None:
+        for rank, folders in enumerate(_together("list", self._folders_with_saves)):
+            for owner, size in folders:
+                if size != hvd.size():
+                    raise Error(
+                        f"{self._directory.name} has checkpoints of {size} ranks, and this job has "
+                        f"{hvd.size()}: to change their number, use dump and load"
+                    )
+                raise Error(
+                    f"{self._directory.name} has checkpoints of rank {owner} at rank {rank}, and none at "
+                    f"rank {owner}: give each rank the host that it had, or copy the folders"
+                )
+
+    def _folders_with_saves(self) -> list[tuple[int, int]]:
+        """The rank and the number of ranks of each."""
+        found = [re.fullmatch(r"rank-([0-9]+)-of-([0-9]+)", it) for it in sorted(self._directory.names())]
+        return [
+            (int(it[1]), int(it[2]))
+            for it in filter(None, found)
+            if Inventory([self._directory.child(it[0]).names()]).saves
+        ]
 
 
-def _together(doing: str, work: Callable[[], T]) -> list[T]:
-    """What `work` gives at each rank. If it fails at any, this fails at all."""
+def _attempt(doing: str, work: Callable[[], T]) -> tuple[list[T], str | None]:
+    """What `work` gives at each rank, and the first failure if there is any."""
     own: tuple[Any, str | None]
     try:
         own = work(), None
     except Exception as cause:
-        own = None, f"rank {hvd.rank()} cannot {doing} its checkpoints: {cause}"
+        own = None, f"rank {hvd.rank()} cannot {doing} its checkpoints: {str(cause) or type(cause).__name__}"
     outcomes: list[tuple[Any, str | None]] = hvd.allgather_object(own, name=f"{doing} checkpoints")
-    if failures := [failure for _, failure in outcomes if failure]:
-        raise Error(failures[0])
-    return [result for result, _ in outcomes]
+    return [result for result, _ in outcomes], next((failure for _, failure in outcomes if failure), None)
+
+
+def _together(doing: str, work: Callable[[], T]) -> list[T]:
+    """What `work` gives at each rank. If it fails at any, this fails at all."""
+    results, failure = _attempt(doing, work)
+    if failure:
+        raise Error(failure)
+    return results
