@@ -101,10 +101,12 @@ def flip_bit(data, at):
 def go_on_from_the_release(folder):
     state = State(folder)
     assert state.restore() == (20, 20, "")
+    backup = shutil.copy(own_folder(folder) / "step-10.index", own_folder(folder) / "step-10.index.bak")
     state.save(15)
     assert (state.restore(), steps_in(folder)) == ((15, 15, ""), [10, 15, 20])
     state.save(30)
     assert (state.restore(), steps_in(folder)) == ((30, 30, ""), [15, 30])
+    assert backup.exists()
 
 
 def test_checkpoints_of_the_first_release_are_restored_and_then_pruned(ranks, tmp_path):

@@ -64,7 +64,7 @@ class Windows:
         # Slots that a checkpoint had before they were made: by table's id and name, where they are in it.
         self._to_restore: dict[tuple[int, str], Any] = {}
         # Two threads' steps would fill the same windows, and write each other's rows back.
-        self._mutex = Mutex()
+        self._mutex: Mutex | None = None
 
     def _find(self, variable: Any) -> _Window | None:
         variable = unwrapped(variable)
@@ -104,6 +104,8 @@ class Windows:
             for variable in variables:
                 if is_sharded(variable) and self._find(variable) is None:
                     self._windows.append(_Window(unwrapped(variable), len(self._windows)))
+            # No sooner, since an optimizer of TensorFlow 1 may be older than its graph.
+            self._mutex = self._mutex or Mutex()
             with _making_slots(self._windows[known:]) as first_values:
                 build([window.rows if (window := self._find(it)) else it for it in variables])
             for window in self._windows[known:]:
@@ -123,7 +125,7 @@ class Windows:
                 indices, gradient = _distinct_rows(gradient)
                 used.append((window, indices))
             seen.append((gradient, window.rows if window else variable))
-        if not used:
+        if not used or self._mutex is None:
             return apply(seen)
         is_in_session = not tf.compat.v1.executing_eagerly_outside_functions()
         with self._mutex.held(after=[gradient for gradient, _ in seen if gradient is not None]) as ends:

@@ -15,7 +15,7 @@ _VERSION = 1
 
 def write(folder: Folder, save: Save, rank: int, save_id: str) -> None:
     """`save_id` is the same at all ranks, and no other save has it."""
-    files = [it for it in save.files_among(folder.names()) if it != save.marker]
+    files = save.contents_among(folder.names())
     folder.sync(files)
     fields = {
         "tfwire_checkpoint_version": _VERSION,

@@ -15,17 +15,10 @@ class Mutex:
     """`tf.CriticalSection` takes quadratic time to trace, and stays locked while a traceback is kept."""
 
     def __init__(self) -> None:
-        self._name = f"tfwire_mutex_{secrets.token_hex(8)}"
-        self._handle: Tensor = None
-
-    def _find_handle(self) -> Tensor:
-        # Not before the first use, since an optimizer of TensorFlow 1 may be older than its graph.
-        if self._handle is None:
-            with tf.init_scope(), tf.device("CPU:0"):
-                self._handle = tf.raw_ops.MutexV2(shared_name=self._name)
-                if tf.executing_eagerly():
-                    self._deleter = EagerResourceDeleter(self._handle, self._handle.device)
-        return self._handle
+        with tf.init_scope(), tf.device("CPU:0"):
+            self._handle = tf.raw_ops.MutexV2(shared_name=f"tfwire_mutex_{secrets.token_hex(8)}")
+            if tf.executing_eagerly():
+                self._deleter = EagerResourceDeleter(self._handle, self._handle.device)
 
     @contextlib.contextmanager
     def held(self, after: list[Tensor]) -> Iterator[list[Any]]:
@@ -35,7 +28,7 @@ class Mutex:
         """
         inputs = [it for it in tf.nest.flatten(after, expand_composites=True) if tf.is_symbolic_tensor(it)]
         with tf.control_dependencies(inputs), tf.device("CPU:0"):
-            lock = tf.raw_ops.MutexLock(mutex=self._find_handle())
+            lock = tf.raw_ops.MutexLock(mutex=self._handle)
         ends: list[Any] = []
         try:
             with tf.control_dependencies([lock]):

@@ -19,7 +19,7 @@ _FILE = re.compile(
     r"(?P<prefix>step-(?P<step>[0-9]+)(?:-v[0-9]+)?)"
     r"(?:\.(?P<index>index)|\.(?P<data>data)-[0-9]+-of-[0-9]+"
     r"|\.save-(?P<serial>[0-9]+)\.(?:begun|(?P<manifest>manifest))"
-    r"|(?:_temp|\.data-|\.index\.|\.part).*)"  # What TensorFlow has not yet renamed.
+    r"|_temp|\.part-[0-9]+-of-.*|\..*\.tempstate[0-9]+)"  # What TensorFlow has not yet renamed.
 )
 
 
@@ -47,6 +47,11 @@ class Save:
 
     def files_among(self, names: Collection[str]) -> list[str]:
         return sorted(it for it in names if (found := _FILE.fullmatch(it)) and found["prefix"] == self.prefix)
+
+    def contents_among(self, names: Collection[str]) -> list[str]:
+        """Those of its files that TensorFlow reads."""
+        found = filter(None, map(_FILE.fullmatch, self.files_among(names)))
+        return [it[0] for it in found if it["index"] or it["data"]]
 
 
 class Inventory:
