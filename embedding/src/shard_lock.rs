@@ -3,7 +3,7 @@
 //! TensorFlow cannot hold a variable's own lock through a lookup, which waits for other ranks: two threads
 //! would deadlock. So the shard is locked here, only while its rows are copied. Never hold two of these.
 
-use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use tfwire::api::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use crate::initializer::mix;
 

@@ -9,7 +9,7 @@ mod stripe;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use tfwire::api::sync::Mutex;
 use tfwire::{Buffer, Pool, Result};
 
 pub(crate) use self::capacity::KeyCounts;

@@ -5,7 +5,7 @@ use std::ffi::c_char;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use tfwire::api::sync::RwLock;
 use tfwire::{Code, Result};
 use tfwire_embedding::{DynamicOptions, DynamicTable, Initializer};
 
