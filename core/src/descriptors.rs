@@ -18,7 +18,8 @@ const NEEDED: usize = 6;
 pub fn make_room() -> Result<()> {
     let Rlimit { current: Some(soft), maximum: hard } = getrlimit(Resource::Nofile) else { return Ok(()) };
     // The kernel gives out the lowest free number, so the highest are the last to be used.
-    if count_unused(soft.saturating_sub(HEADROOM)..soft) == HEADROOM as usize {
+    let unused_at_top = count_unused(soft.saturating_sub(HEADROOM)..soft);
+    if unused_at_top == HEADROOM as usize {
         return Ok(());
     }
     let raised = soft.saturating_mul(2).max(soft + 2 * HEADROOM).min(hard.unwrap_or(u64::MAX));
@@ -28,7 +29,7 @@ pub fn make_room() -> Result<()> {
         tracing::info!("raised the limit on open files from {soft} to {raised}");
     }
     let limit = if is_raised { raised } else { soft };
-    if count_unused(0..limit) >= NEEDED {
+    if unused_at_top >= NEEDED || count_unused(0..limit) >= NEEDED {
         return Ok(());
     }
     Err(Code::ResourceExhausted.because(format!(
