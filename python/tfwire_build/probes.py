@@ -71,9 +71,8 @@ def cargo(variables: Variables) -> Found:
 
 
 def verbs(variables: Variables) -> Found:
-    version, link = _package(
-        variables, "install libibverbs-dev and librdmacm-dev", "libibverbs >= 1.8.28", "librdmacm >= 1.2.28"
-    )
+    # That of rdma-core 35, as in transports/verbs/sys/build.rs.
+    version, link = _package(variables, "install libibverbs-dev 35 or later", "libibverbs >= 1.13")
     return Found(f"libibverbs {version}", _search_path(variables) | libclang(variables), link)
 
 
@@ -125,12 +124,11 @@ def _search_path(variables: Variables) -> dict[str, str]:
     return {name: variables[name] for name in ["PKG_CONFIG_PATH"] if name in variables}
 
 
-def _package(variables: Variables, advice: str, *needs: str) -> tuple[str, tuple[str, ...]]:
-    """The version of the first of `needs`, and the flags that link them all."""
+def _package(variables: Variables, advice: str, need: str) -> tuple[str, tuple[str, ...]]:
+    """The version of a package, and the flags that link it."""
     if not which(variables, "pkg-config"):
         raise Missing(f"pkg-config was not found: install it; also {advice}")
-    for need in needs:
-        if output(variables, "pkg-config", "--exists", need) is None:
-            raise Missing(f"pkg-config finds no {need}: {advice}")
-    version = output(variables, "pkg-config", "--modversion", needs[0]) or ""
-    return version, tuple(shlex.split(output(variables, "pkg-config", "--libs", *needs) or ""))
+    if output(variables, "pkg-config", "--exists", need) is None:
+        raise Missing(f"pkg-config finds no {need}: {advice}")
+    version = output(variables, "pkg-config", "--modversion", need) or ""
+    return version, tuple(shlex.split(output(variables, "pkg-config", "--libs", need) or ""))

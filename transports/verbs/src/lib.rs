@@ -1,4 +1,4 @@
-//! The verbs transport: reliable queue pairs on InfiniBand and RoCE, through rdma-sys.
+//! The verbs transport: reliable queue pairs on InfiniBand and RoCE, through libibverbs.
 //!
 //! A link has a *mailbox* for messages, and on each port a *rail* for reads and writes:
 //!

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use arrayvec::ArrayVec;
-use rdma_sys::*;
+use tfwire_verbs_sys::*;
 
 use super::{Device, checked, created};
 
@@ -70,7 +70,7 @@ impl CompletionQueue {
             // SAFETY: every field is an integer, the union's too, and none is uninitialised.
             let (entry, immediate) = unsafe {
                 let entry = entry.assume_init_ref();
-                (entry, u32::from_be(entry.imm_data_invalidated_rkey_union.imm_data))
+                (entry, u32::from_be(entry.__bindgen_anon_1.imm_data))
             };
             let status =
                 if entry.status == ibv_wc_status::IBV_WC_SUCCESS { Ok(()) } else { Err(Fault(entry.status)) };

@@ -4,24 +4,10 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Once};
 use std::{io, mem, slice};
 
-use rdma_sys::*;
+use tfwire_verbs_sys::*;
 
 use super::{checked, created};
 use crate::select::{Fabric, Gid, Limits, PortInfo};
-
-// <infiniband/verbs.h> has these in forms that rdma-sys leaves out.
-const LINK_LAYER_ETHERNET: u8 = 2;
-const PORT_NEEDS_GRH: u8 = 1;
-const GID_TYPE_ROCE_V2: u32 = 2;
-unsafe extern "C" {
-    fn _ibv_query_gid_table(
-        context: *mut ibv_context,
-        entries: *mut ibv_gid_entry,
-        max_entries: usize,
-        flags: u32,
-        entry_size: usize,
-    ) -> isize;
-}
 
 /// The most GIDs in use on one device. The kernel's answer must stay under 64 KiB.
 const MAX_GIDS: usize = 2000;
@@ -95,13 +81,13 @@ impl Device {
                 device: self.name.clone(),
                 number,
                 is_active: port.state == ibv_port_state::IBV_PORT_ACTIVE,
-                fabric: if port.link_layer == LINK_LAYER_ETHERNET {
+                fabric: if u32::from(port.link_layer) == IBV_LINK_LAYER_ETHERNET {
                     Fabric::Roce
                 } else {
                     Fabric::InfiniBand
                 },
                 lid: port.lid,
-                needs_grh: port.flags & PORT_NEEDS_GRH != 0,
+                needs_grh: u32::from(port.flags) & IB_UVERBS_QPF_GRH_REQUIRED != 0,
                 gids: gids
                     .iter()
                     .filter(|(port, _)| *port == u32::from(number))
@@ -126,8 +112,7 @@ impl Device {
         let mut entries = Vec::<ibv_gid_entry>::with_capacity(MAX_GIDS);
         // SAFETY: there is room for `MAX_GIDS` entries, and the call says how many it has written.
         unsafe {
-            let size = size_of::<ibv_gid_entry>();
-            let count = _ibv_query_gid_table(self.context(), entries.as_mut_ptr(), MAX_GIDS, 0, size);
+            let count = ibv_query_gid_table(self.context(), entries.as_mut_ptr(), MAX_GIDS, 0);
             entries.set_len(count.try_into().map_err(|_| io::Error::from_raw_os_error(-count as i32))?);
         }
         let describe = |entry: &ibv_gid_entry| {
@@ -135,7 +120,8 @@ impl Device {
             let index = entry.gid_index.try_into().ok()?;
             // SAFETY: both fields of the union are the same 16 bytes.
             let address = Ipv6Addr::from(unsafe { entry.gid.raw });
-            Some((entry.port_num, Gid { index, address, is_roce_v2: entry.gid_type == GID_TYPE_ROCE_V2 }))
+            let is_roce_v2 = entry.gid_type == ibv_gid_type::IBV_GID_TYPE_ROCE_V2;
+            Some((entry.port_num, Gid { index, address, is_roce_v2 }))
         };
         Ok(entries.iter().filter_map(describe).collect())
     }

@@ -3,9 +3,9 @@ use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use rdma_sys::*;
 use tfwire_api::Segment;
 use tfwire_cuda::DmaBuf;
+use tfwire_verbs_sys::*;
 
 use super::{Device, created};
 

@@ -2,9 +2,9 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::{io, mem};
 
-use rdma_sys::{ibv_qp_attr_mask as Mask, *};
 use rustix::io::Errno;
 use tfwire_api::Segment;
+use tfwire_verbs_sys::{ibv_qp_attr_mask as Mask, *};
 
 use super::completion::Handle;
 use super::{CompletionQueue, Domain, Region, checked, created};
@@ -179,7 +179,7 @@ impl QueuePair {
         let (region, memory) = match work {
             Work::Send { from, immediate } => {
                 request.opcode = ibv_wr_opcode::IBV_WR_SEND_WITH_IMM;
-                request.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
+                request.__bindgen_anon_1.imm_data = immediate.to_be();
                 if from.1.len <= self.inline {
                     request.send_flags = ibv_send_flags::IBV_SEND_INLINE.0;
                 }
@@ -187,12 +187,14 @@ impl QueuePair {
             }
             Work::Read { into, address, key } => {
                 request.opcode = ibv_wr_opcode::IBV_WR_RDMA_READ;
-                request.wr.rdma = rdma_t { remote_addr: address, rkey: key };
+                request.wr.rdma.remote_addr = address;
+                request.wr.rdma.rkey = key;
                 into
             }
             Work::Write { from, address, key } => {
                 request.opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE;
-                request.wr.rdma = rdma_t { remote_addr: address, rkey: key };
+                request.wr.rdma.remote_addr = address;
+                request.wr.rdma.rkey = key;
                 from
             }
         };
