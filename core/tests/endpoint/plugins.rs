@@ -127,6 +127,18 @@ fn a_table_of_another_version_or_size_is_refused_by_name() {
 }
 
 #[test]
+fn a_table_with_a_null_entry_is_refused_by_name() {
+    let folder = Folder::new("");
+    let source = "const TfwirePluginTable *tfwire_plugin_blank(void) {
+        static TfwirePluginTable table = {{TfwireAbiVersion, sizeof table}};
+        return &table;
+    }";
+    folder.compile(&folder.plugin("blank"), source, &[]);
+    let expected = format!("{} has a table whose `name` is null", folder.plugin("blank").display());
+    assert_eq!(folder.problem("blank"), expected);
+}
+
+#[test]
 #[cfg(not(feature = "verbs"))]
 fn a_plugin_whose_library_is_missing_says_what_to_install() {
     let folder = Folder::new("");

@@ -1,33 +1,15 @@
 //! How values, errors and panics cross the table, in either direction.
 
 use std::ffi::c_void;
+use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::slice;
 use std::sync::Arc;
 use std::task::Wake;
 use std::time::Duration;
 
-use super::table::{ABI_VERSION, Bytes, Closure, Header, RawWait, Sink, Status};
+use super::table::{Bytes, Closure, RawWait, Sink, Status};
+use super::unchecked::{Unchecked, borrow, borrow_mut};
 use crate::{Error, ErrorKind, Result, Wait};
-
-impl Header {
-    pub(super) const fn of<Table>() -> Self {
-        Self { version: ABI_VERSION, size: size_of::<Table>() as u32 }
-    }
-
-    /// Checks that the rest of a `Table` can be read behind this header.
-    pub(super) fn check<Table>(self, whose: &str) -> Result<()> {
-        let (Self { version, size }, needed) = (self, size_of::<Table>());
-        let problem = if version != ABI_VERSION {
-            format!("has plug-in ABI version {version}, not {ABI_VERSION}")
-        } else if (size as usize) < needed {
-            format!("has a table of {size} bytes, not {needed}")
-        } else {
-            return Ok(());
-        };
-        Err(ErrorKind::Unusable.because(format!("{whose} {problem}; build both from one release of tfwire")))
-    }
-}
 
 impl Bytes {
     pub(super) fn lend(bytes: &(impl AsRef<[u8]> + ?Sized)) -> Self {
@@ -35,17 +17,10 @@ impl Bytes {
     }
 
     /// # Safety
-    /// The call that was lent these bytes lasts for `'a`.
-    pub(super) unsafe fn get<'a>(self) -> &'a [u8] {
-        // SAFETY: by the caller; only an empty run may have a null pointer.
-        if self.len == 0 { &[] } else { unsafe { slice::from_raw_parts(self.data, self.len) } }
-    }
-
-    /// # Safety
     /// The call that was lent these bytes has not returned.
-    pub(super) unsafe fn to_text(self) -> String {
+    pub(super) unsafe fn to_text(self, name: &str) -> Result<String> {
         // SAFETY: by the caller.
-        String::from_utf8_lossy(unsafe { self.get() }).into_owned()
+        Ok(String::from_utf8_lossy(unsafe { self.get(name) }?).into_owned())
     }
 }
 
@@ -59,56 +34,88 @@ impl Sink {
 }
 
 /// Runs `call` with a sink, and returns what was written to it too.
-pub(super) fn collect<T>(call: impl FnOnce(Sink) -> T) -> (T, Vec<u8>) {
+pub(super) fn collect<T>(call: impl FnOnce(Sink) -> T) -> (T, Result<Vec<u8>>) {
     unsafe extern "C" fn append(context: *mut c_void, bytes: Bytes) {
-        // SAFETY: the context is `written` below, which outlives the call.
-        unsafe { (*context.cast::<Vec<u8>>()).extend_from_slice(bytes.get()) }
+        contain("write", || {
+            // SAFETY: the context is `written` below, which outlives the call, and the bytes are lent.
+            let (written, bytes) = unsafe {
+                (borrow_mut::<Result<Vec<u8>>>(context.cast(), "`context`")?, bytes.get("`bytes`"))
+            };
+            match (written.as_mut(), bytes) {
+                (Ok(written), Ok(bytes)) => written.extend_from_slice(bytes),
+                (Ok(_), Err(error)) => *written = Err(error),
+                (Err(_), _) => {}
+            }
+            Ok(())
+        });
     }
-    let mut written = Vec::new();
+    let mut written = Ok(Vec::new());
     let value = call(Sink { context: (&raw mut written).cast(), write: append });
     (value, written)
 }
 
 /// The text that `call` writes to its sink.
-pub(super) fn text(call: impl FnOnce(Sink)) -> String {
-    String::from_utf8_lossy(&collect(call).1).into_owned()
+pub(super) fn text(call: impl FnOnce(Sink)) -> Result<String> {
+    Ok(String::from_utf8_lossy(&collect(call).1?).into_owned())
 }
 
 /// The caller's half of a function that can fail.
 pub(super) fn checked(call: impl FnOnce(Sink) -> Status) -> Result<()> {
     let (status, message) = collect(call);
-    decode(status, &message)
+    decode(status, message)
 }
 
-pub(super) fn decode(status: Status, message: &[u8]) -> Result<()> {
-    let kind = match status {
-        0 => return Ok(()),
-        1 => ErrorKind::Unusable,
-        2 => ErrorKind::Unreachable,
-        3 => ErrorKind::Refused,
-        _ => ErrorKind::Broken,
+/// If the message could not be read, the error says that in its place.
+pub(super) fn decode(status: Status, message: Result<impl AsRef<[u8]>>) -> Result<()> {
+    if status == 0 {
+        return Ok(());
+    }
+    let message = match message {
+        Ok(bytes) => String::from_utf8_lossy(bytes.as_ref()).into_owned(),
+        Err(error) => error.message,
     };
-    Err(kind.because(String::from_utf8_lossy(message)))
+    Err(match status {
+        1 => ErrorKind::Unusable.because(message),
+        2 => ErrorKind::Unreachable.because(message),
+        3 => ErrorKind::Refused.because(message),
+        4 => ErrorKind::Broken.because(message),
+        _ => ErrorKind::Broken.because(format!("{message} (no status has the number {status})")),
+    })
 }
 
 /// The callee's half of a function that can fail. A panic becomes an error.
 ///
 /// # Safety
 /// `error` was given to the call in progress.
-pub(super) unsafe fn report(error: Sink, body: impl FnOnce() -> Result<()>) -> Status {
+pub(super) unsafe fn report(error: Unchecked<Sink>, body: impl FnOnce() -> Result<()>) -> Status {
     let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
         Err(ErrorKind::Broken.because(format!("panicked: {}", text.unwrap_or("no message"))))
     });
     let Err(Error { kind, message }) = outcome else { return 0 };
-    // SAFETY: by the caller.
-    unsafe { error.put(&message) };
+    match error.get() {
+        // SAFETY: by the caller.
+        Ok(error) => unsafe { error.put(&message) },
+        Err(problem) => print(&format!("{message}; this cannot be returned, since {problem}")),
+    }
     kind as Status
 }
 
-/// The callee's half of a function that cannot fail. A panic, already printed, gives the default.
-pub(super) fn contain<T: Default>(body: impl FnOnce() -> T) -> T {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or_default()
+/// The callee's half of the function `entry`, which cannot fail. A panic or a bad argument is printed,
+/// and gives the default.
+pub(super) fn contain<T: Default>(entry: &str, body: impl FnOnce() -> Result<T>) -> T {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(value)) => return value,
+        Ok(Err(error)) => print(&format!("a call of `{entry}` in a plug-in's tables is ignored: {error}")),
+        // The panic hook has printed it.
+        Err(_) => {}
+    }
+    T::default()
+}
+
+/// For where no log can be reached. `eprintln!` would panic if the stream is closed.
+fn print(message: &str) {
+    let _ = writeln!(io::stderr(), "tfwire: {message}");
 }
 
 /// Boxes a value for the other side, which ends it with [`free`].
@@ -119,15 +126,24 @@ pub(super) fn into_handle<T>(value: T) -> *mut c_void {
 /// # Safety
 /// `handle` came from [`into_handle`] for this `T`, and is not used again.
 pub(super) unsafe extern "C" fn free<T>(handle: *mut c_void) {
-    // SAFETY: by the caller.
-    contain(|| drop(unsafe { Box::from_raw(handle.cast::<T>()) }));
+    contain("free", || {
+        if !handle.is_null() {
+            // SAFETY: by the caller.
+            drop(unsafe { Box::from_raw(handle.cast::<T>()) });
+        }
+        Ok(())
+    });
 }
 
 impl Closure {
     pub(super) fn new<F: Fn() + Send + Sync + 'static>(function: F) -> Self {
         unsafe extern "C" fn call<F: Fn()>(context: *mut c_void) {
-            // SAFETY: the context is the `F` boxed below, and is not released yet.
-            contain(unsafe { &*context.cast::<F>() });
+            contain("call", || {
+                // SAFETY: the context is the `F` boxed below, and is not released yet.
+                let function = unsafe { borrow::<F>(context.cast(), "`context`") }?;
+                function();
+                Ok(())
+            });
         }
         Self { context: into_handle(function), call: call::<F>, release: free::<F> }
     }

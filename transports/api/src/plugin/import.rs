@@ -10,34 +10,61 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::{ptr, slice};
 
-use super::call::{checked, collect, decode, text};
+use super::call::{checked, collect, contain, decode, text};
 use super::table::*;
+use super::unchecked::borrow_mut;
+use super::versions;
 use crate::{
-    Access, Allocation, Capabilities, Completion, ErrorKind, Exposed, Host, Link, Op, OpId, Provider, Result,
-    Segment, Setting, Side, Transport, Wait,
+    Access, Allocation, Capabilities, Completion, Context, ErrorKind, Exposed, Host, Link, Op, OpId,
+    Provider, Result, Segment, Setting, Side, Transport, Wait,
 };
 
 /// A provider on the other side of a [`PluginTable`].
 pub struct Plugin {
-    table: &'static PluginTable,
+    table: Arc<PluginTable>,
     name: String,
+    settings: Vec<Setting>,
 }
 
 impl Plugin {
-    /// Takes a table of this ABI version. Any other is refused, under the name `origin`.
+    /// Takes a table of this ABI version, from any release. One of another version, or with a null entry,
+    /// is refused under the name `origin`.
     ///
     /// # Safety
     /// `table` is null, or what a plug-in's entry point returned. The plug-in is never unloaded.
     pub unsafe fn new(table: *const PluginTable, origin: &str) -> Result<Self> {
-        // SAFETY: every version starts with the header.
-        let header = unsafe { table.cast::<Header>().as_ref() };
-        let header = header.ok_or_else(|| ErrorKind::Unusable.because(format!("{origin} has no table")))?;
-        header.check::<PluginTable>(origin)?;
-        // SAFETY: the header vouches for the rest.
-        let table = unsafe { &*table };
+        // SAFETY: by the caller.
+        let table = Arc::new(unsafe { versions::read(table, origin) }?);
         // SAFETY: see the module.
-        Ok(Self { table, name: text(|name| unsafe { (table.name)(name) }) })
+        let name = text(|name| unsafe { (table.name)(name) });
+        let name = name.context(ErrorKind::Unusable, &format!("{origin} gives no name"))?;
+        let settings =
+            settings(&table).context(ErrorKind::Unusable, &format!("{origin} declares a bad setting"))?;
+        Ok(Self { table, name, settings })
     }
+}
+
+fn settings(table: &PluginTable) -> Result<Vec<Setting>> {
+    unsafe extern "C" fn declare(context: *mut c_void, name: Bytes, default: Bytes, help: Bytes) {
+        // SAFETY: the text is lent for this call.
+        let text = |bytes: Bytes, name| unsafe { bytes.to_text(name) }.map(Into::into);
+        let setting = || {
+            Ok(Setting {
+                name: text(name, "`name`")?,
+                default: text(default, "`fallback`")?,
+                help: text(help, "`help`")?,
+            })
+        };
+        contain("declare", || {
+            // SAFETY: the context is `settings` below.
+            unsafe { borrow_mut::<Vec<Result<Setting>>>(context.cast(), "`context`") }?.push(setting());
+            Ok(())
+        });
+    }
+    let mut settings = Vec::<Result<Setting>>::new();
+    // SAFETY: see the module.
+    unsafe { (table.settings)((&raw mut settings).cast(), declare) };
+    settings.into_iter().collect()
 }
 
 impl Provider for Plugin {
@@ -46,24 +73,14 @@ impl Provider for Plugin {
     }
 
     fn settings(&self) -> Vec<Setting> {
-        unsafe extern "C" fn declare(context: *mut c_void, name: Bytes, default: Bytes, help: Bytes) {
-            // SAFETY: the context is `settings` below, and the text is lent for this call.
-            unsafe {
-                let [name, default, help] = [name, default, help].map(|text| text.to_text().into());
-                (*context.cast::<Vec<Setting>>()).push(Setting { name, default, help });
-            }
-        }
-        let mut settings = Vec::new();
-        // SAFETY: see the module.
-        unsafe { (self.table.settings)((&raw mut settings).cast(), declare) };
-        settings
+        self.settings.clone()
     }
 
     fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
         let mut handle = ptr::null_mut();
         // SAFETY: see the module.
         checked(|error| unsafe { (self.table.open)(&HostTable::new(host), &mut handle, error) })?;
-        Ok(Box::new(ForeignTransport { table: self.table, handle }))
+        Ok(Box::new(ForeignTransport { table: self.table.clone(), handle }))
     }
 
     fn check(&self, host: Arc<dyn Host>) -> Result<()> {
@@ -73,7 +90,7 @@ impl Provider for Plugin {
 }
 
 struct ForeignTransport {
-    table: &'static PluginTable,
+    table: Arc<PluginTable>,
     handle: *mut c_void,
 }
 
@@ -88,7 +105,7 @@ impl Transport for ForeignTransport {
         let mut handle = ptr::null_mut();
         // SAFETY: see the module.
         checked(|error| unsafe { (self.table.link)(self.handle, is_dialer, waker, &mut handle, error) })?;
-        Ok(Box::new(ForeignLink { table: self.table, handle }))
+        Ok(Box::new(ForeignLink { table: self.table.clone(), handle }))
     }
 
     fn needs_socket(&self) -> bool {
@@ -110,7 +127,7 @@ impl Drop for ForeignTransport {
 }
 
 struct ForeignLink {
-    table: &'static PluginTable,
+    table: Arc<PluginTable>,
     handle: *mut c_void,
 }
 
@@ -122,7 +139,7 @@ impl Link for ForeignLink {
         // SAFETY: see the module.
         let (result, offer) =
             collect(|offer| checked(|error| unsafe { (self.table.offer)(self.handle, offer, error) }));
-        result.map(|()| offer)
+        result.and(offer)
     }
 
     fn connect(&mut self, offer: &[u8], socket: Option<TcpStream>) -> Result<()> {
@@ -166,11 +183,14 @@ impl Link for ForeignLink {
             status: Status,
             text: Bytes,
         ) {
-            // SAFETY: the context is `completions`, and the text is lent for this call.
-            unsafe {
-                let result = decode(status, text.get()).map(|()| len);
-                (*context.cast::<Vec<Completion>>()).push(Completion { id, result });
-            }
+            contain("complete", || {
+                // SAFETY: the context is `completions`, and the text is lent for this call.
+                let (completions, message) = unsafe {
+                    (borrow_mut::<Vec<Completion>>(context.cast(), "`context`")?, text.get("`message`"))
+                };
+                completions.push(Completion { id, result: decode(status, message).map(|()| len) });
+                Ok(())
+            });
         }
         let (context, mut moved) = (ptr::from_mut(completions).cast(), false);
         // SAFETY: see the module.
@@ -191,7 +211,8 @@ impl Link for ForeignLink {
             // SAFETY: see the module; the caller vouches for the memory.
             checked(|error| unsafe { expose(self.handle, memory, access, &mut id, key, error) })
         });
-        result.map(|()| Exposed { id, key })
+        result?;
+        Ok(Exposed { id, key: key? })
     }
 
     fn withdraw(&mut self, id: u64) {

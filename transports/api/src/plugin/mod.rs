@@ -9,6 +9,8 @@ mod export;
 mod host;
 mod import;
 mod table;
+mod unchecked;
+mod versions;
 
 pub use import::Plugin;
 pub use table::*;

@@ -103,6 +103,7 @@ pub type Complete =
 pub type Declare = unsafe extern "C" fn(context: *mut c_void, name: Bytes, fallback: Bytes, help: Bytes);
 
 /// What the host does for a plug-in. The plug-in copies the table, and calls `release` once.
+/// A later release may add entries behind these: use one only if `header.size` covers it.
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[expect(missing_docs, reason = "the fields mirror `Host`")]
@@ -125,6 +126,7 @@ pub struct HostTable {
 }
 
 /// What a plug-in does. No function is null, and the table lives as long as the process.
+/// A later release may add entries behind these, which a plug-in can leave out or set to null.
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[expect(missing_docs, reason = "the fields mirror `Provider`, `Transport` and `Link`")]
