@@ -170,6 +170,7 @@ typedef struct TfwireAllocation {
 } TfwireAllocation;
 
 // What the host does for a plug-in. The plug-in copies the table, and calls `release` once.
+// A later release may add entries behind these: use one only if `header.size` covers it.
 typedef struct TfwireHostTable {
   struct TfwireHeader header;
   void *context;
@@ -245,6 +246,7 @@ typedef struct TfwireRawWait {
 } TfwireRawWait;
 
 // What a plug-in does. No function is null, and the table lives as long as the process.
+// A later release may add entries behind these, which a plug-in can leave out or set to null.
 typedef struct TfwirePluginTable {
   struct TfwireHeader header;
   void (*name)(struct TfwireSink name);
