@@ -7,7 +7,7 @@ ARG RUST=docker.io/library/rust:1-slim-bookworm
 
 FROM ${RUST} AS wheel
 RUN apt-get update && apt-get install -y --no-install-recommends \
-        g++ libclang-dev libibverbs-dev libopenmpi-dev librdmacm-dev libucx-dev pkg-config python3-pip \
+        g++ libclang-dev libibverbs-dev libopenmpi-dev libucx-dev pkg-config python3-pip \
     && rm -rf /var/lib/apt/lists/*
 COPY . /src
 RUN --mount=type=cache,target=/var/cache/tfwire \
@@ -17,12 +17,14 @@ RUN --mount=type=cache,target=/var/cache/tfwire \
 
 
 FROM ${BASE} AS tensorflow
-ARG TENSORFLOW=tensorflow-cpu==2.22.*
+ARG TENSORFLOW
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 1000 --create-home tfwire
 ENV PATH=/opt/venv/bin:$PATH
-RUN python3 -m venv /opt/venv && pip install --no-cache-dir "${TENSORFLOW}"
+# Only x86-64 has a separate package for CPUs.
+RUN if [ "$(uname -m)" = x86_64 ]; then package=tensorflow-cpu; else package=tensorflow; fi \
+    && python3 -m venv /opt/venv && pip install --no-cache-dir "${TENSORFLOW:-$package==2.22.*}"
 
 
 # The shim is compiled here, so that no image needs a compiler or a folder to write to.
@@ -49,7 +51,7 @@ CMD ["tfwire", "info"]
 FROM plain AS rdma
 USER root
 RUN apt-get update && apt-get install -y --no-install-recommends \
-        ibverbs-providers ibverbs-utils libibverbs1 librdmacm1 libucx0 \
+        ibverbs-providers ibverbs-utils libibverbs1 libucx0 \
     && rm -rf /var/lib/apt/lists/*
 USER 1000
 

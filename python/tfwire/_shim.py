@@ -38,7 +38,9 @@ class TensorFlow:
     def find(cls) -> "TensorFlow":
         spec = importlib.util.find_spec("tensorflow")
         if spec is None or spec.origin is None:
-            raise Error(f"TensorFlow is not installed; try: pip install 'tensorflow-cpu=={SUPPORTED[-1]}.*'")
+            # Only x86-64 has a separate package for CPUs.
+            package = "tensorflow-cpu" if os.uname().machine == "x86_64" else "tensorflow"
+            raise Error(f"TensorFlow is not installed; try: pip install '{package}=={SUPPORTED[-1]}.*'")
         folder = Path(spec.origin).parent
         for distribution in metadata.distributions(path=[str(folder.parent)]):
             if re.fullmatch(r"(tensorflow|tf.nightly)(.cpu|.aarch64|.rocm)?", distribution.name or ""):
