@@ -24,6 +24,13 @@ HEADER = """
 #define LIMIT 8
 enum Kind { Host = 0, Device = 1 };
 typedef struct Span { const void *data; size_t len; } Span;
+typedef struct Padded { void *data; uint32_t kind; } Padded;
+typedef struct Options { uint32_t struct_size; uint32_t level; } Options;
+typedef struct Copied { uint32_t struct_size; uint32_t depth; } Copied;
+typedef struct TfwireHeader { uint32_t version; uint32_t size; } TfwireHeader;
+typedef struct Table { struct TfwireHeader header; void (*open)(void); } Table;
+typedef struct tfwire_outcome { uint32_t status; } tfwire_outcome;
+void submit(const Padded *list, size_t count, const Options *options, Copied copied);
 typedef void (*Done)(void *context);
 uint32_t fetch(struct Span key, Done done);
 """
@@ -67,6 +74,17 @@ def test_the_library_exports_each_function_of_its_header():
     assert len(functions) > 50 and [name for name in functions if not hasattr(library, name)] == []
 
 
+def test_no_struct_that_callers_allocate_can_grow():
+    growing = set()
+    for header in (ROOT / "ffi/include").glob("*.h"):
+        facts = c_interface.facts(header.read_text())
+        sizes = {fact for fact in facts if " bytes, in " in fact}
+        assert sizes <= set((interface.RECORDS / f"{header.name}.txt").read_text().splitlines())
+        structs = {fact.partition(".")[0] for fact in facts if " is field 0, " in fact}
+        growing |= structs - {fact.split()[0] for fact in sizes}
+    assert growing == {"TfwireHostTable", "TfwirePluginTable", *c_interface._LENT}
+
+
 @pytest.mark.parametrize(
     ("old", "new", "lost"),
     [
@@ -76,8 +94,14 @@ def test_the_library_exports_each_function_of_its_header():
         ("void *context", "const void *context", ["Done"]),
         ("LIMIT 8", "LIMIT 4", ["LIMIT"]),
         ("Device = 1", "Device = 2", ["Device"]),
-        ("size_t len;", "int flags; size_t len;", ["Span.len"]),
-        ("size_t len;", "size_t len; int flags;", []),
+        ("size_t len;", "int flags; size_t len;", ["Span", "Span.len"]),
+        ("size_t len;", "size_t len; int flags;", ["Span"]),
+        ("uint32_t kind;", "uint32_t kind; uint32_t flags;", ["Padded"]),
+        ("uint32_t depth;", "uint32_t depth; int flags;", ["Copied"]),
+        ("uint32_t size;", "uint32_t size; int flags;", ["TfwireHeader"]),
+        ("uint32_t level;", "uint32_t level; int flags;", []),
+        ("(*open)(void);", "(*open)(void); void (*flush)(void);", []),
+        ("uint32_t status;", "uint32_t status; int flags;", []),
         ("Span key", "Span name", []),
         ("Device = 1 };", "Device = 1, Remote = 2 }; void flush(void);", []),
     ],
