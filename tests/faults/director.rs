@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 use tfwire_conformance::Census;
 
-use crate::Path;
 use crate::fault::{Account, Fault};
 use crate::network::Host;
+use crate::paths::{Network, Path};
 use crate::process::{News, Process};
 use crate::script::{Flow, NODES, Order, Report, Role};
 
@@ -37,7 +37,7 @@ pub(crate) struct Director {
 
 impl Director {
     pub(crate) fn new(path: &'static Path, cluster: u64, seed: u64, timeout: Duration) -> Self {
-        let host = if path.is_apart { Host::apart } else { Host::on_loopback };
+        let host = if path.network == Network::Namespaces { Host::apart } else { Host::on_loopback };
         let (nodes, lives, rounds, scene, account) = Default::default();
         let (random, news) = (fastrand::Rng::with_seed(seed << 8 | cluster), mpsc::channel());
         let hosts = (0..NODES).map(|index| host(cluster, index)).collect();
@@ -53,7 +53,7 @@ impl Director {
         }
         let before = self.count();
         for number in 0..faults {
-            let fault = Fault::draw(number, self.path.is_apart, &mut self.random);
+            let fault = Fault::draw(number, self.path.network == Network::Namespaces, &mut self.random);
             let victim = self.random.usize(usize::from(fault == Fault::Kill)..NODES);
             self.scene = format!("fault {number}, {fault:?} of node {victim}");
             let seed = self.random.u64(..1 << 20);
@@ -67,6 +67,8 @@ impl Director {
         self.start(0);
         self.rest(None);
         self.account.census = format!("{before}\n    {}", self.count());
+        // Each node checks that no other transport has delivered any.
+        assert!(self.account.bytes > 0, "{} has carried nothing", self.path.transport);
         self.account
     }
 
