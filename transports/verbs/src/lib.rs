@@ -109,9 +109,9 @@ struct VerbsTransport {
 }
 
 impl Transport for VerbsTransport {
-    fn link(&self, _side: Side, _waker: Waker) -> Result<Box<dyn Link>> {
+    fn link(&self, side: Side, _waker: Waker) -> Result<Box<dyn Link>> {
         // Most drivers lock a link's queues in memory, which the cache may have used up.
-        let attempt = || VerbsLink::new(&self.ports, &self.pins);
+        let attempt = || VerbsLink::new(side, &self.ports, &self.pins);
         Ok(Box::new(
             attempt().or_else(|error| if self.pins.release_idle() { attempt() } else { Err(error) })?,
         ))

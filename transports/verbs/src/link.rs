@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustix::event::epoll;
 use tfwire_api::{
     Access, Capabilities, Completion, Context, ErrorKind, Exposed, Level, Link, MemoryKinds, Op, OpId,
-    Result, Segment, Wait,
+    Result, Segment, Side, Wait,
 };
 
 use crate::ibv::{CompletionQueue, Region, Rights};
@@ -20,6 +20,7 @@ use crate::transfers::Transfers;
 use crate::wire::{Key, Offer, Signal};
 
 pub(crate) struct VerbsLink {
+    side: Side,
     mailbox: Mailbox,
     /// Paired with the peer's in order. The first shares its port with the mailbox.
     rails: Vec<Rail>,
@@ -36,11 +37,12 @@ pub(crate) struct VerbsLink {
 }
 
 impl VerbsLink {
-    pub(crate) fn new(ports: &[Arc<Port>], pins: &Arc<Pins>) -> Result<Self> {
+    pub(crate) fn new(side: Side, ports: &[Arc<Port>], pins: &Arc<Pins>) -> Result<Self> {
         let psn = random_psn()?;
         // The rails come first: the mailbox can make do with whatever locked memory is left.
         let rails = ports.iter().map(|port| Rail::new(port, pins, psn)).collect::<Result<_>>()?;
         let mut link = Self {
+            side,
             mailbox: Mailbox::new(&ports[0], pins)?,
             rails,
             reported: 0,
@@ -100,6 +102,11 @@ impl Link for VerbsLink {
     /// The other rails join as their own probes succeed.
     fn is_connected(&mut self) -> Result<bool> {
         for rail in &mut self.rails {
+            // The listener connects first, so silence may only mean that the dialer is busy. If the path
+            // is dead the dialer says so, and the core has a deadline too.
+            if self.side == Side::Listener {
+                rail.extend_probe();
+            }
             rail.poll(|_, _| {})?;
         }
         self.is_first_rail_ready()

@@ -11,17 +11,18 @@ pub(crate) const PROBE: usize = 4096;
 const SHORTEST_WAIT: Duration = Duration::from_millis(20);
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 /// The first attempt that starts later than this is the last.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Attempt {
     first_start: Instant,
     start: Instant,
+    deadline: Instant,
 }
 
 impl Attempt {
     pub(crate) fn first(now: Instant) -> Self {
-        Self { first_start: now, start: now }
+        Self { first_start: now, start: now, deadline: now + TIMEOUT }
     }
 
     /// Each attempt gets as long as all before it took.
@@ -29,9 +30,14 @@ impl Attempt {
         now - self.start >= (self.start - self.first_start).clamp(SHORTEST_WAIT, LONGEST_WAIT)
     }
 
+    /// Has the timeout count from `now`.
+    pub(crate) fn extend(&mut self, now: Instant) {
+        self.deadline = now + TIMEOUT;
+    }
+
     /// The attempt that follows the failure of this one.
     pub(crate) fn next(self, now: Instant) -> Option<Self> {
-        (self.start - self.first_start <= PATIENCE).then_some(Self { start: now, ..self })
+        (self.start <= self.deadline).then_some(Self { start: now, ..self })
     }
 }
 

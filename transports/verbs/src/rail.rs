@@ -124,6 +124,13 @@ impl Rail {
         }
     }
 
+    /// Gives a probe that is under way its whole time again.
+    pub(crate) fn extend_probe(&mut self) {
+        if let State::Probing(attempt) = &mut self.state {
+            attempt.extend(Instant::now());
+        }
+    }
+
     /// After a fault, once: the packet number at which the peer is to reopen its responder.
     pub(crate) fn take_reopen_request(&mut self) -> Option<u32> {
         matches!(self.state, State::Faulted).then(|| {

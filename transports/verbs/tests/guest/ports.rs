@@ -1,10 +1,11 @@
 //! Which devices carry the packets, and what happens when one carries none.
 
 use std::process::Command;
-use std::time::Duration;
+use std::task::Waker;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use tfwire_api::{Access, ErrorKind};
+use tfwire_api::{Access, ErrorKind, Side};
 
 use crate::rig::{MIB, Node, Pages, Pair, eventually};
 
@@ -70,6 +71,22 @@ fn a_link_connects_only_once_packets_flow() {
     }
     late.connect(&early.offer().unwrap(), None).unwrap();
     eventually(|| (early.is_connected().unwrap() & late.is_connected().unwrap()).then_some(()));
+}
+
+#[test]
+fn a_listener_waits_for_a_dialer_that_is_slow_to_connect() {
+    let node = Node::new(&[]);
+    let mut listener = node.transport.link(Side::Listener, Waker::noop().clone()).unwrap();
+    let mut dialer = node.link().unwrap();
+    listener.connect(&dialer.offer().unwrap(), None).unwrap();
+    // Longer than a dialer tries.
+    let resumed = Instant::now() + Duration::from_secs(5);
+    while Instant::now() < resumed {
+        assert_eq!(listener.is_connected(), Ok(false));
+        thread::sleep(Duration::from_millis(4));
+    }
+    dialer.connect(&listener.offer().unwrap(), None).unwrap();
+    eventually(|| (listener.is_connected().unwrap() & dialer.is_connected().unwrap()).then_some(()));
 }
 
 #[test]
