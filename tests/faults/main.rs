@@ -46,16 +46,20 @@ fn run(Options { faults, seed, timeout, paths }: Options) {
         network::enter_sandbox();
     }
     let share = faults.div_ceil(paths.len() as u64);
-    // All at once, since most of the time goes on waiting for timeouts.
-    thread::scope(|scope| {
-        for &(number, path) in &paths {
-            let run =
-                move || println!("{}: {}", path.name, Director::new(path, number, seed, timeout).run(share));
-            thread::Builder::new()
-                .name(format!("{}, seed {seed}", path.name))
-                .spawn_scoped(scope, run)
-                .unwrap();
-        }
-    });
+    // All at once, since most of the time goes on waiting for timeouts. The guest is too slow for that.
+    let at_once = if paths::is_guest() { 1 } else { paths.len() };
+    for batch in paths.chunks(at_once) {
+        thread::scope(|scope| {
+            for &(number, path) in batch {
+                let run = move || {
+                    println!("{}: {}", path.name, Director::new(path, number, seed, timeout).run(share))
+                };
+                thread::Builder::new()
+                    .name(format!("{}, seed {seed}", path.name))
+                    .spawn_scoped(scope, run)
+                    .unwrap();
+            }
+        });
+    }
     println!("{} faults with seed {seed}: no hang, wrong byte, leak or abort", share * paths.len() as u64);
 }

@@ -9,4 +9,4 @@ run=$(cargo test --locked --workspace --test faults --no-run --message-format js
 
 export RDMA_VM_TIMEOUT=${RDMA_VM_TIMEOUT:-1200}
 # The guest is emulated, so a living peer may be silent for longer.
-exec tests/rigs/rdma-vm.sh env TFWIRE_TEST_EMULATED=1 "$run" --faults 20 --timeout 8 "$@"
+exec tests/rigs/rdma-vm.sh env TFWIRE_TEST_EMULATED=1 "$run" --faults 20 --timeout 15 "$@"
