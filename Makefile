@@ -15,7 +15,7 @@ ENV := $(CACHE)/env-tf$(TENSORFLOW)$(if $(filter-out $(CPU_PACKAGE),$(TENSORFLOW
 
 export CACHE PYTHON
 export CARGO_TARGET_DIR ?= $(CACHE)/target
-export PATH := $(ENV)/bin:$(PATH):$(HOME)/.cargo/bin:$(CACHE)/bazel/bin:$(CACHE)/buildifier/bin:$(CACHE)/compose/bin:$(CACHE)/fuzz/bin
+export PATH := $(ENV)/bin:$(PATH):$(HOME)/.cargo/bin:$(CACHE)/bazel/bin:$(CACHE)/buildifier/bin:$(CACHE)/compose/bin:$(CACHE)/fuzz/bin:$(CACHE)/semver/bin
 export UCX_NET_DEVICES := lo
 
 PIP := $(ENV)/bin/pip --disable-pip-version-check -q
@@ -55,6 +55,8 @@ test-full: export PLOT = $(CACHE)/performance.png
 test-full: full-setup test faults bench
 	transports/mpi/test.sh mpich
 	tests/guest/test.sh ucx endpoint
+	tests/guest/faults.sh --seed $(SEED)
+	$(ENV)/bin/python scripts/rust_interface.py
 	cargo test --locked --workspace --all-features --test endpoint -- plugins:: ranking:: every_size
 	tests/sanitize.sh
 	scripts/fuzz.sh 10

@@ -23,7 +23,6 @@ if [ "$1" = test ]; then
     need valgrind command -v valgrind
     need libclang-dev library 'libclang-[0-9]'
     need libibverbs-dev header infiniband/verbs.h
-    need librdmacm-dev header rdma/rdma_cma.h
     need ibverbs-providers test -e /etc/libibverbs.d/rxe.driver
     need libucx-dev header ucp/api/ucp.h
     need ucx-utils command -v ucx_perftest
@@ -42,6 +41,8 @@ if [ "$1" = test ]; then
     need iproute2 command -v ip
     need util-linux command -v unshare
 elif [ "$1" = full ]; then
+    # The released crates, to which the interface is compared, build with it.
+    need librdmacm-dev header rdma/rdma_cma.h
     need buildah command -v buildah
     need podman command -v podman
     need runc command -v runc
@@ -71,4 +72,7 @@ fi
 command -v cargo > /dev/null || { echo "Please install Rust 1.88 or later: https://rustup.rs" >&2; exit 1; }
 if [ "$1" = full ] && ! command -v cargo-fuzz > /dev/null; then
     cargo install --quiet --locked --root "$CACHE/fuzz" cargo-fuzz
+fi
+if [ "$1" = full ] && ! command -v cargo-semver-checks > /dev/null; then
+    cargo install --quiet --locked --root "$CACHE/semver" cargo-semver-checks
 fi

@@ -9,8 +9,8 @@ use crate::plugins::{self, Failure};
 
 /// tfwire's own plug-ins, with the Debian packages that it takes to run and to build each.
 const OWN_PLUGINS: &[(&str, &str, &str)] = &[
-    ("verbs", "libibverbs1 ibverbs-providers", "libibverbs-dev librdmacm-dev libclang-dev"),
-    ("gdr", "libibverbs1 ibverbs-providers", "libibverbs-dev librdmacm-dev libclang-dev"),
+    ("verbs", "libibverbs1 ibverbs-providers", "libibverbs-dev libclang-dev"),
+    ("gdr", "libibverbs1 ibverbs-providers", "libibverbs-dev libclang-dev"),
     ("ucx", "libucx0", "libucx-dev libclang-dev"),
     (
         "mpi",

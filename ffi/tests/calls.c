@@ -101,6 +101,32 @@ static void calls_end_in_every_way(tfwire_peer* peer) {
   CHECK(sem_trywait(&released) == 0);
 }
 
+static void an_interrupted_call_waits_for_its_callee(tfwire_peer* peer) {
+  const uint64_t id = ask(peer);
+  CHECK_OK(tfwire_call_watch(call, post, post, &hung_up));
+  CHECK_OK(tfwire_peer_interrupt(peer, id));
+  CHECK(sem_wait(&hung_up) == 0 && sem_trywait(&answered) != 0);
+  CHECK_OK(tfwire_call_fail(call, TFWIRE_CANCELLED, text("stopped"), text("")));
+  CHECK(outcome() == TFWIRE_CANCELLED && sem_wait(&hung_up) == 0);
+}
+
+static void a_timer_expires_or_is_cancelled(void) {
+  static sem_t events;
+  sem_init(&events, 0, 0);
+  tfwire_timer* timer = NULL;
+  CHECK_OK(tfwire_timer_start(1000, post, post, &events, &timer));
+  CHECK(sem_wait(&events) == 0 && sem_wait(&events) == 0);
+  tfwire_timer_free(timer);
+
+  CHECK_OK(tfwire_timer_start(UINT64_MAX, post, post, &events, &timer));
+  tfwire_timer_free(timer);
+  CHECK(sem_wait(&events) == 0 && sem_trywait(&events) != 0);
+
+  CHECK_REFUSED(tfwire_timer_start(0, NULL, post, &events, &timer), "expired");
+  CHECK(sem_trywait(&events) == 0);
+  tfwire_timer_free(NULL);
+}
+
 static void bad_arguments_are_refused(tfwire_endpoint* server, tfwire_peer* peer) {
   uint64_t id = 0;
   CHECK_REFUSED(tfwire_peer_call(NULL, "run", 0, message(""), keep, NULL, &id), "peer");
@@ -111,6 +137,7 @@ static void bad_arguments_are_refused(tfwire_endpoint* server, tfwire_peer* peer
   for (int i = 0; i < 5; i++) CHECK(sem_trywait(&released) == 0);
   CHECK_REFUSED(tfwire_call_fail(NULL, 1, text(""), text("")), "call");
   CHECK_REFUSED(tfwire_peer_hang_up(NULL, 0), "peer");
+  CHECK_REFUSED(tfwire_peer_interrupt(NULL, 0), "peer");
   CHECK_REFUSED(tfwire_peer_check(NULL), "peer");
   CHECK_REFUSED(tfwire_endpoint_take_calls(server, NULL, NULL), "asked");
   CHECK_REFUSED(tfwire_observe(NULL, NULL), "observer");
@@ -143,6 +170,8 @@ int main(void) {
   CHECK_OK(tfwire_endpoint_connect(client, "server", ticket, &peer));
 
   calls_end_in_every_way(peer);
+  an_interrupted_call_waits_for_its_callee(peer);
+  a_timer_expires_or_is_cancelled();
   bad_arguments_are_refused(server, peer);
   only_large_memory_comes_from_the_pool();
 

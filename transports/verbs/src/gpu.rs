@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use tfwire_api::sync::Mutex;
 use tfwire_api::{ErrorKind, Host, Level, Result, Segment};
 use tfwire_cuda::Allocation;
 

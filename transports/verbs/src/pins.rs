@@ -8,8 +8,8 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
+use tfwire_api::sync::Mutex;
 use tfwire_api::{
     Allocation, Error, ErrorKind, Host, Level, MemoryKind, MemoryKinds, Result, Segment, Staging,
 };
