@@ -443,10 +443,8 @@ fn a_bad_operation_never_reaches_the_link() {
         }
         let empty = COp(0, ptr::null(), 0, NO_BYTES, 0);
         // SAFETY: as above.
-        assert_eq!(
-            with_sink(|error| unsafe { (TABLE.post)(link, 1, (&raw const empty).cast(), error) }).0,
-            0
-        );
+        let post = |error| unsafe { (TABLE.post)(link, 1, (&raw const empty).cast(), error) };
+        assert_eq!(with_sink(post).0, 0);
     });
 }
 
