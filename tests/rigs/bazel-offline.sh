@@ -39,7 +39,7 @@ for module in rules_cc rules_python bazel_skylib; do
     echo "common --override_repository=$module=$folder/$module" >> workspace.bazelrc
 done
 
-cp -r "$install_base/platforms" .
+cp -R "$install_base/platforms" .
 chmod -R u+w platforms
 cat > platforms/MODULE.bazel << 'END'
 module(name = "platforms")

@@ -8,10 +8,9 @@ use crate::harness::*;
 
 fn set_limit(soft: u64, hard: u64) {
     // SAFETY: it only reads the limits.
-    assert_eq!(
-        unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: soft, rlim_max: hard }) },
-        0
-    );
+    let status =
+        unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: soft, rlim_max: hard }) };
+    assert_eq!(status, 0);
 }
 
 fn soft_limit() -> u64 {

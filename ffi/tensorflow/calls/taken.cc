@@ -9,7 +9,9 @@ void Taken::FollowCaller() {
   tfwire_call_watch(
       call_,
       [](void* held) {
-        Offload([self = *static_cast<Held*>(held)] { self->CancelUntilAnswered(std::chrono::milliseconds(10)); });
+        Offload([self = *static_cast<Held*>(held)] {
+          self->CancelUntilAnswered(std::chrono::milliseconds(10));
+        });
       },
       [](void* held) { delete static_cast<Held*>(held); }, new Held(shared_from_this()));
 }

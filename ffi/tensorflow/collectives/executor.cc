@@ -169,7 +169,8 @@ class Executor final : public tensorflow::BaseCollectiveExecutor {
     const auto is_over = std::make_shared<std::atomic<bool>>(false);
     const auto timer = StartTimer(std::chrono::duration<double>(seconds), [self, is_over, when] {
       if (*is_over) return;
-      self->StartAbort(absl::DeadlineExceededError(absl::StrCat("Collective has timed out ", when, ".")));
+      self->StartAbort(
+          absl::DeadlineExceededError(absl::StrCat("Collective has timed out ", when, ".")));
     });
     if (!timer.ok()) StartAbort(timer.status());
     return [is_over, timer, done = std::move(done)](const absl::Status& status) {
