@@ -3,6 +3,7 @@
 //! Each message travels as its length, in eight little-endian bytes, and then its bytes.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::os::fd::RawFd;
 
 use arrayvec::ArrayVec;
@@ -10,6 +11,8 @@ use arrayvec::ArrayVec;
 use crate::{Completion, ErrorKind, MAX_SEGMENTS, Op, OpId, Result, Segment, Segments, Wait};
 
 const HEADER: usize = size_of::<u64>();
+/// So much is read with a header, so that a short message takes one system call.
+const READ_AHEAD: usize = 256;
 
 /// The most segments that [`Framed`] hands to a [`Stream`] at once.
 pub const MAX_RUNS: usize = 4 * (MAX_SEGMENTS + 1);
@@ -29,13 +32,12 @@ pub trait Stream {
     unsafe fn read(&mut self, into: &[Segment]) -> Result<usize>;
 }
 
-/// The sends and receives that are posted on a [`Stream`]. Bytes move in place, with no staging.
+/// The sends and receives that are posted on a [`Stream`]. All but a message's first bytes move in place.
 #[derive(Default)]
 pub struct Framed {
     sends: VecDeque<Sending>,
     receives: VecDeque<Receiving>,
-    header: [u8; HEADER],
-    header_read: usize,
+    ahead: ReadAhead,
 }
 
 struct Sending {
@@ -50,6 +52,31 @@ struct Receiving {
     body: Segments,
     /// The message's length, once its header is in.
     len: Option<usize>,
+}
+
+/// Bytes that have been read from the stream, and not yet by a receive.
+struct ReadAhead {
+    bytes: [u8; READ_AHEAD],
+    unread: Range<usize>,
+}
+
+impl Default for ReadAhead {
+    fn default() -> Self {
+        Self { bytes: [0; READ_AHEAD], unread: 0..0 }
+    }
+}
+
+impl ReadAhead {
+    fn unread(&self) -> &[u8] {
+        &self.bytes[self.unread.clone()]
+    }
+
+    /// The room behind what is unread.
+    fn room(&mut self) -> Segment {
+        self.bytes.copy_within(self.unread.clone(), 0);
+        self.unread = 0..self.unread.len();
+        (&mut self.bytes[self.unread.end..]).into()
+    }
 }
 
 impl Framed {
@@ -85,14 +112,11 @@ impl Framed {
         !self.receives.is_empty()
     }
 
-    /// Reads at most one message and writes once, and says whether anything moved.
+    /// Writes once and reads at most one message, and says whether anything moved.
     pub fn progress(&mut self, stream: &mut impl Stream, completions: &mut Vec<Completion>) -> Result<bool> {
-        let received = self.receive(stream, completions)?;
-        match self.send(stream, completions) {
-            // What a peer wrote before it went is still good; the error will come again.
-            Err(_) if received => Ok(true),
-            sent => Ok(sent? || received),
-        }
+        let sent = self.send(stream, completions);
+        // What a peer wrote before it went is still good; the error of a send will come again.
+        if self.receive(stream, completions)? { Ok(true) } else { sent }
     }
 
     fn send(&mut self, stream: &mut impl Stream, completions: &mut Vec<Completion>) -> Result<bool> {
@@ -121,36 +145,39 @@ impl Framed {
 
     fn receive(&mut self, stream: &mut impl Stream, completions: &mut Vec<Completion>) -> Result<bool> {
         let Some(receive) = self.receives.front_mut() else { return Ok(false) };
+        let ahead = &mut self.ahead;
         let mut moved = false;
         let len = match receive.len {
             Some(len) => len,
             None => {
-                if self.header_read < HEADER {
-                    // SAFETY: the header is ours.
-                    let read = unsafe { stream.read(&[(&mut self.header[self.header_read..]).into()])? };
-                    self.header_read += read;
-                    if self.header_read < HEADER {
-                        return Ok(read > 0);
-                    }
+                if ahead.unread.len() < HEADER {
+                    // SAFETY: the room is ours.
+                    let read = unsafe { stream.read(&[ahead.room()])? };
+                    ahead.unread.end += read;
+                    moved = read > 0;
                 }
-                let (len, room) = (u64::from_le_bytes(self.header), receive.body.len());
+                let Some((header, rest)) = ahead.unread().split_first_chunk() else { return Ok(moved) };
+                let (len, room) = (u64::from_le_bytes(*header), receive.body.len());
                 if len > room as u64 {
                     return Err(ErrorKind::Broken
                         .because(format!("a message of {len} bytes met a receive of {room}")));
                 }
                 receive.body.truncate(len as usize);
-                (self.header_read, moved) = (0, true);
+                // SAFETY: `post` was promised the body.
+                let copied = unsafe { receive.body.fill_from(rest) };
+                ahead.unread.start += HEADER + copied;
+                moved = true;
                 *receive.len.insert(len as usize)
             }
         };
 
         if !receive.body.is_empty() {
-            // The next header comes with the same call.
+            // The start of the next message comes with the same call.
             let mut runs: ArrayVec<_, MAX_RUNS> = receive.body.as_slice().iter().copied().collect();
-            runs.push(self.header.as_mut_slice().into());
-            // SAFETY: the header is ours, and `post` was promised the body.
+            runs.push(ahead.room());
+            // SAFETY: the room is ours, and `post` was promised the body.
             let read = unsafe { stream.read(&runs)? };
-            self.header_read = read - receive.body.advance(read);
+            ahead.unread.end += read - receive.body.advance(read);
             moved |= read > 0;
         }
         if receive.body.is_empty() {
@@ -162,7 +189,7 @@ impl Framed {
 
     /// Whether [`progress`](Self::progress) has work although the stream may have no news.
     pub fn is_ready(&self) -> bool {
-        self.is_receiving() && self.header_read == HEADER
+        self.is_receiving() && self.ahead.unread.len() >= HEADER
     }
 
     /// What [`Link::arm`](crate::Link::arm) returns, if the stream is the descriptor `fd`.
