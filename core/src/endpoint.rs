@@ -10,10 +10,13 @@ use tfwire_api::sync::Mutex;
 use crate::address::{self, parse_host};
 use crate::call;
 use crate::control::{self, Candidate, Control, Dialer, Setup};
-use crate::engine::{self, Engine};
+use crate::engine::{self, Engine, Handlers, SharedEngine};
 use crate::host::EndpointHost;
 use crate::mailbox::Mailbox;
-use crate::{Call, Code, Error, Peer, Request, Result, Runtime, Settings, Ticket, descriptors};
+use crate::peer::SHARED_MEMORY;
+use crate::{
+    Call, Code, Driver, Error, Incoming, Peer, Request, Result, Runtime, Settings, Ticket, descriptors,
+};
 
 const MAX_NAME: usize = 1024;
 
@@ -64,6 +67,8 @@ pub struct Endpoint {
     dialer: Dialer,
     callee: Arc<OnceLock<call::Handler>>,
     engine: Arc<Mailbox<engine::Command>>,
+    shared_engine: Arc<SharedEngine>,
+    may_share_memory: bool,
     /// The control thread, then the engine's.
     threads: Mutex<Vec<JoinHandle<()>>>,
     shortage: Arc<Mutex<Option<Error>>>,
@@ -78,7 +83,20 @@ impl Endpoint {
     pub fn open(
         runtime: &Runtime,
         options: Options,
+        handler: impl FnMut(Request) + Send + 'static,
+    ) -> Result<Self> {
+        Self::open_with_messages(runtime, options, handler, drop)
+    }
+
+    /// As [`open`](Self::open), with a handler for the messages that peers [send](Peer::send).
+    ///
+    /// It must not wait either. The messages that it keeps from one peer take at most 16 times
+    /// `TFWIRE_WINDOW`, since further ones come as [offers](crate::Offer).
+    pub fn open_with_messages(
+        runtime: &Runtime,
+        options: Options,
         mut handler: impl FnMut(Request) + Send + 'static,
+        messages: impl FnMut(Incoming) + Send + 'static,
     ) -> Result<Self> {
         let (settings, is_standalone) = (runtime.settings(), options.port.is_some());
         let falls_back = options.transport.is_none() && !is_standalone;
@@ -110,18 +128,23 @@ impl Endpoint {
             let callee = callee.clone();
             move |request| _ = call::serve(request, &callee).map(&mut handler)
         };
-        let engine = Engine::new(runtime.clone(), Box::new(serve)).map_err(cannot_start)?;
-        let (runtime, mailbox) = (runtime.clone(), engine.mailbox());
+        let (runtime, mailbox) = (runtime.clone(), Arc::new(Mailbox::new().map_err(cannot_start)?));
+        let may_share_memory = candidates.iter().any(|it| it.name == SHARED_MEMORY && it.transport.is_ok());
         let setup = Setup {
             runtime: runtime.clone(),
             ticket: ticket.clone(),
             candidates,
             falls_back,
-            engine: mailbox,
+            engine: mailbox.clone(),
             shortage: shortage.clone(),
         };
         let control = Control::new(setup, listener).map_err(cannot_start)?;
         let (dialer, threads) = (control.dialer(), Mutex::default());
+        let handlers = Handlers { requests: Box::new(serve), messages: Box::new(messages) };
+        let engine = Engine::new(runtime.clone(), handlers, mailbox.clone(), dialer.control.clone())
+            .map_err(cannot_start)?;
+        let events = engine.registry().try_clone().map_err(cannot_start)?;
+        let engine = SharedEngine::new(engine);
         let endpoint = Self {
             runtime,
             ticket,
@@ -129,14 +152,15 @@ impl Endpoint {
             falls_back,
             dialer,
             callee,
-            engine: engine.mailbox(),
+            engine: mailbox,
+            shared_engine: engine.clone(),
+            may_share_memory,
             threads,
             shortage,
         };
 
-        let to_control = endpoint.dialer.control.clone();
         endpoint.spawn("tfwire-control", move || control.run()).map_err(cannot_start)?;
-        endpoint.spawn("tfwire-engine", move || engine.run(&to_control)).map_err(cannot_start)?;
+        endpoint.spawn("tfwire-engine", move || engine.run(&events)).map_err(cannot_start)?;
         tracing::debug!("{} listens on {local_address}", endpoint.ticket.name);
         Ok(endpoint)
     }
@@ -165,6 +189,18 @@ impl Endpoint {
         self.shortage.lock().take().map_or(Ok(()), Err)
     }
 
+    /// Whether it would reach a peer on this host through shared memory.
+    pub fn may_share_memory(&self) -> bool {
+        self.may_share_memory
+    }
+
+    /// Lets this thread move the endpoint's tensors and run its callbacks, which saves two wake-ups.
+    ///
+    /// There is none while another thread is busy with that, or inside a callback.
+    pub fn drive(&self) -> Option<Driver<'_>> {
+        self.shared_engine.drive()
+    }
+
     /// Starts a new connection. Fetches wait until it stands, or fail with the reason why it cannot.
     pub fn connect(&self, ticket: &Ticket) -> Peer {
         let peer = Peer::new(ticket.name.clone(), &self.engine);
@@ -184,7 +220,8 @@ impl Endpoint {
             return;
         }
         let threads = mem::take(&mut *self.threads.lock());
-        let mut threads = threads.into_iter().filter(|it| it.thread().id() != thread::current().id());
+        // The engine's thread cannot end while this one is in a callback.
+        let mut threads = threads.into_iter().take(if self.shared_engine.is_running_here() { 1 } else { 2 });
         // In this order, so that no link is handed to an engine that has gone.
         self.dialer.control.notify(control::Command::Stop);
         threads.next().map(JoinHandle::join);

@@ -2,6 +2,7 @@
 //!
 //! An [`Endpoint`] serves tensors by key, and fetches them from [`Peer`]s. A tensor may be asked for
 //! before it exists. To this crate it is some bytes, with a few more that describe them.
+//! Where the sender knows who wants what, it [sends](Peer::send) a tagged message instead.
 //!
 //! ```
 //! use std::sync::mpsc;
@@ -36,6 +37,7 @@ mod helpers;
 mod host;
 mod latency;
 mod mailbox;
+mod message;
 mod meter;
 mod peer;
 mod placement;
@@ -59,13 +61,15 @@ pub use call::{Call, CallId, MAX_METHOD, MAX_TENSORS, Message, Part};
 pub use catalog::TransportInfo;
 pub use directory::Directory;
 pub use endpoint::{Endpoint, Options};
+pub use engine::Driver;
 pub use error::{Code, Error, Result};
 pub use latency::Latency;
+pub use message::{Body, Incoming, Offer};
 pub use meter::Transfer;
 pub use peer::{FetchId, Peer};
 pub use placement::Placement;
 pub use pool::{ALIGNMENT, Buffer, Pool, PoolStats};
-pub use proto::{Fetch, Fetched, MAX_KEY, MAX_META};
+pub use proto::{Data, Fetch, Fetched, MAX_KEY, MAX_META, Tag};
 pub use request::Request;
 pub use runtime::Runtime;
 pub use secret::Secret;

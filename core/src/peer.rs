@@ -2,11 +2,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use tfwire_api::sync::Mutex;
+
 use crate::call::Calls;
 use crate::engine::Command;
 use crate::mailbox::Mailbox;
 use crate::meter::Meter;
-use crate::{Code, Error, Fetch, Fetched, MAX_KEY, Result};
+use crate::unwind::contain;
+use crate::{Code, Counters, Error, Fetch, Fetched, MAX_KEY, Result};
+
+/// The transport that works through shared memory.
+pub(crate) const SHARED_MEMORY: &str = "shm";
 
 /// Unique in the process.
 pub(crate) type PeerId = usize;
@@ -31,7 +37,11 @@ struct Shared {
     failure: OnceLock<Error>,
     meter: OnceLock<Meter>,
     calls: Calls,
+    /// Gone once they have been told of the end.
+    watchers: Mutex<Option<Vec<Watcher>>>,
 }
+
+type Watcher = Box<dyn FnOnce(&Peer) + Send>;
 
 impl Peer {
     /// Makes a peer, and has the engine keep a connection for it.
@@ -46,9 +56,11 @@ impl Peer {
             failure: OnceLock::new(),
             meter: OnceLock::new(),
             calls: Calls::default(),
+            watchers: Mutex::new(Some(Vec::new())),
         }));
         if engine.send(Command::Open(peer.clone())).is_err() {
             peer.set_failure(closed());
+            peer.tell_watchers();
         }
         peer
     }
@@ -68,10 +80,32 @@ impl Peer {
         self.0.failure.get()
     }
 
+    /// Has `closed` called once the connection has ended, after all that arrived on it has been delivered.
+    ///
+    /// It is called as a fetch's callback is. If that time has passed, this returns the [failure](Self::failure).
+    pub fn on_close(&self, closed: impl FnOnce(&Self) + Send + 'static) -> Result<()> {
+        if self.0.engine.is_inherited() {
+            return Err(inherited());
+        }
+        match &mut *self.0.watchers.lock() {
+            Some(watchers) => watchers.push(Box::new(closed)),
+            None => return Err(self.failure().cloned().unwrap_or_else(self::closed)),
+        }
+        Ok(())
+    }
+
+    /// The counters of its transport, once it has one, if that works through shared memory.
+    ///
+    /// A caller that maps memory of its own with the peer counts what it carries here.
+    pub fn shared_memory_counters(&self) -> Option<&Counters> {
+        self.meter().filter(|_| self.transport() == Some(SHARED_MEMORY)).map(|meter| &meter.counters)
+    }
+
     /// Asks for a tensor.
     ///
-    /// Unless this returns an error, `done` is called exactly once. That is on the endpoint's thread,
-    /// never inside this call or a cancel. While it runs, no tensor of the endpoint moves, so it must
+    /// Unless this returns an error, `done` is called exactly once. That is on the endpoint's thread
+    /// or in its [driver](crate::Endpoint::drive), never inside this call or a cancel.
+    /// While it runs, no tensor of the endpoint moves, so it must
     /// not wait for one.
     pub fn fetch(
         &self,
@@ -94,11 +128,7 @@ impl Peer {
             done(result);
         };
         let command = Command::Fetch { peer: self.clone(), id, fetch, done: Box::new(done) };
-        self.0.engine.send(command).map(|()| FetchId(id)).map_err(|_| match self.0.engine.is_inherited() {
-            true => Code::FailedPrecondition
-                .because("the endpoint was opened before a fork; open one in this process"),
-            false => closed(),
-        })
+        self.submit(command).map(|()| FetchId(id))
     }
 
     /// Has a fetch complete soon with [`Code::Cancelled`], unless it has completed.
@@ -109,6 +139,20 @@ impl Peer {
     /// Ends the connection, and fails what waits on it with [`Code::Aborted`].
     pub fn close(&self) {
         self.fail(Code::Aborted.because("the connection was closed"));
+    }
+
+    pub(crate) fn submit(&self, command: Command) -> Result<()> {
+        self.0
+            .engine
+            .send(command)
+            .map_err(|_| if self.0.engine.is_inherited() { inherited() } else { closed() })
+    }
+
+    pub(crate) fn tell_watchers(&self) {
+        let watchers = self.0.watchers.lock().take();
+        for watcher in watchers.into_iter().flatten() {
+            contain(|| watcher(self));
+        }
     }
 
     pub(crate) fn id(&self) -> PeerId {
@@ -154,4 +198,8 @@ impl PartialEq for Peer {
 
 pub(crate) fn closed() -> Error {
     Code::Aborted.because("the endpoint is closed")
+}
+
+fn inherited() -> Error {
+    Code::FailedPrecondition.because("the endpoint was opened before a fork; open one in this process")
 }

@@ -97,6 +97,8 @@ settings! {
         "How long a collective waits for a living rank before the group fails. 0 is for ever.";
     deadlock_timeout: Duration = duration, "TFWIRE_DEADLOCK_TIMEOUT", "60s",
         "How long all ranks may wait for different collectives before those fail. 0 is for ever.";
+    check_sync: bool = switch, "TFWIRE_CHECK_SYNC", "1",
+        "Have the Keras callbacks check that the ranks' weights and optimizers stay equal.";
     stream_warn_after: Duration = timeout, "TFWIRE_STREAM_WARN_AFTER", "10s",
         "How long a stream's reader or publisher waits before it says what for.";
     log: LevelFilter = level, "TFWIRE_LOG", "info",

@@ -15,6 +15,7 @@ mod socket;
 
 use std::collections::HashMap;
 use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
@@ -134,7 +135,7 @@ impl Control {
         let Setup { runtime, ticket, candidates, falls_back, engine, shortage } = setup;
         let poll = Poll::new()?;
         let dialer =
-            Dialer { control: Arc::new(Mailbox::new(&poll)?), timeout: runtime.settings().connect_timeout };
+            Dialer { control: Arc::new(Mailbox::new()?), timeout: runtime.settings().connect_timeout };
         let (door, registry) = (Door::new(listener, poll.registry())?, poll.registry().try_clone()?);
         let retired = Vec::new();
         let local = Local {
@@ -196,7 +197,9 @@ impl Control {
             } else {
                 next.saturating_duration_since(Instant::now())
             };
-            mailbox.wait(&mut self.poll, &mut events, Some(timeout));
+            mailbox.sleep(Some(self.poll.registry().as_fd()), Some(timeout));
+            // Only a signal makes this fail, and the loop comes round again.
+            let _ = self.poll.poll(&mut events, Some(Duration::ZERO));
         }
     }
 

@@ -1,33 +1,42 @@
-//! The thread that moves all of an endpoint's tensors, and runs its callbacks.
+//! What moves all of an endpoint's tensors, and runs its callbacks, on one thread at a time.
 //!
 //! A connection is awake, and polled in every turn, until nothing has moved on it for a few
 //! microseconds. Then it sleeps until its descriptor, its timer or a command wakes it.
 
+mod driver;
 mod slot;
 
 use std::collections::BTreeSet;
-use std::io;
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
-use mio::{Events, Poll};
+use bytes::Bytes;
+use mio::{Events, Poll, Registry};
 use rustc_hash::FxHashMap;
 use tfwire_api::{Link, Segment};
 
+pub use self::driver::Driver;
+pub(crate) use self::driver::SharedEngine;
 use self::slot::{Slot, Step};
 use crate::control;
 use crate::mailbox::Mailbox;
+use crate::message::{self, OnSent};
 use crate::meter::Meter;
 use crate::peer::{PeerId, closed};
-use crate::proto::{Connection, Done, Event, Reply, RequestId};
+use crate::proto::{Connection, Done, Event, Offered, Reply, RequestId};
 use crate::unwind::{contain, panicked};
-use crate::{Code, Error, Fetch, Peer, Placement, Request, Result, Runtime};
+use crate::{Body, Code, Error, Fetch, Incoming, Offer, Peer, Placement, Request, Result, Runtime, Tag};
 
 /// How long a closing endpoint waits for its links to become quiet.
 const QUIET_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) type Handler = Box<dyn FnMut(Request) + Send>;
+/// Who gets what peers start.
+pub(crate) struct Handlers {
+    pub(crate) requests: Box<dyn FnMut(Request) + Send>,
+    pub(crate) messages: message::Handler,
+}
 
 pub(crate) enum Command {
     Open(Peer),
@@ -56,6 +65,24 @@ pub(crate) enum Command {
         id: RequestId,
         reply: Result<Reply>,
     },
+    Send {
+        peer: Peer,
+        tag: Tag,
+        data: Bytes,
+        sent: OnSent,
+    },
+    Sent(OnSent),
+    Accept {
+        peer: Peer,
+        tag: Tag,
+        offered: Offered,
+        fetch: Fetch,
+        done: Done,
+    },
+    Decline {
+        peer: PeerId,
+        id: RequestId,
+    },
     Wake(PeerId),
     /// The peer has gone, but what it sent before that may still be on the link.
     Drain {
@@ -75,14 +102,19 @@ impl Command {
     /// Whose connection it changes.
     fn peer(&self) -> Option<PeerId> {
         match self {
-            Self::Open(peer) | Self::Attach { peer, .. } | Self::Fetch { peer, .. } => Some(peer.id()),
+            Self::Open(peer)
+            | Self::Attach { peer, .. }
+            | Self::Fetch { peer, .. }
+            | Self::Send { peer, .. }
+            | Self::Accept { peer, .. } => Some(peer.id()),
             Self::Cancel { peer, .. }
             | Self::Place { peer, .. }
             | Self::Reply { peer, .. }
+            | Self::Decline { peer, .. }
             | Self::Wake(peer)
             | Self::Drain { peer, .. }
             | Self::Fail { peer, .. } => Some(*peer),
-            Self::Trim | Self::Stop => None,
+            Self::Sent(_) | Self::Trim | Self::Stop => None,
         }
     }
 }
@@ -101,8 +133,11 @@ pub(crate) fn waker(peer: &Peer) -> Waker {
 pub(crate) struct Engine {
     runtime: Runtime,
     poll: Poll,
+    events: Events,
     mailbox: Arc<Mailbox<Command>>,
-    handler: Handler,
+    commands: Vec<Command>,
+    control: Arc<Mailbox<control::Command>>,
+    handlers: Handlers,
     slots: FxHashMap<PeerId, Slot>,
     awake: Vec<PeerId>,
     timers: BTreeSet<(Instant, PeerId)>,
@@ -111,73 +146,105 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(runtime: Runtime, handler: Handler) -> io::Result<Self> {
-        let poll = Poll::new()?;
-        let mailbox = Arc::new(Mailbox::new(&poll)?);
-        let (slots, awake, timers) = Default::default();
-        Ok(Self { runtime, poll, mailbox, handler, slots, awake, timers, stop_by: None })
+    pub(crate) fn new(
+        runtime: Runtime,
+        handlers: Handlers,
+        mailbox: Arc<Mailbox<Command>>,
+        control: Arc<Mailbox<control::Command>>,
+    ) -> io::Result<Self> {
+        let (poll, events) = (Poll::new()?, Events::with_capacity(256));
+        let (commands, slots, awake, timers) = Default::default();
+        Ok(Self {
+            runtime,
+            poll,
+            events,
+            mailbox,
+            commands,
+            control,
+            handlers,
+            slots,
+            awake,
+            timers,
+            stop_by: None,
+        })
     }
 
-    pub(crate) fn mailbox(&self) -> Arc<Mailbox<Command>> {
-        self.mailbox.clone()
+    /// Its descriptor can be read when a sleeping connection has news.
+    pub(crate) fn registry(&self) -> &Registry {
+        self.poll.registry()
     }
 
-    pub(crate) fn run(mut self, control: &Mailbox<control::Command>) {
-        let (mut commands, mut events) = (Vec::new(), Events::with_capacity(256));
-        loop {
-            let now = Instant::now();
-            self.mailbox.collect(&mut commands);
-            let stopped = self.stop_by.is_some_and(|limit| self.slots.is_empty() || now > limit);
-            if stopped && commands.is_empty() {
-                break;
-            }
-            for command in commands.drain(..) {
-                let peer = command.peer();
-                if contain(|| self.handle(command, now)).is_none()
-                    && let Some(peer) = peer
-                {
-                    self.with(peer, |slot| slot.fail(panicked()));
-                }
-            }
-            while let Some(&(due, peer)) = self.timers.first()
-                && due <= now
+    /// Does what is due without waiting, and says whether anything moved.
+    fn turn(&mut self) -> bool {
+        let now = Instant::now();
+        let mut commands = mem::take(&mut self.commands);
+        self.mailbox.collect(&mut commands);
+        let has_commands = !commands.is_empty();
+        // What was just started goes out first, ahead of a system call that looks for news.
+        if !has_commands && self.awake.len() < self.slots.len() {
+            self.wake_ready();
+        }
+        for command in commands.drain(..) {
+            let peer = command.peer();
+            if contain(|| self.handle(command, now)).is_none()
+                && let Some(peer) = peer
             {
-                self.timers.pop_first();
-                self.wake(peer);
-            }
-            let moved = self.turn(now, control);
-
-            if self.awake.len() < self.slots.len() || self.awake.is_empty() {
-                let timeout = self.timeout();
-                self.mailbox.wait(&mut self.poll, &mut events, timeout);
-                events.iter().for_each(|event| _ = self.wake(event.token().0));
-            }
-            if !moved && !self.awake.is_empty() {
-                // The cores belong to the application: spin only on one that nothing else wants.
-                std::thread::yield_now();
+                self.with(peer, |slot| slot.fail(panicked()));
             }
         }
+        self.commands = commands;
+        while let Some(&(due, peer)) = self.timers.first()
+            && due <= now
+        {
+            self.timers.pop_first();
+            self.wake(peer);
+        }
+        let moved = self.step_awake(now);
+        if has_commands && self.awake.len() < self.slots.len() {
+            self.wake_ready();
+        }
+        moved || has_commands
+    }
+
+    fn wake_ready(&mut self) {
+        // Only a signal makes this fail, and the next turn tries again.
+        let _ = self.poll.poll(&mut self.events, Some(Duration::ZERO));
+        let ready: Vec<_> = self.events.iter().map(|event| event.token().0).collect();
+        ready.into_iter().for_each(|peer| _ = self.wake(peer));
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.stop_by.is_some()
+    }
+
+    fn has_stopped(&self) -> bool {
+        self.stop_by.is_some_and(|limit| self.slots.is_empty() || Instant::now() > limit)
+            && self.mailbox.is_empty()
+    }
+
+    fn finish(self) {
         for slot in self.slots.into_values() {
             tracing::error!("the link to {} never became quiet; its memory stays reserved", slot.peer.name());
-            std::mem::forget(slot);
+            mem::forget(slot);
         }
     }
 
+    /// How long it may sleep.
     fn timeout(&self) -> Option<Duration> {
-        if !self.awake.is_empty() || (self.stop_by.is_some() && self.slots.is_empty()) {
+        if !self.awake.is_empty() || (self.is_stopping() && self.slots.is_empty()) {
             return Some(Duration::ZERO);
         }
         self.timers.first().map(|&(due, _)| due.saturating_duration_since(Instant::now()))
     }
 
     /// Steps every connection that is awake, and says whether anything moved.
-    fn turn(&mut self, now: Instant, control: &Mailbox<control::Command>) -> bool {
-        let Self { slots, handler, timers, poll, runtime, .. } = self;
+    fn step_awake(&mut self, now: Instant) -> bool {
+        let Self { slots, handlers, timers, poll, runtime, control, .. } = self;
         let mut moved = false;
         self.awake.retain(|&id| {
             let Some(slot) = slots.get_mut(&id) else { return false };
             let step = slot.step(now, runtime.settings().spin, poll.registry(), control);
-            deliver(slot, handler);
+            deliver(slot, handlers);
             match step {
                 Step::Moved => moved = true,
                 Step::Spinning => {}
@@ -191,7 +258,7 @@ impl Engine {
 
     fn wake(&mut self, peer: PeerId) -> Option<&mut Slot> {
         let slot = self.slots.get_mut(&peer)?;
-        if !std::mem::replace(&mut slot.is_awake, true) {
+        if !mem::replace(&mut slot.is_awake, true) {
             self.awake.push(peer);
         }
         if let Some(due) = slot.timer.take() {
@@ -234,6 +301,14 @@ impl Engine {
             Command::Reply { peer, id, reply } => self.with(peer, |slot| {
                 slot.attempt(|connection| connection.reply(id, reply));
             }),
+            Command::Send { peer, tag, data, sent } => {
+                self.open(&peer, now).connection.send(tag, message::watch(peer.clone(), data, sent));
+            }
+            Command::Sent(sent) => sent(),
+            Command::Accept { peer, tag, offered, fetch, done } => {
+                self.open(&peer, now).attempt(|connection| connection.accept(tag, &offered, fetch, done));
+            }
+            Command::Decline { peer, id } => self.with(peer, |slot| slot.connection.decline(id)),
             Command::Wake(peer) => _ = self.wake(peer),
             Command::Drain { peer, cause } => self.with(peer, |slot| slot.drain(cause, now)),
             Command::Fail { peer, cause } => self.with(peer, |slot| slot.fail(cause)),
@@ -253,10 +328,17 @@ impl Engine {
 }
 
 /// Runs the application's callbacks. One that panics spoils nothing else.
-fn deliver(slot: &mut Slot, handler: &mut Handler) {
+fn deliver(slot: &mut Slot, handlers: &mut Handlers) {
     for event in slot.connection.events() {
         contain(|| match event {
-            Event::Requested { id, key } => handler(Request::new(slot.peer.clone(), id, key)),
+            Event::Requested { id, key } => (handlers.requests)(Request::new(slot.peer.clone(), id, key)),
+            Event::Message { tag, data } => {
+                (handlers.messages)(Incoming { peer: slot.peer.clone(), tag, body: Body::Data(data) })
+            }
+            Event::Offer { tag, offered } => {
+                let body = Body::Offer(Offer::new(slot.peer.clone(), tag, offered));
+                (handlers.messages)(Incoming { peer: slot.peer.clone(), tag, body })
+            }
             Event::Described { id, meta, len, placer } => {
                 placer.0(Placement::new(slot.peer.clone(), id, meta, len))
             }
@@ -265,5 +347,6 @@ fn deliver(slot: &mut Slot, handler: &mut Handler) {
     }
     if slot.connection.has_failed() {
         contain(|| slot.peer.calls().abandon());
+        slot.peer.tell_watchers();
     }
 }

@@ -7,10 +7,11 @@ use tfwire_api::{Completion, Link, Op, Segment, Wait};
 use super::arrival::Inbound;
 use super::fetches::Fetches;
 use super::frame::{Frame, RequestId};
+use super::messages::{Messages, Pushed};
 use super::outbox::Outbox;
 use super::replies::Replies;
 use super::stager::{Errand, OpenDevice, Stager};
-use super::{BATCH, Done, Event, Fetch, Reply, op};
+use super::{BATCH, Done, Event, Fetch, Offered, Reply, Tag, op};
 use crate::codec::Reader;
 use crate::{Buffer, Code, Counters, Error, Pool, Result, Settings};
 
@@ -25,6 +26,7 @@ pub(crate) struct Connection {
     failure: Option<Error>,
     fetches: Fetches,
     replies: Replies,
+    messages: Messages,
     outbox: Outbox,
     stager: Stager,
     /// False once closing has got as far as the stager.
@@ -38,6 +40,7 @@ pub(crate) struct Connection {
 enum Receiving {
     Batch(Buffer),
     Chunk(Inbound),
+    Message(Pushed),
 }
 
 impl Connection {
@@ -51,6 +54,7 @@ impl Connection {
             failure: None,
             fetches: Fetches::new(peer.to_owned(), settings, pool.clone()),
             replies: Replies::new(settings),
+            messages: Messages::new(settings),
             outbox,
             stager: Stager::new(devices, pool.clone()),
             may_land: true,
@@ -63,7 +67,10 @@ impl Connection {
     pub(crate) fn attach(&mut self, link: Box<dyn Link>, transport: &str, counters: Counters) {
         self.link = Some(link);
         self.fetches.source += &format!(" over {transport}");
-        for counting in [&mut self.fetches.counters, &mut self.replies.counters, &mut self.stager.counters] {
+        let Self { fetches, replies, messages, stager, .. } = self;
+        for counting in
+            [&mut fetches.counters, &mut replies.counters, &mut messages.counters, &mut stager.counters]
+        {
             counting.clone_from(&counters);
         }
     }
@@ -72,6 +79,23 @@ impl Connection {
         let memory = fetch.borrowed;
         self.fetches.start(id, fetch, done, &mut self.outbox);
         self.admit(id, memory);
+    }
+
+    /// `data` is dropped once it has gone, or with the connection.
+    pub(crate) fn send(&mut self, tag: Tag, data: Bytes) {
+        self.messages.send(tag, data);
+    }
+
+    /// Answers an [`Event::Offer`] with a fetch.
+    pub(crate) fn accept(&mut self, tag: Tag, offered: &Offered, fetch: Fetch, done: Done) -> Result<()> {
+        let memory = fetch.borrowed;
+        self.fetches.start_offered(tag, offered, fetch, done);
+        self.admit(offered.id, memory);
+        self.fetches.take_offer(offered, &mut self.outbox)
+    }
+
+    pub(crate) fn decline(&mut self, offer: RequestId) {
+        self.outbox.push(offer, Frame::Cancel);
     }
 
     pub(crate) fn cancel(&mut self, id: RequestId, cause: Error) {
@@ -187,6 +211,7 @@ impl Connection {
             self.receive(None)?;
         }
         let link = link(&mut self.link);
+        self.messages.flush(&mut self.replies, link, &mut self.outbox)?;
         let moved = self.fetches.ask(link, &mut self.outbox)? | self.outbox.flush(link, &self.pool)?;
         self.outbox.stage_ahead(link, &mut self.stager)?;
         Ok(moved)
@@ -202,6 +227,10 @@ impl Connection {
                 (memory, Receiving::Chunk(chunk))
             }
         };
+        self.post_receive(memory, receiving)
+    }
+
+    fn post_receive(&mut self, memory: Segment, receiving: Receiving) -> Result<()> {
         self.receiving = Some(receiving);
         // SAFETY: `receiving` or the fetch keeps the memory until this completes, or the link is quiet.
         Ok(unsafe { link(&mut self.link).post(op::id(op::RECV, 0), Op::Recv(&[memory])) }?)
@@ -223,13 +252,16 @@ impl Connection {
             Some(Receiving::Chunk(chunk)) if len == chunk.part.len => {
                 self.fetches.filled(chunk, false, &mut self.outbox)
             }
+            Some(Receiving::Message(pushed)) if len == pushed.buffer.len() => {
+                self.fetches.events.push(self.messages.arrived(pushed)?)
+            }
             _ => return Err(Error::violation(format!("a message has the wrong length, {len} bytes"))),
         }
         Ok(())
     }
 
     fn handle_batch(&mut self, mut batch: Reader<'_>) -> Result<()> {
-        let Self { fetches, replies, outbox, .. } = self;
+        let Self { fetches, replies, messages, outbox, pool, .. } = self;
         let link = link(&mut self.link);
         while !batch.0.is_empty() {
             let (id, frame) = Frame::decode(&mut batch)?;
@@ -250,7 +282,26 @@ impl Connection {
                 }
                 Frame::Confirmed => fetches.confirmed(id)?,
                 Frame::Chunk if batch.0.is_empty() => return self.receive(Some(id)),
-                Frame::Chunk => return Err(Error::violation("it announced a chunk in mid-batch")),
+                Frame::Credit { bytes } => messages.add_credit(bytes),
+                Frame::Message { tag, checksum, data } => {
+                    let mut pushed = messages.admit(tag, checksum, data.len() as u64, pool)?;
+                    pushed.buffer.copy_from_slice(data);
+                    fetches.events.push(messages.arrived(pushed)?);
+                }
+                Frame::Offer { tag, checksum, len, lacks_credit, remote_key } => {
+                    let offered = messages.offered(id, len, checksum, remote_key)?;
+                    if lacks_credit {
+                        messages.note_shortage(offered.len);
+                    }
+                    fetches.events.push(Event::Offer { tag, offered });
+                }
+                Frame::Push { tag, checksum, len } if batch.0.is_empty() => {
+                    let pushed = messages.admit(tag, checksum, len, pool)?;
+                    return self.post_receive(pushed.buffer.segment(), Receiving::Message(pushed));
+                }
+                Frame::Chunk | Frame::Push { .. } => {
+                    return Err(Error::violation("it announced a chunk in mid-batch"));
+                }
             }
         }
         Ok(())

@@ -9,9 +9,10 @@ use rustc_hash::FxHashMap;
 use tfwire_api::{Completion, Link, MemoryKind, MemoryKinds, Op, OpId, Segment, Segments};
 
 use super::arrival::{Arriving, Inbound, Landing, Part, Way};
+use super::checksum::Expected;
 use super::frame::{Frame, RequestId};
 use super::outbox::Outbox;
-use super::{Done, Event, Fetch, checksum, op};
+use super::{Done, Event, Fetch, Offered, Tag, checksum, op};
 use crate::{Buffer, Code, Counters, Error, Pool, Result, Settings};
 
 pub(super) struct Fetches {
@@ -47,7 +48,7 @@ struct Pending {
     failure: Option<Error>,
     /// Operations of the link, or of a device, that may write to its memory.
     in_link: usize,
-    checksum: Option<u64>,
+    checksum: Option<Expected>,
     unplaced: Option<Unplaced>,
     tensor: Option<Arriving>,
 }
@@ -89,8 +90,25 @@ impl Fetches {
 
     pub(super) fn start(&mut self, id: RequestId, fetch: Fetch, done: Done, outbox: &mut Outbox) {
         outbox.push(id, Frame::Request { key: fetch.key.clone() });
+        self.insert(id, fetch, done, None);
+    }
+
+    /// Starts a fetch that needs no request. [`take_offer`](Self::take_offer) goes on with it.
+    pub(super) fn start_offered(&mut self, tag: Tag, offered: &Offered, fetch: Fetch, done: Done) {
+        self.insert(offered.id, fetch, done, Some(Expected::Message(tag, offered.checksum)));
+    }
+
+    pub(super) fn take_offer(&mut self, offered: &Offered, outbox: &mut Outbox) -> Result<()> {
+        if offered.len > 0 {
+            return self.describe(offered.id, &[], offered.len as u64, &offered.remote_key, outbox);
+        }
+        outbox.push(offered.id, Frame::Cancel);
+        self.inline(offered.id, &[], &[], outbox)
+    }
+
+    fn insert(&mut self, id: RequestId, fetch: Fetch, done: Done, checksum: Option<Expected>) {
         self.deadlines.extend(fetch.deadline.map(|deadline| (deadline, id)));
-        let (failure, checksum, unplaced, tensor) = Default::default();
+        let (failure, unplaced, tensor) = Default::default();
         self.pending
             .insert(id, Pending { fetch, done: Some(done), failure, in_link: 0, checksum, unplaced, tensor });
     }
@@ -141,7 +159,7 @@ impl Fetches {
 
     pub(super) fn expect_checksum(&mut self, id: RequestId, sum: u64) -> Result<()> {
         if let Some(pending) = unanswered(&mut self.pending, id)? {
-            pending.checksum = Some(sum);
+            pending.checksum = Some(Expected::Tensor(sum));
         }
         Ok(())
     }

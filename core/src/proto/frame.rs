@@ -2,6 +2,7 @@
 
 use bytes::BufMut;
 
+use super::Tag;
 use crate::codec::{COUNT, Reader, put_counted};
 use crate::{Error, MAX_KEY, MAX_META, Result};
 
@@ -34,10 +35,21 @@ pub(crate) enum Frame<B> {
     Chunk,
     /// The answer to `Confirm`. A sender that has let go has no connection left to say so on.
     Confirmed,
+
+    /// The other side may send this many more bytes of messages unasked. Like the next two, it has no id.
+    Credit { bytes: u64 },
+    /// A whole message. Its checksum is zero unless the receiver has said `Verify`.
+    Message { tag: Tag, checksum: u64, data: B },
+    /// Ends a batch: the link's next message has the bytes.
+    Push { tag: Tag, checksum: u64, len: u64 },
+    /// A message that is to be pulled or read, as after a `Describe`, or else cancelled.
+    Offer { tag: Tag, checksum: u64, len: u64, lacks_credit: bool, remote_key: B },
 }
 
 /// The size of a frame without fields.
-pub(super) const HEADER: usize = size_of::<u8>() + size_of::<RequestId>();
+const HEADER: usize = size_of::<u8>() + size_of::<RequestId>();
+/// A message's tag and checksum.
+const ENVELOPE: usize = size_of::<Tag>() + size_of::<u64>();
 
 impl<B: AsRef<[u8]>> Frame<B> {
     /// Whether it is the one answer that each request gets.
@@ -51,7 +63,10 @@ impl<B: AsRef<[u8]>> Frame<B> {
             + match self {
                 Self::Request { key } => counted(key),
                 Self::Pull { .. } => 16,
-                Self::Checksum { .. } => 8,
+                Self::Checksum { .. } | Self::Credit { .. } => 8,
+                Self::Message { data, .. } => ENVELOPE + counted(data),
+                Self::Push { .. } => ENVELOPE + 8,
+                Self::Offer { remote_key, .. } => ENVELOPE + 9 + counted(remote_key),
                 Self::Inline { meta, data } => counted(meta) + counted(data),
                 Self::Describe { meta, remote_key, .. } => counted(meta) + 8 + counted(remote_key),
                 Self::Fail { message, details, .. } => 1 + counted(message) + counted(details),
@@ -100,6 +115,27 @@ impl<B: AsRef<[u8]>> Frame<B> {
                 start(11);
                 out.put_u64_le(*sum);
             }
+            Self::Credit { bytes } => {
+                start(12);
+                out.put_u64_le(*bytes);
+            }
+            Self::Message { tag, checksum, data } => {
+                start(13);
+                put_envelope(out, tag, *checksum);
+                put_counted(out, data.as_ref());
+            }
+            Self::Push { tag, checksum, len } => {
+                start(14);
+                put_envelope(out, tag, *checksum);
+                out.put_u64_le(*len);
+            }
+            Self::Offer { tag, checksum, len, lacks_credit, remote_key } => {
+                start(15);
+                put_envelope(out, tag, *checksum);
+                out.put_u64_le(*len);
+                out.put_u8(u8::from(*lacks_credit));
+                put_counted(out, remote_key.as_ref());
+            }
         }
     }
 }
@@ -123,10 +159,29 @@ impl<'a> Frame<&'a [u8]> {
             9 => Self::Confirmed,
             10 => Self::Verify,
             11 => Self::Checksum { sum: batch.u64()? },
+            12 => Self::Credit { bytes: batch.u64()? },
+            13 => Self::Message { tag: tag(batch)?, checksum: batch.u64()?, data: batch.counted()? },
+            14 => Self::Push { tag: tag(batch)?, checksum: batch.u64()?, len: batch.u64()? },
+            15 => Self::Offer {
+                tag: tag(batch)?,
+                checksum: batch.u64()?,
+                len: batch.u64()?,
+                lacks_credit: batch.u8()? != 0,
+                remote_key: at_most(tfwire_api::MAX_KEY, "remote key", batch)?,
+            },
             _ => return Err(Error::violation(format!("a frame of kind {kind}"))),
         };
         Ok((id, frame))
     }
+}
+
+fn put_envelope(out: &mut impl BufMut, tag: &Tag, checksum: u64) {
+    tag.iter().for_each(|&word| out.put_u64_le(word));
+    out.put_u64_le(checksum);
+}
+
+fn tag(batch: &mut Reader<'_>) -> Result<Tag> {
+    Ok([batch.u64()?, batch.u64()?, batch.u64()?, batch.u64()?])
 }
 
 fn at_most<'a>(limit: usize, what: &str, batch: &mut Reader<'a>) -> Result<&'a [u8]> {
@@ -146,7 +201,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn frames_survive_the_wire_and_no_prefix_passes(id: u64, number: u64, first: Vec<u8>, second: Vec<u8>) {
+        fn frames_survive_the_wire_and_no_prefix_passes(id: u64, number: u64, tag: Tag, first: Vec<u8>, second: Vec<u8>) {
             let (first, second) = (&first[..], &second[..]);
             for frame in [
                 Frame::Request { key: first },
@@ -160,6 +215,10 @@ mod tests {
                 Frame::Confirmed,
                 Frame::Verify,
                 Frame::Checksum { sum: number },
+                Frame::Credit { bytes: number },
+                Frame::Message { tag, checksum: number, data: first },
+                Frame::Push { tag, checksum: number, len: !number },
+                Frame::Offer { tag, checksum: number, len: !number, lacks_credit: true, remote_key: second },
             ] {
                 let mut wire = Vec::new();
                 frame.encode(id, &mut wire);

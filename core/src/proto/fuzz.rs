@@ -23,20 +23,24 @@ pub fn frames(input: &[u8]) {
     ];
     let Simulation { sides: [mut side, _], now } = Simulation::new(choices & 1 == 1, &variables);
     (0..3).for_each(|id| side.fetch(id, Fetch::new("w")));
+    [1, 100].into_iter().for_each(|len| side.send([0; 4], vec![0; len]));
+    let mut fetches = 3;
     for message in input.split(|&byte| byte == BETWEEN_MESSAGES) {
         while side.poll(now) | side.complete_all_but_receives() {
             std::mem::take(&mut side.parked).into_iter().for_each(|(id, key)| side.answer(id, key.repeat(8)));
+            side.messages.clear();
+            fetches += side.accept_offers().len();
         }
         if side.connection.has_failed() {
             break;
         }
         side.inject(message);
-        assert!(side.pool.stats().tensors <= 3 * MAX_TENSOR);
+        assert!(side.pool.stats().tensors <= fetches * MAX_TENSOR);
     }
     side.poll(now);
     side.port.lock().may_become_quiet = true;
     side.connection.fail(Code::Unavailable.because("the input has ended"));
     side.poll(now);
-    assert_eq!(side.results.lock().drain().count(), 3, "a fetch never completed");
+    assert_eq!(side.results.lock().drain().count(), fetches, "a fetch never completed");
     assert_eq!((side.held.load(Ordering::Relaxed), side.pool.stats().tensors), (0, 0));
 }

@@ -14,6 +14,9 @@
 //! Only `Pull`s and reads take credit, and the receiver has the memory for them before it asks. So a
 //! link can always be drained, and nothing that is parked holds up anything else.
 //!
+//! Tagged [`messages`] go unasked, as a `Message` or a `Push`, under a credit of their own. An `Offer` stands for
+//! both `Request` and `Describe`.
+//!
 //! A device's memory changes nothing on the wire. What the link does not take, the [`stager`] copies
 //! through pool buffers, a chunk at a time and while other chunks travel.
 
@@ -25,6 +28,7 @@ mod fetches;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod messages;
 mod outbox;
 mod payload;
 mod replies;
@@ -42,6 +46,8 @@ pub(crate) use self::connection::Connection;
 pub(crate) use self::fetch::{Done, Placer, label};
 pub use self::fetch::{Fetch, Fetched};
 pub(crate) use self::frame::RequestId;
+pub(crate) use self::messages::Offered;
+pub use self::messages::{Data, Tag};
 pub(crate) use self::payload::Payload;
 use crate::Result;
 
@@ -71,6 +77,8 @@ pub(crate) enum Event {
     Requested { id: RequestId, key: Bytes },
     Described { id: RequestId, meta: Bytes, len: usize, placer: Placer },
     Fetched { done: Done, result: Result<Fetched> },
+    Message { tag: Tag, data: Data },
+    Offer { tag: Tag, offered: Offered },
 }
 
 /// The kinds of link operation, as the two low bits of their ids.

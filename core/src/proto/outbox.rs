@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 use tfwire_api::{Link, Op, OpId, Segment};
 
-use super::frame::{Frame, HEADER, RequestId};
+use super::frame::{Frame, RequestId};
 use super::stager::{Errand, Stager};
 use super::{BATCH, Payload, op};
 use crate::{Buffer, Code, Pool, Result};
@@ -20,8 +20,8 @@ const BATCHES_POSTED: usize = CHUNKS_POSTED + 2;
 #[derive(Default)]
 pub(super) struct Outbox {
     frames: VecDeque<Queued>,
-    /// One has no payload while it is being downloaded.
-    chunks: VecDeque<(RequestId, Option<Payload>)>,
+    /// Each with the frame that announces it. One has no payload while it is being downloaded.
+    chunks: VecDeque<(Announcement, Option<Payload>)>,
     /// The place of the first of them, counted from the connection's start.
     first_chunk: u64,
     /// In the order in which they will complete.
@@ -31,6 +31,8 @@ pub(super) struct Outbox {
     pub(super) answers: usize,
     serial: u64,
 }
+
+type Announcement = (RequestId, Frame<Bytes>);
 
 struct Queued {
     id: RequestId,
@@ -56,8 +58,8 @@ impl Outbox {
         self.frames.push_back(Queued { id, frame, _held: Some(held) });
     }
 
-    pub(super) fn push_chunk(&mut self, id: RequestId, data: Payload) {
-        self.chunks.push_back((id, Some(data)));
+    pub(super) fn push_chunk(&mut self, id: RequestId, announcement: Frame<Bytes>, data: Payload) {
+        self.chunks.push_back(((id, announcement), Some(data)));
     }
 
     /// Starts to download those of the next chunks that the link cannot send from where they are.
@@ -78,12 +80,12 @@ impl Outbox {
     }
 
     /// Takes the next chunk, if the link has room for it and can send it.
-    fn next_chunk(&mut self, link: &dyn Link) -> Option<(RequestId, Payload)> {
-        let (id, chunk) = self.chunks.front_mut().filter(|_| self.chunks_posted < CHUNKS_POSTED)?;
-        let next = (*id, chunk.take_if(|data| link.capabilities().messages.contains(data.segment().kind))?);
-        self.chunks.pop_front();
+    fn next_chunk(&mut self, link: &dyn Link) -> Option<(Announcement, Payload)> {
+        let (_, chunk) = self.chunks.front_mut().filter(|_| self.chunks_posted < CHUNKS_POSTED)?;
+        let data = chunk.take_if(|data| link.capabilities().messages.contains(data.segment().kind))?;
+        let (announcement, _) = self.chunks.pop_front()?;
         self.first_chunk += 1;
-        Some(next)
+        Some((announcement, data))
     }
 
     /// Posts what there is room for, and says whether that was anything.
@@ -94,7 +96,7 @@ impl Outbox {
             if chunk.is_none() && self.frames.is_empty() {
                 break;
             }
-            let (batch, posted) = self.pack(chunk.as_ref().map(|&(id, _)| id), pool)?;
+            let (batch, posted) = self.pack(chunk.as_ref().map(|(announcement, _)| announcement), pool)?;
             self.post(link, batch, posted)?;
             if let Some((_, data)) = chunk {
                 self.chunks_posted += 1;
@@ -114,18 +116,19 @@ impl Outbox {
         Ok(())
     }
 
-    fn pack(&mut self, announce: Option<RequestId>, pool: &Pool) -> Result<(Segment, Posted)> {
+    fn pack(&mut self, announce: Option<&Announcement>, pool: &Pool) -> Result<(Segment, Posted)> {
+        let reserved = announce.map_or(0, |(_, frame)| frame.encoded_len());
         let mut buffer = pool.stage(BATCH)?;
         let (mut room, mut frames) = (&mut buffer[..], Vec::new());
-        while self.frames.front().is_some_and(|next| next.frame.encoded_len() + HEADER <= room.len())
+        while self.frames.front().is_some_and(|next| next.frame.encoded_len() + reserved <= room.len())
             && let Some(next) = self.frames.pop_front()
         {
             next.frame.encode(next.id, &mut room);
             self.answers -= usize::from(next.frame.is_answer());
             frames.push(next);
         }
-        if let Some(id) = announce {
-            Frame::<Bytes>::Chunk.encode(id, &mut room);
+        if let Some((id, frame)) = announce {
+            frame.encode(*id, &mut room);
         }
         let len = BATCH - room.len();
         Ok((buffer.segment().slice(0, len), Posted::Batch { _buffer: buffer, _frames: frames }))

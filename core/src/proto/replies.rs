@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use tfwire_api::{Access, ErrorKind, Link, MemoryKind};
 
 use super::frame::{Frame, RequestId};
+use super::messages::OFFERED;
 use super::outbox::Outbox;
 use super::{Event, MAX_ERROR, MAX_PENDING_KEYS, Payload, Reply, checksum};
 use crate::{Code, Counters, Error, Result, Settings};
@@ -54,6 +55,9 @@ impl Replies {
             let problem =
                 format!("it goes on asking while {} answers are unread (TFWIRE_MAX_PENDING)", outbox.answers);
             return Err(Code::ResourceExhausted.because(problem));
+        }
+        if id & OFFERED != 0 {
+            return Err(Error::violation("it gave a request an offer's id"));
         }
         if let Some(limit) = self.limit_against(key) {
             outbox.push(id, failure(Code::ResourceExhausted.because(limit)));
@@ -115,6 +119,14 @@ impl Replies {
         Ok(())
     }
 
+    /// Holds a message until the peer takes or declines it, and returns the key for the peer to read by.
+    pub(super) fn offer(&mut self, id: RequestId, data: Bytes, link: &mut dyn Link) -> Result<Bytes> {
+        let described = Described { data: Payload::Host(data), exposed: None, pulled: 0, is_tensor: true };
+        let waiting = self.requests.entry(id).or_insert(Waiting { key_len: 0, tensor: None });
+        let described = waiting.tensor.insert(described);
+        if described.data.len() == 0 { Ok(Bytes::new()) } else { described.expose(link) }
+    }
+
     pub(super) fn pull(
         &mut self,
         id: RequestId,
@@ -133,7 +145,7 @@ impl Replies {
                 tensor.data.len()
             )));
         }
-        outbox.push_chunk(id, tensor.data.slice(offset as usize, len as usize));
+        outbox.push_chunk(id, Frame::Chunk, tensor.data.slice(offset as usize, len as usize));
         if let Payload::Device { memory, .. } = tensor.data
             && link.capabilities().messages.contains(memory.kind)
         {

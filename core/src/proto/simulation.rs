@@ -15,8 +15,8 @@ use tfwire_api::{
     Segments, Wait,
 };
 
-use super::{Connection, Event, Fetch, Fetched, Payload, Reply, RequestId};
-use crate::{Counters, Error, Pool, Result, Settings};
+use super::{Connection, Event, Fetch, Fetched, Offered, Payload, Reply, RequestId, Tag};
+use crate::{Counters, Data, Error, Pool, Result, Settings};
 
 /// The bit that makes an address the simulated device's, and faults if the CPU follows it.
 const ON_DEVICE: usize = 1 << 62;
@@ -170,6 +170,8 @@ pub(super) struct Side {
     pub(super) parked: Vec<(RequestId, Bytes)>,
     /// Fetches that wait to be placed, with their sizes.
     pub(super) unplaced: Vec<(RequestId, usize)>,
+    pub(super) messages: Vec<(Tag, Data)>,
+    pub(super) offers: Vec<(Tag, Offered)>,
     pub(super) results: Arc<Mutex<HashMap<RequestId, Result<Fetched>>>>,
     /// How many of its tensors have not been released.
     pub(super) held: Arc<AtomicUsize>,
@@ -201,14 +203,43 @@ impl Side {
             "simulation",
             counters.clone(),
         );
-        let (parked, unplaced, results, held) = Default::default();
-        Self { connection, port, pool, counters, parked, unplaced, results, held, is_closed: false }
+        let (parked, unplaced, messages, offers, results, held) = Default::default();
+        Self {
+            connection,
+            port,
+            pool,
+            counters,
+            parked,
+            unplaced,
+            messages,
+            offers,
+            results,
+            held,
+            is_closed: false,
+        }
     }
 
     pub(super) fn fetch(&mut self, id: RequestId, fetch: Fetch) {
         let results = self.results.clone();
         let done = move |result| assert!(results.lock().insert(id, result).is_none(), "{id} completed twice");
         self.connection.fetch(id, fetch, Box::new(done));
+    }
+
+    pub(super) fn send(&mut self, tag: Tag, data: Vec<u8>) {
+        self.held.fetch_add(1, Ordering::Relaxed);
+        self.connection.send(tag, Bytes::from_owner(Tensor(data, self.held.clone())));
+    }
+
+    /// Accepts every offer. Each result goes under the offer's id.
+    pub(super) fn accept_offers(&mut self) -> Vec<(Tag, RequestId)> {
+        let accept = |(tag, offered): (Tag, Offered)| {
+            let (id, results) = (offered.id, self.results.clone());
+            let done =
+                move |result| assert!(results.lock().insert(id, result).is_none(), "{id} completed twice");
+            self.connection.accept(tag, &offered, Fetch::new("offer"), Box::new(done)).unwrap();
+            (tag, id)
+        };
+        mem::take(&mut self.offers).into_iter().map(accept).collect()
     }
 
     pub(super) fn answer(&mut self, id: RequestId, data: Vec<u8>) {
@@ -240,6 +271,8 @@ impl Side {
                 Event::Requested { id, key } => self.parked.push((id, key)),
                 Event::Described { id, len, .. } => self.unplaced.push((id, len)),
                 Event::Fetched { done, result } => done(result),
+                Event::Message { tag, data } => self.messages.push((tag, data)),
+                Event::Offer { tag, offered } => self.offers.push((tag, offered)),
             }
         }
         if self.is_closed {

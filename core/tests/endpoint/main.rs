@@ -8,6 +8,7 @@ mod failures;
 mod filters;
 mod forks;
 mod harness;
+mod messages;
 mod panics;
 mod paths;
 mod plugins;

@@ -32,6 +32,11 @@ impl<T> Mutex<T> {
     pub fn lock(&self) -> MutexGuard<'_, T> {
         MutexGuard { mutex: self, held: Some(self.0.lock().unwrap_or_else(PoisonError::into_inner)) }
     }
+
+    /// As [`lock`](Self::lock), unless that would wait.
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        Some(MutexGuard { mutex: self, held: Some(unless_blocked(self.0.try_lock())?) })
+    }
 }
 
 impl<T> MutexGuard<'_, T> {

@@ -1,4 +1,5 @@
 mod devices;
+mod messages;
 mod orders;
 
 use std::sync::atomic::Ordering;

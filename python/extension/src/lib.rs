@@ -1,0 +1,16 @@
+//! `tfwire._extension`: NumPy's arrays through libtfwire's collectives, where ctypes would take microseconds.
+//!
+//! It opens libtfwire and does not link the crates, so that it shares one world with the shim.
+
+mod abi;
+mod array;
+mod dlpack;
+mod group;
+mod outcome;
+mod request;
+
+#[pyo3::pymodule]
+mod _extension {
+    #[pymodule_export]
+    use crate::{group::Group, outcome::Outcome};
+}
