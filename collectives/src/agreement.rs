@@ -1,55 +1,62 @@
-//! Whether the ranks' calls of one name make a collective, and what each must know of the others'.
+//! Whether the ranks' calls of one name make a collective, and if not, why.
 
 use tfwire::{Code, Result};
 
 use crate::collective::Call;
 use crate::member::Names;
-use crate::message::Terms;
 use crate::{Operation, Rank};
 
-/// The terms for each of `calls`, which come from every rank that has not joined, in order.
-pub(crate) fn settle(calls: &[(Rank, &Call)], names: &Names) -> Result<Vec<Terms>> {
+/// Checks `calls`, which come from every rank that has not joined, in order.
+pub(crate) fn check(calls: &[(Rank, &Call)], names: &Names) -> Result<()> {
     let first = calls[0].1;
     if !calls.iter().all(|(_, call)| are_alike(first, call)) {
         let difference = names.contrast(calls.iter().map(|&(rank, call)| (rank, call.to_string())));
         return Err(disagreement(first, &difference));
     }
     let refuse = |why: String| Code::InvalidArgument.because(format!("{:?}, {first}: {why}", first.name));
-    let needs_rows = |needs_all: bool| {
-        let absent = (0..names.0.len()).filter(|&rank| calls.iter().all(|call| call.0 != rank));
-        if first.shape.is_empty() {
-            Err(refuse("a scalar has no rows".into()))
-        } else if needs_all && calls.len() < names.0.len() {
+    if let Some(why) = problem(first) {
+        return Err(refuse(why));
+    }
+    match first.operation {
+        Operation::ReduceScatter(_) | Operation::AllToAll { .. } if calls.len() < names.len() => {
+            let absent = (0..names.len()).filter(|&rank| calls.iter().all(|call| call.0 != rank));
             Err(refuse(format!("it needs every rank, but {} joined", names.list(absent))))
-        } else {
-            Ok(())
         }
-    };
-    let terms = match &first.operation {
-        Operation::AllReduce(how) | Operation::ReduceScatter(how) if !how.applies_to(first.dtype) => {
-            return Err(refuse(format!("there is no {how} of {}", first.dtype)));
+        Operation::AllToAll { .. } => calls.iter().try_for_each(|&(rank, call)| {
+            splits(call, calls.len()).map(drop).map_err(|why| refuse(format!("{} {why}", names.0[rank])))
+        }),
+        Operation::Broadcast { .. } => {
+            let claims = calls.iter().filter_map(|&(rank, call)| match call.operation {
+                Operation::Broadcast { root } => Some((rank, root?)),
+                _ => None,
+            });
+            root(first, &claims.collect::<Vec<_>>(), names).map(drop)
         }
-        Operation::AllReduce(_) | Operation::Barrier | Operation::Join => Terms::None,
-        Operation::ReduceScatter(_) => needs_rows(true).map(|()| Terms::None)?,
-        Operation::AllGather => {
-            needs_rows(false)?;
-            let mut rows = vec![0; names.0.len()];
-            calls.iter().for_each(|&(rank, call)| rows[rank] = call.rows());
-            Terms::Rows(rows)
+        _ => Ok(()),
+    }
+}
+
+/// Whether a call has a schedule. If not, the coordinator must see it, so that all ranks hear why.
+pub(crate) fn may_start_directly(call: &Call, ranks: usize) -> bool {
+    match call.operation {
+        Operation::Join => false,
+        Operation::AllToAll { .. } if splits(call, ranks).is_err() => false,
+        _ => problem(call).is_none(),
+    }
+}
+
+/// What is wrong with a call, whatever the other ranks do.
+fn problem(call: &Call) -> Option<String> {
+    use Operation::*;
+    match call.operation {
+        AllReduce(how) | ReduceScatter(how) if !how.applies_to(call.dtype) => {
+            Some(format!("there is no {how} of {}", call.dtype))
         }
-        Operation::Broadcast { .. } => Terms::Root(root(calls, names)?),
-        Operation::AllToAll { .. } => {
-            needs_rows(true)?;
-            let of_rank = |&(rank, call): &(Rank, &Call)| {
-                splits(call, calls.len()).map_err(|why| refuse(format!("{} {why}", names.0[rank])))
-            };
-            let matrix = calls.iter().map(of_rank).collect::<Result<Vec<_>>>()?;
-            return Ok((0..calls.len())
-                .map(|to| Terms::Rows(matrix.iter().map(|from| from[to]).collect()))
-                .collect());
+        ReduceScatter(_) | AllGather | AllToAll { .. } if call.shape.is_empty() => {
+            Some("a scalar has no rows".into())
         }
-    };
-    Ok(vec![terms; calls.len()])
+        _ => None,
+    }
 }
 
 /// The rows that an all-to-all sends to each rank.
@@ -66,6 +73,7 @@ pub(crate) fn splits(call: &Call, ranks: usize) -> std::result::Result<Vec<usize
     })
 }
 
+/// [`Call::signature_hash`] covers the same.
 fn are_alike(a: &Call, b: &Call) -> bool {
     use Operation::*;
     let shapes_fit = match (&a.operation, &b.operation) {
@@ -76,12 +84,8 @@ fn are_alike(a: &Call, b: &Call) -> bool {
     shapes_fit && a.dtype == b.dtype
 }
 
-fn root(calls: &[(Rank, &Call)], names: &Names) -> Result<Rank> {
-    let claims = calls.iter().filter_map(|&(rank, call)| match call.operation {
-        Operation::Broadcast { root } => Some((rank, root?)),
-        _ => None,
-    });
-    let (call, claims) = (calls[0].1, claims.collect::<Vec<_>>());
+/// The root of a broadcast, from the ranks that name one.
+pub(crate) fn root(call: &Call, claims: &[(Rank, i64)], names: &Names) -> Result<Rank> {
     let name = |root: i64| usize::try_from(root).ok().and_then(|root| names.0.get(root));
     let why = match claims[..] {
         [] => "no rank is its root".into(),
@@ -93,7 +97,7 @@ fn root(calls: &[(Rank, &Call)], names: &Names) -> Result<Rank> {
         [(_, root), ..] if claims.contains(&(root as Rank, root)) => return Ok(root as Rank),
         [(_, root), ..] => match name(root) {
             Some(name) => format!("its root, {name}, has joined or gives no tensor"),
-            None => format!("its root is {root}, but the ranks go from 0 to {}", names.0.len() - 1),
+            None => format!("its root is {root}, but the ranks go from 0 to {}", names.len() - 1),
         },
     };
     Err(Code::InvalidArgument.because(format!("{:?}, {call}: {why}", call.name)))

@@ -3,8 +3,12 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+use tfwire::api::{MemoryKind, Segment};
 use tfwire::{Buffer, Bytes, Code, Result};
+use twox_hash::XxHash3_64;
 
+use crate::message::Turn;
 use crate::{DType, Reduction};
 
 /// So that an error can show several.
@@ -77,6 +81,31 @@ impl Call {
         self.rows() * self.row_len()
     }
 
+    /// What errors call it.
+    pub(crate) fn label(&self) -> String {
+        if self.operation == Operation::Join { "join".into() } else { format!("{:?}", self.name) }
+    }
+
+    pub(crate) fn name_hash(&self) -> u64 {
+        XxHash3_64::oneshot(self.name.as_bytes())
+    }
+
+    /// Of all that the ranks must agree on, and of the turn.
+    pub(crate) fn signature_hash(&self, turn: Turn) -> u64 {
+        let (kind, skipped_dimensions) = match self.operation {
+            Operation::AllReduce(reduction) => (0x10 + reduction as u64, 0),
+            Operation::ReduceScatter(reduction) => (0x20 + reduction as u64, 0),
+            Operation::AllGather => (1, 1),
+            Operation::AllToAll { .. } => (2, 1),
+            Operation::Broadcast { .. } => (3, 0),
+            Operation::Barrier => (4, 0),
+            Operation::Join => (5, 0),
+        };
+        let mut words = SmallVec::<[u64; 12]>::from_slice(&[turn.name, turn.number, kind, self.dtype as u64]);
+        words.extend(self.shape.iter().skip(skipped_dimensions).map(|&size| size as u64));
+        XxHash3_64::oneshot(bytemuck::cast_slice(&words))
+    }
+
     /// Its shape, with another number of rows.
     pub(crate) fn shape_with(&self, rows: usize) -> Vec<usize> {
         [&[rows], self.shape.get(1..).unwrap_or_default()].concat()
@@ -97,6 +126,10 @@ impl fmt::Display for Call {
 pub struct Collective {
     pub(crate) call: Call,
     pub(crate) data: Bytes,
+    /// Where the result goes, if not into the pool.
+    pub(crate) output: Option<Segment>,
+    /// Whether its memory is the caller's again as soon as it completes.
+    pub(crate) is_borrowed: bool,
 }
 
 impl Collective {
@@ -104,12 +137,38 @@ impl Collective {
     pub fn new(name: impl Into<String>, operation: Operation) -> Self {
         let call =
             Call { name: name.into(), operation, dtype: DType::U8, shape: vec![0], is_blocking: false };
-        Self { call, data: Bytes::new() }
+        Self { call, data: Bytes::new(), output: None, is_borrowed: false }
     }
 
     /// Gives it a tensor, in row-major order. `data` is only read; to lend it, use [`Bytes::from_owner`].
     pub fn tensor(self, dtype: DType, shape: impl Into<Vec<usize>>, data: impl Into<Bytes>) -> Self {
-        Self { call: Call { dtype, shape: shape.into(), ..self.call }, data: data.into() }
+        Self { call: Call { dtype, shape: shape.into(), ..self.call }, data: data.into(), ..self }
+    }
+
+    /// As [`tensor`](Self::tensor), with memory that stays the caller's.
+    ///
+    /// Even after a failure, the collective then completes only once no transport can touch that.
+    ///
+    /// # Safety
+    /// `data` is readable host memory, and is left alone until the collective completes.
+    pub unsafe fn borrowed_tensor(self, dtype: DType, shape: impl Into<Vec<usize>>, data: Segment) -> Self {
+        let data = match data.len {
+            0 => &[],
+            // SAFETY: by the caller. The collective is dropped before it completes.
+            len => unsafe { std::slice::from_raw_parts(data.data, len) },
+        };
+        Self { is_borrowed: true, ..self.tensor(dtype, shape, Bytes::from_static(data)) }
+    }
+
+    /// Has the result go to `output`, which may be the input, and leaves [`Outcome::data`] empty.
+    ///
+    /// An output of another size than the result is an error at this rank. After a failure its contents are
+    /// unspecified, unless the collective was cancelled or the ranks disagreed: then it is untouched.
+    ///
+    /// # Safety
+    /// `output` is writable host memory, and is left alone until the collective completes.
+    pub unsafe fn into_memory(self, output: Segment) -> Self {
+        Self { output: Some(output), is_borrowed: true, ..self }
     }
 
     /// Says that this rank will start nothing else until it ends. If all ranks say so of different
@@ -118,9 +177,23 @@ impl Collective {
         Self { call: Call { is_blocking: true, ..self.call }, ..self }
     }
 
+    /// Whether a schedule can work on input and output as one.
+    pub(crate) fn is_in_place(&self) -> bool {
+        matches!(self.call.operation, Operation::AllReduce(_) | Operation::Broadcast { .. })
+            && self.output == Some(self.data[..].into())
+    }
+
+    /// Whether the output overlaps the input in any other way.
+    pub(crate) fn needs_a_copy(&self) -> bool {
+        let input = self.data.as_ptr_range();
+        let overlaps =
+            |it: Segment| input.start < it.data.wrapping_add(it.len) && it.data.cast_const() < input.end;
+        self.output.is_some_and(overlaps) && !self.is_in_place()
+    }
+
     /// What only this rank can check. The coordinator checks the rest, so that all ranks hear of it.
     pub(crate) fn check(&self, rank: usize) -> Result<()> {
-        let Self { call, data } = self;
+        let Self { call, data, output, .. } = self;
         // Without the zeros, so that no product of some dimensions overflows either.
         let room = call.shape.iter().try_fold(call.dtype.size(), |len, &size| len.checked_mul(size.max(1)));
         let only_receives =
@@ -133,6 +206,8 @@ impl Collective {
             format!("{:?}, {call}, is too large", call.name)
         } else if data.len() != call.len() && !only_receives {
             format!("{:?}, {call}, has {} bytes and not {}", call.name, data.len(), call.len())
+        } else if output.is_some_and(|it| it.kind != MemoryKind::Host || call.operation == Operation::Join) {
+            format!("{:?}, {call}, cannot put its result in that output", call.name)
         } else {
             return Ok(());
         };
@@ -147,7 +222,7 @@ pub struct CollectiveId(pub u64);
 /// The result of a collective.
 #[derive(Debug, Default)]
 pub struct Outcome {
-    /// The tensor, of the type that was given.
+    /// The tensor, of the type that was given. Empty if it went [into the caller's memory](Collective::into_memory).
     pub data: Buffer,
     /// Its shape.
     pub shape: Vec<usize>,

@@ -11,8 +11,11 @@ pub(crate) fn kept(arithmetic: &mut dyn FnMut()) {
             set_mode(self.0);
         }
     }
-    let restore = Restore(mode());
-    set_mode(restore.0 & !FLUSHING);
+    let mode = mode();
+    let _restore = (mode & FLUSHING != 0).then(|| {
+        set_mode(mode & !FLUSHING);
+        Restore(mode)
+    });
     // Opaque, so that the compiler moves none of it across the changes of mode.
     std::hint::black_box(arithmetic)();
 }

@@ -3,10 +3,11 @@
 //! Every NaN leaves as the same one. Which payload survives is up to the processor and the order of
 //! its operands, and ranks must agree to the bit.
 
-use bytemuck::{Pod, bytes_of, pod_read_unaligned};
+use bytemuck::Pod;
 use multiversion::multiversion;
+use tfwire::api::Segment;
 
-use crate::narrow::{Brain, Half};
+use crate::narrow::{Bf16, Half};
 use crate::{DType, Reduction, denormals};
 
 /// One reduction on one type.
@@ -31,7 +32,7 @@ macro_rules! with_number {
             DType::U32 => $function::<u32> $arguments,
             DType::U64 => $function::<u64> $arguments,
             DType::F16 => $function::<Half> $arguments,
-            DType::BF16 => $function::<Brain> $arguments,
+            DType::BF16 => $function::<Bf16> $arguments,
             DType::F32 | DType::C64 => $function::<f32> $arguments,
             DType::F64 | DType::C128 => $function::<f64> $arguments,
         }
@@ -39,40 +40,85 @@ macro_rules! with_number {
 }
 
 impl Kernel {
-    /// Reduces `next` into `total`, element by element.
-    pub(crate) fn fold(self, total: &mut [u8], next: &[u8]) {
-        assert_eq!(total.len(), next.len());
-        denormals::kept(&mut || with_number!(self.dtype, fold(self.reduction, total, next)));
+    /// Reduces `total` and `next` into `to`, element by element.
+    ///
+    /// # Safety
+    /// The operands are readable and `to` is writable. It is one of them, or overlaps neither.
+    pub(crate) unsafe fn fold(self, total: Segment, next: Segment, to: Segment) {
+        assert!(total.len == to.len && next.len == to.len);
+        let operands = Operands { total: total.data, next: next.data, to: to.data, len: to.len };
+        // SAFETY: by the caller.
+        denormals::kept(&mut || unsafe { with_number!(self.dtype, fold(self.reduction, operands)) });
     }
 
     /// Turns the fold over all ranks into the result.
-    pub(crate) fn finish(self, total: &mut [u8]) {
-        if self.reduction == Reduction::Average {
-            denormals::kept(&mut || with_number!(self.dtype, divide(total, self.group_size)));
+    ///
+    /// # Safety
+    /// `total` is writable, and nothing else touches it.
+    pub(crate) unsafe fn finish(self, total: Segment) {
+        if self.reduction == Reduction::Average && total.len > 0 {
+            // SAFETY: by the caller.
+            denormals::kept(&mut || unsafe { with_number!(self.dtype, divide(total, self.group_size)) });
         }
     }
 }
 
-fn fold<T: Number>(reduction: Reduction, total: &mut [u8], next: &[u8]) {
-    match reduction {
-        Reduction::Sum | Reduction::Average => zip(total, next, T::sum),
-        Reduction::Min => zip(total, next, T::least),
-        Reduction::Max => zip(total, next, T::greatest),
-        Reduction::Product => zip(total, next, T::product),
+#[derive(Clone, Copy)]
+struct Operands {
+    total: *const u8,
+    next: *const u8,
+    to: *mut u8,
+    len: usize,
+}
+
+/// # Safety
+/// As for [`Kernel::fold`].
+unsafe fn fold<T: Number>(reduction: Reduction, operands: Operands) {
+    // SAFETY: by the caller.
+    unsafe {
+        match reduction {
+            Reduction::Sum | Reduction::Average => zip(operands, T::sum),
+            Reduction::Min => zip(operands, T::least),
+            Reduction::Max => zip(operands, T::greatest),
+            Reduction::Product => zip(operands, T::product),
+        }
     }
 }
 
+/// # Safety
+/// As for [`Kernel::fold`].
 #[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2"))]
-fn zip<T: Pod, F: Fn(T, T) -> T>(total: &mut [u8], next: &[u8], combine: F) {
-    for (total, next) in total.chunks_exact_mut(size_of::<T>()).zip(next.chunks_exact(size_of::<T>())) {
-        total.copy_from_slice(bytes_of(&combine(pod_read_unaligned(total), pod_read_unaligned(next))));
+unsafe fn zip<T: Pod, F: Fn(T, T) -> T>(operands: Operands, combine: F) {
+    // A block is read whole before it is written, so it is vectorised although the operands may alias.
+    const BLOCK: usize = 32;
+    let (total, next, to) = (operands.total.cast::<T>(), operands.next.cast::<T>(), operands.to.cast::<T>());
+    let count = operands.len / size_of::<T>();
+    let in_blocks = count - count % BLOCK;
+    // SAFETY: by the caller, since every index is below `count`.
+    unsafe {
+        for at in (0..in_blocks).step_by(BLOCK) {
+            let mut block = total.add(at).cast::<[T; BLOCK]>().read_unaligned();
+            let other = next.add(at).cast::<[T; BLOCK]>().read_unaligned();
+            for (element, other) in block.iter_mut().zip(other) {
+                *element = combine(*element, other);
+            }
+            to.add(at).cast::<[T; BLOCK]>().write_unaligned(block);
+        }
+        for at in in_blocks..count {
+            to.add(at)
+                .write_unaligned(combine(total.add(at).read_unaligned(), next.add(at).read_unaligned()));
+        }
     }
 }
 
+/// # Safety
+/// As for [`Kernel::finish`].
 #[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2"))]
-fn divide<T: Number>(total: &mut [u8], divisor: usize) {
-    for total in total.chunks_exact_mut(size_of::<T>()) {
-        total.copy_from_slice(bytes_of(&pod_read_unaligned::<T>(total).over(divisor)));
+unsafe fn divide<T: Number>(total: Segment, divisor: usize) {
+    let elements = total.data.cast::<T>();
+    for at in 0..total.len / size_of::<T>() {
+        // SAFETY: by the caller.
+        unsafe { elements.add(at).write_unaligned(elements.add(at).read_unaligned().over(divisor)) };
     }
 }
 
@@ -114,7 +160,7 @@ number!(f32, f64: |a, b|
     canonical!(if b < a || b.is_nan() { b } else { a }),
     canonical!(if b > a || b.is_nan() { b } else { a }),
     canonical!(a / b as Self));
-number!(Half, Brain: |a, b|
+number!(Half, Bf16: |a, b|
     Self::round(a.widen().sum(b.widen())),
     Self::round(a.widen().product(b.widen())),
     Self::round(a.widen().least(b.widen())),
@@ -132,8 +178,12 @@ mod tests {
     fn reduce<T: Pod>(dtype: DType, reduction: Reduction, a: &[T], b: &[T]) -> Vec<T> {
         let [mut total, next] = [a, b].map(|values| [&[0], cast_slice::<T, u8>(values)].concat());
         let kernel = Kernel { dtype, reduction, group_size: 3 };
-        kernel.fold(&mut total[1..], &next[1..]);
-        kernel.finish(&mut total[1..]);
+        let in_place = Segment::from(&mut total[1..]);
+        // SAFETY: both vectors are this function's.
+        unsafe {
+            kernel.fold(in_place, next[1..].into(), in_place);
+            kernel.finish(in_place);
+        }
         pod_collect_to_vec(&total[1..])
     }
 

@@ -1,17 +1,17 @@
 //! Which ranks share a host, and so the way that each segment of a tensor takes.
 //!
-//! A segment has an *owner*, at which its reduction ends and its spreading starts. On each host one
-//! rank *handles* it. The handlers form a ring, and each deals directly with the rest of its host. So
-//! with a rank to a host this is the ring algorithm, on one host it is direct reduction, and otherwise
-//! it has two levels. The first two reduce in the same order: round the ranks, ending with the owner.
+//! A segment has a *root*, at which its reduction ends and its broadcast starts. On each host one rank is
+//! its *leader*. The leaders form a ring, and each deals directly with the rest of its host. So with a rank
+//! to a host this is the ring algorithm, on one host it is direct reduction, and otherwise it has two
+//! levels. The first two are *flat*, and reduce in the same order: round the ranks, ending with the root.
 
 use std::collections::HashMap;
 use std::hash::Hash;
 
 use crate::Rank;
 
-/// Direct reduction takes a link between every two ranks, so a larger group on one host uses the ring.
-const LARGEST_CLIQUE: usize = 16;
+/// The most ranks that all talk to each other. A larger group on one host uses the ring.
+pub(crate) const LARGEST_MESH: usize = 16;
 
 pub(crate) struct Layout {
     /// The ranks that take part, host by host.
@@ -20,19 +20,16 @@ pub(crate) struct Layout {
     places: Vec<(usize, usize)>,
     /// The ranks that take part, in order.
     pub(crate) ranks: Vec<Rank>,
+    /// Whether all of them share memory.
+    pub(crate) is_shared_memory: bool,
 }
 
-/// What one rank does with one segment.
+/// A rank's place in a tree.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Duty {
-    /// Whose parts it reduces, in this order and then its own.
-    pub(crate) gathers: Vec<Rank>,
-    /// Who gets what it has reduced, unless it is the owner.
-    pub(crate) passes_to: Option<Rank>,
-    /// Who has the finished segment for it, unless it is the owner.
-    pub(crate) gets_from: Option<Rank>,
-    /// Who gets the finished segment from it.
-    pub(crate) spreads_to: Vec<Rank>,
+pub(crate) struct Relay {
+    /// The root has none.
+    pub(crate) parent: Option<Rank>,
+    pub(crate) children: Vec<Rank>,
 }
 
 /// The ranks of each host, from the host of each rank.
@@ -47,28 +44,46 @@ pub(crate) fn by_host(hosts: impl IntoIterator<Item = impl Hash + Eq>) -> Vec<Ve
 }
 
 impl Layout {
-    /// From the host of each rank.
-    pub(crate) fn new(hosts: impl IntoIterator<Item = impl Hash + Eq>) -> Self {
+    /// From the host of each rank, and whether all would share memory with the others of their host.
+    pub(crate) fn new(hosts: impl IntoIterator<Item = impl Hash + Eq>, may_share_memory: bool) -> Self {
         let grouped = by_host(hosts);
+        let is_shared_memory = may_share_memory && grouped.len() == 1;
         match &grouped[..] {
-            [all] if all.len() > LARGEST_CLIQUE => Self::of(all.iter().map(|&rank| vec![rank]).collect()),
-            _ => Self::of(grouped),
+            [all] if all.len() > LARGEST_MESH => {
+                Self::of(all.iter().map(|&rank| vec![rank]).collect(), is_shared_memory)
+            }
+            _ => Self::of(grouped, is_shared_memory),
         }
     }
 
+    /// `absent` is sorted.
     pub(crate) fn without(&self, absent: &[Rank]) -> Self {
-        let present = |host: &Vec<Rank>| host.iter().copied().filter(|rank| !absent.contains(rank)).collect();
-        Self::of(self.hosts.iter().map(present).filter(|host: &Vec<Rank>| !host.is_empty()).collect())
+        let present =
+            |host: &Vec<Rank>| host.iter().copied().filter(|it| absent.binary_search(it).is_err()).collect();
+        let hosts = self.hosts.iter().map(present).filter(|host: &Vec<Rank>| !host.is_empty());
+        Self::of(hosts.collect(), self.is_shared_memory)
     }
 
-    fn of(hosts: Vec<Vec<Rank>>) -> Self {
+    fn of(hosts: Vec<Vec<Rank>>, is_shared_memory: bool) -> Self {
         let mut ranks = hosts.concat();
         let mut places = vec![(0, 0); ranks.iter().max().map_or(0, |last| last + 1)];
         let by_host =
             hosts.iter().enumerate().flat_map(|(host, ranks)| ranks.iter().map(move |&rank| (host, rank)));
         by_host.enumerate().for_each(|(place, (host, rank))| places[rank] = (host, place));
         ranks.sort_unstable();
-        Self { hosts, places, ranks }
+        Self { hosts, places, ranks, is_shared_memory }
+    }
+
+    pub(crate) fn host_count(&self) -> usize {
+        self.hosts.len()
+    }
+
+    pub(crate) fn most_on_a_host(&self) -> usize {
+        self.hosts.iter().map(Vec::len).max().unwrap_or(0)
+    }
+
+    pub(crate) fn is_flat(&self) -> bool {
+        self.hosts.len() == 1 || self.hosts.len() == self.ranks.len()
     }
 
     /// A rank's place in `ranks`.
@@ -76,40 +91,62 @@ impl Layout {
         self.ranks.partition_point(|&other| other < rank)
     }
 
-    pub(crate) fn duty(&self, rank: Rank, owner: Rank) -> Duty {
-        let (host, home, hosts) = (self.places[rank].0, self.places[owner].0, self.hosts.len());
-        let handler = self.handler(host, owner);
-        if rank != handler {
-            let (gathers, spreads_to) = Default::default();
-            return Duty { gathers, passes_to: Some(handler), gets_from: Some(handler), spreads_to };
+    /// A rank folds its children's parts in this order, then its own, and sends that to its parent.
+    pub(crate) fn reduction(&self, rank: Rank, root: Rank) -> Relay {
+        let (distance, hosts) = (self.distance(rank, root), self.hosts.len());
+        // The ring starts just after the root's host.
+        let previous = (distance + hosts - 1) % hosts;
+        self.relay(rank, root, (distance > 0).then_some(distance + 1), (previous > 0).then_some(previous))
+    }
+
+    /// The hosts form a tree of this arity. At one it is the ring.
+    pub(crate) fn broadcast(&self, rank: Rank, root: Rank, arity: usize) -> Relay {
+        let distance = self.distance(rank, root);
+        let children = (distance * arity + 1..=(distance + 1) * arity).filter(|&it| it < self.hosts.len());
+        self.relay(rank, root, distance.checked_sub(1).map(|it| it / arity), children)
+    }
+
+    /// From the parent and the children of the rank's host, each by its distance from the root's.
+    fn relay(
+        &self,
+        rank: Rank,
+        root: Rank,
+        parent: Option<usize>,
+        children: impl IntoIterator<Item = usize>,
+    ) -> Relay {
+        let (host, leader) = (self.places[rank].0, self.leader(self.places[rank].0, root));
+        if rank != leader {
+            return Relay { parent: Some(leader), children: Vec::new() };
         }
-        let (before, after) = ((host + hosts - 1) % hosts, (host + 1) % hosts);
-        let (previous, next) = (self.handler(before, owner), self.handler(after, owner));
-        let neighbours = self.round(host, owner).filter(|&other| other != rank);
-        Duty {
-            gathers: (before != home).then_some(previous).into_iter().chain(neighbours.clone()).collect(),
-            passes_to: (host != home).then_some(next),
-            gets_from: (host != home).then_some(previous),
-            spreads_to: (after != home).then_some(next).into_iter().chain(neighbours).collect(),
+        let leader_at = |distance| self.leader((self.places[root].0 + distance) % self.hosts.len(), root);
+        let neighbours = self.round(host, root).filter(|&other| other != rank);
+        Relay {
+            parent: parent.map(leader_at),
+            children: children.into_iter().map(leader_at).chain(neighbours).collect(),
         }
+    }
+
+    /// How many hosts after the root's the rank's is.
+    fn distance(&self, rank: Rank, root: Rank) -> usize {
+        (self.places[rank].0 + self.hosts.len() - self.places[root].0) % self.hosts.len()
     }
 
     /// The order in which the ranks' parts of a segment are reduced, by any algorithm.
-    pub(crate) fn order(&self, owner: Rank) -> impl Iterator<Item = Rank> {
-        let (home, hosts) = (self.places[owner].0, self.hosts.len());
-        (1..=hosts).flat_map(move |step| self.round((home + step) % hosts, owner))
+    pub(crate) fn order(&self, root: Rank) -> impl Iterator<Item = Rank> {
+        let (home, hosts) = (self.places[root].0, self.hosts.len());
+        (1..=hosts).flat_map(move |step| self.round((home + step) % hosts, root))
     }
 
-    fn handler(&self, host: usize, owner: Rank) -> Rank {
-        let ((home, place), ranks) = (self.places[owner], &self.hosts[host]);
-        if host == home { owner } else { ranks[place % ranks.len()] }
+    fn leader(&self, host: usize, root: Rank) -> Rank {
+        let ((home, place), ranks) = (self.places[root], &self.hosts[host]);
+        if host == home { root } else { ranks[place % ranks.len()] }
     }
 
-    /// The ranks of a host, ending with the handler.
-    fn round(&self, host: usize, owner: Rank) -> impl Iterator<Item = Rank> + Clone {
-        let (ranks, handler) = (&self.hosts[host], self.handler(host, owner));
-        let (up_to_handler, rest) = ranks.split_at(ranks.partition_point(|&rank| rank <= handler));
-        rest.iter().chain(up_to_handler).copied()
+    /// The ranks of a host, ending with the leader.
+    fn round(&self, host: usize, root: Rank) -> impl Iterator<Item = Rank> + Clone {
+        let (ranks, leader) = (&self.hosts[host], self.leader(host, root));
+        let (up_to_leader, rest) = ranks.split_at(ranks.partition_point(|&rank| rank <= leader));
+        rest.iter().chain(up_to_leader).copied()
     }
 }
 
@@ -117,29 +154,24 @@ impl Layout {
 mod tests {
     use super::*;
 
-    /// The parts that reach `rank`, in the order in which they are reduced.
-    fn reduced_at(layout: &Layout, rank: Rank, owner: Rank) -> Vec<Rank> {
-        let gathers = layout.duty(rank, owner).gathers;
-        assert!(gathers.iter().all(|&from| layout.duty(from, owner).passes_to == Some(rank)));
-        gathers.iter().flat_map(|&from| reduced_at(layout, from, owner)).chain([rank]).collect()
-    }
-
-    fn reached_from(layout: &Layout, rank: Rank, owner: Rank) -> Vec<Rank> {
-        let spreads_to = layout.duty(rank, owner).spreads_to;
-        assert!(spreads_to.iter().all(|&to| layout.duty(to, owner).gets_from == Some(rank)));
-        spreads_to.iter().flat_map(|&to| reached_from(layout, to, owner)).chain([rank]).collect()
+    /// The ranks under `rank` in a tree, each after its children.
+    fn walk(tree: &dyn Fn(Rank) -> Relay, rank: Rank) -> Vec<Rank> {
+        let children = tree(rank).children;
+        assert!(children.iter().all(|&child| tree(child).parent == Some(rank)));
+        children.iter().flat_map(|&child| walk(tree, child)).chain([rank]).collect()
     }
 
     #[test]
-    fn in_any_layout_the_duties_fit_together_and_follow_the_order() {
+    fn in_any_layout_the_trees_reach_every_rank_and_follow_the_order() {
         let mut random = fastrand::Rng::with_seed(4);
         for _ in 0..500 {
-            let (size, hosts) = (random.usize(1..24), random.usize(1..8));
+            let (size, hosts, arity) = (random.usize(1..24), random.usize(1..8), random.usize(1..5));
             let absent: Vec<_> = (1..size).filter(|_| random.u8(..5) == 0).collect();
-            let layout = Layout::new((0..size).map(|_| random.usize(..hosts))).without(&absent);
-            for &owner in &layout.ranks {
-                assert_eq!(reduced_at(&layout, owner, owner), layout.order(owner).collect::<Vec<_>>());
-                for mut ranks in [reduced_at(&layout, owner, owner), reached_from(&layout, owner, owner)] {
+            let layout = Layout::new((0..size).map(|_| random.usize(..hosts)), true).without(&absent);
+            for &root in &layout.ranks {
+                let reduced = walk(&|rank| layout.reduction(rank, root), root);
+                assert_eq!(reduced, layout.order(root).collect::<Vec<_>>());
+                for mut ranks in [reduced, walk(&|rank| layout.broadcast(rank, root, arity), root)] {
                     ranks.sort_unstable();
                     assert_eq!(ranks, layout.ranks);
                 }
@@ -149,7 +181,7 @@ mod tests {
 
     #[test]
     fn one_host_and_a_host_each_reduce_in_the_same_order() {
-        for layout in [Layout::new([0; 5]), Layout::new(0..5)] {
+        for layout in [Layout::new([0; 5], true), Layout::new(0..5, true)] {
             assert_eq!(layout.order(2).collect::<Vec<_>>(), [3, 4, 0, 1, 2]);
         }
     }

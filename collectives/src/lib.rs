@@ -2,7 +2,7 @@
 //!
 //! The ranks of a [`Group`] start [`Collective`]s in any order, and those of one name are matched.
 //! Every rank gets the same bits, in every run: the order in which an element is reduced depends on
-//! its tensor and on the group's hosts, and not on the algorithm or on what it was fused with.
+//! its tensor and on the group's hosts, and not on the algorithm.
 //!
 //! ```
 //! use tfwire::{Runtime, Settings};
@@ -17,31 +17,33 @@
 //! ```
 
 mod agreement;
-mod algorithms;
+mod arena;
+mod attempt;
 mod collective;
 mod coordinator;
 mod denormals;
 mod done;
-mod driver;
 mod element;
+mod executor;
 mod group;
+mod inbox;
 mod kernel;
 mod layout;
-mod letters;
 mod member;
 mod message;
 mod narrow;
-mod patch;
+mod network;
+mod node;
+mod protocol;
 mod rosters;
-mod switchboard;
-mod task;
-mod wires;
+mod schedule;
 mod world;
 
 pub use collective::{Collective, CollectiveId, Operation, Outcome};
 pub use element::{DType, Reduction};
-pub use group::{Group, Node};
+pub use group::{Group, Listing, Request};
 pub use member::Member;
+pub use node::Node;
 pub use rosters::{Answer, Decision, Rosters};
 pub use world::World;
 

@@ -1,12 +1,15 @@
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use tfwire::{Code, Error, Ticket};
 
 use crate::Rank;
 
 /// Changes with the messages, the algorithms or their thresholds: ranks must share all three.
-const VERSION: &str = "tfwire-collectives/1";
+const VERSION: &str = "tfwire-collectives/2";
+const SHARED: &str = "shared";
+const APART: &str = "apart";
 
 /// What the others must know of a rank. As text it holds the ticket, so keep it as secret.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,11 +17,14 @@ pub struct Member {
     pub(crate) ticket: Ticket,
     /// Ranks with the same one reduce from each other's memory. It has no spaces.
     pub(crate) host: String,
+    /// Whether it has a transport that shares memory.
+    pub(crate) may_share_memory: bool,
 }
 
 impl fmt::Display for Member {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{VERSION} {} {}", self.host, self.ticket)
+        let sharing = if self.may_share_memory { SHARED } else { APART };
+        write!(f, "{VERSION} {} {sharing} {}", self.host, self.ticket)
     }
 }
 
@@ -26,22 +32,37 @@ impl FromStr for Member {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        match text.splitn(3, ' ').collect::<Vec<_>>()[..] {
-            [VERSION, host, ticket] => Ok(Self { ticket: ticket.parse()?, host: host.to_owned() }),
-            [version, _, _] if version.starts_with("tfwire-collectives/") => {
+        match text.splitn(4, ' ').collect::<Vec<_>>()[..] {
+            [VERSION, host, sharing @ (SHARED | APART), ticket] => Ok(Self {
+                ticket: ticket.parse()?,
+                host: host.to_owned(),
+                may_share_memory: sharing == SHARED,
+            }),
+            [version, _, _, ..] if version != VERSION && version.starts_with("tfwire-collectives/") => {
                 Err(Code::FailedPrecondition
                     .because(format!("a rank speaks {version}, and this one {VERSION}")))
             }
-            _ => Err(Code::InvalidArgument.because(format!("expected a member: {VERSION} HOST TICKET"))),
+            _ => {
+                Err(Code::InvalidArgument
+                    .because(format!("expected a member: {VERSION} HOST SHARING TICKET")))
+            }
         }
     }
 }
 
 /// The names of a group's ranks, for errors.
 #[derive(Clone)]
-pub(crate) struct Names(pub(crate) Vec<String>);
+pub(crate) struct Names(pub(crate) Arc<[String]>);
 
 impl Names {
+    pub(crate) fn of(members: &[Member]) -> Self {
+        Self(members.iter().map(|member| member.ticket.name().to_owned()).collect())
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
     /// "rank 1, rank 4 and rank 5", cut short if they are many.
     pub(crate) fn list(&self, ranks: impl IntoIterator<Item = Rank>) -> String {
         enumerate(ranks.into_iter().map(|rank| self.0[rank].clone()).collect())

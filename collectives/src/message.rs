@@ -1,4 +1,4 @@
-//! What ranks and their coordinator tell each other.
+//! What ranks tell each other beside data. None of it is sent while collectives come and go as they should.
 
 use serde::{Deserialize, Serialize};
 use tfwire::{Code, Error};
@@ -6,64 +6,83 @@ use tfwire::{Code, Error};
 use crate::collective::Call;
 use crate::{CollectiveId, Rank};
 
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Control {
+    /// To the coordinator, which ignores those of an earlier view.
+    Requests {
+        view: u64,
+        requests: Vec<Request>,
+    },
+    Responses(Vec<Response>),
+    /// The sender will send nothing more, except for these collectives.
+    Ending {
+        cause: Cause,
+        running: Vec<u64>,
+    },
+}
+
 /// To the coordinator.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Report {
+pub(crate) enum Request {
+    /// End the direct view.
+    Coordinate,
+    /// The sender has started this directly. Has every rank?
+    Probe(Turn, u64),
+    /// The sender never will start what was probed.
+    Void(Turn),
+    /// The sender runs nothing directly any more, and has asked for all that it has.
+    Drained,
     Ask(CollectiveId, Call),
-    /// Take it back, unless it has been settled.
+    /// Take it back, unless it has been matched.
     Withdraw(CollectiveId),
 }
 
-/// From the coordinator. Each collective gets one `Run`, `Joined` or `Refuse`, or else the `End`.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Verdict {
-    Run(Batch),
+/// From the coordinator. Each `Ask` gets one `Run`, `Joined` or `Refuse`, or else a `View`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Response {
+    /// The next view begins. They take turns at being coordinated and direct.
+    View,
+    Probe(Turn, u64),
+    Void(Turn),
+    Run {
+        id: CollectiveId,
+        /// The same at every rank.
+        number: u64,
+        /// Ranks that have joined, and so take no part.
+        absent: Vec<Rank>,
+    },
     Joined {
         id: CollectiveId,
         last: Rank,
         missed: Vec<usize>,
     },
-    Refuse(CollectiveId, Fault),
+    Refuse(CollectiveId, Cause),
     Warn(String),
-    /// Nothing more will run.
-    End(Fault),
 }
 
-/// One collective, or several all-reduces to be fused.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Batch {
-    /// The same at every rank.
+/// The nth collective of a name in a direct view.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Turn {
+    /// Its hash.
+    pub(crate) name: u64,
     pub(crate) number: u64,
-    pub(crate) ids: Vec<CollectiveId>,
-    /// Ranks that have joined, and so take no part.
-    pub(crate) absent: Vec<Rank>,
-    pub(crate) terms: Terms,
-}
-
-/// What a rank must know of the others' calls.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Terms {
-    None,
-    Root(Rank),
-    /// The rows that it gets from each rank.
-    Rows(Vec<usize>),
 }
 
 /// An [`Error`] on its way.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Fault {
+pub(crate) struct Cause {
     code: u32,
     message: String,
 }
 
-impl From<Error> for Fault {
+impl From<Error> for Cause {
     fn from(error: Error) -> Self {
         Self { code: error.code as u32, message: error.message }
     }
 }
 
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
-        Code::from_grpc(fault.code).because(fault.message)
+impl From<Cause> for Error {
+    fn from(cause: Cause) -> Self {
+        Code::from_grpc(cause.code).because(cause.message)
     }
 }

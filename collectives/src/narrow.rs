@@ -8,9 +8,9 @@ use bytemuck::{Pod, Zeroable};
 /// A bfloat16: the upper half of a float32.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
-pub(crate) struct Brain(u16);
+pub(crate) struct Bf16(u16);
 
-impl Brain {
+impl Bf16 {
     #[inline(always)]
     pub(crate) fn widen(self) -> f32 {
         f32::from_bits(u32::from(self.0) << 16)

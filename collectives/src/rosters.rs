@@ -9,13 +9,11 @@ use std::collections::HashMap;
 use std::mem;
 use std::sync::Arc;
 
-use futures::channel::oneshot;
-use futures::future::{BoxFuture, FutureExt, join_all};
 use tfwire::api::sync::Mutex;
 use tfwire::{Code, Error, Request, Result};
 
 use crate::done::Done;
-use crate::{Group, Node, Rank, task};
+use crate::{Group, Node, Rank};
 
 const MEMBER: &str = "member";
 const MEMBER_IF_MUTUAL: &str = "member if mutual";
@@ -40,7 +38,9 @@ pub enum Decision {
 }
 
 /// Takes what a rank has answered. To drop it says that tfwire does not reach that rank.
-pub struct Answer(oneshot::Sender<Result<String>>);
+pub struct Answer(Mutex<Option<OnAnswer>>);
+
+type OnAnswer = Box<dyn FnOnce(Result<String>) + Send>;
 
 #[derive(Default)]
 struct State {
@@ -52,9 +52,46 @@ struct State {
 }
 
 impl Answer {
+    fn new(take: impl FnOnce(Result<String>) + Send + 'static) -> Self {
+        Self(Mutex::new(Some(Box::new(take))))
+    }
+
     /// Passes on the answer, or the reason why there is none.
     pub fn give(self, answer: Result<String>) {
-        let _ = self.0.send(answer);
+        self.pass_on(answer);
+    }
+
+    fn pass_on(&self, answer: Result<String>) {
+        let take = self.0.lock().take();
+        if let Some(take) = take {
+            take(answer);
+        }
+    }
+}
+
+impl Drop for Answer {
+    fn drop(&mut self) {
+        self.pass_on(Ok(String::new()));
+    }
+}
+
+/// The answers for one decision, which is made when the last reference goes.
+///
+/// So that is after every answer, even after a failure: the caller may then free what its questions use.
+struct Poll {
+    rosters: Arc<Rosters>,
+    key: i64,
+    rank: Rank,
+    answers: Mutex<Vec<Result<String>>>,
+    done: Mutex<Done<()>>,
+}
+
+impl Drop for Poll {
+    fn drop(&mut self) {
+        let answers: Result<Vec<_>> = mem::take(&mut *self.answers.lock()).into_iter().collect();
+        let roster =
+            answers.and_then(|it| if self.rank == 0 { self.rosters.draw_up(&it) } else { Ok(it.concat()) });
+        self.done.lock().call(roster.and_then(|roster| self.rosters.settle(self.key, roster)));
     }
 }
 
@@ -85,17 +122,16 @@ impl Rosters {
         if rank >= size {
             return done(Err(Code::InvalidArgument.because(format!("a group of {size} has no rank {rank}"))));
         }
-        let answers: Vec<_> = match rank {
-            0 => (1..size).map(|other| answer_to(|it| ask(other, MEMBER_IF_MUTUAL, it))).collect(),
-            _ => vec![answer_to(|it| ask(0, &format!("{ROSTER}{key}"), it))],
+        let (asked, question) = match rank {
+            0 => (1..size, MEMBER_IF_MUTUAL.to_owned()),
+            _ => (0..1, format!("{ROSTER}{key}")),
         };
-        let (this, mut done) = (self.clone(), Done::new(done));
-        task::spawn(async move {
-            // Even after a failure: the caller may free what its questions use once it is told.
-            let heard: Result<Vec<_>> = join_all(answers).await.into_iter().collect();
-            let roster = heard.and_then(|it| if rank == 0 { this.draw_up(&it) } else { Ok(it.concat()) });
-            done.call(roster.and_then(|roster| this.settle(key, roster)));
-        });
+        let (answers, done) = (Mutex::new(vec![Ok(String::new()); asked.len()]), Mutex::new(Done::new(done)));
+        let poll = Arc::new(Poll { rosters: self.clone(), key, rank, answers, done });
+        for (index, other) in asked.enumerate() {
+            let poll = poll.clone();
+            ask(other, &question, Answer::new(move |answer| poll.answers.lock()[index] = answer));
+        }
     }
 
     /// Answers another rank's `question`, now or later. `ask_back` puts one to that rank.
@@ -104,10 +140,8 @@ impl Rosters {
         match (question, question.strip_prefix(ROSTER).and_then(|key| key.parse().ok())) {
             (MEMBER, _) => reply(request, Ok(own)),
             (MEMBER_IF_MUTUAL, _) => {
-                let theirs = answer_to(|it| ask_back(MEMBER, it));
-                task::spawn(async move {
-                    reply(request, theirs.await.map(|theirs| if theirs.is_empty() { theirs } else { own }));
-                });
+                let if_mutual = move |theirs: String| if theirs.is_empty() { theirs } else { own };
+                ask_back(MEMBER, Answer::new(move |theirs| reply(request, theirs.map(if_mutual))));
             }
             (_, Some(key)) => {
                 let State { decided, waiting, failure } = &mut *self.state.lock();
@@ -164,13 +198,6 @@ impl Rosters {
         state.decided.insert(key, (decision, roster));
         Ok(())
     }
-}
-
-/// Asks at once. The answer is empty if the rank is out of reach.
-fn answer_to(ask: impl FnOnce(Answer)) -> BoxFuture<'static, Result<String>> {
-    let (sender, receiver) = oneshot::channel();
-    ask(Answer(sender));
-    receiver.map(|answer| answer.unwrap_or(Ok(String::new()))).boxed()
 }
 
 fn reply(request: Request, answer: Result<String>) {

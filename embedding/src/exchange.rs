@@ -2,8 +2,6 @@
 //! ranks fail in the same round, and none is left waiting.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -12,8 +10,6 @@ use tfwire_collectives::Group;
 
 use crate::parcels::Parcels;
 use crate::{Place, Workers};
-
-const CANCELLATION_CHECKS: Duration = Duration::from_millis(50);
 
 /// One rank's part in a call that all ranks of a group make. Its methods wait for the others.
 #[derive(Clone, Copy)]
@@ -68,16 +64,7 @@ impl<'a> Exchange<'a> {
         };
         let collective = parcels.into_collective(format!("{}: {round}", self.name));
         let collective = if self.is_blocking { collective.blocking() } else { collective };
-        let (sender, receiver) = mpsc::channel();
-        let id = self.group.start(collective, move |outcome| drop(sender.send(outcome)))?;
-        loop {
-            match receiver.recv_timeout(CANCELLATION_CHECKS) {
-                Ok(outcome) => return Ok((Parcels::open(outcome?)?, kept?)),
-                Err(RecvTimeoutError::Timeout) if (self.is_cancelled)() => self.group.cancel(id),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => unreachable!("the callback is called"),
-            }
-        }
+        Ok((Parcels::open(self.group.run_unless(collective, self.is_cancelled)?)?, kept?))
     }
 
     /// Tells every rank the first thing that `work` makes, and returns what all have told.

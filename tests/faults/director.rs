@@ -149,7 +149,7 @@ impl Director {
             let (node, Report::Down(flow, error), at) = self.next(Some(victim), &awaited) else { continue };
             let name = match flow {
                 Flow::FetchesFrom(_) => format!("\" from node {victim}"),
-                Flow::Reductions => format!("\"sum\" failed: lost node {victim}: "),
+                Flow::Reductions => format!("\" failed: lost node {victim}: "),
                 Flow::Stream => format!("the publisher (process {} on", self.nodes[victim].id()),
             };
             assert!(

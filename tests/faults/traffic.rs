@@ -7,6 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use tfwire::api::Segment;
 use tfwire::{Code, Fetch, Fetched, Peer, Request, Result};
 use tfwire_collectives::{Collective, DType, Group, Operation, Reduction};
 use tfwire_conformance::{Memory, pattern};
@@ -59,6 +60,30 @@ fn size(random: &mut Rng) -> usize {
     random.usize(..3 << 20) >> [0, 2, 4, 5, 6, 8, 12, 20][random.usize(..8)]
 }
 
+/// Back to back, so that on one host a fault finds the others spinning in the arena.
+fn count_in_place(group: &Group) -> Result<()> {
+    for _ in 0..16 {
+        let mut count = [1u8];
+        let memory = Segment::from(&mut count[..]);
+        let sum = Collective::new("count", Operation::AllReduce(Reduction::Sum));
+        // SAFETY: the memory outlives the wait.
+        group.run(unsafe { sum.borrowed_tensor(DType::U8, [1], memory).into_memory(memory) })?;
+        assert_eq!(count, [NODES as u8], "a wrong byte was reduced");
+    }
+    Ok(())
+}
+
+/// Each rank sends all to the next, by an all-to-all, whose counts travel with the data.
+fn pass_round(group: &Group, number: u64, len: usize) -> Result<()> {
+    let (rank, mut splits) = (group.rank(), vec![0; NODES]);
+    splits[(rank + 1) % NODES] = len as i64;
+    let pass = Collective::new("pass", Operation::AllToAll { splits: Some(splits) });
+    let passed = group.run(pass.tensor(DType::U8, [len], contents(rank as u64, number, len)))?;
+    let sender = (rank + NODES - 1) % NODES;
+    assert!(*passed.data == contents(sender as u64, number, len), "a wrong byte was passed on");
+    Ok(())
+}
+
 impl Traffic {
     pub(crate) fn new(seed: u64) -> Self {
         Self { seed, pace: Arc::default(), threads: Vec::new() }
@@ -97,6 +122,8 @@ impl Traffic {
             let sum = Collective::new("sum", Operation::AllReduce(Reduction::Sum));
             let total = group.run(sum.tensor(DType::I32, [len], multiple(1 << group.rank())))?;
             assert!(*total.data == multiple((1 << NODES) - 1), "a wrong byte was reduced");
+            count_in_place(&group)?;
+            pass_round(&group, number, size(random) / 16)?;
             Ok(true)
         });
     }

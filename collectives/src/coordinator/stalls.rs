@@ -3,25 +3,25 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
-use tfwire::{Code, Settings};
+use tfwire::{Code, Result, Settings};
 
 use super::Coordinator;
 use crate::Rank;
 use crate::member::enumerate;
-use crate::message::Verdict;
+use crate::message::Response;
 
 /// Time for another thread of a blocked rank to start what the others wait for.
-const BLOCKED_DEADLOCK: Duration = Duration::from_secs(5);
+pub(crate) const BLOCKED_DEADLOCK: Duration = Duration::from_secs(5);
 
 /// How long ranks may wait for each other. Zero is for ever.
 #[derive(Clone, Copy)]
-pub(crate) struct Patience {
+pub(crate) struct Timeouts {
     pub(crate) warning: Duration,
     pub(crate) stall: Duration,
     pub(crate) deadlock: Duration,
 }
 
-impl From<&Settings> for Patience {
+impl From<&Settings> for Timeouts {
     fn from(settings: &Settings) -> Self {
         Self {
             warning: settings.stall_warning,
@@ -31,19 +31,23 @@ impl From<&Settings> for Patience {
     }
 }
 
-fn has_passed(limit: Duration, waited: Duration) -> bool {
+pub(crate) fn has_passed(limit: Duration, waited: Duration) -> bool {
     !limit.is_zero() && waited >= limit
 }
 
 impl Coordinator {
     /// Whether [`check_stalls`](Self::check_stalls) could find anything.
     pub(crate) fn is_waiting(&self) -> bool {
-        !self.has_ended && (!self.waiting.is_empty() || self.joined.iter().any(Option::is_some))
+        !self.waiting.is_empty() || self.joined.iter().any(Option::is_some)
     }
 
-    pub(crate) fn check_stalls(&mut self, now: Instant) {
+    /// An error ends the group. `is_running` says whether the coordinator's own rank is in a collective.
+    pub(crate) fn check_stalls(&mut self, now: Instant, is_running: bool) -> Result<()> {
+        if is_running {
+            self.last_progress = now;
+        }
         if !self.is_waiting() {
-            return;
+            return Ok(());
         }
         self.check_deadlock(now);
         let ranks = 0..self.joined.len();
@@ -60,11 +64,11 @@ impl Coordinator {
                 ranks.clone().filter(|&rank| self.joined[rank].is_some()).collect(),
             ),
         };
-        let is_over = has_passed(self.patience.stall, now - since);
+        let is_over = has_passed(self.timeouts.stall, now - since);
         if callers.is_empty()
-            || !(is_over || has_passed(self.patience.warning, now - since.max(self.last_warning)))
+            || !(is_over || has_passed(self.timeouts.warning, now - since.max(self.last_warning)))
         {
-            return;
+            return Ok(());
         }
         self.last_warning = now;
         let missing =
@@ -72,31 +76,32 @@ impl Coordinator {
         let stall = format!("{what} has waited {:.1} s for {missing}", (now - since).as_secs_f32());
         if is_over {
             // For good, or a latecomer's call would be matched with the others' next one.
-            return self.end(Code::DeadlineExceeded.because(format!("{stall} (TFWIRE_STALL_TIMEOUT)")));
+            return Err(Code::DeadlineExceeded.because(format!("{stall} (TFWIRE_STALL_TIMEOUT)")));
         }
-        self.verdicts.extend(callers.into_iter().map(|rank| (rank, Verdict::Warn(stall.clone()))));
+        callers.into_iter().for_each(|rank| self.tell(rank, Response::Warn(stall.clone())));
+        Ok(())
     }
 
     /// If every rank waits for something that another has not asked for, they disagree on names.
     fn check_deadlock(&mut self, now: Instant) {
-        let calls_of =
-            |rank: Rank| self.waiting.values().flat_map(move |it| &it.by_rank[rank]).map(|it| &it.1);
+        let calls_of = |rank: Rank| self.waiting.values().flat_map(move |it| it.by_rank[rank].values());
         let active = (0..self.joined.len()).filter(|&rank| self.joined[rank].is_none());
-        if !self.running.is_empty() || active.clone().any(|rank| calls_of(rank).next().is_none()) {
+        if active.clone().any(|rank| calls_of(rank).next().is_none()) {
             return;
         }
-        let mut limit = self.patience.deadlock;
+        let mut limit = self.timeouts.deadlock;
         if active.clone().all(|rank| calls_of(rank).any(|call| call.is_blocking)) {
             limit = limit.min(BLOCKED_DEADLOCK);
         }
         if !has_passed(limit, now - self.last_progress) {
             return;
         }
-        let names_of = |rank| enumerate(calls_of(rank).map(|call| format!("{:?}", call.name)).collect());
+        let names_of = |rank| enumerate(calls_of(rank).map(|call| call.label()).collect());
         let difference = self.names.contrast(active.map(|rank| (rank, names_of(rank))));
         let cause = Code::FailedPrecondition.because(format!(
             "the ranks disagree about names, and all have waited {limit:?} (TFWIRE_DEADLOCK_TIMEOUT): {difference}"
         ));
+        self.names_by_id.clear();
         for waiting in mem::take(&mut self.waiting).into_values() {
             for (rank, calls) in waiting.by_rank.into_iter().enumerate() {
                 calls.into_iter().for_each(|(id, _)| self.refuse(rank, id, cause.clone()));

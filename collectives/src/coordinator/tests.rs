@@ -1,44 +1,51 @@
 use std::time::Duration;
 
 use super::*;
-use crate::Collective;
+use crate::{Collective, DType, Reduction};
 
 const SECOND: Duration = Duration::from_secs(1);
 const SUM: Operation = Operation::AllReduce(Reduction::Sum);
 
-/// A coordinator of three ranks, on a clock that the test moves.
+/// A coordinator of three ranks in its first view, on a clock that the test moves.
 struct Rig {
     coordinator: Coordinator,
     now: Instant,
+    end: Option<Error>,
 }
 
 impl Rig {
     fn new() -> Self {
         let (names, now) = (Names((0..3).map(|rank| format!("rank {rank}")).collect()), Instant::now());
-        let patience = Patience { warning: 30 * SECOND, stall: 100 * SECOND, deadlock: 20 * SECOND };
-        Self { coordinator: Coordinator::new(names, patience, now), now }
+        let timeouts = Timeouts { warning: 30 * SECOND, stall: 100 * SECOND, deadlock: 20 * SECOND };
+        Self { coordinator: Coordinator::new(names, timeouts, now), now, end: None }
+    }
+
+    fn request(&mut self, rank: Rank, request: Request) {
+        self.coordinator.handle(rank, 0, vec![request], self.now);
     }
 
     fn ask(&mut self, ranks: &[Rank], id: u64, collective: Collective) {
-        let ask = || Report::Ask(CollectiveId(id), collective.call.clone());
-        ranks.iter().for_each(|&rank| self.coordinator.hear(rank, ask(), self.now));
+        ranks
+            .iter()
+            .for_each(|&rank| self.request(rank, Request::Ask(CollectiveId(id), collective.call.clone())));
     }
 
-    /// What one rank is told, in short. The verdicts for the others are dropped.
+    /// What one rank is told, in short. The responses for the others are dropped.
     fn told(&mut self, rank: Rank) -> Vec<String> {
-        let verdicts = self.coordinator.verdicts().into_iter().filter(|it| it.0 == rank);
-        let short = |(_, verdict)| match verdict {
-            Verdict::Run(batch) => format!("run {:?}", batch.ids.iter().map(|id| id.0).collect::<Vec<_>>()),
-            Verdict::Refuse(_, cause) | Verdict::End(cause) => Error::from(cause).message,
-            Verdict::Warn(stall) => stall,
-            Verdict::Joined { last, missed, .. } => format!("joined {last} {missed:?}"),
+        let responses = self.coordinator.take_responses().remove(&rank).unwrap_or_default();
+        let short = |response| match response {
+            Response::Run { id, .. } => format!("run [{}]", id.0),
+            Response::Refuse(_, cause) => Error::from(cause).message,
+            Response::Warn(stall) => stall,
+            Response::Joined { last, missed, .. } => format!("joined {last} {missed:?}"),
+            other => format!("{other:?}"),
         };
-        verdicts.map(short).collect()
+        responses.into_iter().map(short).chain(self.end.take().map(|cause| cause.message)).collect()
     }
 
     fn wait(&mut self, seconds: u32) {
         self.now += seconds * SECOND;
-        self.coordinator.check_stalls(self.now);
+        self.end = self.coordinator.check_stalls(self.now, false).err();
     }
 }
 
@@ -47,16 +54,15 @@ fn sum(name: &str, len: usize) -> Collective {
 }
 
 #[test]
-fn small_tensors_gather_behind_a_running_fusion_and_large_ones_do_not_wait() {
+fn the_view_turns_direct_once_all_have_drained_and_nothing_waits() {
     let mut rig = Rig::new();
-    rig.ask(&[0, 1, 2], 0, sum("a", 4));
-    assert_eq!(rig.told(1), ["run [0]"]);
-    for (id, len) in [(1, 4), (2, LARGEST_FUSED + 1), (3, LARGEST_FUSED)] {
-        rig.ask(&[2, 1, 0], id, sum("b", len));
-    }
-    assert_eq!(rig.told(1), ["run [2]"]);
-    rig.coordinator.finished(0, rig.now);
-    assert_eq!(rig.told(1), ["run [1, 3]"]);
+    rig.ask(&[1], 0, sum("a", 4));
+    (0..3).for_each(|rank| rig.request(rank, Request::Drained));
+    assert!(rig.told(1).is_empty());
+    rig.ask(&[0, 2], 0, sum("a", 4));
+    assert_eq!(rig.told(1), ["run [0]", "View"]);
+    rig.ask(&[0, 1, 2], 1, sum("too late", 4));
+    assert!(rig.told(1).is_empty());
 }
 
 #[test]
@@ -102,8 +108,8 @@ fn a_withdrawal_counts_only_before_the_match() {
     let mut rig = Rig::new();
     rig.ask(&[1], 0, sum("a", 4));
     rig.ask(&[0, 1, 2], 1, sum("b", 4));
-    (0..2).for_each(|id| rig.coordinator.hear(1, Report::Withdraw(CollectiveId(id)), rig.now));
-    assert_eq!(rig.told(1), ["the collective was cancelled", "run [1]"]);
+    (0..2).for_each(|id| rig.request(1, Request::Withdraw(CollectiveId(id))));
+    assert_eq!(rig.told(1), ["run [1]", "the collective was cancelled"]);
     assert!(!rig.coordinator.is_waiting());
 }
 

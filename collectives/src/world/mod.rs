@@ -1,15 +1,17 @@
 //! The group of all the processes of a job, and its subsets.
 
+mod bootstrap;
+mod deadlock;
 mod launch;
-mod meeting;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tfwire::api::sync::Mutex;
 use tfwire::{Code, Options, Result, Runtime, Settings};
 
+use self::deadlock::{Groups, Watchdog};
 use self::launch::Launch;
+use crate::member::Names;
 use crate::{Collective, Group, Member, Node, Operation, layout};
 
 /// This process's place in its job. Dropping it leaves.
@@ -19,7 +21,8 @@ pub struct World {
     local_ranks: Vec<usize>,
     cross_ranks: Vec<usize>,
     group: Arc<Group>,
-    subsets: Mutex<BTreeMap<Vec<usize>, Arc<Group>>>,
+    groups: Arc<Groups>,
+    _watchdog: Arc<Watchdog>,
 }
 
 impl World {
@@ -32,9 +35,9 @@ impl World {
     /// As [`join`](Self::join), by variables that may be newer than the runtime's.
     pub fn join_by(runtime: &Runtime, settings: &Settings) -> Result<Self> {
         let launch = Launch::find(settings)?;
-        let deadline = meeting::Deadline::new(settings.init_timeout);
+        let deadline = bootstrap::Deadline::new(settings.init_timeout);
         let mut options =
-            Options::new(format!("rank {}", launch.rank), meeting::own_host(&launch, &deadline)?);
+            Options::new(format!("rank {}", launch.rank), bootstrap::own_host(&launch, &deadline)?);
         if let Some(transport) = &launch.transport {
             options = options.transport(transport);
         }
@@ -44,14 +47,17 @@ impl World {
             }
             _ => error,
         })?;
-        let members = meeting::attend(&launch, node.member(), runtime.settings(), &deadline)?;
+        let members = bootstrap::exchange_members(&launch, node.member(), runtime.settings(), &deadline)?;
         let group = Arc::new(Group::form(&node, "world", members.clone())?);
         let hosts = layout::by_host(members.iter().map(|member| &member.host));
         let local_ranks =
             hosts.iter().find(|ranks| ranks.contains(&launch.rank)).cloned().unwrap_or_default();
         let local_rank = local_ranks.partition_point(|&rank| rank < launch.rank);
         let cross_ranks = hosts.iter().filter_map(|ranks| ranks.get(local_rank).copied()).collect();
-        let world = Self { node, members, local_ranks, cross_ranks, group, subsets: Mutex::default() };
+        let groups = Arc::new(Mutex::new([(Vec::new(), group.clone())].into()));
+        let _watchdog =
+            Watchdog::start(&group, &groups, Names::of(&members), runtime.settings().deadlock_timeout);
+        let world = Self { node, members, local_ranks, cross_ranks, group, groups, _watchdog };
         // So that a rank that cannot be reached is named here, and not in the first step.
         world.group.run(Collective::new("init", Operation::Barrier))?;
         Ok(world)
@@ -77,6 +83,12 @@ impl World {
         &self.local_ranks
     }
 
+    /// Whether every host has the same number of ranks.
+    pub fn is_homogeneous(&self) -> bool {
+        let hosts = layout::by_host(self.members.iter().map(|member| &member.host));
+        hosts.iter().all(|ranks| ranks.len() == self.local_ranks.len())
+    }
+
     /// The ranks that have the same place on their hosts as this one has on its own.
     pub fn cross_ranks(&self) -> &[usize] {
         &self.cross_ranks
@@ -96,7 +108,7 @@ impl World {
                 Code::InvalidArgument.because(format!("rank {} is not in the subset {ranks:?}", self.rank()))
             );
         }
-        let mut subsets = self.subsets.lock();
+        let mut subsets = self.groups.lock();
         if let Some(group) = subsets.get(ranks) {
             return Ok(group.clone());
         }
@@ -107,9 +119,8 @@ impl World {
 
     /// Ends every group, lets the collectives that are running finish, and closes the endpoint.
     pub fn leave(&self) {
-        self.group.leave();
-        let subsets: Vec<_> = self.subsets.lock().values().cloned().collect();
-        subsets.iter().for_each(|group| group.leave());
+        let groups: Vec<_> = self.groups.lock().values().cloned().collect();
+        groups.iter().for_each(|group| group.leave());
         self.node.directory().endpoint().close();
     }
 }

@@ -2,6 +2,7 @@
 
 mod failures;
 mod harness;
+mod requests;
 mod results;
 mod rosters;
 mod world;

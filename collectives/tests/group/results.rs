@@ -3,7 +3,7 @@ use std::sync::mpsc;
 use bytemuck::cast_slice;
 use tfwire_collectives::{Collective, DType, Group, Operation, Reduction};
 
-use crate::harness::{SUM, of_ints, on_all, ranks, start, values};
+use crate::harness::{SUM, assert_usable, of_ints, on_all, ranks, start, values};
 
 /// Direct, the ring, and two levels with equal, unequal and interleaved hosts.
 const LAYOUTS: [&str; 8] = ["a", "aa", "aaaaa", "abc", "abcdefg", "aabb", "abbbcc", "ababa"];
@@ -71,7 +71,7 @@ fn noise(rank: usize, len: usize) -> Collective {
 }
 
 #[test]
-fn the_bits_depend_neither_on_the_rank_nor_on_fusion_nor_on_the_order_of_calls() {
+fn the_bits_depend_neither_on_the_rank_nor_on_the_order_of_calls() {
     const LENS: [usize; 8] = [1, 17, 100, 1000, 3001, 20_000, 30_001, 300_000];
     let bits = |hosts| {
         let ranks = ranks("shm", hosts, &[]);
@@ -97,31 +97,27 @@ fn the_bits_depend_neither_on_the_rank_nor_on_fusion_nor_on_the_order_of_calls()
 }
 
 #[test]
-fn tensors_that_start_together_share_their_messages() {
-    let ranks = ranks("shm", "aa", &[]);
-    on_all(&ranks, |group| {
-        let (sender, results) = mpsc::channel();
-        let one = |index: i32| {
-            let sender = sender.clone();
-            (of_ints(&index.to_string(), SUM, &[], &[index]), move |result| {
-                sender.send((index, result)).unwrap()
-            })
-        };
-        group.start_all((0..500).map(one).collect()).unwrap();
-        results
-            .iter()
-            .take(500)
-            .for_each(|(index, result)| assert_eq!(values::<i32>(&result.unwrap()), [2 * index]));
-    });
-    assert_eq!(ranks[1].runtime.stats()["shm"].tensors_received, 2, "a verdict and a fused tensor");
+fn many_tensors_at_once_overflow_the_arena_and_the_credit() {
+    for transport in ["shm", "tcp"] {
+        let ranks = ranks(transport, "aaa", &[("TFWIRE_WINDOW", "1MiB"), ("TFWIRE_CHECKSUM", "1")]);
+        assert_usable(&ranks);
+        on_all(&ranks, |group| {
+            let mut indices: Vec<i32> = (0..500).collect();
+            fastrand::Rng::with_seed(group.rank() as u64).shuffle(&mut indices);
+            let len = |index: i32| index as usize * 50;
+            let all = indices.iter().map(|&it| of_ints(&it.to_string(), SUM, &[len(it)], &vec![it; len(it)]));
+            let request = group.submit(all, None).unwrap();
+            for (at, &index) in indices.iter().enumerate() {
+                assert!(values::<i32>(&request.take(at).unwrap()) == vec![3 * index; len(index)]);
+            }
+        });
+    }
 }
 
 #[test]
-fn a_rank_sends_no_more_than_the_ring_must_and_a_small_tensor_takes_few_steps() {
+fn a_rank_sends_no_more_than_the_ring_must() {
     for hosts in ["aaaaaaaa", "abcdefgh", "aaaabbbb"] {
         let ranks = ranks("shm", hosts, &[]);
-        on_all(&ranks, |group| group.run(of_ints("small", SUM, &[], &[1])).unwrap());
-        assert_eq!(ranks[5].runtime.stats()["shm"].tensors_received, 1 + 3, "a verdict and log₂ 8 steps");
         on_all(&ranks, |group| group.run(of_ints("large", SUM, &[1 << 20], &vec![1; 1 << 20])).unwrap());
         let most = ranks.iter().map(|rank| rank.runtime.stats()["shm"].bytes_sent).max().unwrap();
         assert!((most as f64 / f64::from(7 << 20) - 1.0).abs() < 0.01, "{hosts}: {most}");

@@ -17,7 +17,6 @@ use tfwire::{
 use super::launch::{LOOPBACK, Launch};
 use crate::Member;
 use crate::member::enumerate;
-use crate::wires::holding;
 
 const RETRY: Duration = Duration::from_millis(50);
 const FIRST_REMINDER: Duration = Duration::from_secs(3);
@@ -90,7 +89,7 @@ pub(super) fn own_host(launch: &Launch, deadline: &Deadline) -> Result<String> {
 }
 
 /// Every rank, in order.
-pub(super) fn attend(
+pub(super) fn exchange_members(
     launch: &Launch,
     own: &Member,
     settings: &Settings,
@@ -157,6 +156,18 @@ fn explain(launch: &Launch, peer: &Peer, error: Error) -> Error {
     })
 }
 
+/// The members, a line each. Its receipt is dropped once every rank has them.
+struct List {
+    text: String,
+    _receipt: mpsc::Sender<()>,
+}
+
+impl AsRef<[u8]> for List {
+    fn as_ref(&self) -> &[u8] {
+        self.text.as_bytes()
+    }
+}
+
 type Seat = Option<(Member, Request)>;
 
 fn host(launch: &Launch, own: &Member, runtime: &Runtime, deadline: &Deadline) -> Result<Vec<Member>> {
@@ -176,7 +187,8 @@ fn host(launch: &Launch, own: &Member, runtime: &Runtime, deadline: &Deadline) -
     let (others, requests): (Vec<_>, Vec<_>) = seats.into_iter().flatten().unzip();
     let (all, peers) = ([vec![own.clone()], others].concat(), requests.iter().map(|it| it.peer().clone()));
     let (peers, (receipt, released)): (Vec<_>, _) = (peers.collect(), mpsc::channel::<()>());
-    let list = holding(all.iter().map(|member| format!("{member}\n")).collect::<String>().into(), receipt);
+    let text = all.iter().map(|member| format!("{member}\n")).collect();
+    let list = Bytes::from_owner(List { text, _receipt: receipt });
     for request in requests {
         match &outcome {
             Ok(()) => request.reply(Bytes::new(), list.clone()),

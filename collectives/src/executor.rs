@@ -1,0 +1,369 @@
+//! Runs a [`Schedule`]: each lane as far as it can go, whenever a message or a transfer lets it.
+//!
+//! A round is one piece of every lane. Every rank starts the rounds in order, so the oldest unfinished one
+//! is under way everywhere, and none can deadlock.
+
+use std::ptr;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use tfwire::api::Segment;
+use tfwire::{Buffer, Code, Error, Pool, Result};
+
+use crate::Rank;
+use crate::inbox::Inbox;
+use crate::kernel::Kernel;
+use crate::network::{Header, Message, Network, Sending, Token};
+use crate::schedule::{Region, Schedule, Space, Step};
+
+/// So many rounds are under way however busy the links are.
+const LEAST_ROUNDS: usize = 2;
+/// More are started whenever the links have taken all that was sent, up to this many bytes.
+const MOST_IN_FLIGHT: usize = 128 << 20;
+
+/// What a run borrows from its rank.
+pub(crate) struct Context<'a, N: Network> {
+    pub(crate) network: &'a mut N,
+    pub(crate) inbox: &'a mut Inbox<N::Message>,
+    pub(crate) pool: &'a Pool,
+    /// Fails if a rank will send nothing more for a collective.
+    pub(crate) check_sender: &'a dyn Fn(Rank, Header) -> Result<()>,
+}
+
+/// The memory that a schedule works on, and the arithmetic.
+#[derive(Clone, Copy)]
+pub(crate) struct Operands {
+    pub(crate) input: Segment,
+    /// It is the input, or does not overlap it.
+    pub(crate) output: Segment,
+    pub(crate) kernel: Option<Kernel>,
+}
+
+/// One execution of a schedule. It must not be dropped while it [has transfers](Self::has_transfers).
+pub(crate) struct Run<M> {
+    schedule: Arc<Schedule>,
+    operands: Operands,
+    /// For its messages, which add their places in the schedule to it.
+    header: Header,
+    token: Token,
+    lanes: SmallVec<[Option<ActiveLane<M>>; 1]>,
+    free: Vec<usize>,
+    next_round: usize,
+    /// Sends and fetches that have not ended.
+    transfers: usize,
+    /// Whether a send has had to wait, so that the links can say how much they take.
+    is_paced_by_links: bool,
+    is_stopped: bool,
+}
+
+struct ActiveLane<M> {
+    lane: usize,
+    round: usize,
+    step: usize,
+    scratch: Buffer,
+    received: SmallVec<[Received<M>; 1]>,
+    sends: usize,
+    wait: Wait<M>,
+}
+
+enum Received<M> {
+    Message(M),
+    Fetched(Buffer),
+}
+
+/// What keeps a lane at its step, if that is a receive.
+enum Wait<M> {
+    Nothing,
+    Posted(Rank, Header),
+    Arrived(M),
+    Fetching,
+}
+
+impl<M: Message> Run<M> {
+    /// # Safety
+    /// The input is readable and the output writable, and both are left alone until the run has finished,
+    /// or has been stopped and has no transfers.
+    pub(crate) unsafe fn new(
+        schedule: Arc<Schedule>,
+        operands: Operands,
+        header: Header,
+        token: Token,
+    ) -> Self {
+        Self {
+            schedule,
+            operands,
+            header,
+            token,
+            lanes: SmallVec::new(),
+            free: Vec::new(),
+            next_round: 0,
+            transfers: 0,
+            is_paced_by_links: false,
+            is_stopped: false,
+        }
+    }
+
+    pub(crate) fn start<N: Network<Message = M>>(&mut self, cx: &mut Context<'_, N>) -> Result<()> {
+        self.schedule.peers.iter().for_each(|&peer| cx.network.connect(peer));
+        self.start_rounds(cx)
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        self.next_round == self.schedule.rounds && self.active_lanes() == 0
+    }
+
+    pub(crate) fn has_transfers(&self) -> bool {
+        self.transfers > 0
+    }
+
+    pub(crate) fn peers(&self) -> &[Rank] {
+        &self.schedule.peers
+    }
+
+    /// The ranks whose messages have not come.
+    pub(crate) fn awaited(&self) -> impl Iterator<Item = Rank> {
+        self.lanes.iter().flatten().filter_map(|lane| match lane.wait {
+            Wait::Posted(from, _) => Some(from),
+            _ => None,
+        })
+    }
+
+    /// Takes no further step.
+    pub(crate) fn stop(&mut self, inbox: &mut Inbox<M>) {
+        self.is_stopped = true;
+        for lane in self.lanes.iter_mut().flatten() {
+            if let Wait::Posted(from, header) = std::mem::replace(&mut lane.wait, Wait::Nothing) {
+                inbox.withdraw(from, header);
+            }
+        }
+    }
+
+    pub(crate) fn handle<N: Network<Message = M>>(
+        &mut self,
+        index: usize,
+        event: Event<M>,
+        cx: &mut Context<'_, N>,
+    ) -> Result<()> {
+        let lane = self.lanes[index].as_mut().expect("a lane outlives its transfers");
+        match event {
+            Event::Arrived(message) => lane.wait = Wait::Arrived(message),
+            Event::Sent => {
+                self.transfers -= 1;
+                lane.sends -= 1;
+            }
+            Event::Fetched(result) => {
+                self.transfers -= 1;
+                result?;
+                lane.wait = Wait::Nothing;
+                lane.step += 1;
+            }
+        }
+        if self.is_stopped {
+            return Ok(());
+        }
+        self.advance(index, cx)?;
+        self.start_rounds(cx)
+    }
+
+    fn active_lanes(&self) -> usize {
+        self.lanes.len() - self.free.len()
+    }
+
+    fn start_rounds<N: Network<Message = M>>(&mut self, cx: &mut Context<'_, N>) -> Result<()> {
+        while self.next_round < self.schedule.rounds && self.has_room() {
+            let round = self.next_round;
+            self.next_round += 1;
+            for lane in 0..self.schedule.lanes.len() {
+                if round < self.schedule.lanes[lane].rounds(self.schedule.piece) {
+                    let index = self.activate(lane, round);
+                    self.advance(index, cx)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn has_room(&self) -> bool {
+        let active = self.active_lanes();
+        let are_links_idle = self.is_paced_by_links && self.transfers == 0;
+        active <= (LEAST_ROUNDS - 1) * self.schedule.lanes.len()
+            || (are_links_idle && active * self.schedule.piece < MOST_IN_FLIGHT)
+    }
+
+    fn activate(&mut self, lane: usize, round: usize) -> usize {
+        let (scratch, received) = Default::default();
+        let active =
+            Some(ActiveLane { lane, round, step: 0, scratch, received, sends: 0, wait: Wait::Nothing });
+        if let Some(index) = self.free.pop() {
+            self.lanes[index] = active;
+            return index;
+        }
+        self.lanes.push(active);
+        self.lanes.len() - 1
+    }
+
+    fn advance<N: Network<Message = M>>(&mut self, index: usize, cx: &mut Context<'_, N>) -> Result<()> {
+        let Self { schedule, operands, header, .. } = self;
+        let active = self.lanes[index].as_mut().expect("it is active");
+        let (lane, token) = (&schedule.lanes[active.lane], Token { lane: index, ..self.token });
+        let piece = lane.pipelined.map(|len| {
+            let offset = active.round * schedule.piece;
+            (offset, schedule.piece.min(len - offset))
+        });
+        let scratch_len = piece.map_or(lane.scratch, |(_, len)| len.min(lane.scratch));
+        let memory = Memory { operands, piece, scratch_len, pool: cx.pool };
+        let is_in_place = operands.input.data == operands.output.data;
+
+        while let Some(&step) = lane.steps.get(active.step) {
+            // In place, the output is what an earlier send may still be reading.
+            if is_in_place && active.sends > 0 && step.target().is_some_and(|it| it.space == Space::Output) {
+                return Ok(());
+            }
+            let header =
+                |id: u32| Header { part: header.part | u64::from(id) << 36 | active.round as u64, ..*header };
+            match step {
+                Step::Send { to, id, data } => {
+                    let (header, data) = (header(id), memory.resolve(active, data)?);
+                    // SAFETY: the lane keeps its own memory until its sends have ended, and so does the run's
+                    // caller. No schedule writes what it has sent, except in place, which waits above.
+                    if unsafe { cx.network.send(to, header, data, token) } == Sending::Pending {
+                        (active.sends, self.transfers) = (active.sends + 1, self.transfers + 1);
+                        self.is_paced_by_links = true;
+                    }
+                }
+                Step::Receive { from, id, into } => {
+                    let header = header(id);
+                    let Some(message) = active.take_message(from, header, token, cx)? else { return Ok(()) };
+                    if let Some((message, into)) = memory.accept(active, message, into)? {
+                        // SAFETY: the memory is this lane's alone, and the lane waits until it is filled.
+                        unsafe { cx.network.fetch(message, into, token)? };
+                        (active.wait, self.transfers) = (Wait::Fetching, self.transfers + 1);
+                        return Ok(());
+                    }
+                }
+                _ => memory.compute(active, step)?,
+            }
+            active.step += 1;
+        }
+        if active.sends == 0 {
+            self.lanes[index] = None;
+            if index + 1 == self.lanes.len() { _ = self.lanes.pop() } else { self.free.push(index) }
+        }
+        Ok(())
+    }
+}
+
+/// What a lane has waited for.
+pub(crate) enum Event<M> {
+    Arrived(M),
+    Sent,
+    Fetched(Result<()>),
+}
+
+impl<M> ActiveLane<M> {
+    fn take_message<N: Network<Message = M>>(
+        &mut self,
+        from: Rank,
+        header: Header,
+        token: Token,
+        cx: &mut Context<'_, N>,
+    ) -> Result<Option<M>> {
+        match std::mem::replace(&mut self.wait, Wait::Nothing) {
+            Wait::Arrived(message) => return Ok(Some(message)),
+            Wait::Nothing => {
+                if let Some(message) = cx.inbox.take_or_post(from, header, token) {
+                    return Ok(Some(message));
+                }
+                self.wait = Wait::Posted(from, header);
+                (cx.check_sender)(from, header)?;
+            }
+            unchanged => self.wait = unchanged,
+        }
+        Ok(None)
+    }
+}
+
+/// Turns one lane's regions into addresses, and works on them.
+struct Memory<'a> {
+    operands: &'a Operands,
+    /// The offset and the length of a pipelined lane's piece.
+    piece: Option<(usize, usize)>,
+    scratch_len: usize,
+    pool: &'a Pool,
+}
+
+impl Memory<'_> {
+    fn resolve<M: Message>(&self, lane: &mut ActiveLane<M>, region: Region) -> Result<Segment> {
+        let (shift, len) = self.piece.unwrap_or((0, region.len));
+        Ok(match region.space {
+            Space::Input => self.operands.input.slice(region.offset + shift, len),
+            Space::Output => self.operands.output.slice(region.offset + shift, len),
+            Space::Scratch => {
+                if lane.scratch.len() < self.scratch_len {
+                    lane.scratch = self.pool.take(self.scratch_len)?;
+                }
+                lane.scratch.segment().slice(region.offset, len)
+            }
+            Space::Received(index) => match &lane.received[index] {
+                Received::Message(message) => Segment::from(message.bytes().unwrap_or_default()),
+                Received::Fetched(buffer) => buffer.segment(),
+            }
+            .slice(region.offset, len),
+        })
+    }
+
+    /// Puts a message where its step wants it, or else returns it with the memory to fetch it into.
+    fn accept<M: Message>(
+        &self,
+        lane: &mut ActiveLane<M>,
+        message: M,
+        into: Region,
+    ) -> Result<Option<(M, Segment)>> {
+        let len = self.piece.map_or(into.len, |(_, len)| len);
+        if message.len() != len {
+            return Err(wrong_length(message.len(), len));
+        }
+        match (into.space, message.bytes()) {
+            (Space::Received(_), Some(_)) => lane.received.push(Received::Message(message)),
+            (Space::Received(_), None) => {
+                lane.received.push(Received::Fetched(self.pool.take(len)?));
+                return Ok(Some((message, self.resolve(lane, into)?)));
+            }
+            // SAFETY: the output is this run's to write, and a message does not overlap it.
+            (_, Some(bytes)) => unsafe { copy(bytes.into(), self.resolve(lane, into)?) },
+            (_, None) => return Ok(Some((message, self.resolve(lane, into)?))),
+        }
+        Ok(None)
+    }
+
+    fn compute<M: Message>(&self, lane: &mut ActiveLane<M>, step: Step) -> Result<()> {
+        let mut resolve = |region| self.resolve(lane, region);
+        // SAFETY: a step writes only the output or the lane's scratch, where no transfer or other lane is at
+        // work. Two of its regions are the same, or do not overlap.
+        unsafe {
+            match (step, self.operands.kernel) {
+                (Step::Copy { from, to }, _) => copy(resolve(from)?, resolve(to)?),
+                (Step::Fold { total, next, to }, Some(kernel)) => {
+                    kernel.fold(resolve(total)?, resolve(next)?, resolve(to)?)
+                }
+                (Step::Finish(total), Some(kernel)) => kernel.finish(resolve(total)?),
+                _ => return Err(Code::Internal.because(format!("cannot compute {step:?}"))),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+/// `from` is readable and `to` writable. They are the same, or do not overlap.
+unsafe fn copy(from: Segment, to: Segment) {
+    assert_eq!(from.len, to.len);
+    if from.len > 0 && from.data != to.data {
+        // SAFETY: by the caller.
+        unsafe { ptr::copy_nonoverlapping(from.data, to.data, from.len) };
+    }
+}
+
+fn wrong_length(found: usize, expected: usize) -> Error {
+    Code::Internal.because(format!("a rank has sent {found} bytes where {expected} were due"))
+}

@@ -1,0 +1,361 @@
+//! A group's [`Protocol`] behind a lock, and the events that drive it: from callers, the endpoint, the arena
+//! and a timer. Whichever thread brings an event does the work that follows from it.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+use tfwire::api::fork::Origin;
+use tfwire::api::sync::Mutex;
+use tfwire::{Body, Code, Error, Incoming, Peer, Result, Timer};
+
+use super::links::{Event, Links, Received};
+use super::wire::{self, Envelope, Kind};
+use crate::arena::{Arena, Doorbells, Sleeper};
+use crate::coordinator::Timeouts;
+use crate::layout::Layout;
+use crate::member::Names;
+use crate::network::Token;
+use crate::protocol::{Completion, Protocol, Setup, TICK};
+use crate::{CollectiveId, Member, Node, Rank};
+
+/// A process may exit as soon as its collective completes, so that waits for what the rank has to tell
+/// others. A frozen rank delays it by no more than this.
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
+
+type NoteHandler = Box<dyn Fn(Rank, &[u8]) + Send + Sync>;
+
+pub(crate) struct Shared {
+    pub(super) node: Arc<Node>,
+    pub(super) rank: Rank,
+    pub(super) size: usize,
+    channel: u64,
+    pub(super) origin: Origin,
+    /// Whether the data is expected to go by the arena alone.
+    pub(super) is_shared_memory: bool,
+    pub(super) doorbells: Doorbells,
+    /// The threads that are reading the arena, or will when it rings.
+    pub(super) pollers: AtomicUsize,
+    /// The group has ended, and nothing is left to do.
+    pub(super) is_closed: AtomicBool,
+    pub(super) note_handler: OnceLock<NoteHandler>,
+    state: Mutex<State>,
+}
+
+pub(super) struct State {
+    pub(super) protocol: Protocol<Links>,
+    /// With the first collective that was not started at the last tick.
+    timer: Option<(Timer, CollectiveId)>,
+    /// Since when envelopes have been on their way.
+    sending_since: Option<Instant>,
+    has_background_thread: bool,
+    is_closing: bool,
+    notes: Vec<(Rank, Vec<u8>)>,
+}
+
+impl Shared {
+    pub(super) fn form(
+        node: &Arc<Node>,
+        id: &str,
+        rank: Rank,
+        members: Vec<Member>,
+        timeouts: Timeouts,
+    ) -> Result<Arc<Self>> {
+        let (channel, size) = (wire::channel(id), members.len());
+        let names = Names::of(&members);
+        let may_share_memory = members.iter().all(|member| member.may_share_memory);
+        let layout = Layout::new(members.iter().map(|member| &member.host), may_share_memory);
+        let arena = create_arena(node, &members[rank], &members);
+        let doorbells = arena.as_ref().map_or_else(Doorbells::private, |arena| Ok(arena.doorbells()));
+        let doorbells = doorbells
+            .map_err(|cause| Code::ResourceExhausted.because(format!("cannot form a group: {cause}")))?;
+
+        let is_shared_memory = layout.is_shared_memory;
+        let setup = Setup { rank, names, layout, timeouts, pool: node.runtime.pool().clone() };
+        let shared = Arc::new_cyclic(|this| {
+            let links = Links::new(node.clone(), this.clone(), (channel, rank), members, arena);
+            let protocol = Protocol::new(setup, links, Instant::now());
+            let state = State {
+                protocol,
+                timer: None,
+                sending_since: None,
+                has_background_thread: false,
+                is_closing: false,
+                notes: Vec::new(),
+            };
+            Self {
+                node: node.clone(),
+                rank,
+                size,
+                channel,
+                origin: Origin::here(),
+                is_shared_memory,
+                doorbells,
+                pollers: AtomicUsize::new(0),
+                is_closed: AtomicBool::new(false),
+                note_handler: OnceLock::new(),
+                state: Mutex::new(state),
+            }
+        });
+        // Under the lock, so that no later message overtakes those that have waited.
+        let mut state = shared.state.lock();
+        for message in node.router.open(channel, id, &shared)? {
+            shared.deliver(&mut state, message);
+        }
+        state.protocol.open();
+        drop(state);
+        shared.with(|_| {});
+        Ok(shared)
+    }
+
+    /// Runs `action`, does what follows from it, and then announces what has completed.
+    ///
+    /// A panic ends the group, and then there is no result.
+    pub(super) fn with<T>(self: &Arc<Self>, action: impl FnOnce(&mut State) -> T) -> Option<T> {
+        let mut state = self.state.lock();
+        if state.timer.is_none() {
+            state.protocol.set_time(Instant::now());
+        }
+        let result = catch_unwind(AssertUnwindSafe(|| {
+            let result = action(&mut state);
+            self.settle(&mut state);
+            result
+        }));
+        if result.is_err() {
+            let _ = catch_unwind(AssertUnwindSafe(|| {
+                state.protocol.abort(panicked());
+                self.settle(&mut state);
+            }));
+        }
+
+        let may_announce = state.has_delivered();
+        let completions: SmallVec<[Completion; 1]> =
+            if may_announce { state.protocol.take_completions().collect() } else { SmallVec::new() };
+        let notes = std::mem::take(&mut state.notes);
+        let closes = if may_announce { self.close_if_over(&mut state) } else { None };
+        drop(state);
+
+        let has_news = !completions.is_empty() || closes.is_some();
+        completions.into_iter().for_each(Completion::announce);
+        if let Some(handler) = self.note_handler.get() {
+            notes.iter().for_each(|(from, note)| handler(*from, note));
+        }
+        if let Some(cause) = closes {
+            self.node.router.close(self.channel, self.rank, cause);
+            self.is_closed.store(true, SeqCst);
+            self.doorbells.arm(Sleeper::Background);
+            self.doorbells.ring(&[Sleeper::Background]);
+        }
+        if has_news {
+            self.doorbells.ring(&[Sleeper::Caller]);
+        }
+        result.ok()
+    }
+
+    /// Reads the arena. Returns whether it had news, and whether the endpoint has transfers of the group.
+    pub(super) fn poll(self: &Arc<Self>) -> (bool, bool) {
+        let state = self.state.lock();
+        let (has_news, has_transfers) = (state.has_news(), state.protocol.network.transfers > 0);
+        drop(state);
+        if has_news {
+            self.with(State::read_arena);
+        }
+        (has_news, has_transfers)
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.state.lock().protocol.is_busy()
+    }
+
+    pub(crate) fn receive(self: &Arc<Self>, message: Incoming) {
+        self.with(|state| self.deliver(state, message));
+    }
+
+    pub(crate) fn connection_closed(self: &Arc<Self>, rank: Rank, peer: &Peer) {
+        self.with(|state| state.protocol.network.connection_closed(rank, peer));
+    }
+
+    /// A send has ended: of data, or else of an envelope.
+    pub(super) fn sent(self: &Arc<Self>, token: Option<Token>) {
+        self.with(|State { protocol, .. }| match token {
+            Some(token) => {
+                protocol.network.transfers -= 1;
+                protocol.sent(token);
+            }
+            None => protocol.network.envelopes_in_flight -= 1,
+        });
+    }
+
+    pub(super) fn fetched(self: &Arc<Self>, token: Token, peer: &Peer, result: Result<()>) {
+        self.with(|State { protocol, .. }| {
+            let links = &mut protocol.network;
+            links.transfers -= 1;
+            let result = result
+                .map_err(|error| if peer.failure().is_some() { links.cause_of_loss(peer) } else { error });
+            protocol.fetched(token, result);
+        });
+    }
+
+    fn deliver(self: &Arc<Self>, state: &mut State, Incoming { peer, tag, body, .. }: Incoming) {
+        let (from, kind) = wire::parse(tag);
+        if from >= self.size || from == self.rank {
+            let problem = format!("{} has another list of the group's members", peer.name());
+            return state.protocol.abort(Code::FailedPrecondition.because(problem));
+        }
+        state.protocol.network.heard(from, &peer);
+        match (kind, body) {
+            (Kind::Data(header), body) => state.protocol.data(from, header, body.into()),
+            (Kind::Envelope(number), Body::Data(data)) => state.open_envelope(from, number, &data),
+            (Kind::Envelope(number), Body::Offer(offer)) => {
+                let this = self.clone();
+                // If either fails, so does the connection, or the endpoint is closing.
+                let _ = offer.receive(move |data| match data {
+                    Ok(data) => _ = this.with(|state| state.open_envelope(from, number, &data)),
+                    Err(_) if peer.failure().is_some() => {}
+                    Err(cause) => _ = this.with(|state| state.protocol.abort(cause)),
+                });
+            }
+        }
+    }
+
+    fn settle(self: &Arc<Self>, state: &mut State) {
+        loop {
+            state.protocol.flush();
+            if state.protocol.end_cause().is_some() {
+                state.protocol.network.dial_all();
+            }
+            if state.protocol.network.events.is_empty() {
+                match self.keep_progress(state) {
+                    Err(cause) if state.protocol.end_cause().is_none() => state.protocol.abort(cause),
+                    _ => return,
+                }
+            }
+            while let Some(event) = state.protocol.network.events.pop_front() {
+                match event {
+                    Event::Sent(token) => state.protocol.sent(token),
+                    Event::Lost(rank, cause) => {
+                        // What it wrote before it went is still good.
+                        state.read_arena();
+                        state.protocol.lost(rank, cause);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Sees to it that a timer and some thread will look at what is pending.
+    fn keep_progress(self: &Arc<Self>, state: &mut State) -> Result<()> {
+        let is_sending = state.protocol.network.envelopes_in_flight > 0;
+        state.sending_since = is_sending.then(|| state.sending_since.unwrap_or_else(Instant::now));
+        let has_suspects = !state.protocol.network.suspects.is_empty();
+        if state.timer.is_none() && (state.protocol.is_busy() || is_sending || has_suspects) {
+            self.start_timer(state)?;
+        }
+        if self.pollers.load(SeqCst) > 0
+            || !state.protocol.is_busy()
+            || state.protocol.network.readers.is_empty()
+        {
+            return Ok(());
+        }
+        if !state.has_background_thread {
+            self.spawn_background_thread()?;
+            state.has_background_thread = true;
+        }
+        self.doorbells.arm(Sleeper::Background);
+        if state.has_news() {
+            self.doorbells.ring(&[Sleeper::Background]);
+        }
+        Ok(())
+    }
+
+    fn start_timer(self: &Arc<Self>, state: &mut State) -> Result<()> {
+        let this = Arc::downgrade(self);
+        let timer = Timer::start(TICK, move || _ = this.upgrade().map(|this| this.tick()))?;
+        state.timer = Some((timer, state.protocol.next_id()));
+        Ok(())
+    }
+
+    fn tick(self: &Arc<Self>) {
+        self.with(|state| {
+            let now = Instant::now();
+            state.protocol.tick(now);
+            state.protocol.network.tick(now);
+            // While collectives keep coming it runs on, so that none of them has to start it.
+            if state.timer.take().is_some_and(|(_, next_id)| next_id != state.protocol.next_id()) {
+                let _ = self.start_timer(state);
+            }
+        });
+    }
+
+    /// Returns the cause of the group's end, once.
+    fn close_if_over(&self, state: &mut State) -> Option<Error> {
+        let cause =
+            state.protocol.end_cause().filter(|_| !state.protocol.is_busy() && !state.is_closing)?.clone();
+        state.is_closing = true;
+        state.protocol.network.close();
+        Some(cause)
+    }
+}
+
+impl State {
+    fn has_delivered(&self) -> bool {
+        self.sending_since.is_none_or(|since| since.elapsed() >= DELIVERY_TIMEOUT)
+    }
+
+    fn has_news(&self) -> bool {
+        self.protocol.network.readers.iter().any(|(_, reader, _)| reader.has_news())
+    }
+
+    /// Delivers all that had been written when it began.
+    pub(super) fn read_arena(&mut self) {
+        for index in 0..self.protocol.network.readers.len() {
+            for _ in 0..self.protocol.network.readers[index].1.capacity() {
+                let (from, reader, counters) = &mut self.protocol.network.readers[index];
+                match reader.read() {
+                    Ok(Some((header, record))) => {
+                        counters.received(record.len() as u64);
+                        let from = *from;
+                        self.protocol.data(from, header, Received::Arena(record));
+                    }
+                    Ok(None) => break,
+                    Err(cause) => return self.protocol.abort(cause),
+                }
+            }
+        }
+    }
+
+    fn open_envelope(&mut self, from: Rank, number: u64, bytes: &[u8]) {
+        let envelope = match Envelope::decode(bytes) {
+            Ok(envelope) => envelope,
+            Err(cause) => return self.protocol.abort(cause),
+        };
+        for envelope in self.protocol.network.put_in_order(from, number, envelope) {
+            match envelope {
+                Envelope::Hello => {}
+                Envelope::Arena(invitation) => self.protocol.network.accept_invitation(from, &invitation),
+                Envelope::Note(note) => self.notes.push((from, note)),
+                Envelope::Control(control) => {
+                    // It must not overtake the data that was sent before it.
+                    self.read_arena();
+                    self.protocol.control(from, control);
+                }
+            }
+        }
+    }
+}
+
+/// There is none for a rank that is alone on its host. Without one, the connections carry all.
+fn create_arena(node: &Node, own: &Member, members: &[Member]) -> Option<Arena> {
+    let neighbours = members.iter().filter(|member| member.host == own.host).count();
+    if neighbours == 1 || !own.may_share_memory {
+        return None;
+    }
+    let arena = Arena::create(neighbours, node.runtime.settings().checksum);
+    arena.inspect_err(|cause| tracing::info!("cannot make an arena for collectives: {cause}")).ok()
+}
+
+pub(super) fn panicked() -> Error {
+    Code::Internal.because("the group has stopped after a fault in tfwire")
+}
