@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -78,3 +79,11 @@ def test_each_function_refuses_null_for_all_its_arguments(tmp_path):
 def test_the_library_takes_no_enum():
     """Any integer fits a C enum, and an unknown one in a Rust enum is undefined behaviour."""
     assert re.findall(r"(?m)^(?:typedef )?enum .*", (NATIVE / "include/tfwire.h").read_text()) == []
+
+
+def test_the_example_of_a_request(tmp_path):
+    program = build(
+        FOLDER.parents[1] / "examples/c/all_reduce.c", tmp_path / "all_reduce", NATIVE / "include"
+    )
+    printed = subprocess.check_output([sys.executable, "-m", "tfwire", "run", "-n", "3", program], text=True)
+    assert sorted(re.findall(r"rank (\d) has 6", printed)) == ["0", "1", "2"]

@@ -11,6 +11,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// A `timeout_us` that never passes.
+#define TFWIRE_FOREVER 18446744073709551615ull
+
 // Takes a rank's answer to a question.
 typedef struct tfwire_answer tfwire_answer;
 
@@ -31,6 +34,9 @@ typedef struct tfwire_endpoint tfwire_endpoint;
 
 // A reference to ranks that do collectives together.
 typedef struct tfwire_group tfwire_group;
+
+// The collectives of one `tfwire_group_submit`.
+typedef struct tfwire_group_request tfwire_group_request;
 
 // A reference to a connection.
 typedef struct tfwire_peer tfwire_peer;
@@ -172,12 +178,12 @@ typedef void (*tfwire_placer)(void *context,
                               struct tfwire_bytes meta,
                               size_t len);
 
-// One rank's part in a call on tables that all ranks of a group make.
+// One rank's part in a call that all ranks of a group make: on tables, or `tfwire_group_compare`.
 //
 // Such a call waits for the others, so a callback must not make it. What is wrong with one rank's
 // tables, ids or files is an error at every rank.
 typedef struct tfwire_exchange {
-  // The ranks that share the tables.
+  // The ranks that make the call.
   const struct tfwire_group *group;
   // It is matched with the other ranks' calls of this name: each rank's oldest first.
   const char *name;
@@ -280,7 +286,8 @@ typedef struct tfwire_outcome {
   tfwire_status status;
   // After a failure: the collective, the ranks and the first cause, in UTF-8.
   struct tfwire_bytes message;
-  // The result, aligned to 64. After a join it is an int32: the rank that joined last.
+  // The result, aligned to 64, or nothing if it went to a `tfwire_output`. After a join it is an int32: the
+  // rank that joined last.
   void *data;
   // Its bytes.
   size_t len;
@@ -320,15 +327,28 @@ typedef struct tfwire_collective {
   struct tfwire_bytes data;
   // Says that this rank starts nothing else meanwhile, so that a deadlock is reported sooner.
   bool is_blocking;
-  // Called exactly once, when `data` is no longer read, even if the start fails. It may be null.
+  // Called exactly once, when `data` is no longer read, even if the start fails. It may be null, and then
+  // `data` is read only until the collective completes.
   tfwire_release release;
   // Called exactly once, unless the start fails. After a success, `release` comes first.
+  // It is null for `tfwire_group_submit`.
   void (*done)(void *context, const struct tfwire_outcome *outcome);
   // For `release`.
   void *release_context;
   // For `done`.
   void *done_context;
 } tfwire_collective;
+
+// The caller's own memory for a collective's result, which it leaves alone until that completes.
+//
+// It may be the input. After a failure its contents are unspecified, unless the collective was cancelled or
+// the ranks disagreed: then it is untouched.
+typedef struct tfwire_output {
+  // If it is null, the result goes into the pool.
+  void *data;
+  // Any other than the result's is an error at this rank.
+  size_t len;
+} tfwire_output;
 
 // A tensor or an answer that has arrived. It is valid only during the callback.
 typedef struct tfwire_transfer {
@@ -692,7 +712,7 @@ tfwire_status tfwire_group_form(const struct tfwire_endpoint *endpoint,
                                 const char *members,
                                 struct tfwire_group **group);
 
-// Starts all of `collectives` or none. Small all-reduces that start together are fused.
+// Starts all of `collectives` or none. Small ones that start together share their packets.
 //
 // Their ids count up from `first_id`. Their callbacks must not wait, and may run inside any call on a
 // group, this one too.
@@ -700,6 +720,15 @@ tfwire_status tfwire_group_start(const struct tfwire_group *group,
                                  const struct tfwire_collective *collectives,
                                  size_t count,
                                  uint64_t *first_id);
+
+// Fails at every rank, with `TFWIRE_FAILED_PRECONDITION`, unless all have the same `items`, which are lines.
+//
+// It is enough if they have the same `aliases` instead. The error starts with `complaint`, and names the
+// items that differ. While all agree, it costs one small all-reduce.
+tfwire_status tfwire_group_compare(const struct tfwire_exchange *exchange,
+                                   const char *items,
+                                   const char *aliases,
+                                   const char *complaint);
 
 // Has a collective fail soon with `TFWIRE_CANCELLED`, unless every rank has started it.
 tfwire_status tfwire_group_cancel(const struct tfwire_group *group, uint64_t id);
@@ -711,6 +740,49 @@ tfwire_status tfwire_group_abort(const struct tfwire_group *group,
 
 // Frees a reference, which may be null. With the last one this rank leaves, which ends the group.
 void tfwire_group_free(struct tfwire_group *group);
+
+// Starts all of `collectives` or none, and waits for them for up to `timeout_us`, which may be zero.
+//
+// This is the fastest way: if the ranks come at about the same time, no other thread is woken. `outputs` is
+// null, or has an entry for each. A timeout is no failure; `tfwire_group_request_test` tells of it.
+tfwire_status tfwire_group_submit(const struct tfwire_group *group,
+                                  const struct tfwire_collective *collectives,
+                                  const struct tfwire_output *outputs,
+                                  size_t count,
+                                  uint64_t timeout_us,
+                                  struct tfwire_group_request **request);
+
+// Says whether all have completed. They make progress without this. For null it says no.
+bool tfwire_group_request_test(const struct tfwire_group_request *request);
+
+// Moves the group's data on this thread until all have completed, or for up to `timeout_us`.
+//
+// It may run callbacks, so it must not be called from one. A timeout is no failure.
+tfwire_status tfwire_group_request_wait(const struct tfwire_group_request *request,
+                                        uint64_t timeout_us);
+
+// Has `completed` called once all have completed: inside this call if they have.
+//
+// It must not wait, and may free the request. It replaces any earlier one.
+tfwire_status tfwire_group_request_notify(const struct tfwire_group_request *request,
+                                          tfwire_release completed,
+                                          void *context);
+
+// Has each fail soon with `TFWIRE_CANCELLED`, unless every rank has started it. Any thread may call this.
+tfwire_status tfwire_group_request_cancel(const struct tfwire_group_request *request);
+
+// Returns the status of a collective that has completed, by its place in the submission, once.
+//
+// After a success it gives the `outcome`, unless that is null. Its `buffer` is the caller's to free, and the
+// rest is valid until the next call of this, or until the request is freed.
+tfwire_status tfwire_group_request_take(const struct tfwire_group_request *request,
+                                        size_t index,
+                                        const struct tfwire_outcome **outcome);
+
+// Frees a request, which may be null.
+//
+// What has not completed goes on, unless it has `outputs` or no `release`. Then this cancels it and waits.
+void tfwire_group_request_free(struct tfwire_group_request *request);
 
 // Gives whether `TFWIRE_ALLOCATOR` asks for `tfwire_allocate` to be used.
 tfwire_status tfwire_wants_to_allocate(bool *is_wanted);
@@ -1087,10 +1159,16 @@ tfwire_status tfwire_world_leave(void);
 // Says where this rank is. Before joining, the status is `TFWIRE_FAILED_PRECONDITION`.
 tfwire_status tfwire_world_place(struct tfwire_place *place);
 
+// Gives whether every host of the job has the same number of ranks.
+tfwire_status tfwire_world_is_homogeneous(bool *is_homogeneous);
+
 // Gives the group of these ranks, which rise and include this one, or of all if `count` is zero.
 //
 // The first call forms it. Have all ranks pass a barrier between that and its first collective.
 tfwire_status tfwire_world_group(const size_t *ranks, size_t count, struct tfwire_group **group);
+
+// Gives whether `TFWIRE_CHECK_SYNC` asks a trainer to check that the ranks' weights stay equal.
+tfwire_status tfwire_wants_sync_checks(bool *is_wanted);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::ptr;
 
+use tfwire::api::Segment;
 use tfwire::{Code, Result};
 use tfwire_collectives::{Collective, Operation, Outcome, Reduction};
 
@@ -34,14 +35,28 @@ pub struct tfwire_collective {
     pub data: tfwire_bytes,
     /// Says that this rank starts nothing else meanwhile, so that a deadlock is reported sooner.
     pub is_blocking: bool,
-    /// Called exactly once, when `data` is no longer read, even if the start fails. It may be null.
+    /// Called exactly once, when `data` is no longer read, even if the start fails. It may be null, and then
+    /// `data` is read only until the collective completes.
     pub release: tfwire_release,
     /// Called exactly once, unless the start fails. After a success, `release` comes first.
+    /// It is null for `tfwire_group_submit`.
     pub done: Option<unsafe extern "C" fn(context: *mut c_void, outcome: *const tfwire_outcome)>,
     /// For `release`.
     pub release_context: *mut c_void,
     /// For `done`.
     pub done_context: *mut c_void,
+}
+
+/// The caller's own memory for a collective's result, which it leaves alone until that completes.
+///
+/// It may be the input. After a failure its contents are unspecified, unless the collective was cancelled or
+/// the ranks disagreed: then it is untouched.
+#[repr(C)]
+pub struct tfwire_output {
+    /// If it is null, the result goes into the pool.
+    pub data: *mut c_void,
+    /// Any other than the result's is an error at this rank.
+    pub len: usize,
 }
 
 /// How a collective ended. All but `buffer` and its bytes is valid only during the callback.
@@ -51,7 +66,8 @@ pub struct tfwire_outcome {
     pub status: tfwire_status,
     /// After a failure: the collective, the ranks and the first cause, in UTF-8.
     pub message: tfwire_bytes,
-    /// The result, aligned to 64. After a join it is an int32: the rank that joined last.
+    /// The result, aligned to 64, or nothing if it went to a `tfwire_output`. After a join it is an int32: the
+    /// rank that joined last.
     pub data: *mut c_void,
     /// Its bytes.
     pub len: usize,
@@ -71,18 +87,45 @@ pub struct tfwire_outcome {
 impl tfwire_collective {
     /// # Safety
     /// Its pointers are null or as their fields say.
-    pub(crate) unsafe fn read(&self) -> Result<(Collective, impl FnOnce(Result<Outcome>) + Send + use<>)> {
-        let receipt = Receipt::new(self.release, self.release_context);
-        // SAFETY: by the caller, who lends `data` until the receipt is dropped.
-        let collective = unsafe {
-            let shape = array(self.shape, self.shape_len, "shape")?;
-            let (dtype, data) = (text(self.dtype, "dtype")?.parse()?, receipt.lend(self.data.get("data")?));
-            Collective::new(text(self.name, "name")?, self.operation()?).tensor(dtype, shape, data)
-        };
+    pub(crate) unsafe fn read_with_callback(
+        &self,
+    ) -> Result<(Collective, impl FnOnce(Result<Outcome>) + Send + use<>)> {
+        // SAFETY: by the caller.
+        let collective = unsafe { self.read() }?;
         let (done, context) = (self.done.ok_or_else(|| null("done"))?, Context::new(self.done_context));
         // SAFETY: the caller vouches for its callback.
-        let done = move |result| with_outcome(result, |outcome| unsafe { done(context.get(), outcome) });
-        Ok((if self.is_blocking { collective.blocking() } else { collective }, done))
+        Ok((collective, move |result| unsafe { done(context.get(), &Described::new(result).outcome) }))
+    }
+
+    /// # Safety
+    /// The pointers of both are null or as their fields say.
+    pub(crate) unsafe fn read_with_output(&self, output: Option<&tfwire_output>) -> Result<Collective> {
+        // SAFETY: by the caller.
+        let collective = unsafe { self.read() }?;
+        if self.done.is_some() {
+            return Err(Code::InvalidArgument.because("done must be null, since the request has the outcome"));
+        }
+        let Some(&tfwire_output { data, len }) = output.filter(|it| !it.data.is_null()) else {
+            return Ok(collective);
+        };
+        tfwire_bytes { data, len }.check("output")?;
+        // SAFETY: by the caller.
+        Ok(unsafe { collective.into_memory(Segment::host(data.cast(), len)) })
+    }
+
+    unsafe fn read(&self) -> Result<Collective> {
+        let receipt = Receipt::new(self.release, self.release_context);
+        // SAFETY: by the caller, who lends `data` until the receipt is dropped, or else until the end.
+        let collective = unsafe {
+            let shape = array(self.shape, self.shape_len, "shape")?;
+            let (dtype, data) = (text(self.dtype, "dtype")?.parse()?, self.data.get("data")?);
+            let collective = Collective::new(text(self.name, "name")?, self.operation()?);
+            match self.release {
+                Some(_) => collective.tensor(dtype, shape, receipt.lend(data)),
+                None => collective.borrowed_tensor(dtype, shape, data.into()),
+            }
+        };
+        Ok(if self.is_blocking { collective.blocking() } else { collective })
     }
 
     unsafe fn operation(&self) -> Result<Operation> {
@@ -112,21 +155,33 @@ impl tfwire_collective {
     }
 }
 
-fn with_outcome(result: Result<Outcome>, call: impl FnOnce(&tfwire_outcome)) {
-    let (Outcome { data, shape, counts }, error) = match result {
-        Ok(outcome) => (outcome, None),
-        Err(error) => (Outcome::default(), Some(error)),
-    };
-    let memory = data.segment();
-    call(&tfwire_outcome {
-        status: error.as_ref().map_or(TFWIRE_OK, |error| error.code as tfwire_status),
-        message: tfwire_bytes::lend(error.as_ref().map_or(&[], |error| error.message.as_bytes())),
-        data: memory.data.cast(),
-        len: memory.len,
-        buffer: if error.is_some() { ptr::null_mut() } else { into_handle(tfwire_buffer::new(data)) },
-        shape: shape.as_ptr(),
-        shape_len: shape.len(),
-        counts: counts.as_ptr(),
-        counts_len: counts.len(),
-    });
+/// An outcome in C's form, with what that points to.
+pub(crate) struct Described {
+    pub(crate) outcome: tfwire_outcome,
+    _parts: (Vec<usize>, Vec<usize>, String),
+}
+
+// SAFETY: its pointers lead to its own parts, and to a buffer that is the caller's.
+unsafe impl Send for Described {}
+
+impl Described {
+    pub(crate) fn new(result: Result<Outcome>) -> Self {
+        let (Outcome { data, shape, counts }, status, message) = match result {
+            Ok(outcome) => (outcome, TFWIRE_OK, String::new()),
+            Err(error) => (Outcome::default(), error.code as tfwire_status, error.message),
+        };
+        let memory = data.segment();
+        let outcome = tfwire_outcome {
+            status,
+            message: tfwire_bytes::lend(message.as_bytes()),
+            data: memory.data.cast(),
+            len: memory.len,
+            buffer: if status == TFWIRE_OK { into_handle(tfwire_buffer::new(data)) } else { ptr::null_mut() },
+            shape: shape.as_ptr(),
+            shape_len: shape.len(),
+            counts: counts.as_ptr(),
+            counts_len: counts.len(),
+        };
+        Self { outcome, _parts: (shape, counts, message) }
+    }
 }

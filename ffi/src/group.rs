@@ -2,10 +2,10 @@ use std::ffi::c_char;
 use std::sync::Arc;
 
 use tfwire::{Code, Result};
-use tfwire_collectives::{CollectiveId, Group};
+use tfwire_collectives::{CollectiveId, Group, Listing};
 
 use crate::pointer::{array, borrow, free, into_handle, output, text};
-use crate::{guard, tfwire_bytes, tfwire_collective, tfwire_endpoint, tfwire_status};
+use crate::{guard, tfwire_bytes, tfwire_collective, tfwire_endpoint, tfwire_exchange, tfwire_status};
 
 /// A reference to ranks that do collectives together.
 pub struct tfwire_group(pub(crate) Arc<Group>);
@@ -38,7 +38,7 @@ pub unsafe extern "C" fn tfwire_group_form(
     })
 }
 
-/// Starts all of `collectives` or none. Small all-reduces that start together are fused.
+/// Starts all of `collectives` or none. Small ones that start together share their packets.
 ///
 /// Their ids count up from `first_id`. Their callbacks must not wait, and may run inside any call on a
 /// group, this one too.
@@ -53,12 +53,44 @@ pub unsafe extern "C" fn tfwire_group_start(
         // SAFETY: the caller passes that many collectives, a live handle and a place for the result, or
         // null. All are read before anything else can fail, so that each is released.
         let (collectives, group, out) = unsafe {
-            let all: Vec<_> = array(collectives, count, "collectives")?.iter().map(|it| it.read()).collect();
+            let given = array(collectives, count, "collectives")?;
+            let all: Vec<_> = given.iter().map(|it| it.read_with_callback()).collect();
             (all.into_iter().collect::<Result<_>>()?, borrow(group, "group")?, output(first_id, "first_id")?)
         };
         // A reference of our own, because a callback may free the handle before this returns.
         out.write(group.0.clone().start_all(collectives)?.0);
         Ok(())
+    })
+}
+
+/// Fails at every rank, with `TFWIRE_FAILED_PRECONDITION`, unless all have the same `items`, which are lines.
+///
+/// It is enough if they have the same `aliases` instead. The error starts with `complaint`, and names the
+/// items that differ. While all agree, it costs one small all-reduce.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_group_compare(
+    exchange: *const tfwire_exchange,
+    items: *const c_char,
+    aliases: *const c_char,
+    complaint: *const c_char,
+) -> tfwire_status {
+    guard(|| {
+        // SAFETY: the caller passes an exchange and strings, or null.
+        let (exchange, group, listing) = unsafe {
+            let exchange = borrow(exchange, "exchange")?;
+            let listing = Listing {
+                name: text(exchange.name, "name")?,
+                items: text(items, "items")?,
+                aliases: text(aliases, "aliases")?,
+                complaint: text(complaint, "complaint")?,
+                is_blocking: exchange.is_blocking,
+            };
+            (exchange, borrow(exchange.group, "group")?, listing)
+        };
+        // SAFETY: the caller vouches for its callback.
+        group
+            .0
+            .compare(listing, &|| exchange.is_cancelled.is_some_and(|ask| unsafe { ask(exchange.context) }))
     })
 }
 

@@ -85,6 +85,16 @@ pub unsafe extern "C" fn tfwire_world_place(place: *mut tfwire_place) -> tfwire_
     })
 }
 
+/// Gives whether every host of the job has the same number of ranks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_world_is_homogeneous(is_homogeneous: *mut bool) -> tfwire_status {
+    guard(|| {
+        // SAFETY: the caller passes a place for the result, or null.
+        unsafe { output(is_homogeneous, "is_homogeneous") }?.write(joined_world()?.1.is_homogeneous());
+        Ok(())
+    })
+}
+
 /// Gives the group of these ranks, which rise and include this one, or of all if `count` is zero.
 ///
 /// The first call forms it. Have all ranks pass a barrier between that and its first collective.
@@ -100,6 +110,16 @@ pub unsafe extern "C" fn tfwire_world_group(
         let world = active_world()?;
         let group = if ranks.is_empty() { world.group().clone() } else { world.subset(ranks)? };
         out.write(into_handle(tfwire_group(group)));
+        Ok(())
+    })
+}
+
+/// Gives whether `TFWIRE_CHECK_SYNC` asks a trainer to check that the ranks' weights stay equal.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_wants_sync_checks(is_wanted: *mut bool) -> tfwire_status {
+    guard(|| {
+        // SAFETY: the caller passes a place for the result, or null.
+        unsafe { output(is_wanted, "is_wanted") }?.write(runtime()?.settings().check_sync);
         Ok(())
     })
 }

@@ -53,6 +53,7 @@ target_include_directories(tfwire_shim PRIVATE . ../include)
 target_include_directories(tfwire_shim SYSTEM PRIVATE
   "${headers}"
   "${headers}/external/farmhash_archive/src"
+  "${headers}/external/highwayhash"
   "${headers}/external/grpc/include"                 # 2.22
   "${headers}/external/com_github_grpc_grpc/include" # 2.21
 )

@@ -73,6 +73,70 @@ static void a_failed_start_releases_all_and_completes_none(tfwire_group* group) 
   }
 }
 
+static tfwire_collective borrowed_sum(const int32_t* values, const size_t* length) {
+  return (tfwire_collective){.name = "borrowed",
+                             .operation = "allreduce",
+                             .reduction = "sum",
+                             .dtype = "int32",
+                             .shape = length,
+                             .shape_len = 1,
+                             .data = {values, *length * 4}};
+}
+
+static void post(void* semaphore) { sem_post(semaphore); }
+
+static void requests_work_in_place_and_into_the_pool(tfwire_group* groups[2]) {
+  static int32_t own[LENGTH];
+  const size_t length = LENGTH;
+  memcpy(own, numbers[0], sizeof own);
+  const tfwire_collective first = borrowed_sum(own, &length);
+  const tfwire_collective second = borrowed_sum(numbers[1], &length);
+  const tfwire_output in_place = {own, sizeof own};
+  tfwire_group_request* requests[2];
+  sem_t completed;
+  sem_init(&completed, 0, 0);
+
+  CHECK_OK(tfwire_group_submit(groups[0], &first, &in_place, 1, 1000, &requests[0]));
+  CHECK(!tfwire_group_request_test(requests[0]));
+  CHECK_REFUSED(tfwire_group_request_take(requests[0], 0, NULL), "not yet");
+  CHECK_OK(tfwire_group_request_notify(requests[0], post, &completed));
+  CHECK_OK(tfwire_group_submit(groups[1], &second, NULL, 1, 0, &requests[1]));
+  CHECK_OK(tfwire_group_request_wait(requests[1], TFWIRE_FOREVER));
+  CHECK(sem_wait(&completed) == 0 && tfwire_group_request_test(requests[0]));
+
+  const tfwire_outcome* outcome;
+  CHECK_OK(tfwire_group_request_take(requests[0], 0, NULL));
+  CHECK_OK(tfwire_group_request_take(requests[1], 0, &outcome));
+  CHECK(outcome->len == sizeof own && outcome->shape_len == 1 && outcome->shape[0] == LENGTH);
+  for (int i = 0; i < LENGTH; i++) CHECK(own[i] == 2 * i + 1);
+  CHECK(memcmp(outcome->data, own, sizeof own) == 0);
+  tfwire_buffer_free(outcome->buffer);
+  CHECK_REFUSED(tfwire_group_request_take(requests[1], 0, NULL), "no longer");
+  for (int rank = 0; rank < 2; rank++) tfwire_group_request_free(requests[rank]);
+}
+
+static void a_request_that_is_cancelled_or_freed_leaves_its_output_alone(tfwire_group* group) {
+  int32_t value = 7;
+  const size_t length = 1;
+  tfwire_collective lonely = borrowed_sum(&value, &length);
+  const tfwire_output in_place = {&value, sizeof value};
+  tfwire_group_request* request;
+  CHECK_OK(tfwire_group_submit(group, &lonely, &in_place, 1, 0, &request));
+  CHECK_OK(tfwire_group_request_cancel(request));
+  CHECK_OK(tfwire_group_request_wait(request, TFWIRE_FOREVER));
+  CHECK(tfwire_group_request_take(request, 0, NULL) == TFWIRE_CANCELLED);
+  tfwire_group_request_free(request);
+  CHECK_OK(tfwire_group_submit(group, &lonely, &in_place, 1, 0, &request));
+  tfwire_group_request_free(request);
+  CHECK(value == 7);
+
+  CHECK_REFUSED(tfwire_group_submit(group, &lonely, NULL, 1, 0, NULL), "request");
+  lonely.done = done;
+  CHECK_REFUSED(tfwire_group_submit(group, &lonely, NULL, 1, 0, &request), "done must be null");
+  CHECK_REFUSED(tfwire_group_request_wait(NULL, 0), "request");
+  CHECK(!tfwire_group_request_test(NULL));
+}
+
 static void a_process_alone_is_a_world_of_one(void) {
   tfwire_place place;
   tfwire_group* group = NULL;
@@ -152,6 +216,9 @@ int main(void) {
   }
   a_failed_start_releases_all_and_completes_none(groups[1]);
   rosters_form_a_group_only_of_ranks_that_answer(endpoints);
+
+  a_request_that_is_cancelled_or_freed_leaves_its_output_alone(groups[1]);
+  requests_work_in_place_and_into_the_pool(groups);
 
   Call calls[2];
   run(groups, calls, 1, 2);

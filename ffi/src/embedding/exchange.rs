@@ -11,13 +11,13 @@ use crate::runtime::runtime;
 use crate::tfwire_group;
 use crate::world::joined_world;
 
-/// One rank's part in a call on tables that all ranks of a group make.
+/// One rank's part in a call that all ranks of a group make: on tables, or `tfwire_group_compare`.
 ///
 /// Such a call waits for the others, so a callback must not make it. What is wrong with one rank's
 /// tables, ids or files is an error at every rank.
 #[repr(C)]
 pub struct tfwire_exchange {
-    /// The ranks that share the tables.
+    /// The ranks that make the call.
     pub group: *const tfwire_group,
     /// It is matched with the other ranks' calls of this name: each rank's oldest first.
     pub name: *const c_char,

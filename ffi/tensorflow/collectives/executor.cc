@@ -134,8 +134,6 @@ class Executor final : public tensorflow::BaseCollectiveExecutor {
     if (params->instance.type == tensorflow::GATHER_COLLECTIVE && tensor.dims() == 0) {
       (void)tensor.CopyFrom(op->input(0), {1});
     }
-    // Otherwise this thread would spin for its next op, on a core that the endpoint's needs.
-    if (tensor.TotalBytes() <= 4096) call.linger = std::chrono::microseconds(300);
     RunOn(group, call, {tensor}, op->cancellation_manager(),
           [this, op, done = WithTimeout(*params, "during execution", std::move(done))](
               absl::StatusOr<GroupResult> result) {

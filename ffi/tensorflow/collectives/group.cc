@@ -1,14 +1,14 @@
 #include "collectives/group.h"
 
-#include <mutex>
-#include <optional>
-#include <thread>
+#include <algorithm>
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/str_cat.h"
+#include "collectives/pending.h"
 #include "pool_buffer.h"
 #include "status.h"
+#include "tensorflow/core/platform/errors.h"
 
 namespace tfwire {
 namespace {
@@ -22,130 +22,93 @@ std::string NumpyName(tensorflow::DataType dtype) {
   return tensorflow::DataTypeString(dtype);
 }
 
-// The collectives of one `RunOn`. Each holds a reference, and so does the call that starts them.
-class Flight {
- public:
-  Flight(size_t count, tensorflow::CancellationManager* cancellation,
-         std::function<void(absl::StatusOr<GroupResult>)> done)
-      : cancellation_(cancellation), done_(std::move(done)) {
-    result_.tensors.resize(count);
-  }
+// An op waits this many microseconds on its own thread, which saves two wake-ups if the other ranks
+// are there too. Where ops are waiting already they are not, and the thread has better things to
+// do.
+uint64_t InlineWait(absl::Span<const Operand> operands) {
+  if (AnyRequestIsPending()) return 0;
+  uint64_t bytes = 0;
+  for (const Operand& operand : operands) bytes += operand.data.len;
+  return std::min<uint64_t>(200 + bytes / 2000, 2000);
+}
 
-  ~Flight() {
-    // Without waiting, since this may be running inside the cancellation.
-    if (token_) cancellation_->TryDeregisterCallback(*token_);
-    status_.ok() ? done_(std::move(result_)) : done_(status_);
-  }
+std::string CollectiveName(const GroupCall& call, size_t index, size_t count) {
+  if (call.labels.size() == count) return absl::StrCat(call.name, " ", call.labels[index]);
+  // With their number, so that lists of different lengths match in no part.
+  return count == 1 ? call.name : absl::StrCat(call.name, " [", index + 1, " of ", count, "]");
+}
 
-  void CancelWithTheStep(const Group& group, uint64_t first_id) {
-    if (cancellation_ == nullptr) return;
-    const auto cancel = [group, first_id, count = result_.tensors.size()] {
-      for (size_t i = 0; i < count; ++i) tfwire_group_cancel(group.get(), first_id + i);
-    };
-    token_ = cancellation_->get_cancellation_token();
-    if (!cancellation_->RegisterCallback(*token_, cancel)) cancel();
-  }
-
-  void Fail(const absl::Status& status) {
-    std::lock_guard lock(mutex_);
-    status_.Update(status);
-  }
-
-  void Land(size_t index, tensorflow::DataType dtype, const tfwire_outcome& outcome) {
-    if (outcome.status != TFWIRE_OK) {
-      return Fail({static_cast<absl::StatusCode>(outcome.status),
-                   absl::StrCat("tfwire: ", View(outcome.message))});
-    }
-    auto buffer = PoolBuffer::Adopt(outcome.buffer, outcome.data, outcome.len);
-    const absl::InlinedVector<int64_t, 8> sizes(outcome.shape, outcome.shape + outcome.shape_len);
+absl::StatusOr<GroupResult> Take(const GroupRequest& request,
+                                 const tensorflow::DataTypeVector& dtypes) {
+  GroupResult result;
+  for (size_t i = 0; i < dtypes.size(); ++i) {
+    const tfwire_outcome* outcome = nullptr;
+    TF_RETURN_IF_ERROR(CallStatus(tfwire_group_request_take(request.get(), i, &outcome)));
+    auto buffer = PoolBuffer::Adopt(outcome->buffer, outcome->data, outcome->len);
+    const absl::InlinedVector<int64_t, 8> sizes(outcome->shape,
+                                                outcome->shape + outcome->shape_len);
     tensorflow::TensorShape shape;
-    if (absl::Status built = tensorflow::TensorShape::BuildTensorShape(sizes, &shape);
-        !built.ok()) {
-      return Fail(built);
-    }
-    result_.tensors[index] = Tensor(dtype, std::move(shape), std::move(buffer));
-    if (index + 1 == result_.tensors.size()) {
-      result_.counts.assign(outcome.counts, outcome.counts + outcome.counts_len);
-    }
+    TF_RETURN_IF_ERROR(tensorflow::TensorShape::BuildTensorShape(sizes, &shape));
+    result.tensors.emplace_back(dtypes[i], std::move(shape), std::move(buffer));
+    result.counts.assign(outcome->counts, outcome->counts + outcome->counts_len);
   }
-
- private:
-  tensorflow::CancellationManager* const cancellation_;
-  const std::function<void(absl::StatusOr<GroupResult>)> done_;
-  std::optional<tensorflow::CancellationToken> token_;
-  GroupResult result_;
-  std::mutex mutex_;
-  absl::Status status_;
-};
-
-struct Passenger {
-  std::shared_ptr<Flight> flight;
-  size_t index;
-  tensorflow::DataType dtype;
-
-  static void Landed(void* context, const tfwire_outcome* outcome) {
-    const std::unique_ptr<Passenger> self(static_cast<Passenger*>(context));
-    self->flight->Land(self->index, self->dtype, *outcome);
-  }
-};
-
-// What a `tfwire_collective` points to while it is started.
-struct Luggage {
-  std::string name;
-  std::string dtype;
-  absl::InlinedVector<size_t, 8> shape;
-};
+  return result;
+}
 
 }  // namespace
 
-void RunOn(const Group& group, const GroupCall& call, absl::Span<const Tensor> tensors,
-           tensorflow::CancellationManager* cancellation,
-           std::function<void(absl::StatusOr<GroupResult>)> done) {
-  const auto flight = std::make_shared<Flight>(tensors.size(), cancellation, std::move(done));
-  if (cancellation != nullptr && cancellation->IsCancelling()) {
-    return flight->Fail(absl::CancelledError("tfwire: the collective was cancelled"));
-  }
-  std::vector<Luggage> luggage(tensors.size());
-  std::vector<tfwire_collective> collectives(tensors.size());
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const Tensor& tensor = tensors[i];
-    auto& [name, dtype, shape] = luggage[i];
-    // With their number, so that lists of different lengths match in no part.
-    name = call.name;
-    if (tensors.size() > 1) absl::StrAppend(&name, " [", i + 1, " of ", tensors.size(), "]");
-    dtype = NumpyName(tensor.dtype());
-    for (const auto dimension : tensor.shape()) shape.push_back(dimension.size);
+absl::StatusOr<GroupRequest> Submit(const Group& group, const GroupCall& call,
+                                    absl::Span<const Operand> operands,
+                                    const tfwire_output* outputs) {
+  const size_t count = operands.size();
+  absl::InlinedVector<std::string, 1> names(count), dtypes(count);
+  absl::InlinedVector<tfwire_collective, 1> collectives(count);
+  for (size_t i = 0; i < count; ++i) {
+    const Operand& operand = operands[i];
+    names[i] = CollectiveName(call, i, count);
+    dtypes[i] = NumpyName(operand.dtype);
 
     tfwire_collective& collective = collectives[i];
-    collective.name = name.c_str();
+    collective.name = names[i].c_str();
     collective.operation = call.operation;
     collective.reduction = call.reduction;
     collective.arguments = call.arguments.data();
     collective.arguments_len = call.arguments.size();
-    collective.dtype = dtype.c_str();
-    collective.shape = shape.data();
-    collective.shape_len = shape.size();
-    collective.data = Lend(tensor.tensor_data());
+    collective.dtype = dtypes[i].c_str();
+    collective.shape = operand.shape.data();
+    collective.shape_len = operand.shape.size();
+    collective.data = operand.data;
     collective.is_blocking = call.is_blocking;
-    collective.release = [](void* held) { delete static_cast<Tensor*>(held); };
-    collective.release_context = new Tensor(tensor);
-    collective.done = Passenger::Landed;
-    collective.done_context = new Passenger{flight, i, tensor.dtype()};
-  }
-  uint64_t first_id = 0;
-  const tfwire_status started =
-      tfwire_group_start(group.get(), collectives.data(), collectives.size(), &first_id);
-  if (started == TFWIRE_OK) {
-    flight->CancelWithTheStep(group, first_id);
-    const auto until = std::chrono::steady_clock::now() + call.linger;
-    while (flight.use_count() > 1 && std::chrono::steady_clock::now() < until) {
-      std::this_thread::yield();
+    if (operand.owner != nullptr) {
+      collective.release = [](void* held) { delete static_cast<Tensor*>(held); };
+      collective.release_context = new Tensor(*operand.owner);
     }
-    return;
   }
-  flight->Fail(CallStatus(started));
-  for (const auto& collective : collectives)
-    delete static_cast<Passenger*>(collective.done_context);
+  tfwire_group_request* request = nullptr;
+  TF_RETURN_IF_ERROR(CallStatus(tfwire_group_submit(group.get(), collectives.data(), outputs, count,
+                                                    InlineWait(operands), &request)));
+  return GroupRequest(request, tfwire_group_request_free);
+}
+
+void RunOn(const Group& group, const GroupCall& call, absl::Span<const Tensor> tensors,
+           tensorflow::CancellationManager* cancellation, GroupCallback done) {
+  if (cancellation != nullptr && cancellation->IsCancelling()) {
+    return done(absl::CancelledError("tfwire: the collective was cancelled"));
+  }
+  absl::InlinedVector<Operand, 1> operands;
+  tensorflow::DataTypeVector dtypes;
+  for (const Tensor& tensor : tensors) {
+    const auto sizes = tensor.shape().dim_sizes();
+    operands.push_back(
+        {tensor.dtype(), {sizes.begin(), sizes.end()}, Lend(tensor.tensor_data()), &tensor});
+    dtypes.push_back(tensor.dtype());
+  }
+  const absl::StatusOr<GroupRequest> request = Submit(group, call, operands, nullptr);
+  if (!request.ok()) return done(request.status());
+  if (tfwire_group_request_test(request->get())) return done(Take(*request, dtypes));
+  WhenComplete(*request, cancellation, [request = *request, dtypes, done = std::move(done)] {
+    done(Take(request, dtypes));
+  });
 }
 
 }  // namespace tfwire

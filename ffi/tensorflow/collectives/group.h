@@ -1,14 +1,15 @@
 // Collectives on TensorFlow's tensors.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
+#include "collectives/pending.h"
 #include "tensorflow/core/framework/cancellation.h"
 #include "tensorflow/core/framework/tensor.h"
 #include "tfwire.h"
@@ -26,9 +27,22 @@ struct GroupCall {
   const char* reduction = "";
   std::vector<int64_t> arguments;
   bool is_blocking = false;
-  // How long the caller's thread waits for the end, yielding, so as to go on with the step itself.
-  std::chrono::microseconds linger{0};
+  // What tells the tensors apart, if not their places in the list.
+  absl::Span<const std::string> labels = {};
 };
+
+struct Operand {
+  tensorflow::DataType dtype;
+  absl::InlinedVector<size_t, 8> shape;
+  tfwire_bytes data;
+  // Kept for as long as `data` is read. Without one, the caller keeps that until the end.
+  const tensorflow::Tensor* owner;
+};
+
+// Starts a collective for each operand, and waits briefly for them. `outputs` may be null.
+absl::StatusOr<GroupRequest> Submit(const Group& group, const GroupCall& call,
+                                    absl::Span<const Operand> operands,
+                                    const tfwire_output* outputs);
 
 struct GroupResult {
   std::vector<tensorflow::Tensor> tensors;
@@ -36,10 +50,11 @@ struct GroupResult {
   std::vector<int64_t> counts;
 };
 
-// Starts a collective for each of `tensors`, which are in host memory, and calls `done` after all.
-// `cancellation` may be null.
+using GroupCallback = std::function<void(absl::StatusOr<GroupResult>)>;
+
+// Starts a collective for each of `tensors`, which are in host memory, and calls `done` after all:
+// inside this call, if the other ranks are there too. `cancellation` may be null.
 void RunOn(const Group& group, const GroupCall& call, absl::Span<const tensorflow::Tensor> tensors,
-           tensorflow::CancellationManager* cancellation,
-           std::function<void(absl::StatusOr<GroupResult>)> done);
+           tensorflow::CancellationManager* cancellation, GroupCallback done);
 
 }  // namespace tfwire

@@ -5,9 +5,9 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_split.h"
-#include "collectives/group.h"
-#include "collectives/node_name.h"
+#include "absl/strings/str_cat.h"
+#include "collectives/node_call.h"
+#include "offload.h"
 #include "status.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -56,44 +56,31 @@ REGISTER_OP("TfwireCollective")
     .Attr("is_keyed_by_depth: bool = false")
     // For TensorFlow 1's loops, whose iterations overlap.
     .Attr("is_keyed_by_iteration: bool = false")
+    // What each tensor is matched by, beside the key, if not by its place in the list.
+    .Attr("labels: list(string) = []")
     .SetIsStateful()
     .SetIsDistributedCommunication()
     .SetShapeFn(CollectiveShapes);
 
+std::string KeyIn(const OpKernelContext* c, const NodeCall& node) {
+  if (!node.is_keyed_by_iteration) return node.key;
+  return absl::StrCat(node.key, " #", c->frame_iter().iter_id);
+}
+
 class CollectiveOp final : public tensorflow::AsyncOpKernel {
  public:
-  explicit CollectiveOp(OpKernelConstruction* c) : AsyncOpKernel(c) {
-    std::vector<int64_t> ranks;
-    OP_REQUIRES_OK(c, c->GetAttr("key", &key_));
-    OP_REQUIRES_OK(c, c->GetAttr("operation", &operation_));
-    OP_REQUIRES_OK(c, c->GetAttr("reduction", &reduction_));
-    OP_REQUIRES_OK(c, c->GetAttr("ranks", &ranks));
-    OP_REQUIRES_OK(c, c->GetAttr("is_blocking", &is_blocking_));
-    OP_REQUIRES_OK(c, c->GetAttr("is_keyed_by_iteration", &is_keyed_by_iteration_));
-    ranks_.assign(ranks.begin(), ranks.end());
-    bool is_keyed_by_depth = false;
-    OP_REQUIRES_OK(c, c->GetAttr("is_keyed_by_depth", &is_keyed_by_depth));
-    // Calls at one depth run in turn, so that is all it takes to tell ops of one name apart.
-    const std::vector<absl::string_view> calls = absl::StrSplit(name(), "PartitionedCall");
-    if (key_.empty()) {
-      key_ = WithoutSerialNumbers(name());
-    } else if (is_keyed_by_depth && calls.size() > 1) {
-      absl::StrAppend(&key_, " at depth ", calls.size() - 1);
-    }
-  }
+  explicit CollectiveOp(OpKernelConstruction* c) : AsyncOpKernel(c), node_(def()) {}
 
   void ComputeAsync(OpKernelContext* c, DoneCallback done) override {
-    tfwire_group* group = nullptr;
-    OP_REQUIRES_OK_ASYNC(c, CallStatus(tfwire_world_group(ranks_.data(), ranks_.size(), &group)),
-                         done);
-    std::vector<Tensor> tensors;
+    const absl::StatusOr<Group> group = node_.FindGroup();
+    OP_REQUIRES_OK_ASYNC(c, group.status(), done);
+    absl::InlinedVector<Tensor, 1> tensors;
     for (int i = 0; i + 1 < c->num_inputs(); ++i) tensors.push_back(c->input(i));
     const auto arguments = c->input(tensors.size()).unaligned_flat<int64_t>();
-    GroupCall call{key_, operation_.c_str(), reduction_.c_str(), {}, is_blocking_};
-    call.arguments.assign(arguments.data(), arguments.data() + arguments.size());
-    if (is_keyed_by_iteration_) absl::StrAppend(&call.name, " #", c->frame_iter().iter_id);
+    GroupCall call = node_.ForCollective({arguments.data(), static_cast<size_t>(arguments.size())});
+    call.name = KeyIn(c, node_);
 
-    RunOn(AdoptGroup(group), call, tensors, c->cancellation_manager(),
+    RunOn(*group, call, tensors, c->cancellation_manager(),
           [c, done = std::move(done)](absl::StatusOr<GroupResult> result) {
             OP_REQUIRES_OK_ASYNC(c, result.status(), done);
             int output = 0;
@@ -107,15 +94,40 @@ class CollectiveOp final : public tensorflow::AsyncOpKernel {
   }
 
  private:
-  std::string key_;
-  std::string operation_;
-  std::string reduction_;
-  std::vector<size_t> ranks_;
-  bool is_blocking_ = false;
-  bool is_keyed_by_iteration_ = false;
+  const NodeCall node_;
 };
 
 REGISTER_KERNEL_BUILDER(Name("TfwireCollective").Device(tensorflow::DEVICE_CPU), CollectiveOp);
+
+// As `tfwire_group_compare`. The other attributes are those of TfwireCollective.
+REGISTER_OP("TfwireCompare")
+    .Attr("items: string")
+    .Attr("aliases: string")
+    .Attr("complaint: string")
+    .Attr("key: string")
+    .Attr("ranks: list(int) = []")
+    .Attr("is_keyed_by_depth: bool = false")
+    .Attr("is_keyed_by_iteration: bool = false")
+    .SetIsStateful()
+    .SetIsDistributedCommunication()
+    .SetShapeFn([](InferenceContext*) { return absl::OkStatus(); });
+
+class CompareOp final : public tensorflow::AsyncOpKernel {
+ public:
+  explicit CompareOp(OpKernelConstruction* c) : AsyncOpKernel(c), node_(def()) {}
+
+  void ComputeAsync(OpKernelContext* c, DoneCallback done) override {
+    Offload([this, c, done = std::move(done)] {
+      OP_REQUIRES_OK_ASYNC(c, node_.Compare(KeyIn(c, node_), c->cancellation_manager()), done);
+      done();
+    });
+  }
+
+ private:
+  const NodeCall node_;
+};
+
+REGISTER_KERNEL_BUILDER(Name("TfwireCompare").Device(tensorflow::DEVICE_CPU), CompareOp);
 
 // Joins the job, for programs that do so in a session.
 REGISTER_OP("TfwireInit")

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "data/interrupts.h"
+#include "interrupts.h"
 #include "pool_buffer.h"
 #include "status.h"
 #include "tensorflow/core/platform/errors.h"

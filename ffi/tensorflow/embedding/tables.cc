@@ -107,12 +107,8 @@ void ExchangeOp::ComputeAsync(tensorflow::OpKernelContext* c, DoneCallback done)
     const Group group = AdoptGroup(world);
     std::string key = is_eager ? key_ : WithoutSerialNumbers(name());
     if (is_keyed_by_iteration_) absl::StrAppend(&key, " #", c->frame_iter().iter_id);
-    const auto is_cancelled = [](void* context) {
-      auto* const step = static_cast<tensorflow::CancellationManager*>(context);
-      return step != nullptr && (step->IsCancelling() || step->IsCancelled());
-    };
-    return CallStatus(
-        Exchange(c, {world, key.c_str(), is_eager, is_cancelled, c->cancellation_manager()}));
+    StepWait wait(c->cancellation_manager());
+    return CallStatus(Exchange(c, {world, key.c_str(), is_eager, StepWait::IsCancelled, &wait}));
   };
   auto finish = [c, run, done = std::move(done)] {
     OP_REQUIRES_OK_ASYNC(c, run(), done);

@@ -51,7 +51,11 @@ class Tables {
                         absl::FunctionRef<absl::Status(const tfwire_table&)> use) const;
 
  private:
+  // TensorFlow deprecates the type, and still has it in every variable.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
   using VariableLock = std::unique_lock<tensorflow::mutex>;
+#pragma GCC diagnostic pop
 
   // Adds a table to `held`. A static one's variable stays locked while the result lives.
   VariableLock Add(tensorflow::OpKernelContext* c, int i, HeldTables& held) const;

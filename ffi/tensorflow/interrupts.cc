@@ -1,4 +1,4 @@
-#include "data/interrupts.h"
+#include "interrupts.h"
 
 #include <dlfcn.h>
 #include <signal.h>
@@ -6,7 +6,7 @@
 #include <atomic>
 #include <mutex>
 
-namespace tfwire::data {
+namespace tfwire {
 namespace {
 
 std::atomic<uint64_t> interrupts{0};
@@ -42,4 +42,7 @@ void WatchInterrupts() {
   sigaction(SIGINT, &action, nullptr);
 }
 
-}  // namespace tfwire::data
+}  // namespace tfwire
+
+// For tfwire._interrupts.
+extern "C" void tfwire_shim_watch_interrupts() { tfwire::WatchInterrupts(); }

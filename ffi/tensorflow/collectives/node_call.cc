@@ -1,0 +1,58 @@
+#include "collectives/node_call.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "collectives/node_name.h"
+#include "status.h"
+#include "tensorflow/core/framework/node_def_util.h"
+
+namespace tfwire {
+
+NodeCall::NodeCall(const tensorflow::NodeDef& node) {
+  const auto read = [&](const char* name, auto* value) { TryGetNodeAttr(node, name, value); };
+  std::vector<int64_t> members;
+  bool is_keyed_by_depth = false;
+  read("key", &key);
+  read("operation", &operation);
+  read("reduction", &reduction);
+  read("labels", &labels);
+  read("ranks", &members);
+  read("is_blocking", &is_blocking);
+  read("is_keyed_by_depth", &is_keyed_by_depth);
+  read("is_keyed_by_iteration", &is_keyed_by_iteration);
+  read("items", &items);
+  read("aliases", &aliases);
+  read("complaint", &complaint);
+  ranks.assign(members.begin(), members.end());
+  // Calls at one depth run in turn, so that is all it takes to tell ops of one name apart.
+  const std::vector<absl::string_view> calls = absl::StrSplit(node.name(), "PartitionedCall");
+  if (key.empty()) {
+    key = WithoutSerialNumbers(node.name());
+  } else if (is_keyed_by_depth && calls.size() > 1) {
+    absl::StrAppend(&key, " at depth ", calls.size() - 1);
+  }
+}
+
+absl::StatusOr<Group> NodeCall::FindGroup() const {
+  tfwire_group* group = nullptr;
+  TF_RETURN_IF_ERROR(CallStatus(tfwire_world_group(ranks.data(), ranks.size(), &group)));
+  return AdoptGroup(group);
+}
+
+GroupCall NodeCall::ForCollective(absl::Span<const int64_t> arguments) const {
+  GroupCall call{key, operation.c_str(), reduction.c_str(), {}, is_blocking, labels};
+  call.arguments.assign(arguments.begin(), arguments.end());
+  return call;
+}
+
+absl::Status NodeCall::Compare(const std::string& name,
+                               tensorflow::CancellationManager* cancellation) const {
+  const absl::StatusOr<Group> group = FindGroup();
+  TF_RETURN_IF_ERROR(group.status());
+  StepWait wait(cancellation);
+  const tfwire_exchange exchange{group->get(), name.c_str(), false, StepWait::IsCancelled, &wait};
+  return CallStatus(
+      tfwire_group_compare(&exchange, items.c_str(), aliases.c_str(), complaint.c_str()));
+}
+
+}  // namespace tfwire

@@ -1,0 +1,16 @@
+// The custom call by which code that XLA has compiled for the CPU runs one of tfwire's nodes.
+//
+// Its one attribute is the serialized NodeDef. Its operands are the node's inputs and its results
+// the node's outputs, each followed by an int32 token, by which calls are chained.
+#pragma once
+
+#include "absl/status/status.h"
+
+namespace tfwire {
+
+inline constexpr char kXlaTarget[] = "tfwire_node";
+
+// Only the first call does anything.
+absl::Status RegisterXlaHandler();
+
+}  // namespace tfwire
