@@ -22,7 +22,7 @@ SIZES = [4, 4 << 10, 64 << 10, 1 << 20, 8 << 20, LARGE, 256 << 20]
 ROUNDS = 30
 TRANSPORTS = ["shm", "tcp", "ucx", "mpi", "zmq"]
 ALLOCATOR = {"TFWIRE_ALLOCATOR": "1"}
-PLOT = os.environ.get("PLOT", Path(__file__).parents[1] / "docs/performance.png")
+PLOT = Path(os.environ.get("PLOTS", Path(__file__).parents[1] / "docs")) / "performance.png"
 
 
 def median_seconds(step: Callable[[], object], rounds: int = ROUNDS) -> float:

@@ -1,4 +1,4 @@
-"""Puts the native parts into the wheel: libtfwire, the plug-ins, the shim's source and compiled shims."""
+"""Puts the native parts into the wheel: libtfwire, the plug-ins, the extension and the shim."""
 
 import os
 import platform
@@ -22,23 +22,28 @@ class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
             raise SystemExit("tfwire cannot be installed in editable mode: run `pip install .`")
         try:
             shims = _shims()
-            files = self._libraries() | {path: f"shims/{path.name}" for path in shims}
+            built = self._build()
         except BuildError as error:
             raise SystemExit(f"tfwire: {error}") from None
+        files = _libraries(built) | {path: f"shims/{path.name}" for path in shims}
         files |= {ROOT / "ffi/include": "include", ROOT / "ffi/tensorflow": "tensorflow"}
-        build_data.update(pure_python=False, tag=f"py3-none-{_platform(is_for_others=bool(shims))}")
+        build_data.update(pure_python=False, tag=f"cp310-abi3-{_platform(is_for_others=bool(shims))}")
         build_data["force_include"].update({str(path): f"{NATIVE}/{name}" for path, name in files.items()})
+        build_data["force_include"][str(built.extension)] = "tfwire/_extension.abi3.so"
 
-    def _libraries(self) -> dict[Path, str]:
+    def _build(self) -> cargo.Libraries:
         variables = saved.variables()
         chosen = plan.make(variables)
         for name, reason in chosen.left_out.items():
             self.app.display_warning(f"tfwire: leaving out {name}: {reason}")
-        built = cargo.build(variables, chosen)
-        # A wheel holds no links, so a linker script leads -ltfwire to the library.
-        script = built.shared.with_suffix(".ld")
-        script.write_text(f"INPUT({cargo.SONAME})\n")
-        return {built.shared: cargo.SONAME, script: "libtfwire.so"} | {it: it.name for it in built.plugins}
+        return cargo.build(variables, chosen, for_python=True)
+
+
+def _libraries(built: cargo.Libraries) -> dict[Path, str]:
+    # A wheel holds no links, so a linker script leads -ltfwire to the library.
+    script = built.shared.with_suffix(".ld")
+    script.write_text(f"INPUT({cargo.SONAME})\n")
+    return {built.shared: cargo.SONAME, script: "libtfwire.so"} | {it: it.name for it in built.plugins}
 
 
 def _shims() -> list[Path]:

@@ -6,6 +6,7 @@ import pickle
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -268,7 +269,7 @@ def test_ranks_that_disagree_all_see_how_and_go_on(three):
         "broadcast from rank 0 on rank 0 and rank 2; broadcast from rank 1 on rank 1",
         '"a" on rank 0 and rank 2; "b" on rank 1',
         '"(unnamed) [3 of 3]" on rank 1',
-        '"gradients but [1]" on rank 0 and rank 2; "gradients but [0]" on rank 1',
+        '"Variable" only on rank 0 and rank 2; "Variable #2" only on rank 1',
         "float32[3] on rank 1",
     ]
     for errors in three(disagree):
@@ -277,15 +278,14 @@ def test_ranks_that_disagree_all_see_how_and_go_on(three):
 
 
 def misuse():
-    compiled = error_of(tf.function(hvd.allreduce, jit_compile=True), tf.ones(1))
     hvd.shutdown()
-    return compiled, error_of(hvd.rank), error_of(hvd.allreduce, 1), hvd.is_initialized()
+    return error_of(hvd.rank), error_of(hvd.allreduce, 1), hvd.is_initialized()
 
 
-def test_xla_and_a_missing_init_say_what_to_do(tasks):
+def test_a_missing_init_says_what_to_do(tasks):
     with job(tasks[:1]) as run:
-        ((compiled, rank, op, is_initialized),) = run(misuse)
-    assert "set jit_compile=False" in compiled[1] and not is_initialized
+        ((rank, op, is_initialized),) = run(misuse)
+    assert not is_initialized
     assert (rank[0], op[0]) == ("ValueError", "FailedPreconditionError") and "call init()" in op[1]
 
 
@@ -300,6 +300,64 @@ def test_a_stall_names_the_tensor_and_the_missing_ranks(tasks):
             tasks[0].call(os.getpid)
         assert " s for rank 0 and rank 2" in tasks[1].output()
         assert [*on_all([tasks[0], tasks[2]], sum_of_ones, "late"), tasks[1].result()] == [3] * 3
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def growth_by_new_names():
+    x = tf.ones([4])
+    for _ in range(200):
+        hvd.allreduce(x, name="loss")
+    before = resident_bytes()
+    for step in range(20_000):
+        hvd.allreduce(x, name=f"loss.{step}")
+    return resident_bytes() - before
+
+
+def test_names_that_never_come_back_keep_no_memory(three):
+    assert max(three(growth_by_new_names)) < 8 << 20
+
+
+def mix_eager_and_graph():
+    def sums():
+        pair = [tf.ones([2], "bfloat16"), tf.constant(1 + 2j)]
+        return hvd.grouped_allreduce(pair, op=hvd.Sum, name="pair", ignore_name_scope=True)
+
+    first, second = (tf.function(sums) if hvd.rank() else sums)()
+    return first.numpy().tolist(), complex(second)
+
+
+def test_an_eager_op_matches_one_in_a_graph_by_name(three):
+    assert three(mix_eager_and_graph) == [([3, 3], 3 + 6j)] * 3
+
+
+def press_ctrl_c(is_graph):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    reduce = tf.function(hvd.allreduce).get_concrete_function(tf.ones(1)) if is_graph else hvd.allreduce
+    threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        reduce(tf.ones(1))
+
+
+@pytest.mark.parametrize("is_graph", [False, True])
+def test_ctrl_c_ends_a_wait_and_the_group_goes_on(tasks, is_graph):
+    with job(tasks[:2]) as run:
+        tasks[1].call(press_ctrl_c, is_graph)
+        assert run(sum_of_ones, None) == [2, 2]
+
+
+def wait_in_different_sets():
+    both = hvd.add_process_set([0, 1])
+    error = error_of(lambda: hvd.barrier(both if hvd.rank() else hvd.global_process_set, name="step"))
+    return error, int(hvd.allreduce(1, op=hvd.Sum, process_set=both))
+
+
+def test_a_deadlock_across_process_sets_is_reported(tasks):
+    with job(tasks[:2]) as run:
+        for (kind, message), total in run(wait_in_different_sets):
+            assert kind == "FailedPreconditionError" and '"step"' in message and total == 2, message
 
 
 def reduce_until_it_fails(victim, number):

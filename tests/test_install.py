@@ -109,7 +109,7 @@ def trained(printed):
 
 
 def test_the_wheel_holds_the_plugins_a_shim_for_each_version_and_nothing_for_tests(root):
-    (wheel,) = root.glob("dist/tfwire-*-py3-none-manylinux_2_*.whl")
+    (wheel,) = root.glob("dist/tfwire-*-cp310-abi3-manylinux_2_*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     libraries = [Path(name).name for name in names if ".so" in Path(name).suffixes]

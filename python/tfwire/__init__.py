@@ -5,17 +5,18 @@ Only `register` imports TensorFlow. Settings are TFWIRE_* environment variables,
 call of any function here; `tfwire info` lists them.
 """
 
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import TYPE_CHECKING, TypedDict, cast
 
 from tfwire import _library, _shim
 from tfwire._library import Error
 
 if TYPE_CHECKING:
+    from tfwire._group import Group
     from tfwire._streams import Publisher, Subscriber
 
-__all__ = ["Counts", "Error", "Latency", "PoolStats", "Publisher", "Stats", "Subscriber", "Transport"]
-__all__ += ["pool_stats", "prometheus", "register", "stats", "transports"]
+__all__ = ["Counts", "Error", "Group", "Latency", "PoolStats", "Publisher", "Stats", "Subscriber"]
+__all__ += ["Transport", "pool_stats", "prometheus", "register", "stats", "transports"]
 __version__ = metadata.version("tfwire")
 
 
@@ -25,6 +26,12 @@ def __getattr__(name: str) -> object:
         from tfwire import _streams
 
         return getattr(_streams, name)
+    if name == "Group":
+        from tfwire._group import Group
+
+        return Group
+    if name == "distribute":
+        return import_module("tfwire.distribute")
     raise AttributeError(f"module 'tfwire' has no attribute {name!r}")
 
 

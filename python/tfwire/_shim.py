@@ -1,6 +1,8 @@
 """Finds, compiles and loads the C++ shim for the TensorFlow that is installed."""
 
+import ctypes
 import fcntl
+import functools
 import hashlib
 import importlib.util
 import os
@@ -25,6 +27,7 @@ _SOURCE = NATIVE / "tensorflow"
 # Importing TensorFlow registers too, under `tfwire run`.
 _lock = threading.RLock()
 _ops: ModuleType | None = None
+_path: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def provide(tensorflow: TensorFlow) -> Path:
 
 def load() -> ModuleType:
     """Loads the shim, the first time, and returns its ops."""
-    global _ops
+    global _ops, _path
     with _lock:
         if _ops is not None:
             return _ops
@@ -90,8 +93,15 @@ def load() -> ModuleType:
             ops: ModuleType = tf.load_op_library(str(path))
         except (OSError, tf.errors.OpError) as cause:
             raise Error(f"cannot load {path}: {cause}; delete it to have it compiled again") from None
-        _ops = ops
+        _ops, _path = ops, path
         return ops
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """The shim's own C functions."""
+    load()
+    return ctypes.CDLL(str(_path))
 
 
 def build(tensorflow: TensorFlow, folder: Path) -> Path:

@@ -21,17 +21,21 @@ class Libraries:
     shared: Path
     static: Path
     plugins: list[Path]
+    extension: Path | None
 
 
-def build(variables: Variables, plan: Plan, *, link_in: bool = False) -> Libraries:
+def build(variables: Variables, plan: Plan, *, link_in: bool = False, for_python: bool = False) -> Libraries:
     """The plan's transports become plug-ins or, with `link_in`, part of libtfwire."""
     variables = {**variables, **plan.variables, **probes.cargo(variables).variables}
+    # The extension uses Python's stable ABI, so no interpreter has a say in its build.
+    variables["PYO3_NO_PYTHON"] = "1"
     if "mpi" in plan.built:
         _forget_another_mpi(variables, plan.built["mpi"].summary)
     features = ["--features", ",".join(plan.built)] if link_in else []
     plugins = [] if link_in else list(plan.built)
     # In one call, so that what the crates share is compiled once.
-    crates = [option for name in ["ffi", *plugins] for option in ("-p", f"tfwire-{name}")]
+    required = ["ffi", "python"] if for_python else ["ffi"]
+    crates = [option for name in [*required, *plugins] for option in ("-p", f"tfwire-{name}")]
     arguments = ["build", "--release", "--keep-going", "--message-format=json-render-diagnostics"]
     done = _cargo(variables, *arguments, *crates, *features)
     built = {
@@ -43,14 +47,15 @@ def build(variables: Variables, plan: Plan, *, link_in: bool = False) -> Librari
     if done.returncode != 0:
         failed = [name for name in plugins if f"libtfwire_{name}.so" not in built]
         if "libtfwire.so" not in built or not failed:
-            raise BuildError("cargo could not build tfwire-ffi; its output is above")
+            crate = "python" if for_python and "libtfwire.so" in built else "ffi"
+            raise BuildError(f"cargo could not build tfwire-{crate}; its output is above")
         name = failed[0]
         raise BuildError(
             f"cargo could not build tfwire-{name}; its output is above. {switch(name)}=0 leaves it out"
         )
-    return Libraries(
-        built["libtfwire.so"], built["libtfwire.a"], [built[f"libtfwire_{it}.so"] for it in plugins]
-    )
+    plugin_files = [built[f"libtfwire_{it}.so"] for it in plugins]
+    extension = built.get("libtfwire_python.so")
+    return Libraries(built["libtfwire.so"], built["libtfwire.a"], plugin_files, extension)
 
 
 def _forget_another_mpi(variables: Variables, mpi: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tfwire._streams import dlpack
+from tfwire import _dlpack
 from tfwire._streams.abi import Component
 
 Path = tuple[int | str, ...]
@@ -83,7 +83,7 @@ def _as_array(leaf: Any) -> tuple[np.ndarray, str]:
     if isinstance(leaf, np.ndarray | np.generic):
         array = np.asarray(leaf)
     elif hasattr(leaf, "__dlpack__") and getattr(getattr(leaf, "dtype", None), "name", None) != "string":
-        return dlpack.view(leaf)
+        return _dlpack.view(leaf)
     else:
         array = np.asarray(leaf)
         if array.dtype.kind in "SU":

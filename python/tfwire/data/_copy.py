@@ -10,17 +10,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfwire import _shim
+from tfwire import _private, _shim
 
 _ops = tf.raw_ops
 _TEXT = tf.TensorSpec([], tf.string)
 
 
+@_private.overrides("_inputs")
 class CopyDataset(tf.data.Dataset):  # type: ignore[misc]
     def __init__(self, dataset: Any, source: str, target: str, is_remote: bool) -> None:
         self._input, self._source = dataset, source
-        flat = dataset._flat_structure
-        policy = dataset._options_attr.experimental_external_state_policy
+        flat = _private.flat_structure(dataset)
+        policy = _private.local_options(dataset).experimental_external_state_policy
         policy = policy or tf.data.experimental.ExternalStatePolicy.FAIL
         find_input, lent = self._lend_by_name() if is_remote else self._lend()
 
@@ -74,7 +75,7 @@ class CopyDataset(tf.data.Dataset):  # type: ignore[misc]
 
     def _lend(self) -> tuple[Callable[[], Any], list[Any]]:
         """What finds the input inside a function, and the ops that must run before."""
-        wrapped = _ops.WrapDatasetVariant(input_handle=self._input._variant_tensor)
+        wrapped = _ops.WrapDatasetVariant(input_handle=_private.variant_of(self._input))
         return lambda: _ops.UnwrapDatasetVariant(input_handle=wrapped), []
 
     def _lend_by_name(self) -> tuple[Callable[[], Any], list[Any]]:
@@ -85,7 +86,10 @@ class CopyDataset(tf.data.Dataset):  # type: ignore[misc]
             return _ops.VarHandleOp(dtype=tf.variant, shape=[], shared_name=name)
 
         with tf.device(self._source):
-            handle, wrapped = variable(), _ops.WrapDatasetVariant(input_handle=self._input._variant_tensor)
+            handle, wrapped = (
+                variable(),
+                _ops.WrapDatasetVariant(input_handle=_private.variant_of(self._input)),
+            )
             assignment = _ops.AssignVariableOp(resource=handle, value=wrapped)
         if tf.executing_eagerly():
             weakref.finalize(self, _destroy, handle).atexit = False

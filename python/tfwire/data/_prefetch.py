@@ -2,9 +2,8 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context
 
-from tfwire import _shim
+from tfwire import _private, _shim
 from tfwire.data._copy import CopyDataset
 
 
@@ -25,7 +24,7 @@ def prefetch_to_device(device: Any, buffer_size: int | None = None) -> Callable[
         with tf.device(name):
             # As the scopes around it complete the name.
             target = tf.DeviceSpec.from_string(tf.identity(0.0).device)
-        source = _host(tf.DeviceSpec.from_string(dataset._variant_tensor.device))
+        source = _host(tf.DeviceSpec.from_string(_private.variant_of(dataset).device))
         # In a graph, a pipeline that names no task goes to the target's.
         is_remote = None not in (source.job, target.job) and _task(source) != _task(target)
         is_cpu = target.device_type in ("CPU", None)
@@ -43,22 +42,23 @@ def prefetch_to_device(device: Any, buffer_size: int | None = None) -> Callable[
     return apply
 
 
+@_private.overrides("_inputs")
 class _Remote(tf.data.Dataset):  # type: ignore[misc]
     """Waits until its iterator is ready. A `tf.function` would overtake the eager op that makes it so."""
 
     def __init__(self, dataset: Any) -> None:
         self._input = dataset
-        super().__init__(dataset._variant_tensor)
+        super().__init__(_private.variant_of(dataset))
 
     def __iter__(self) -> Any:
         iterator = super().__iter__()
         if tf.executing_eagerly():
-            context.async_wait()
+            _private.wait_for_eager_ops()
         return iterator
 
     def options(self) -> Any:
         """TensorFlow would fetch the dataset itself to read them."""
-        return self._options_attr
+        return _private.local_options(self)
 
     @property
     def element_spec(self) -> Any:

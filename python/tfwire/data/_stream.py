@@ -4,12 +4,13 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from tfwire import _shim
+from tfwire import _interrupts, _private, _shim
 from tfwire._streams import abi
 from tfwire._streams.subscriber import Stream
-from tfwire.data import _interrupts, _signature
+from tfwire.data import _signature
 
 
+@_private.overrides("_inputs")
 class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
     """The elements that other processes send, with no Python on their way.
 
@@ -67,7 +68,7 @@ class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
         # Each worker has a stream of its own, of which sharding would throw most away.
         pipeline.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         self._input = source.with_options(pipeline)
-        super().__init__(self._input._variant_tensor)
+        super().__init__(_private.variant_of(self._input))
 
     @property
     def element_spec(self) -> Any:
@@ -87,6 +88,7 @@ class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
         return [self._input]
 
 
+@_private.overrides("_inputs")
 class _Source(tf.data.Dataset):  # type: ignore[misc]
     def __init__(self, options: str, signature: Any, timeout: float) -> None:
         self._signature, attributes = signature, _signature.attributes(signature)
@@ -95,7 +97,9 @@ class _Source(tf.data.Dataset):  # type: ignore[misc]
         abi.call("tfwire_signature_new", attributes["signature"].encode(), byref(checked))
         abi.freer("signature")(checked)
         make = _shim.load().tfwire_stream_dataset
-        super().__init__(make(options=options, timeout=timeout, **attributes, **self._flat_structure))
+        super().__init__(
+            make(options=options, timeout=timeout, **attributes, **_private.flat_structure(self))
+        )
 
     @property
     def element_spec(self) -> Any:

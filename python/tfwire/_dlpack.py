@@ -33,7 +33,7 @@ _open_capsule = ctypes.PYFUNCTYPE(POINTER(_Tensor), py_object, c_char_p)(
 )
 
 
-def view(source: Any) -> tuple[np.ndarray, str]:
+def view(source: Any, *, is_written: bool = False) -> tuple[np.ndarray, str]:
     """The items as opaque bytes, and the name of their dtype."""
     if source.__dlpack_device__()[0] not in _HOST_DEVICES:
         raise ValueError("it is on a device; copy it to the host first")
@@ -51,7 +51,7 @@ def view(source: Any) -> tuple[np.ndarray, str]:
         "typestr": f"|V{size}",
         "shape": shape,
         "strides": tuple(size * step for step in tensor.strides[: tensor.rank]) if tensor.strides else None,
-        "data": ((tensor.data or 0) + tensor.byte_offset, True),
+        "data": ((tensor.data or 0) + tensor.byte_offset, not is_written),
     }
     lender = SimpleNamespace(__array_interface__=interface, capsule=capsule)
     array = np.empty(shape, f"V{size}") if 0 in shape else np.asarray(lender)

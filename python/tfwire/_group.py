@@ -1,0 +1,163 @@
+"""Collectives on arrays, for programs without TensorFlow."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from tfwire import _dlpack, _extension, _job
+from tfwire._library import Error
+
+Array: TypeAlias = Any
+Reduction: TypeAlias = Literal["sum", "average", "min", "max", "product"]
+
+
+class Group:
+    """The ranks of this job. Making one waits for the others, which are found as by `hvd.init()`.
+
+    A method takes a NumPy array, or any in host memory that speaks DLPack, and returns its result: `out` if
+    that is given, and else a new NumPy array. `out` may be `x`. The ranks' calls are matched by their order,
+    or by `name`, which threads need. A call releases the GIL while it waits, and Ctrl-C ends it.
+
+    Raises:
+        Error: if an argument is wrong, the ranks disagree, or one has gone. Only the last ends the group.
+    """
+
+    def __init__(self) -> None:
+        _job.join()
+        self._group = _extension.Group((), lambda _, message: Error(message))
+        place = _job.place()
+        assert place is not None
+        self._rank, self._size = int(place.rank), int(place.size)
+
+    @property
+    def rank(self) -> int:
+        """This process's number, from 0."""
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._size
+
+    def all_reduce(
+        self, x: Array, out: Array = None, op: Reduction = "sum", *, name: str | None = None
+    ) -> Array:
+        """Reduces the ranks' arrays, element by element. Every rank gets the same bits."""
+        if name is None and self._group.all_reduce_into(x, out, op):
+            return out
+        return self._run("allreduce", x, out, name, reduction=op)
+
+    def reduce_scatter(
+        self, x: Array, out: Array = None, op: Reduction = "sum", *, name: str | None = None
+    ) -> Array:
+        """As `all_reduce`, but each rank gets its share of the rows. The first get one more, if need be."""
+        return self._run("reducescatter", x, out, name, reduction=op)
+
+    def all_gather(self, x: Array, out: Array = None, *, name: str | None = None) -> Array:
+        """Joins the ranks' arrays along the first dimension, in which they may differ."""
+        return self._run("allgather", x, out, name)
+
+    def broadcast(self, x: Array, out: Array = None, root: int = 0, *, name: str | None = None) -> Array:
+        """The array of rank `root`. The others give one of the same type and shape."""
+        return self._run("broadcast", x, out, name, arguments=_integers("root", [root]))
+
+    def all_to_all(
+        self, x: Array, out: Array = None, splits: Iterable[int] | None = None, *, name: str | None = None
+    ) -> Array:
+        """Deals the rows out to the ranks, equally or by `splits`, and joins those that come from each."""
+        arguments = [] if splits is None else _integers("splits", splits)
+        return self._run("alltoall", x, out, name, arguments=arguments)
+
+    def barrier(self, *, name: str | None = None) -> None:
+        """Waits for the other ranks."""
+        self._run("barrier", np.empty(0, "float32"), None, name)
+
+    def __repr__(self) -> str:
+        return f"<tfwire.Group: rank {self._rank} of {self._size}>"
+
+    def _run(
+        self,
+        operation: str,
+        x: Array,
+        out: Array,
+        name: str | None,
+        reduction: str = "",
+        arguments: Iterable[int] = (),
+    ) -> Array:
+        if not isinstance(reduction, str) or "\0" in reduction:
+            raise Error(f'op must be "sum", "average", "min", "max" or "product", and not {reduction!r}')
+        if not isinstance(name, str | None):
+            raise Error(f"name must be a str, and not {name!r}")
+        source, dtype = _view("x", x)
+        source = _contiguous(source)
+        target = None if out is None else _output(out, dtype)
+        result_type = _numpy_type(source, dtype) if target is None else target.dtype
+        # Any other is filled afterwards.
+        is_direct = target is not None and target.flags.carray and target.dtype.isnative
+        if target is not None and operation in ("allreduce", "broadcast"):
+            _check_shape(target, source.shape)
+
+        call = (operation, reduction, list(arguments))
+        (outcome,) = self._group.run(call, (name, ()), [(source, dtype)], target if is_direct else None)
+        if target is not None:
+            _check_shape(target, tuple(outcome.shape))
+        if is_direct:
+            return out
+        result = outcome.bytes().view(result_type.newbyteorder("=")).reshape(outcome.shape)
+        if target is None:
+            return result
+        target[...] = result
+        return out
+
+
+def _view(argument: str, value: Array, *, is_written: bool = False) -> tuple[np.ndarray, str]:
+    """Its memory, and the name of its dtype."""
+    try:
+        if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+            array = np.asarray(value)
+            return array, array.dtype.name
+        return _dlpack.view(value, is_written=is_written)
+    except (BufferError, RuntimeError, TypeError, ValueError) as cause:
+        raise Error(f"cannot take {argument} as an array: {cause}") from None
+
+
+def _contiguous(array: np.ndarray) -> np.ndarray:
+    if array.dtype.hasobject:
+        raise Error(f"collectives do not carry {array.dtype}")
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _output(out: Array, dtype: str) -> np.ndarray:
+    if not hasattr(out, "__dlpack__"):
+        raise Error(f"out must be an array, and not a {type(out).__name__}")
+    target, found = _view("out", out, is_written=True)
+    if found != dtype:
+        raise Error(f"out is of {found}, and x of {dtype}")
+    if not target.flags.writeable:
+        raise Error("out is read-only")
+    return target
+
+
+def _check_shape(target: np.ndarray, shape: tuple[int, ...]) -> None:
+    if target.shape != shape:
+        raise Error(f"out has the shape {target.shape}, and the result {shape}")
+
+
+def _numpy_type(source: np.ndarray, dtype: str) -> np.dtype[Any]:
+    if source.dtype.name == dtype:
+        return source.dtype
+    try:
+        return np.dtype(dtype)
+    except TypeError:
+        raise Error(f"NumPy has no {dtype} for the result: give out, or import ml_dtypes") from None
+
+
+def _integers(argument: str, values: Any) -> list[int]:
+    try:
+        return [int(np.int64(operator.index(value))) for value in values]
+    except (OverflowError, TypeError) as cause:
+        raise Error(f"{argument} is wrong: {cause}") from None

@@ -1,0 +1,65 @@
+"""Collectives on eager tensors. They go round TensorFlow's executor, which takes longer than they do."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfwire import _extension, _library, _private
+
+Tensor: TypeAlias = Any
+
+# What the extension calls a collective without a name.
+_UNNAMED = "(unnamed)"
+
+
+def run(
+    operation: str,
+    tensors: Sequence[Tensor],
+    ranks: Sequence[int],
+    reduction: str,
+    arguments: Tensor,
+    name: str | None,
+    labels: Sequence[str],
+) -> tuple[list[Tensor], Tensor]:
+    """Does what the op TfwireCollective would."""
+    words = [] if isinstance(arguments, tuple) and not arguments else _integers(arguments)
+    inputs = [(_memory(tensor), tensor.dtype.name) for tensor in tensors]
+    key = tf.compat.as_str(name) if name else None
+    outcomes = group(ranks).run((operation, reduction, words), (key, labels), inputs, None)
+    results = [
+        _private.from_dlpack(it.dlpack(dtype)) for it, (_, dtype) in zip(outcomes, inputs, strict=True)
+    ]
+    counts = outcomes[-1].counts if outcomes else []
+    if not _private.is_recording_gradients():
+        return results, counts
+    attributes: tuple[Any, ...] = ("key", tf.compat.as_bytes(key or _UNNAMED), "is_keyed_by_depth", False)
+    attributes += ("operation", operation.encode(), "reduction", reduction.encode(), "ranks", list(ranks))
+    outputs = [*results, tf.convert_to_tensor(counts, tf.int64)]
+    _private.record_gradient(
+        "TfwireCollective", [*tensors, tf.cast(arguments, tf.int64)], attributes, outputs
+    )
+    return results, outputs[-1]
+
+
+def group(ranks: Sequence[int]) -> _extension.Group:
+    _library.load()
+    return _extension.Group(ranks, _error)
+
+
+def _integers(arguments: Tensor) -> list[int]:
+    return list(tf.cast(arguments, tf.int64).numpy().ravel().tolist())
+
+
+def _memory(tensor: Tensor) -> np.ndarray:
+    if tensor.dtype == tf.string or not tensor.dtype.is_numpy_compatible:
+        raise _error(tf.errors.INVALID_ARGUMENT, f"collectives do not carry {tensor.dtype.name}")
+    return np.asarray(_private.host_memory(tensor))
+
+
+def _error(status: int, message: str) -> Exception:
+    error: Exception = tf.compat.v1.errors.exception_type_from_error_code(status)(
+        None, None, f"tfwire: {message}"
+    )
+    return error
