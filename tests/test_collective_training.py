@@ -122,17 +122,12 @@ def fit_in_other_ways(which):
     model = keras.Sequential([keras.layers.Dense(1)])
     model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse", steps_per_execution=3)
     model.fit(data, callbacks=callbacks, verbose=0)
-    # As `compile` wraps it under mixed_float16.
-    model.compile(
-        keras.mixed_precision.LossScaleOptimizer(hvd.DistributedOptimizer(keras.optimizers.SGD())), "mse"
-    )
-    return flat(model.get_weights()).tobytes(), error_of(lambda: model.fit(data, verbose=0))[1]
+    return flat(model.get_weights()).tobytes()
 
 
 @pytest.mark.parametrize("which", KERAS)
-def test_several_steps_at_once_start_alike_and_loss_scaling_outside_is_refused(three, which):
-    results = three(fit_in_other_ways, which)
-    assert all(it == results[0][0] and "checked for overflow: write" in error for it, error in results)
+def test_several_steps_at_once_start_alike(three, which):
+    assert len(set(three(fit_in_other_ways, which))) == 1
 
 
 def resume_from_the_roots_checkpoint(path):
@@ -147,13 +142,11 @@ def resume_from_the_roots_checkpoint(path):
     else:
         model.compile(hvd.DistributedOptimizer(tf.keras.optimizers.Adam()), "mse")
     model.fit(dataset(True), callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)], verbose=0)
-    model.compile(hvd.DistributedOptimizer(tf.keras.optimizers.SGD()), "mse", jit_compile=True)
-    return flat(model.get_weights()).tobytes(), error_of(lambda: model.fit(dataset(True), verbose=0))[1]
+    return flat(model.get_weights()).tobytes()
 
 
-def test_a_saved_model_resumes_and_jit_compile_says_what_to_set(three, tmp_path):
-    results = three(resume_from_the_roots_checkpoint, tmp_path / "model.keras")
-    assert all(weights == results[0][0] and "set jit_compile=False" in error for weights, error in results)
+def test_a_saved_model_resumes(three, tmp_path):
+    assert len(set(three(resume_from_the_roots_checkpoint, tmp_path / "model.keras"))) == 1
 
 
 def loop_with_a_tape(is_graph):

@@ -3,9 +3,7 @@
 import ctypes
 import threading
 
-from tensorflow.python.eager import context
-
-from tfwire import _library, _shim
+from tfwire import _library, _private, _shim
 from tfwire._library import Error
 
 __all__ = ["enable"]
@@ -31,29 +29,9 @@ def enable() -> None:
         if _is_enabled:
             return
         _library.check(_library.load().tfwire_ve_open())
-        _shim.load()
-        add_device = ctypes.CDLL(str(_shim.provide(_shim.TensorFlow.find()))).tfwire_shim_enable_ve
+        add_device = _shim.library().tfwire_shim_enable_ve
         add_device.restype = ctypes.c_char_p
-        eager = context.context()
-        # So that no other thread makes the context between the shim's look at it and this one.
-        with eager._initialize_lock:
+        with _private.adding_a_device():
             if problem := add_device():
                 raise Error(problem.decode())
             _is_enabled = True
-            _list_devices_again(eager)
-
-
-def _list_devices_again(eager: context.Context) -> None:
-    """Python keeps lists of its own. Making them anew would undo what the user has hidden or set."""
-    if eager._physical_devices is not None:
-        hidden = set(eager._physical_devices) - set(eager._visible_device_list)
-        growth, imported = eager._memory_growth_map, eager._config
-        eager._config = None  # Importing it again would try to change devices that are in use.
-        eager.reinitialize_physical_devices()
-        eager._config = imported
-        eager._visible_device_list = [it for it in eager._visible_device_list if it not in hidden]
-        eager._memory_growth_map |= growth
-    if eager._initialized:
-        eager._initialize_logical_devices()
-        # Ops that asked for the VE before it was there were placed on the CPU.
-        eager.clear_kernel_cache()

@@ -1,12 +1,13 @@
 """Collectives as TensorFlow ops, in Horovod's shape: `import tfwire.collectives as hvd`.
 
-Call `init()` first. The ops work eagerly and inside `tf.function`, and have gradients. The ranks'
+Call `init()` first. The ops work eagerly, inside `tf.function` and under XLA, and have gradients. The ranks'
 ops are matched by name, so they may run in any order.
 """
 
-from tfwire.collectives import callbacks
-from tfwire.collectives._gradients import DistributedGradientTape
+from tfwire.collectives import _backward, _keras, callbacks  # noqa: F401
+from tfwire.collectives._keras import SyncBatchNormalization
 from tfwire.collectives._ops import (
+    Adasum,
     Average,
     Compression,
     Max,
@@ -21,17 +22,40 @@ from tfwire.collectives._ops import (
     broadcast,
     grouped_allgather,
     grouped_allreduce,
+    grouped_reducescatter,
     join,
     reducescatter,
 )
-from tfwire.collectives._optimizers import DistributedOptimizer
+from tfwire.collectives._optimizers import DistributedOptimizer, PartialDistributedOptimizer, load_model
+from tfwire.collectives._queries import (
+    ccl_built,
+    check_num_rank_power_of_2,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    local_rank_op,
+    local_size_op,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    process_set_included_op,
+    rank_op,
+    rocm_built,
+    size_op,
+)
 from tfwire.collectives._state import (
     BroadcastGlobalVariablesHook,
     allgather_object,
+    broadcast_,
     broadcast_global_variables,
     broadcast_object,
+    broadcast_object_fn,
     broadcast_variables,
 )
+from tfwire.collectives._sync import assert_in_sync
+from tfwire.collectives._tape import DistributedGradientTape, PartialDistributedGradientTape
 from tfwire.collectives._world import (
     ProcessSet,
     add_process_set,
@@ -39,15 +63,18 @@ from tfwire.collectives._world import (
     cross_size,
     global_process_set,
     init,
+    is_homogeneous,
     is_initialized,
     local_rank,
     local_size,
     rank,
+    remove_process_set,
     shutdown,
     size,
 )
 
 __all__ = [
+    "Adasum",
     "Average",
     "BroadcastGlobalVariablesHook",
     "Compression",
@@ -55,33 +82,61 @@ __all__ = [
     "DistributedOptimizer",
     "Max",
     "Min",
+    "PartialDistributedGradientTape",
+    "PartialDistributedOptimizer",
     "ProcessSet",
     "Product",
     "Reduction",
     "Sum",
+    "SyncBatchNormalization",
     "add_process_set",
     "allgather",
     "allgather_object",
     "allreduce",
     "alltoall",
+    "assert_in_sync",
     "barrier",
     "broadcast",
+    "broadcast_",
     "broadcast_global_variables",
     "broadcast_object",
+    "broadcast_object_fn",
     "broadcast_variables",
     "callbacks",
+    "ccl_built",
+    "check_num_rank_power_of_2",
     "cross_rank",
     "cross_size",
+    "cuda_built",
+    "ddl_built",
     "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
     "grouped_allgather",
     "grouped_allreduce",
+    "grouped_reducescatter",
     "init",
+    "is_homogeneous",
     "is_initialized",
     "join",
+    "load_model",
     "local_rank",
+    "local_rank_op",
     "local_size",
+    "local_size_op",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "process_set_included_op",
     "rank",
+    "rank_op",
     "reducescatter",
+    "remove_process_set",
+    "rocm_built",
     "shutdown",
     "size",
+    "size_op",
 ]
+
+_keras.patch()

@@ -1,18 +1,16 @@
-"""The one op behind all collectives, and its gradient."""
+"""The ops behind all collectives."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
-from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
-from tfwire import _shim
+from tfwire import _interrupts, _private, _shim
+from tfwire.collectives import _eager
 
 Tensor: TypeAlias = Any
-
-# Eager ops without a name are matched by their order, whatever they do.
-_UNNAMED = "(unnamed)"
 
 
 def run(
@@ -25,59 +23,115 @@ def run(
     name: str | None = None,
     ignore_name_scope: bool = False,
     node: str | None = None,
+    labels: Sequence[str] = (),
 ) -> tuple[list[Tensor], Tensor]:
-    """A collective for each tensor: their results, and the counts of the last.
+    """A collective for each tensor: their results, and the counts of the last, which may be a list.
 
-    Without a `name`, ops in a graph are matched by the names of their nodes, which start as `node`.
+    Without a `name`, ops in a graph are matched by the names of their nodes, which start as `node`. With
+    `labels`, each tensor is matched by its own and the `name`, which is then from `unique_name`.
     """
-    attributes = {"operation": operation, "reduction": reduction, "ranks": list(ranks)}
-    tensors, arguments = [tf.convert_to_tensor(it) for it in tensors], tf.cast(arguments, tf.int64)
-    collective = _shim.load().tfwire_collective
     if tf.executing_eagerly():
-        results, counts = collective(tensors, arguments, key=name or _UNNAMED, is_blocking=True, **attributes)
-        return list(results), counts
+        tensors = [it if _private.is_eager_tensor(it) else tf.convert_to_tensor(it) for it in tensors]
+        return _eager.run(operation, tensors, ranks, reduction, arguments, name, labels)
 
+    if operation == "join":
+        refuse_xla("join")
+    tensors, arguments = [tf.convert_to_tensor(it) for it in tensors], tf.cast(arguments, tf.int64)
     graph = tf.compat.v1.get_default_graph()
-    refuse_xla(operation)
     with graph.name_scope(None) if ignore_name_scope else contextlib.nullcontext():
-        key = graph.unique_name(name) if name else ""
-    is_in_old_loop = graph._get_control_flow_context() is not None
+        key = name if labels else graph.unique_name(name) if name else ""
     with tf.device("CPU:0"):
-        results, counts = collective(
+        results, counts = _shim.load().tfwire_collective(
             tensors,
             arguments,
             key=key,
+            labels=list(labels),
+            operation=operation,
+            reduction=reduction,
+            ranks=list(ranks),
             is_keyed_by_depth=not ignore_name_scope,
-            is_keyed_by_iteration=is_in_old_loop,
-            name=node or operation,
-            **attributes,
+            is_keyed_by_iteration=_private.is_in_v1_control_flow(),
+            name=node or _node_name(operation, ranks),
         )
     if operation == "join":
         _keep_program_order(graph)
-    elif operation != "barrier":
-        _free_from_program_order(graph, counts.op)
+    _finish(counts.op, is_ordered=operation in ("join", "barrier"))
     return list(results), counts
 
 
+def compare(name: str, items: str, aliases: str, complaint: str, ranks: Sequence[int]) -> list[Any]:
+    """As `tfwire_group_compare`. It returns what later ops are to depend on. `name` is from `unique_name`."""
+    if tf.executing_eagerly():
+        _eager.group(ranks).compare(name, (items, aliases, complaint))
+        return []
+    with tf.device("CPU:0"):
+        op = _shim.load().tfwire_compare(
+            items=items,
+            aliases=aliases,
+            complaint=complaint,
+            key=name,
+            ranks=list(ranks),
+            is_keyed_by_depth=True,
+            is_keyed_by_iteration=_private.is_in_v1_control_flow(),
+        )
+    _finish(op, is_ordered=False)
+    return [op]
+
+
+def unique_name(name: str) -> str:
+    """One that nothing else in the graph has, and that does not depend on the name scope."""
+    if tf.executing_eagerly():
+        return name
+    graph = tf.compat.v1.get_default_graph()
+    with graph.name_scope(None):
+        return str(graph.unique_name(name))
+
+
+def as_tensor(value: Any) -> Tensor:
+    """As `tf.convert_to_tensor`, which takes microseconds to leave an eager tensor as it is."""
+    is_ready = _private.is_eager_tensor(value) and tf.executing_eagerly()
+    return value if is_ready else tf.convert_to_tensor(value)
+
+
 def refuse_xla(what: str) -> None:
-    if not tf.executing_eagerly() and GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+    if _private.is_in_xla():
         raise ValueError(
             f"XLA cannot compile tfwire's {what}: set jit_compile=False in Model.compile or "
-            "tf.function. An inner tf.function that does no collective may still be compiled"
+            "tf.function. An inner tf.function without it may still be compiled"
         )
 
 
-@contextlib.contextmanager
-def eagerly() -> Iterator[None]:
-    """Has ops run at once, in graph mode too."""
-    with tf.init_scope(), tf.__internal__.eager_context.eager_mode():
-        yield
+def place() -> Any:
+    """This process's ranks and their numbers, as they are when the graph runs."""
+    found = _shim.load().tfwire_place()
+    if not tf.executing_eagerly():
+        _private.keep_from_auto_clustering(found.rank.op)
+    return found
 
 
-def _free_from_program_order(graph: Any, op: Any) -> None:
-    """tf.function would run the ops one by one, which rules out fusion and any other order."""
-    ordering = getattr(graph, "experimental_acd_manager", None)
-    if ordering is not None and not getattr(graph, "_tfwire_joins", False):
+def place_in(ranks: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """This process's rank in a subset, or in the job, and their size."""
+    found = place()
+    if not ranks:
+        return found.rank, found.size
+    return tf.reduce_sum(tf.cast(tf.constant(ranks) < found.rank, tf.int32)), tf.constant(len(ranks))
+
+
+def _node_name(operation: str, ranks: Sequence[int]) -> str:
+    """Each subset numbers its own nodes, since ranks outside it may make none."""
+    return f"{operation}_in_{zlib.crc32(repr(list(ranks)).encode()):08x}" if ranks else operation
+
+
+def _finish(op: Any, *, is_ordered: bool) -> None:
+    _interrupts.watch()
+    if _private.is_in_xla():
+        _private.keep_unavailable_errors()
+    # Compiling it unasked would fix its shapes and its order.
+    _private.keep_from_auto_clustering(op)
+    # tf.function would run the ops one by one, which rules out overlap and any other order. XLA needs that.
+    ordering = getattr(op.graph, "experimental_acd_manager", None)
+    is_ordered = is_ordered or _private.is_in_xla() or getattr(op.graph, "_tfwire_joins", False)
+    if ordering is not None and not is_ordered:
         ordering.run_independently(op)
 
 
@@ -85,83 +139,5 @@ def _keep_program_order(graph: Any) -> None:
     """A join must overtake no collective: of its own graph, or of those that it is traced in."""
     while (ordering := getattr(graph, "experimental_acd_manager", None)) is not None:
         graph._tfwire_joins = True
-        for op in [op for op in ordering._independent_ops if op.type == "TfwireCollective"]:
-            ordering._independent_ops.remove(op)
-            op._clear_attr("_independent_side_effects")
+        _private.restore_program_order(ordering, lambda op: op.type in ("TfwireCollective", "TfwireCompare"))
         graph = getattr(graph, "outer_graph", None)
-
-
-@tf.RegisterGradient("TfwireCollective")  # type: ignore[untyped-decorator]
-def _gradient(op: Any, *upstream: Tensor) -> list[Tensor]:
-    """The gradient of the sum of all ranks' losses."""
-    key, operation, reduction = (op.get_attr(it).decode() for it in ("key", "operation", "reduction"))
-    ranks, inputs, outputs = op.get_attr("ranks"), list(op.inputs), list(op.outputs)
-    gradients: list[Tensor] = [None] * len(inputs)
-    for index, (x, y, dy) in enumerate(zip(inputs[:-1], outputs, upstream, strict=False)):
-        if x.dtype.is_floating or x.dtype.is_complex:
-            back = _Backward(ranks, f"{key}/gradient/{index}" if key else None)
-            dy = tf.zeros_like(y) if dy is None else tf.convert_to_tensor(dy)
-            gradients[index] = back.through(operation, reduction, x, y, dy, inputs[-1], outputs[-1])
-    return gradients
-
-
-class _Backward:
-    """The collectives by which one gradient goes back."""
-
-    def __init__(self, ranks: Sequence[int], name: str | None) -> None:
-        self._ranks, self._name = ranks, name
-
-    def through(
-        self,
-        operation: str,
-        reduction: str,
-        x: Tensor,
-        y: Tensor,
-        dy: Tensor,
-        arguments: Tensor,
-        counts: Tensor,
-    ) -> Tensor:
-        if operation == "alltoall":
-            return self._run("alltoall", dy, arguments=counts)
-        if operation == "reducescatter":
-            is_linear = reduction in ("sum", "average")
-            y = None if is_linear else self._run("allgather", y)
-            return self._of_reduction(reduction, x, y, self._run("allgather", dy))
-        total = self._run("allreduce", dy, reduction="sum")
-        if operation == "allreduce":
-            return self._of_reduction(reduction, x, y, total)
-        if operation == "broadcast":
-            return tf.where(self._place()[0] == tf.cast(arguments, tf.int32), total, tf.zeros_like(total))
-        # `counts` are those of the op's last tensor only.
-        rows = self._run("allgather", tf.shape(x)[:1])
-        return total[tf.reduce_sum(rows[: self._place()[0]]) :][: tf.shape(x)[0]]
-
-    def _of_reduction(self, reduction: str, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
-        if reduction == "sum":
-            return dy
-        if reduction == "average":
-            return dy / tf.cast(self._place()[1], dy.dtype)
-        if reduction == "product":
-            # The product of the others, which division does not give where this one is zero.
-            is_zero = tf.equal(x, 0)
-            nonzero = tf.where(is_zero, tf.ones_like(x), x)
-            zeros = self._run("allreduce", tf.cast(is_zero, tf.int32), reduction="sum")
-            others = self._run("allreduce", nonzero, reduction="product") / nonzero
-            return dy * tf.where(zeros > tf.cast(is_zero, tf.int32), tf.zeros_like(x), others)
-        # Ranks that tie share it, as the elements of tf.reduce_max do.
-        has_won = tf.cast(tf.equal(x, y), x.dtype)
-        return dy * has_won / self._run("allreduce", has_won, reduction="sum")
-
-    def _run(self, operation: str, tensor: Tensor, **options: Any) -> Tensor:
-        return run(operation, [tensor], ranks=self._ranks, name=self._name, **options)[0][0]
-
-    def _place(self) -> tuple[Tensor, Tensor]:
-        return place_in(self._ranks)
-
-
-def place_in(ranks: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """This process's rank in a subset, or in the job, and their size: as they are when the graph runs."""
-    place = _shim.load().tfwire_place()
-    if not ranks:
-        return place.rank, place.size
-    return tf.reduce_sum(tf.cast(tf.constant(ranks) < place.rank, tf.int32)), tf.constant(len(ranks))

@@ -24,6 +24,22 @@ class Reduction(enum.Enum):
 Sum, Average, Min, Max, Product = Reduction
 
 
+class _Adasum:
+    """Horovod's adaptive summation, which tfwire does not have. Using it raises NotImplementedError."""
+
+    def __repr__(self) -> str:
+        return "Adasum"
+
+
+Adasum: Any = _Adasum()
+
+
+def as_reduction(op: Any) -> Reduction:
+    if op is Adasum:
+        raise NotImplementedError("tfwire has no Adasum: use op=hvd.Average, and scale the learning rate")
+    return op if isinstance(op, Reduction) else Reduction(op)
+
+
 class Compressor(Protocol):
     """Makes a tensor smaller for its way, and restores it."""
 
@@ -91,39 +107,78 @@ def grouped_allreduce(
     """As `allreduce`, for several tensors of any types at once. Each gets the bits that it would alone."""
     if average is not None and op is not None:
         raise ValueError("give op or average, and not both")
-    op = Reduction(op or (Average if average is None or average else Sum))
+    op = as_reduction(op or (Average if average is None or average else Sum))
     where: dict[str, Any] = {"ranks": process_set._ranks, "ignore_name_scope": ignore_name_scope}
-    results, dense = list(tensors), {}
+    factors = (prescale_factor, postscale_factor)
+    results, dense = list(tensors), []
     for index, tensor in enumerate(results):
         if isinstance(tensor, tf.IndexedSlices):
-            factor = prescale_factor * postscale_factor
-            results[index] = _gather_slices(tensor, op, factor, name=name and f"{name}/{index}", **where)
+            results[index] = reduce_slices(tensor, op, factors, name=name and f"{name}/{index}", **where)
         else:
-            dense[index] = compression.compress(_scaled(tf.convert_to_tensor(tensor), prescale_factor))
-    if dense:
-        inputs = [compressed for compressed, _ in dense.values()]
-        totals, _ = _kernel.run("allreduce", inputs, reduction=op.value, name=name, **where)
-        for (index, (_, context)), total in zip(dense.items(), totals, strict=True):
-            results[index] = _scaled(compression.decompress(total, context), postscale_factor)
+            dense.append(index)
+    totals = reduce("allreduce", [results[it] for it in dense], op, compression, factors, name=name, **where)
+    for index, total in zip(dense, totals, strict=True):
+        results[index] = total
     return results
 
 
-def _gather_slices(slices: Any, op: Reduction, factor: float, **where: Any) -> Any:
+def reduce(
+    operation: str,
+    tensors: Sequence[Tensor],
+    op: Reduction,
+    compression: Compressor,
+    factors: tuple[float, float],
+    **where: Any,
+) -> list[Tensor]:
+    if not len(tensors):
+        return []
+    packed = [compression.compress(_scaled(_kernel.as_tensor(it), factors[0])) for it in tensors]
+    totals, _ = _kernel.run(operation, [tensor for tensor, _ in packed], reduction=op.value, **where)
+    pairs = zip(totals, packed, strict=True)
+    return [_scaled(compression.decompress(total, context), factors[1]) for total, (_, context) in pairs]
+
+
+def reduce_slices(slices: Any, op: Reduction, factors: tuple[float, float], **where: Any) -> Any:
     if op not in (Sum, Average):
         raise NotImplementedError(f"IndexedSlices have a Sum and an Average, but no {op.name}")
-    (values, indices), counts = _kernel.run("allgather", [slices.values, slices.indices], **where)
+    _kernel.refuse_xla("all-reduce of IndexedSlices, whose lengths may differ")
+    values, indices = slices.values, slices.indices
+    # Integers are rounded after their rows have been added up, as in a dense tensor.
+    is_rounded = values.dtype.is_integer
+    if is_rounded and factors[0] != 1:
+        values, indices = _distinct_rows(values, indices)
+    (values, indices), counts = _kernel.run("allgather", [_scaled(values, factors[0]), indices], **where)
+    if is_rounded and (op is Average or factors[1] != 1):
+        values, indices = _distinct_rows(values, indices)
     if op is Average:
-        divide = tf.truncatediv if values.dtype.is_integer else tf.divide
-        values = divide(values, tf.cast(tf.size(counts), values.dtype))
-    return tf.IndexedSlices(_scaled(values, factor), indices, slices.dense_shape)
+        values = _divided(values, tf.size(counts))
+    return tf.IndexedSlices(_scaled(values, factors[1]), indices, slices.dense_shape)
+
+
+def _distinct_rows(integers: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    indices, places = tf.unique(indices)
+    sums = tf.math.unsorted_segment_sum(tf.cast(integers, tf.int64), places, tf.size(indices))
+    return tf.cast(sums, integers.dtype), indices
+
+
+def _divided(tensor: Tensor, divisor: Tensor) -> Tensor:
+    if not tensor.dtype.is_integer:
+        wide = _widened(tensor)
+        return tf.cast(wide / tf.cast(divisor, wide.dtype), tensor.dtype)
+    wide_type = tf.uint64 if tensor.dtype == tf.uint64 else tf.int64
+    return tf.cast(tf.truncatediv(tf.cast(tensor, wide_type), tf.cast(divisor, wide_type)), tensor.dtype)
 
 
 def _scaled(tensor: Tensor, factor: float) -> Tensor:
     if factor == 1:
         return tensor
-    if tensor.dtype.is_integer:
-        return tf.cast(tf.cast(tensor, tf.float64) * factor, tensor.dtype)
-    return tensor * factor
+    wide = tf.cast(tensor, tf.float64) if tensor.dtype.is_integer else _widened(tensor)
+    return tf.cast(wide * factor, tensor.dtype)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """Half precision would round a factor, perhaps to zero."""
+    return tf.cast(tensor, tf.float32) if tensor.dtype.size == 2 else tensor
 
 
 def allgather(
@@ -183,6 +238,8 @@ def alltoall(
     pair: the tensor, and how many rows came from each rank.
     """
     where: dict[str, Any] = {"ranks": process_set._ranks, "ignore_name_scope": ignore_name_scope}
+    if splits is not None:
+        _kernel.refuse_xla("alltoall with splits, whose result has no fixed shape")
     arguments = () if splits is None else splits
     (result,), counts = _kernel.run("alltoall", [tensor], arguments=arguments, name=name, **where)
     return result if splits is None else (result, tf.cast(counts, tf.int32))
@@ -200,12 +257,26 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """As `allreduce`, but each rank gets its share of the rows. The first get one more, if need be."""
+    options = (compression, op, process_set, prescale_factor, postscale_factor)
+    return grouped_reducescatter([tensor], "", *options, name=name, ignore_name_scope=ignore_name_scope)[0]
+
+
+def grouped_reducescatter(
+    tensors: Sequence[Tensor],
+    device_dense: str = "",
+    compression: Compressor = Compression.none,
+    op: Reduction = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    *,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+) -> list[Tensor]:
+    """As `reducescatter`, for several tensors at once."""
     where: dict[str, Any] = {"ranks": process_set._ranks, "ignore_name_scope": ignore_name_scope}
-    compressed, context = compression.compress(_scaled(tf.convert_to_tensor(tensor), prescale_factor))
-    (share,), _ = _kernel.run(
-        "reducescatter", [compressed], reduction=Reduction(op).value, name=name, **where
-    )
-    return _scaled(compression.decompress(share, context), postscale_factor)
+    factors = (prescale_factor, postscale_factor)
+    return reduce("reducescatter", tensors, as_reduction(op), compression, factors, name=name, **where)
 
 
 def barrier(process_set: ProcessSet = global_process_set, name: str | None = None) -> Any:
@@ -222,7 +293,7 @@ def join() -> Tensor:
     return join_and_count()[0]
 
 
-def join_and_count() -> tuple[Tensor, Tensor]:
+def join_and_count(process_set: ProcessSet = global_process_set) -> tuple[Tensor, Tensor]:
     """The last rank to join, and how many collectives each rank has missed."""
-    (last,), missed = _kernel.run("join", [tf.constant(0)])
-    return last, missed
+    (last,), missed = _kernel.run("join", [tf.constant(0)], ranks=process_set._ranks)
+    return last, tf.convert_to_tensor(missed, tf.int64)

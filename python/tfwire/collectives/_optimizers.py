@@ -1,15 +1,18 @@
-"""Optimizers that reduce their gradients first: before clipping, accumulation and loss scaling."""
+"""Turning optimizers into ones that reduce their gradients."""
 
 import copy
-import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tfwire.collectives._gradients import Accumulator, Reducer
-from tfwire.collectives._kernel import Tensor
-from tfwire.collectives._shards import is_sharded, refuse_decisions_by_all_gradients
+from tfwire import _private
+from tfwire.collectives import _keras
+from tfwire.collectives._accumulator import Accumulator
+from tfwire.collectives._distribution import Distribution, distribution_of
+from tfwire.collectives._gradients import Reducer
+from tfwire.collectives._models import optimizers_of, variables_of_layers
+from tfwire.collectives._ops import Compression, Compressor
 
 T = TypeVar("T")
 
@@ -26,95 +29,77 @@ def DistributedOptimizer(
     """Has an optimizer of Keras 3, tf-keras or TensorFlow 1 reduce its gradients over the ranks.
 
     A Keras optimizer is changed in place, and so keeps its state. It is saved as the plain one that it
-    was: after loading, call this on `model.optimizer` again. `register_local_var(variable)` on the
-    result leaves a variable that each rank has for itself out of the reduction.
+    was: load it with `load_model`. `register_local_var(variable)` on the result leaves a variable that each
+    rank has for itself out of the reduction, and out of the callbacks' broadcasts.
 
     Args:
+        name: the same at every rank. Optimizers that take their steps on several threads each need one.
         backward_passes_per_step: the gradients of so many calls are added up before they are reduced.
         average_aggregated_gradients: whether that sum is divided by their number.
         **options: `op` (Average), `compression`, `sparse_as_dense`, `gradient_predivide_factor`,
             `process_set`, and `scale_local_gradients`, which divides those by the size of the set.
-            Horovod's other options, `name` and `use_locking` too, are accepted and ignored.
+            With `missing_as_zero` the ranks may use different variables in a step, and with
+            `use_generic_names` variables are matched by their order alone. Horovod's other options,
+            `use_locking` too, are accepted and ignored.
     """
     if backward_passes_per_step < 1:
         raise ValueError(f"backward_passes_per_step is {backward_passes_per_step}, and the least is 1")
-    reducer = Reducer(**options)
     passes = backward_passes_per_step
     accumulator = Accumulator(passes, average_aggregated_gradients) if passes > 1 else None
+    distribution = Distribution(Reducer(name=name, **options), accumulator)
 
-    def step(
-        self: Any, gradients: Sequence[Tensor], variables: Sequence[Any], apply: Callable[..., Any]
-    ) -> Any:
-        _refuse_outer_loss_scaling(self)
-        if any(map(is_sharded, variables)):
-            refuse_decisions_by_all_gradients(self)
-        if accumulator is None:
-            return apply(reducer.reduce(gradients, variables))
-        build(self, variables)
-        return accumulator.add(gradients, variables, lambda sums: apply(reducer.reduce(sums, variables)))
-
-    plain: Any = getattr(optimizer, "_tfwire_plain", type(optimizer))
-
-    def apply(self: Any, grads: Iterable[Tensor], trainable_variables: Iterable[Any] | None = None) -> Any:
-        variables = list(self._trainable_variables if trainable_variables is None else trainable_variables)
-        return step(self, list(grads), variables, lambda reduced: plain.apply(self, reduced, variables))
-
-    def apply_gradients(self: Any, grads_and_vars: Iterable[Any], *arguments: Any, **keywords: Any) -> Any:
-        def apply(reduced: Sequence[Tensor]) -> Any:
-            return plain.apply_gradients(
-                self, list(zip(reduced, variables, strict=True)), *arguments, **keywords
-            )
-
-        gradients, variables = _unzip(grads_and_vars)
-        return step(self, gradients, variables, apply)
-
-    def compute_gradients(self: Any, *arguments: Any, **keywords: Any) -> list[tuple[Tensor, Any]]:
-        gradients, variables = _unzip(plain.compute_gradients(self, *arguments, **keywords))
-        return list(zip(reducer.reduce(gradients, variables), variables, strict=True))
-
-    if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+    if _private.is_v1_optimizer(optimizer):
         # Its programs clip between the two calls, so the first is where they expect the reduction.
-        optimizer, hook = copy.copy(optimizer), compute_gradients if accumulator is None else apply_gradients
-    elif hasattr(optimizer, "stateless_apply"):
-        hook = apply
+        optimizer, method = copy.copy(optimizer), "apply_gradients" if accumulator else "compute_gradients"
+    elif _private.is_keras3_optimizer(optimizer):
+        method = "apply"
     elif hasattr(optimizer, "apply_gradients"):
-        hook = apply_gradients
+        method = "apply_gradients"
     else:
         raise TypeError(f"expected an optimizer of Keras or TensorFlow 1, and got {optimizer!r}")
+    plain: Any = getattr(optimizer, "_tfwire_plain", type(optimizer))
+
+    def hook(*arguments: Any, **keywords: Any) -> Any:
+        return getattr(distribution, method)(
+            _private.autographed(getattr(plain, method)), *arguments, **keywords
+        )
+
     # With the plain class's name, so that a saved model loads without tfwire.
     members = {
         "__module__": plain.__module__,
         "_tfwire_plain": plain,
-        "register_local_var": lambda _, variable: reducer.keep_local(variable),
-        hook.__name__: hook,
+        "_tfwire_distribution": distribution,
+        "register_local_var": lambda _, variable: distribution.reducer.keep_local(variable),
+        method: hook,
     }
     object.__setattr__(optimizer, "__class__", type(plain)(plain.__name__, (plain,), members))
+    _keras.note_wrapping()
     return optimizer
 
 
-def build(optimizer: Any, variables: Sequence[Any]) -> None:
-    """Has a Keras optimizer make its variables now, and not at its first step."""
-    with tf.init_scope():
-        if hasattr(optimizer, "_create_all_weights"):
-            optimizer._create_all_weights(variables)
-        elif hasattr(optimizer, "build") and not getattr(
-            optimizer, "built", getattr(optimizer, "_built", False)
-        ):
-            optimizer.build(variables)
+def PartialDistributedOptimizer(
+    optimizer: T, name: str | None = None, *, local_layers: Any = None, **options: Any
+) -> T:
+    """A `DistributedOptimizer` for a model of which each rank has `local_layers` for itself."""
+    distributed: Any = DistributedOptimizer(optimizer, name, **options)
+    for variable in variables_of_layers(local_layers):
+        distributed.register_local_var(variable)
+    result: T = distributed
+    return result
 
 
-def _refuse_outer_loss_scaling(optimizer: Any) -> None:
-    """It skips a step on its own rank's overflow, before any reduction. Nothing but the stack shows it."""
-    for frame, _ in traceback.walk_stack(None):
-        if "loss_scale" in frame.f_code.co_filename or "autograph_generated" in frame.f_code.co_filename:
-            caller = frame.f_locals.get("self")
-            if "LossScale" in type(caller).__name__ and getattr(caller, "inner_optimizer", None) is optimizer:
-                raise ValueError(
-                    "the ranks' gradients must be reduced before they are checked for overflow: write "
-                    "hvd.DistributedOptimizer(LossScaleOptimizer(optimizer)), which compile leaves as it is"
-                )
-
-
-def _unzip(pairs: Iterable[tuple[Tensor, Any]]) -> tuple[list[Tensor], list[Any]]:
-    pairs = list(pairs)
-    return [gradient for gradient, _ in pairs], [variable for _, variable in pairs]
+def load_model(
+    filepath: Any,
+    custom_optimizers: Iterable[type] | None = None,
+    custom_objects: dict[str, Any] | None = None,
+    compression: Compressor = Compression.none,
+    legacy_opts: bool = False,
+    **options: Any,
+) -> Any:
+    """Loads a Keras model, and gives its optimizers to `DistributedOptimizer`, with `options`."""
+    objects = {it.__name__: it for it in custom_optimizers or ()} | (custom_objects or {})
+    model = tf.keras.models.load_model(filepath, custom_objects=objects)
+    for optimizer in optimizers_of(model).values():
+        if distribution_of(optimizer) is None:
+            DistributedOptimizer(optimizer, compression=compression, **options)
+    return model

@@ -1,13 +1,15 @@
 """Passing variables and Python objects between the ranks."""
 
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from tfwire.collectives import _kernel, _ops
+from tfwire import _private
+from tfwire.collectives import _identity, _kernel, _ops
+from tfwire.collectives._kernel import Tensor
 from tfwire.collectives._shards import is_sharded
 from tfwire.collectives._world import ProcessSet, global_process_set, rank
 
@@ -24,10 +26,34 @@ def broadcast_variables(
 
     It leaves out the tables of `tfwire.embedding`, of which each rank has its own rows.
     """
-    variables = [it for it in variables if not is_sharded(it)]
-    values = _ops.grouped_broadcast(variables, root_rank, process_set) if variables else []
-    assigned = [variable.assign(value) for variable, value in zip(variables, values, strict=True)]
+    assigned = _assign_broadcast([it for it in variables if not is_sharded(it)], root_rank, process_set)
     return None if tf.compat.v1.executing_eagerly_outside_functions() else tf.group(assigned)
+
+
+def broadcast_(
+    variables: Iterable[Any],
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    """As `broadcast_variables`, and returns the variables' new values."""
+    variables = list(variables)
+    assigned = _assign_broadcast([it for it in variables if not is_sharded(it)], root_rank, process_set, name)
+    with tf.control_dependencies([it for it in assigned if tf.is_tensor(it)]):
+        return [tf.identity(it) for it in variables]
+
+
+def _assign_broadcast(
+    variables: Sequence[Any], root: int, process_set: ProcessSet, name: str | None = None
+) -> list[Any]:
+    if not variables:
+        return []
+    values = _ops.grouped_broadcast(variables, root, process_set, name=name)
+    if tf.executing_eagerly() and process_set is global_process_set:
+        # A broadcast says which variables are replicas of each other, whatever each rank calls them.
+        names = _identity.distinct_names(variables) if rank() == root else []
+        _identity.adopt(variables, broadcast_object(names, int(root), name="names of the variables"))
+    return [variable.assign(value) for variable, value in zip(variables, values, strict=True)]
 
 
 def broadcast_global_variables(root_rank: int) -> Any:
@@ -71,11 +97,25 @@ def broadcast_object(
     return result
 
 
+def broadcast_object_fn(
+    root_rank: int = 0,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Callable[[T], T]:
+    """A function that does `broadcast_object` with these arguments."""
+    return lambda obj: broadcast_object(obj, root_rank, session, name, process_set)
+
+
 def allgather_object(
     obj: T, session: Any = None, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[T]:
     """The objects of all ranks, in order, as in `broadcast_object`. Ranks that have joined give none."""
     return [_unpickle(it) for it in _gather_pickles(obj, name, process_set) if len(it)]
+
+
+def gather_by_rank(obj: T, name: str, process_set: ProcessSet = global_process_set) -> dict[int, T]:
+    return dict(allgather_object((rank(), obj), name=name, process_set=process_set))
 
 
 _NOTHING = object()
@@ -90,10 +130,10 @@ def _gather_pickles(obj: object, name: str | None, process_set: ProcessSet) -> l
         pickled = b"" if obj is _NOTHING else pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
     except Exception as cause:
         pickled = pickle.dumps(_Unpicklable(f"rank {rank()} cannot pickle its object: {cause}"))
-    with _kernel.eagerly():
+    with _private.eagerly():
         own = np.frombuffer(pickled, np.uint8)
         (gathered,), counts = _kernel.run("allgather", [own], ranks=process_set._ranks, name=name)
-        return list(np.split(gathered.numpy(), np.cumsum(counts.numpy())[:-1]))
+        return list(np.split(gathered.numpy(), np.cumsum(counts)[:-1]))
 
 
 def _unpickle(pickled: Any) -> Any:

@@ -1,21 +1,17 @@
 """This process's place in its job, and subsets of the job."""
 
 import ctypes
-import threading
+import itertools
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, wait
+from typing import Any
 
-from tfwire import _library, _shim
+from tfwire import _interrupts, _job, _library, _private, _shim
 from tfwire.collectives import _kernel
 
-_added: set[tuple[int, ...]] = set()
+_UNINITIALIZED = "tfwire.collectives has not been initialized: call init() first"
 
-
-class _Place(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size")
-    ]
+# The ids of the process sets, by their ranks.
+_added: dict[tuple[int, ...], int] = {}
 
 
 class ProcessSet:
@@ -30,6 +26,11 @@ class ProcessSet:
     def ranks(self) -> list[int]:
         """Its members, by their ranks in the job."""
         return list(self._members or range(size()))
+
+    @property
+    def process_set_id(self) -> int | None:
+        """Its number, which is the same at every rank: 0 for all, and None unless it has been added."""
+        return _added.get(tuple(self._members)) if self._members else 0
 
     def size(self) -> int:
         """The number of its members."""
@@ -64,31 +65,22 @@ class _AllRanks(ProcessSet):
 global_process_set: ProcessSet = _AllRanks()
 
 
-def init(*, process_sets: Sequence[ProcessSet] | str = ()) -> None:
+def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str = ()) -> None:
     """Waits for the job's other ranks. Calling it again does nothing.
 
     It finds them from the variables of `tfwire run`, TF_CONFIG, mpirun or Slurm. With none of those
     the process is a group of one. `process_sets` are added, and more may be added later.
+    `comm`, a list of ranks or a communicator of mpi4py, must have all the ranks.
 
     Raises:
         tfwire.Error: if a rank does not come, or cannot be reached.
     """
     _shim.load()
-    # On a thread, so that Ctrl-C can end the wait.
-    joined: Future[None] = Future()
-
-    def join() -> None:
-        try:
-            _library.check(_library.load().tfwire_world_join())
-            joined.set_result(None)
-        except _library.Error as error:
-            joined.set_exception(error)
-
-    threading.Thread(target=join, name="tfwire-init", daemon=True).start()
-    # In slices, since a signal does not wake a wait that began after it, or on another thread.
-    while not joined.done():
-        wait([joined], timeout=0.1)
-    joined.result()
+    _job.join()
+    _interrupts.watch()
+    members = range(comm.Get_size()) if hasattr(comm, "Get_size") else comm or range(size())
+    if sorted(members) != list(range(size())):
+        raise NotImplementedError("init cannot make a job of some of the ranks: use a ProcessSet for them")
     # Horovod takes "dynamic" here, to allow what is always allowed.
     for process_set in () if isinstance(process_sets, str) else process_sets:
         add_process_set(process_set)
@@ -111,21 +103,33 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
         _library.check(library.tfwire_world_group(array, count, ctypes.byref(group)))
         library.tfwire_group_free(group)
     # Until all members have formed it, nobody would name one that is missing.
-    with _kernel.eagerly():
+    with _private.eagerly():
         _kernel.run("barrier", [[0]], name=f"add_process_set {added.ranks}"[:4000])
-    _added.add(tuple(added._members))
+    if added.process_set_id is None:
+        _added[tuple(added._members)] = next(it for it in itertools.count(1) if it not in _added.values())
     return added
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Ends the use of a subset and frees its id, and says whether it had one. All ranks must call this."""
+    return _added.pop(tuple(process_set._members), None) is not None
+
+
+def process_set_of(process_set_id: int) -> ProcessSet | None:
+    if process_set_id == 0:
+        return global_process_set
+    return next((ProcessSet(ranks) for ranks, number in _added.items() if number == process_set_id), None)
 
 
 def is_initialized() -> bool:
     """Whether `init` has been called, and `shutdown` has not since."""
-    return bool(_library.load().tfwire_world_place(ctypes.byref(_Place())) == 0)
+    return _job.place() is not None
 
 
 def _place(field: str) -> int:
-    place = _Place()
-    if _library.load().tfwire_world_place(ctypes.byref(place)) != 0:
-        raise ValueError("tfwire.collectives has not been initialized: call init() first")
+    place = _job.place()
+    if place is None:
+        raise ValueError(_UNINITIALIZED)
     return int(getattr(place, field))
 
 
@@ -157,3 +161,11 @@ def cross_rank() -> int:
 def cross_size() -> int:
     """The number of processes with this one's local rank."""
     return _place("cross_size")
+
+
+def is_homogeneous() -> bool:
+    """Whether every host has the same number of ranks."""
+    is_true = ctypes.c_bool()
+    if _library.load().tfwire_world_is_homogeneous(ctypes.byref(is_true)) != 0:
+        raise ValueError(_UNINITIALIZED)
+    return is_true.value

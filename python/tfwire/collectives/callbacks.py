@@ -1,115 +1,86 @@
-"""Callbacks for `Model.fit`, in Keras 3 and tf-keras.
+"""Callbacks for `Model.fit`, in Keras 3 and tf-keras. They may stand anywhere in the list.
 
-With either of the first two, ranks may have unequal numbers of batches. A rank that runs out waits at
-the end of the epoch, and then takes over the weights and the optimizer's state of one that went on.
+With either of the first two, ranks may have unequal numbers of batches, stop together, resume from the latest
+backup that any has, and are checked to stay equal. `check_sync=False` on either turns that check off.
 """
 
-import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from tfwire.collectives import _ops, _optimizers
-from tfwire.collectives._shards import is_sharded, slots_of, unwrapped
-from tfwire.collectives._state import allgather_object, broadcast_object, broadcast_variables
-from tfwire.collectives._world import size
+from tfwire import _private
+from tfwire.collectives import _identity, _keras, _models
+from tfwire.collectives._callback_list import Callback, FitCallback, Logs, share_a_fit
+from tfwire.collectives._shards import is_sharded
+from tfwire.collectives._state import allgather_object
+from tfwire.collectives._world import rank, size
 
 __all__ = [
+    "BestModelCheckpoint",
     "BroadcastGlobalVariablesCallback",
     "LearningRateScheduleCallback",
     "LearningRateWarmupCallback",
     "MetricAverageCallback",
 ]
 
-Logs = dict[str, Any] | None
 
+class BroadcastGlobalVariablesCallback(FitCallback):
+    """Starts every rank from the weights and the optimizers' state of `root_rank`.
 
-class _Callback(tf.keras.callbacks.Callback):  # type: ignore[misc]
-    """tf-keras asks these of a callback, and `tf.keras` may be Keras 3 while the model is not."""
-
-    def _implements_train_batch_hooks(self) -> bool:
-        return True
-
-    def _implements_test_batch_hooks(self) -> bool:
-        return False
-
-    def _implements_predict_batch_hooks(self) -> bool:
-        return False
-
-
-class _EvensOut(_Callback):
-    """Brings the ranks together when an epoch's training ends: once, however many of these there are."""
-
-    _in_epoch: set[int] = set()  # noqa: RUF012
-
-    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._in_epoch.add(id(self.model))
-
-    def on_test_begin(self, logs: Logs = None) -> None:
-        self._even_out()
-
-    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        self._even_out()
-
-    def _even_out(self) -> None:
-        if id(self.model) in self._in_epoch:
-            self._in_epoch.remove(id(self.model))
-            last, missed = _ops.join_and_count()
-            if np.any(missed):
-                _copy_state(self.model, int(last))
-
-
-class BroadcastGlobalVariablesCallback(_EvensOut):
-    """Starts every rank from the weights and the optimizer's state of `root_rank`.
-
-    That is before the first batch or, if the model is built only by it, after. The device is ignored.
+    That is before the first batch or, if the model is built only by it, after. Each rank keeps its own
+    `local_variables`, and those that were given to `register_local_var`. The device is ignored.
     """
 
-    def __init__(self, root_rank: int, device: str = "") -> None:
+    def __init__(
+        self,
+        root_rank: int,
+        device: str = "",
+        local_variables: Any = None,
+        *,
+        check_sync: bool = True,
+    ) -> None:
         super().__init__()
-        self.root_rank = root_rank
-        self._weights_copied: int | None = None
-        self._has_stepped = False
+        _keras.patch()
+        self.root_rank, self._checks_sync = root_rank, check_sync
+        is_one = _identity.is_variable(local_variables)
+        for variable in [local_variables] if is_one else local_variables or ():
+            self.register_local_var(variable)
+
+    def register_local_var(self, var: Any) -> None:
+        """Adds one to `local_variables`."""
+        if not _identity.is_variable(var):
+            raise ValueError(f"local_variables must be variables, and not {type(var).__name__}")
+        _identity.record_of(var).is_local = True
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._weights_copied, self._has_stepped = None, False
-        count = len(self.model.weights) if self.model.built else None
-        if set(allgather_object(count, name="weights of the model")) == {count} != {None}:
-            self._copy()
+        if not self._current_fit().is_training:
+            share_a_fit(self.model, [self])
+        self._current_fit().broadcast()
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        # Not by its number, which is not 0 with steps_per_execution.
-        if not self._has_stepped and self._weights_copied != len(self.model.weights):
-            self._copy()
-        self._has_stepped = True
-
-    def _copy(self) -> None:
-        _copy_state(self.model, self.root_rank)
-        self._weights_copied = len(self.model.weights)
+        self._current_fit().broadcast_late()
 
 
-class MetricAverageCallback(_EvensOut):
-    """Averages each epoch's metrics over the ranks that have them. Put it before callbacks that use them."""
+class MetricAverageCallback(FitCallback):
+    """Gives every rank the metrics of all ranks' samples: after each epoch of `fit`, and from `evaluate`.
 
-    def __init__(self, device: str = "") -> None:
+    Keras's own metrics are exact. Any other number is a mean, weighted by samples. The device is ignored.
+    """
+
+    _averages_metrics = True
+
+    def __init__(self, device: str = "", *, check_sync: bool = True) -> None:
         super().__init__()
-
-    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        super().on_epoch_end(epoch, logs)
-        logs = {} if logs is None else logs
-        own = {key: np.asarray(it) for key, it in logs.items() if _is_numeric(it)}
-        of_ranks = allgather_object(own, name="metrics of the epoch")
-        for key in {key: None for metrics in of_ranks for key in metrics}:
-            mean = np.mean([metrics[key] for metrics in of_ranks if key in metrics], axis=0, dtype=float)
-            logs[key] = mean if mean.ndim else float(mean)
+        _keras.patch()
+        self._checks_sync = check_sync
 
 
-class LearningRateScheduleCallback(_Callback):
+class LearningRateScheduleCallback(Callback):
     """Sets the learning rate to `initial_lr * multiplier(epoch)` from `start_epoch` until `end_epoch`.
 
-    Without `staircase` it does so at every batch, with a fractional epoch. Momentum is not corrected.
+    Without `staircase` it does so at every batch, with a fractional epoch. With `momentum_correction`, the
+    velocity of SGD and RMSprop is scaled with the rate, as if its earlier steps had been at the new one.
     """
 
     def __init__(
@@ -127,12 +98,11 @@ class LearningRateScheduleCallback(_Callback):
         self._multiplier: Callable[[float], float] = (
             multiplier if callable(multiplier) else lambda _: multiplier
         )
-        self._start, self._end, self._is_staircase = (
-            start_epoch,
-            end_epoch,
-            staircase or not callable(multiplier),
-        )
+        self._start, self._end = start_epoch, end_epoch
+        self._is_staircase = staircase or not callable(multiplier)
+        self._corrects_momentum = momentum_correction
         self._steps, self._epoch = steps_per_epoch, 0
+        self._scale_all = tf.function(_scale_all)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._epoch = epoch
@@ -150,7 +120,31 @@ class LearningRateScheduleCallback(_Callback):
         is_due = self._start <= self._epoch and (self._end is None or self._epoch < self._end)
         if is_due and (batch == 0 or not self._is_staircase):
             epoch = self._epoch + batch / (self._steps or 1)
-            self.model.optimizer.learning_rate = self._initial_rate * self._multiplier(epoch)
+            self._set_rate(self._initial_rate * self._multiplier(epoch))
+
+    def _rate(self) -> float:
+        return float(_models.read([self.model.optimizer.learning_rate])[0])
+
+    def _set_rate(self, rate: float) -> None:
+        optimizer = self.model.optimizer
+        velocities = _private.velocities(optimizer) if self._corrects_momentum else []
+        velocities = [_private.unwrapped(it) for it in velocities if not is_sharded(it)]
+        before = self._rate() if velocities else 0
+        if tf.executing_eagerly():
+            optimizer.learning_rate = rate
+        else:
+            _models.write([optimizer.learning_rate], [rate])
+        if before == 0 or (factor := self._rate() / before) == 1:
+            return
+        if tf.executing_eagerly():
+            self._scale_all(velocities, tf.constant(factor, tf.float64))
+        else:
+            _models.write(velocities, [it * factor for it in _models.read(velocities)])
+
+
+def _scale_all(variables: Iterable[Any], factor: Any) -> None:
+    for variable in variables:
+        variable.assign(variable * tf.cast(factor, variable.dtype))
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
@@ -168,27 +162,35 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
             progress = (epoch + 1 / (self._steps or 1)) / warmup_epochs
             return (1 + (size() - 1) * min(progress, 1)) / size()
 
-        super().__init__(initial_lr, multiplier, 0, warmup_epochs, False, steps_per_epoch=steps_per_epoch)
+        super().__init__(
+            initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
+        )
+        self._is_verbose = verbose > 0
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if self._is_verbose and epoch + 1 == self._end and rank() == 0:
+            print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")
 
 
-def _copy_state(model: Any, root: int) -> None:
-    def of_optimizer() -> list[Any]:
-        variables = model.optimizer.variables
-        return list(variables if isinstance(variables, list | tuple) else variables())
+class BestModelCheckpoint(tf.keras.callbacks.ModelCheckpoint):  # type: ignore[misc]
+    """A `ModelCheckpoint` that keeps only the best model. Give it `filepath`, now or as an attribute."""
 
-    # Only the root may have loaded a checkpoint, or have taken a step.
-    count = broadcast_object(len(of_optimizer()), root, name="variables of the optimizer")
-    if len(of_optimizer()) < count:
-        _optimizers.build(model.optimizer, model.trainable_variables)
-    # In tf-keras the learning rate is not among the optimizer's variables.
-    rate = [it for it in [model.optimizer.learning_rate] if isinstance(it, tf.Variable)]
-    tables = filter(is_sharded, model.weights)
-    own = {id(slot) for table in tables for slot in slots_of(model.optimizer, table).values()}
-    shared = [it for it in of_optimizer()[:count] if id(unwrapped(it)) not in own]
-    broadcast_variables([*model.weights, *shared, *rate], root)
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+        *,
+        filepath: Any = None,
+    ) -> None:
+        placeholder = "unset.weights.h5" if save_weights_only else "unset.keras"
+        super().__init__(filepath or placeholder, monitor, verbose, True, save_weights_only, mode, save_freq)
+        if filepath is None:
+            self.filepath = None
 
-
-def _is_numeric(value: object) -> bool:
-    if isinstance(value, np.ndarray) or tf.is_tensor(value):
-        return np.asarray(value).dtype.kind in "fiu"
-    return isinstance(value, numbers.Real)
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self.filepath is None:
+            raise ValueError("BestModelCheckpoint has no filepath: pass one, or set that attribute")
+        super().on_train_begin(logs)

@@ -7,9 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfwire import _shim
+from tfwire import _interrupts, _shim
 from tfwire._streams import abi
-from tfwire.data import _interrupts
 
 
 def open_stream(

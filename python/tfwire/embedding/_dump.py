@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfwire import _private
 from tfwire._library import say
 from tfwire.embedding import _slots
 from tfwire.embedding._sgd import SGD
@@ -62,8 +63,8 @@ def _prepare(optimizer: Any, variables: list[Any]) -> dict[str, Any]:
         raise RuntimeError("dump and load run eagerly, and not in a graph")
     if not _has_state(optimizer):
         return {}
-    _slots.build(optimizer, variables)
-    return _slots.counters(optimizer)
+    _private.build(optimizer, variables)
+    return _private.counters(optimizer)
 
 
 def _exchange(direction: str, path: Path, variables: list[Any], optimizer: Any, notes: str = "") -> bytes:

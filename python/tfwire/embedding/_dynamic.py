@@ -8,12 +8,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import variable_accessed
 
 import tfwire.collectives as hvd
 from tfwire import _library
+from tfwire._private import unwrapped, variable_accessed
 from tfwire.collectives._kernel import Tensor
-from tfwire.collectives._shards import unwrapped
 from tfwire.embedding._table import Table, as_ids, check_float32, owner_in, run
 
 _numbers = itertools.count()

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfwire import _private
 from tfwire.collectives._kernel import Tensor
 from tfwire.embedding._dynamic import DynamicVariable
 from tfwire.embedding._lookup import all2all_dense_embedding, combiner_named, lookup_sparse
@@ -12,6 +13,7 @@ from tfwire.embedding._static import Variable
 from tfwire.embedding._table import Table
 
 
+@_private.overrides("_initialize_with_initializer")
 class _TableWeight(keras.Variable):  # type: ignore[misc]
     """Keras takes only its own variables for weights. A dynamic table counts as one with no rows."""
 
@@ -20,7 +22,7 @@ class _TableWeight(keras.Variable):  # type: ignore[misc]
         super().__init__(lambda: table, shape, "float32", autocast=False, name="table")
 
     def _initialize_with_initializer(self, initializer: Any) -> None:
-        self._value = initializer()
+        _private.set_inner_variable(self, initializer())
 
 
 @keras.saving.register_keras_serializable("tfwire")

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfwire import _private
+from tfwire._private import slots_of, unwrapped
 from tfwire.collectives._kernel import Tensor
-from tfwire.collectives._shards import is_sharded, slots_of, unwrapped
+from tfwire.collectives._shards import is_sharded
 from tfwire.embedding._mutex import Mutex
 from tfwire.embedding._table import Table
 
@@ -111,7 +113,7 @@ class Windows:
             for window in self._windows[known:]:
                 for name, part in slots_of(optimizer, window.rows).items():
                     whole = window.table._new_slot(
-                        f"{window.table._shared_name}/{name}", first_values[id(part)]
+                        f"{_private.shared_name(window.table)}/{name}", first_values[id(part)]
                     )
                     window.slots[name] = whole, part
                     if position := self._to_restore.pop((id(window.table), name), None):
@@ -167,7 +169,7 @@ def _making_slots(windows: Sequence[_Window]) -> Iterator[dict[int, float]]:
 
     def set_rows(count: int | None) -> None:
         for window in windows:
-            window.rows._shape = tf.TensorShape([count, window.table.dimension])
+            _private.set_static_shape(window.rows, [count, window.table.dimension])
 
     set_rows(1)
     try:

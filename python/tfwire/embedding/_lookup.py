@@ -4,9 +4,9 @@ import numbers
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import variable_accessed, variable_shape
 
 from tfwire import _shim
+from tfwire._private import variable_accessed, variable_shape
 from tfwire.collectives._kernel import Tensor
 from tfwire.embedding._table import as_ids, as_table, listed, matching, run
 

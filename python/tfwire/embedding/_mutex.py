@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import EagerResourceDeleter
 
+from tfwire._private import EagerResourceDeleter
 from tfwire.collectives._kernel import Tensor
 
 

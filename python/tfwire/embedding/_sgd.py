@@ -5,8 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfwire._private import unwrapped
 from tfwire.collectives._kernel import Tensor
-from tfwire.collectives._shards import is_sharded, unwrapped
+from tfwire.collectives._shards import is_sharded
 
 
 class SGD:

@@ -5,16 +5,23 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from tfwire import _shim
+from tfwire import _private, _shim
+from tfwire._private import ResourceVariable, unwrapped
 from tfwire.collectives import _kernel
 from tfwire.collectives._kernel import Tensor
-from tfwire.collectives._shards import is_sharded, unwrapped
+from tfwire.collectives._shards import is_sharded
 
 DISTRIBUTED = -1
 
 
+@_private.overrides(
+    "_variable_call",
+    "_serialize_to_tensors",
+    "_restore_from_tensors",
+    "_export_to_saved_model_graph",
+    "_copy_trackable_to_cpu",
+)
 class Table(ResourceVariable):  # type: ignore[misc]
     """One rank's part of a table."""
 
@@ -147,5 +154,4 @@ def matching(name: str) -> dict[str, Any]:
     """The attributes by which an op is matched with those of the other ranks."""
     if tf.executing_eagerly():
         return {"key": name, "is_keyed_by_iteration": False}
-    is_in_old_loop = tf.compat.v1.get_default_graph()._get_control_flow_context() is not None
-    return {"key": "", "is_keyed_by_iteration": is_in_old_loop, "name": name}
+    return {"key": "", "is_keyed_by_iteration": _private.is_in_v1_control_flow(), "name": name}

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfwire import _private
 from tfwire.collectives._kernel import Tensor
 from tfwire.collectives._shards import is_sharded
-from tfwire.embedding import _slots
 from tfwire.embedding._lazy import Windows
 
 
@@ -28,23 +28,22 @@ def OptimizerWrapper(optimizer: Any) -> Any:
     plain: Any = type(optimizer)
 
     def subclass(mixin: type) -> Any:
+        if mixin is _WithSlots:
+            _private.require(plain, "_create_slots", "_create_or_restore_slot_variable")
         return type(plain)(plain.__name__, (mixin, plain), {"__module__": plain.__module__})
 
     with tf.init_scope():
-        if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+        if _private.is_v1_optimizer(optimizer):
             wrapper = copy.copy(optimizer)
-            vars(wrapper).update(_slots={}, _non_slot_dict={}, _deferred_slot_restorations={})
-            for name in [it for it in vars(wrapper) if it.startswith("_self_")]:
-                delattr(wrapper, name)  # What the other one tracks for checkpoints.
+            _private.forget_state(wrapper)
             wrapper.__class__ = subclass(_WithSlots)
-        elif hasattr(optimizer, "_hyper"):
-            wrapper = subclass(_WithSlots).from_config(optimizer.get_config())
-            optimizer._create_hypers()
-            wrapper._hyper["learning_rate"] = optimizer._hyper["learning_rate"]
-        elif hasattr(optimizer, "_learning_rate"):
-            mixin = _Keras3 if hasattr(optimizer, "stateless_apply") else _TfKeras
+        elif _private.is_keras_optimizer(optimizer):
+            newer = _Keras3 if _private.is_keras3_optimizer(optimizer) else _TfKeras
+            mixin = _WithSlots if _private.is_legacy_optimizer(optimizer) else newer
             wrapper = subclass(mixin).from_config(optimizer.get_config())
-            wrapper._share_rate(optimizer._learning_rate)
+            _private.share_rate(wrapper, optimizer)
+            if mixin is _TfKeras:
+                wrapper.jit_compile = False  # It would compile for each number of rows.
         else:
             raise TypeError(f"expected an optimizer of Keras or TensorFlow 1, and got {optimizer!r}")
     wrapper._windows = Windows()
@@ -68,7 +67,7 @@ class _Lazy:
     ) -> Any:
         """Skips gradients that are None, and counts `global_step` up."""
         pairs = list(grads_and_vars)
-        _slots.build(self, [variable for _, variable in pairs])
+        _private.build(self, [variable for _, variable in pairs])
         with tf.name_scope(name or "lazy"):
             applied = self._windows.step(pairs, lambda seen: self._apply_plainly(seen, **options))
         if global_step is None:
@@ -113,15 +112,11 @@ class _TfKeras(_Lazy):
     def build(self, variables: Iterable[Any]) -> None:
         self._windows.build(self, list(variables), self._plain().build)
 
-    def _share_rate(self: Any, rate: Any) -> None:
-        self._learning_rate = rate
-        self.jit_compile = False  # It would compile for each number of rows.
-
 
 class _Keras3(_TfKeras):
     def apply(self: Any, grads: Iterable[Tensor], trainable_variables: Iterable[Any] | None = None) -> None:
-        variables = list(self._trainable_variables if trainable_variables is None else trainable_variables)
-        _slots.build(self, variables)
+        variables = _private.built_for(self) if trainable_variables is None else list(trainable_variables)
+        _private.build(self, variables)
         self._windows.step(list(zip(grads, variables, strict=True)), self._apply_plainly)
 
     def apply_gradients(
@@ -133,16 +128,10 @@ class _Keras3(_TfKeras):
     ) -> Any:
         # By way of `apply`, which is where DistributedOptimizer reduces.
         self._plain().apply_gradients(grads_and_vars, **options)
-        return self._iterations if global_step is None else global_step.assign_add(1)
+        return _private.step_counter(self) if global_step is None else global_step.assign_add(1)
 
     def _apply_plainly(self, pairs: list[Any], **options: Any) -> Any:
         return self._plain().apply([it[0] for it in pairs], [it[1] for it in pairs])
-
-    def _share_rate(self: Any, rate: Any) -> None:
-        if isinstance(self._learning_rate, tf.keras.Variable) and isinstance(rate, tf.keras.Variable):
-            self._learning_rate._value = rate.value
-        else:
-            self.learning_rate = rate
 
     @property
     def lr(self: Any) -> Any:

@@ -1,0 +1,430 @@
+"""Every private name of TensorFlow and Keras that the package uses.
+
+Nothing here has a fallback, so a name that has gone raises where it is needed. A subclass that overrides a
+private method says so with `overrides`, since a renamed one would only never be called.
+"""
+
+import contextlib
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, TypeVar
+
+import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.core import config as autograph_config
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework.ops import EagerTensor
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
+
+from tfwire._library import Error
+
+T = TypeVar("T")
+Function = Callable[..., Any]
+
+TESTED = {"tensorflow": ("2.21", "2.22"), "keras": ("3.16",), "tf_keras": ("2.21", "2.22")}
+
+EagerResourceDeleter = resource_variable_ops.EagerResourceDeleter
+ResourceVariable = resource_variable_ops.ResourceVariable
+variable_accessed = resource_variable_ops.variable_accessed
+variable_shape = resource_variable_ops.variable_shape
+wait_for_eager_ops = context.async_wait
+is_recording_gradients = execute.must_record_gradient
+record_gradient = execute.record_gradient
+
+# The package builds its graphs by hand, so converting it would only take time.
+autograph_config.CONVERSION_RULES = (
+    autograph_config.DoNotConvert("tfwire"),
+    *autograph_config.CONVERSION_RULES,
+)
+
+
+@functools.cache
+def check_version(package: ModuleType) -> None:
+    version, tested = package.__version__, TESTED[package.__name__]
+    if ".".join(version.split(".")[:2]) not in tested:
+        warnings.warn(
+            f"tfwire uses private names of {package.__name__}, and has been tested with "
+            f"{' and '.join(tested)}, not with {version}",
+            stacklevel=2,
+        )
+
+
+check_version(tf)
+
+
+def require(owner: Any, *names: str) -> None:
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        raise Error(f"tfwire needs {missing[0]} of {owner!r}, which this version of it does not have")
+
+
+def overrides(*names: str) -> Callable[[type[T]], type[T]]:
+    def check(cls: type[T]) -> type[T]:
+        require(cls.__bases__[-1], *names)
+        return cls
+
+    return check
+
+
+def wrap(owner: Any, name: str, wrapper: Function) -> None:
+    """Has `wrapper` called instead, with the original as its first argument."""
+    require(owner, name)
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        return wrapper(original, *arguments, **options)
+
+    setattr(owner, name, wrapped)
+
+
+# Eager execution
+
+
+def is_eager_tensor(value: Any) -> bool:
+    return type(value) is EagerTensor
+
+
+def host_memory(tensor: Any) -> Any:
+    """An eager tensor's value, which is not copied if it is in host memory."""
+    return tensor._numpy()
+
+
+def from_dlpack(capsule: object) -> Any:
+    eager = context.context()
+    eager.ensure_initialized()
+    return pywrap_tfe.TFE_FromDlpackCapsule(capsule, eager._handle)
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Has ops run at once, in graph mode too."""
+    with tf.init_scope(), context.eager_mode():
+        yield
+
+
+@contextlib.contextmanager
+def adding_a_device() -> Iterator[None]:
+    """Keeps other threads from making the eager context meanwhile, and then has it list the devices again."""
+    eager = context.context()
+    with eager._initialize_lock:
+        yield
+        # Python keeps lists of its own. Making them anew would undo what the user has hidden or set.
+        if eager._physical_devices is not None:
+            hidden = set(eager._physical_devices) - set(eager._visible_device_list)
+            growth, imported = eager._memory_growth_map, eager._config
+            eager._config = None  # Importing it again would try to change devices that are in use.
+            eager.reinitialize_physical_devices()
+            eager._config = imported
+            eager._visible_device_list = [it for it in eager._visible_device_list if it not in hidden]
+            eager._memory_growth_map |= growth
+        if eager._initialized:
+            eager._initialize_logical_devices()
+            # Ops that asked for the device before it was there were placed on the CPU.
+            eager.clear_kernel_cache()
+
+
+# Graphs
+
+
+def is_in_xla() -> bool:
+    return not tf.executing_eagerly() and GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+
+
+@functools.cache
+def keep_unavailable_errors() -> None:
+    """TensorFlow takes a compiled function for an op that does not communicate, and renames its errors."""
+
+    def call_function(original: Function, *arguments: Any, **options: Any) -> Any:
+        try:
+            return original(*arguments, **options)
+        except tf.errors.InternalError as error:
+            message, renamed, _ = error.message.partition("\nExecuting non-communication op")
+            if renamed and "tfwire: " in message:
+                raise tf.errors.UnavailableError(None, None, message) from None
+            raise
+
+    wrap(context.Context, "call_function", call_function)
+
+
+def is_in_v1_control_flow() -> bool:
+    return tf.compat.v1.get_default_graph()._get_control_flow_context() is not None and not is_in_xla()
+
+
+def autographed(function: Function) -> Function:
+    """A function of the user's, converted if it would have been without tfwire in between."""
+    autograph = tf.__internal__.autograph
+    converted: Function = autograph.tf_convert(function, autograph.control_status_ctx(), False)
+    return converted
+
+
+def keep_from_auto_clustering(op: Any) -> None:
+    op._set_attr("_XlaCompile", tf.compat.v1.AttrValue(b=False))
+
+
+def restore_program_order(ordering: Any, is_wanted: Callable[[Any], bool]) -> None:
+    """Undoes `run_independently` of a function's automatic control dependencies."""
+    for op in list(filter(is_wanted, ordering._independent_ops)):
+        ordering._independent_ops.remove(op)
+        op._clear_attr("_independent_side_effects")
+
+
+# Datasets
+
+
+def variant_of(dataset: Any) -> Any:
+    return dataset._variant_tensor
+
+
+def flat_structure(dataset: Any) -> dict[str, Any]:
+    return dict(dataset._flat_structure)
+
+
+def local_options(dataset: Any) -> Any:
+    return dataset._options_attr
+
+
+# Variables
+
+
+def unwrapped(variable: Any) -> Any:
+    """The TensorFlow variable inside one of Keras 3."""
+    return variable._value if hasattr(variable, "overwrite_with_gradient") else variable
+
+
+def set_inner_variable(variable: Any, inner: Any) -> None:
+    variable._value = inner
+
+
+def shared_name(variable: Any) -> str:
+    return str(variable._shared_name)
+
+
+def set_static_shape(variable: Any, shape: Sequence[int | None]) -> None:
+    require(variable, "_shape")
+    variable._shape = tf.TensorShape(shape)
+
+
+# Strategies
+
+
+def update_without_merge_call(strategy: Any) -> None:
+    require(strategy.extended, "_use_merge_call")
+    strategy.extended._use_merge_call = lambda: False
+
+
+def fix_instance_keys_when_tracing(strategy: Any, is_wanted: Callable[[], bool]) -> None:
+    for launcher in getattr(strategy.extended._cross_device_ops, "_launchers", ()):
+        wrap(launcher, "_use_unique_instance_key", lambda original: original() and not is_wanted())
+
+
+# Keras
+
+
+def keras_packages() -> list[ModuleType]:
+    """Keras 3 and tf-keras, as far as they have been imported."""
+    packages = [sys.modules[name] for name in ("keras", "tf_keras") if name in sys.modules]
+    for package in packages:
+        check_version(package)
+    return packages
+
+
+def names_made(variable: Any) -> dict[str, int]:
+    """How many layers the Keras of a variable has named after each word, such as "dense"."""
+    counts: dict[str, int] = {}
+    for package in keras_packages():
+        if package.__name__ == "keras":
+            state = sys.modules["keras.src.backend.common.global_state"]
+            counts |= state.get_global_attribute("object_name_uids", default={})
+        elif unwrapped(variable) is variable:
+            graph = tf.compat.v1.get_default_graph()
+            while graph.building_function:
+                graph = graph.outer_graph
+            made = sys.modules["tf_keras.src.backend"].PER_GRAPH_OBJECT_NAME_UIDS.get(graph, {})
+            counts |= {name: count for (_, name), count in made.items()}
+    return counts
+
+
+def layers_of(model: Any) -> list[Any]:
+    """The model and all within it."""
+    return list(model._flatten_layers())
+
+
+def wrap_moments(package: ModuleType, moments: Function) -> None:
+    """Has batch normalization ask `moments(layer, inputs, axes, mask)` first, which may give None."""
+
+    def in_keras(original: Function, layer: Any, inputs: Any, mask: Any) -> Any:
+        axes = list(layer._reduction_axes)
+        found = moments(layer, inputs, axes, mask)
+        return original(layer, inputs, mask) if found is None else [tf.squeeze(it, axes) for it in found]
+
+    def in_tf_keras(
+        original: Function, layer: Any, inputs: Any, axes: Any, keep_dims: bool, mask: Any = None
+    ) -> Any:
+        found = moments(layer, inputs, list(axes), mask)
+        if found is None:
+            return original(layer, inputs, axes, keep_dims, mask=mask)
+        return found if keep_dims else [tf.squeeze(it, axes) for it in found]
+
+    if package.__name__ == "keras":
+        wrap(package.layers.BatchNormalization, "_moments", in_keras)
+    else:
+        wrap(package.layers.BatchNormalization.__base__, "_calculate_mean_and_var", in_tf_keras)
+
+
+def wrap_loss_reduction(wrapper: Function) -> None:
+    """Of Keras 3: it gets the values, and `sample_weight`, `mask`, `reduction` and `dtype` by name."""
+    wrap(sys.modules["keras.src.losses.loss"], "reduce_weighted_values", wrapper)
+
+
+def wrap_symbolic_build(model_class: type, wrapper: Function) -> None:
+    wrap(model_class, "_maybe_symbolic_build", wrapper)
+
+
+def wrap_gradient_sum(optimizer_class: type, wrapper: Function) -> None:
+    """Where Keras 3 sums gradients over a strategy's replicas."""
+    wrap(optimizer_class, "_all_reduce_sum_gradients", wrapper)
+
+
+def resume_point(model: Any) -> tuple[int, ...]:
+    """Where BackupAndRestore has told `fit` to start. Later points are greater, and none is empty."""
+    if hasattr(model, "stateless_call"):
+        return () if model._initial_epoch is None else (model._initial_epoch,)
+    state = getattr(model, "_training_state", None)
+    if state is None or state._ckpt_saved_epoch < 0:
+        return ()
+    return int(state._ckpt_saved_epoch), int(state._ckpt_saved_batch)
+
+
+def set_resume_point(model: Any, point: tuple[int, ...]) -> None:
+    """In tf-keras it does nothing unless this rank has a BackupAndRestore too."""
+    if hasattr(model, "stateless_call"):
+        (model._initial_epoch,) = point
+    elif (state := getattr(model, "_training_state", None)) is not None:
+        state._ckpt_saved_epoch.assign(point[0])
+        state._ckpt_saved_batch.assign(point[1])
+
+
+# Optimizers of Keras 3, of tf-keras, of its `legacy` module, and of TensorFlow 1
+
+
+def is_keras3_optimizer(optimizer: Any) -> bool:
+    return hasattr(optimizer, "stateless_apply")
+
+
+def is_legacy_optimizer(optimizer: Any) -> bool:
+    return hasattr(optimizer, "_hyper")
+
+
+def is_v1_optimizer(optimizer: Any) -> bool:
+    return isinstance(optimizer, tf.compat.v1.train.Optimizer)
+
+
+def is_keras_optimizer(optimizer: Any) -> bool:
+    return hasattr(optimizer, "_learning_rate") or is_legacy_optimizer(optimizer)
+
+
+def built_for(optimizer: Any) -> list[Any]:
+    """The variables that one of Keras 3 knows. The others keep no list."""
+    return list(optimizer._trainable_variables) if is_keras3_optimizer(optimizer) else []
+
+
+def has_state_for(optimizer: Any, variable: Any) -> bool:
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if is_keras3_optimizer(optimizer):
+        return any(variable is known for known in optimizer._trainable_variables)
+    if is_legacy_optimizer(optimizer):
+        return bool(slots_of(optimizer, variable))
+    return optimizer._var_key(variable) in getattr(optimizer, "_index_dict", ())
+
+
+def build(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Has an optimizer make its state now, and not at its first step."""
+    with tf.init_scope():
+        if is_v1_optimizer(optimizer):
+            optimizer._create_slots(variables)
+        elif is_legacy_optimizer(optimizer):
+            optimizer._create_all_weights(variables)
+        elif not (optimizer.built if is_keras3_optimizer(optimizer) else getattr(optimizer, "_built", False)):
+            optimizer.build(variables)
+
+
+def step_counter(optimizer: Any) -> Any:
+    """The variable behind `iterations`."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    return optimizer._iterations if is_keras3_optimizer(optimizer) else optimizer.iterations
+
+
+def loss_scale_variables(optimizer: Any) -> list[Any]:
+    """Those that tf-keras leaves out of `variables`."""
+    if is_keras3_optimizer(optimizer) or not getattr(optimizer, "dynamic", False):
+        return []
+    return [optimizer._loss_scale._current_loss_scale, optimizer.dynamic_counter]
+
+
+def velocities(optimizer: Any) -> list[Any]:
+    """The state in which SGD and RMSprop keep their momentum, times the rates of earlier steps."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if is_legacy_optimizer(optimizer):
+        return [slots["momentum"] for slots in optimizer._slots.values() if "momentum" in slots]
+    if not getattr(optimizer, "momentum", 0):
+        return []
+    kept = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", ())
+    return [it for it in kept if it is not None]
+
+
+def counters(optimizer: Any) -> dict[str, Any]:
+    """The single numbers that its steps change, such as their count."""
+    if is_v1_optimizer(optimizer):
+        return {name: variable for (name, _), variable in optimizer._non_slot_dict.items()}
+    found = {"iterations": optimizer._iterations}
+    for name in ("_u_product", "_m_cache"):  # Nadam's
+        if getattr(optimizer, name, None) is not None:
+            found["momentum_product"] = getattr(optimizer, name)
+    return found
+
+
+def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
+    """What an optimizer keeps for each element of a variable."""
+    variable = unwrapped(variable)
+    if is_v1_optimizer(optimizer):
+        get_slot = tf.compat.v1.train.Optimizer.get_slot
+        found = {name: get_slot(optimizer, variable, name) for name in optimizer._slots}
+        return {name: slot for name, slot in found.items() if slot is not None}
+    if is_legacy_optimizer(optimizer):
+        key = variable._shared_name if variable._in_graph_mode else variable._unique_id
+        return dict(optimizer._slots.get(key, {}))
+    # The newer ones tell only by the names that they give.
+    alike = [it for it in optimizer.variables if unwrapped(it).shape == variable.shape]
+    if not is_keras3_optimizer(optimizer):
+        parts = [(it._shared_name.rpartition(f"/{variable._shared_name}"), it) for it in alike]
+        return {head.rpartition("/")[2]: it for (head, found, tail), it in parts if found and not tail}
+    for known in optimizer._trainable_variables:
+        if unwrapped(known) is variable:
+            start = getattr(known, "path", known.name.replace(":", "_")).replace("/", "_") + "_"
+            return {it.name.removeprefix(start): it.value for it in alike if it.name.startswith(start)}
+    return {}
+
+
+def forget_state(optimizer: Any) -> None:
+    """Of a shallow copy of an optimizer of TensorFlow 1."""
+    require(optimizer, "_slots", "_non_slot_dict", "_deferred_slot_restorations")
+    vars(optimizer).update(_slots={}, _non_slot_dict={}, _deferred_slot_restorations={})
+    for name in [it for it in vars(optimizer) if it.startswith("_self_")]:
+        delattr(optimizer, name)  # What the original tracks for checkpoints.
+
+
+def share_rate(optimizer: Any, source: Any) -> None:
+    """Has a Keras optimizer use the very learning rate of another of its kind."""
+    if is_legacy_optimizer(source):
+        source._create_hypers()
+        optimizer._hyper["learning_rate"] = source._hyper["learning_rate"]
+    elif not is_keras3_optimizer(source):
+        optimizer._learning_rate = source._learning_rate
+    elif unwrapped(source._learning_rate) is not source._learning_rate:
+        optimizer._learning_rate._value = source._learning_rate.value
+    else:
+        optimizer.learning_rate = source._learning_rate

@@ -1,0 +1,75 @@
+"""`backward_passes_per_step`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfwire.collectives._kernel import Tensor
+
+
+class Accumulator:
+    """Adds up the gradients of several passes, so that only every so many are reduced and applied."""
+
+    def __init__(self, passes: int, averages: bool) -> None:
+        self._passes, self._scale = passes, 1 / passes if averages else 1
+        self._count: Any = None
+        # By the variable's id, and with the variable, so that the id stays its own.
+        self._sums: dict[int, tuple[Any, Any]] = {}
+
+    def counter(self) -> Any:
+        """The variable that counts the passes, in which the ranks must agree."""
+        if self._count is None:
+            self._count = _zeros([], tf.int64)
+        return self._count
+
+    def add(
+        self,
+        gradients: Sequence[Tensor],
+        variables: Sequence[Any],
+        apply: Callable[[list[Tensor]], Any],
+        skip: Callable[[], Any],
+    ) -> Any:
+        """Calls `apply` with the sums if this pass is the last of its round, and else `skip`."""
+        pairs = list(zip(gradients, variables, strict=True))
+        sums = [None if gradient is None else self._sum_for(variable) for gradient, variable in pairs]
+        added = [
+            it.assign_add(tf.convert_to_tensor(g))
+            for it, g in zip(sums, gradients, strict=True)
+            if it is not None
+        ]
+
+        def finish_round() -> Any:
+            totals = [None if it is None else it * self._scale for it in sums]
+            with tf.control_dependencies([it for it in totals if it is not None]):
+                applied = apply(totals)
+                cleared = [it.assign(tf.zeros_like(it)) for it in sums if it is not None]
+            with tf.control_dependencies(
+                [applied, *cleared] if isinstance(applied, tf.Operation) else cleared
+            ):
+                return tf.constant(True)
+
+        def go_on() -> Any:
+            with tf.control_dependencies([it for it in [skip()] if isinstance(it, tf.Operation)]):
+                return tf.constant(False)
+
+        count = self.counter()
+        with tf.control_dependencies(added):
+            is_last = tf.equal(count.assign_add(1) % self._passes, 0)
+        return tf.cond(is_last, finish_round, go_on)
+
+    def _sum_for(self, variable: Any) -> Any:
+        if id(variable) not in self._sums:
+            self._sums[id(variable)] = (
+                variable,
+                _zeros(variable.shape, tf.as_dtype(variable.dtype).base_dtype),
+            )
+        return self._sums[id(variable)][1]
+
+
+def _zeros(shape: Any, dtype: Any) -> Any:
+    with tf.init_scope():
+        local = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES, tf.compat.v1.GraphKeys.GLOBAL_VARIABLES]
+        return tf.compat.v1.Variable(
+            tf.zeros(shape, dtype), trainable=False, collections=local, use_resource=True
+        )

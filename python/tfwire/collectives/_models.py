@@ -1,0 +1,136 @@
+"""A Keras model's weights and optimizers, which of them the ranks share, and copying those."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfwire import _private
+from tfwire.collectives import _ops
+from tfwire.collectives._distribution import distribution_of
+from tfwire.collectives._identity import is_local, reduced_in
+from tfwire.collectives._shards import is_sharded
+from tfwire.collectives._state import broadcast_variables, gather_by_rank
+from tfwire.collectives._world import ProcessSet, global_process_set
+
+
+def optimizers_of(model: Any) -> dict[str, Any]:
+    """All that the model and its layers hold, each once, by where they are."""
+    kinds = tuple(kind for package in _private.keras_packages() for kind in _optimizer_classes(package))
+    found: dict[int, tuple[str, Any]] = {}
+
+    def search(place: str, value: Any, depth: int) -> None:
+        if isinstance(value, kinds):
+            found.setdefault(id(value), (place, value))
+        elif depth > 0 and isinstance(value, dict | list | tuple):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                search(f"{place}[{key!r}]", item, depth - 1)
+
+    search("optimizer", getattr(model, "optimizer", None), 1)
+    for index, layer in enumerate(_private.layers_of(model)):
+        for name, value in sorted(vars(layer).items()):
+            if not name.startswith(("_self_", "_compile")):
+                search(f"{name} of layer {index}" if index else name, value, 2)
+    inner = {id(getattr(optimizer, "inner_optimizer", None)) for _, optimizer in found.values()}
+    return dict(entry for key, entry in found.items() if key not in inner)
+
+
+def _optimizer_classes(package: Any) -> list[type]:
+    legacy = [package.optimizers.legacy.Optimizer] if package.__name__ == "tf_keras" else []
+    return [package.optimizers.Optimizer, *legacy]
+
+
+def variables_of_layers(layers: Any) -> list[Any]:
+    """The trainable weights of none, one or several."""
+    layers = [layers] if hasattr(layers, "trainable_weights") else list(layers or ())
+    if not all(hasattr(layer, "trainable_weights") for layer in layers):
+        raise ValueError("local_layers must be layers of Keras")
+    if unbuilt := [layer.name for layer in layers if not layer.built]:
+        raise ValueError(f"the local layer {unbuilt[0]!r} has no weights yet: build the model first")
+    return [weight for layer in layers for weight in layer.trainable_weights]
+
+
+def is_own(variable: Any) -> bool:
+    """Whether each rank has another, on purpose."""
+    return is_sharded(variable) or is_local(variable)
+
+
+def process_set_of(model: Any) -> ProcessSet:
+    """The ranks that train it together."""
+    distributions = [it for it in map(distribution_of, optimizers_of(model).values()) if it is not None]
+    sets = [it.reducer.process_set for it in distributions]
+    if not sets and model.built:
+        sets = [it for it in map(reduced_in, model.trainable_weights) if it is not None]
+    return sets[0] if len({tuple(it.ranks) for it in sets}) == 1 else global_process_set
+
+
+def rate_of(optimizer: Any) -> list[Any]:
+    """Its variable, if it has one."""
+    rate = getattr(optimizer, "learning_rate", None)
+    return [rate] if isinstance(_private.unwrapped(rate), tf.Variable) else []
+
+
+def state_of(optimizer: Any, left_out: Iterable[Any]) -> list[Any]:
+    """Its variables, but for its rate and what it keeps for those `left_out`."""
+    variables = optimizer.variables
+    variables = list(variables if isinstance(variables, list | tuple) else variables())
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    slots = [slot for variable in left_out for slot in _private.slots_of(inner, variable).values()]
+    excluded = {id(_private.unwrapped(it)) for it in [*slots, *rate_of(optimizer)]}
+    variables = [it for it in variables if id(_private.unwrapped(it)) not in excluded and not is_sharded(it)]
+    distribution = distribution_of(optimizer)
+    if distribution is not None and distribution.accumulator is not None:
+        variables.append(distribution.accumulator.counter())
+    return variables + _private.loss_scale_variables(optimizer)
+
+
+def copy_state(model: Any, root: int, process_set: ProcessSet = global_process_set) -> None:
+    """Gives every rank the weights and the optimizers' state of `root`, but for what is its own."""
+    optimizers, weights = optimizers_of(model), model.weights
+    trained = {
+        place: [index for index, it in enumerate(weights) if _private.has_state_for(optimizer, it)]
+        for place, optimizer in optimizers.items()
+    }
+    of_ranks = gather_by_rank(trained, "optimizers of the model", process_set)
+    own = [it for it in weights if is_own(it)]
+    variables = [it for it in weights if not is_own(it)]
+    for place in of_ranks[root]:
+        if all(place in it for it in of_ranks.values()):
+            optimizer = optimizers[place]
+            # Only some may have loaded a checkpoint, or have taken a step.
+            indices = next((it[place] for it in [of_ranks[root], *of_ranks.values()] if it[place]), [])
+            if indices or _private.is_legacy_optimizer(optimizer):
+                _private.build(optimizer, [weights[index] for index in indices])
+            variables += [*state_of(optimizer, own), *rate_of(optimizer)]
+    copy(variables, root, process_set)
+
+
+def copy(variables: Sequence[Any], root: int, process_set: ProcessSet) -> None:
+    """It runs at once, also where tf-keras has its variables in a session."""
+    if tf.executing_eagerly():
+        broadcast_variables(variables, root, process_set)
+    elif variables:
+        write(variables, broadcast_values(read(variables), root, process_set))
+
+
+def broadcast_values(values: Sequence[np.ndarray], root: int, process_set: ProcessSet) -> list[np.ndarray]:
+    with _private.eagerly():
+        return [it.numpy() for it in _ops.grouped_broadcast(values, root, process_set, name="values")]
+
+
+def read(variables: Sequence[Any]) -> list[np.ndarray]:
+    if tf.executing_eagerly():
+        return [np.asarray(_private.host_memory(tf.convert_to_tensor(it))) for it in variables]
+    return [np.asarray(it) for it in _session_backend().batch_get_value(variables)]
+
+
+def write(variables: Sequence[Any], values: Sequence[Any]) -> None:
+    """In tf-keras's session."""
+    _session_backend().batch_set_value(list(zip(variables, values, strict=True)))
+
+
+def _session_backend() -> Any:
+    import tf_keras
+
+    return tf_keras.backend
