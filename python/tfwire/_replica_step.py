@@ -1,0 +1,202 @@
+"""What Keras 3 does differently inside a step of `tfwire.distribute`'s strategy, and only there.
+
+A worker's loss is the mean over its own rows, as in one process. The loss of the whole batch is the sum of
+those, each times its worker's *share* of the rows, and so is the gradient.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import keras
+import tensorflow as tf
+
+from tfwire import _batch_norm, _private
+
+Tensor: TypeAlias = Any
+Function = Callable[..., Any]
+
+# Between the seeds of two workers.
+_SEED_STRIDE = 1_000_003
+
+
+@dataclass
+class _Step:
+    share: Tensor | None
+    """There is none in a function that is not a model's, whose loss is scaled as TensorFlow asks."""
+    are_gradients_summed: bool = False
+    normalized_alone: dict[int, Any] = field(default_factory=dict)
+    """The batch normalizations that have used this worker's moments, by their ids."""
+
+
+_step = contextvars.ContextVar[_Step | None]("step", default=None)
+_is_building = contextvars.ContextVar("is_building", default=False)
+
+
+def is_in_model_step() -> bool:
+    step = _step.get()
+    return step is not None and step.share is not None
+
+
+def is_building() -> bool:
+    return _is_building.get()
+
+
+def model_of(function: Function) -> Any:
+    model = getattr(function, "__self__", None)
+    return (
+        model if isinstance(model, keras.Model) and function in (model.train_step, model.test_step) else None
+    )
+
+
+def wrap(function: Function, *, is_of_model: bool) -> Function:
+    def run_step(*arguments: Any, **options: Any) -> Any:
+        step = _Step(_share_of(_rows_of((arguments, options))) if is_of_model else None)
+        with _setting(_step, step):
+            result = function(*arguments, **options)
+        statistics = [it for layer in step.normalized_alone.values() for it in layer.non_trainable_weights]
+        for variable, mean in zip(statistics, _weighted_sum(statistics, step.share), strict=True):
+            variable.assign(mean)
+        return result
+
+    return run_step
+
+
+@functools.cache
+def patch_keras() -> None:
+    _private.check_version(keras)
+    _private.wrap(keras.optimizers.Optimizer, "apply", _sum_gradients_first)
+    _private.wrap(keras.optimizers.LossScaleOptimizer, "apply", _sum_gradients_first)
+    _private.wrap_gradient_sum(keras.optimizers.Optimizer, _sum_gradients_once)
+    _private.wrap(keras.random.SeedGenerator, "next", _next_seed)
+    _private.wrap_loss_reduction(_reduce_loss)
+    _private.wrap_moments(keras, _moments)
+    _private.wrap_symbolic_build(keras.Model, _build)
+
+
+@contextlib.contextmanager
+def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _rows_of(batch: Any) -> Tensor:
+    tensors = [it for it in tf.nest.flatten(batch) if tf.is_tensor(it) and it.shape.rank != 0]
+    if not tensors:
+        raise ValueError(
+            "tfwire's strategy cannot tell how many rows a batch has: it holds no tensor with rows"
+        )
+    first = tensors[0]
+    return first.nrows() if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]
+
+
+def _sum(value: Any) -> Any:
+    return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, value)
+
+
+def _share_of(count: Tensor) -> Tensor:
+    count = tf.stop_gradient(tf.cast(count, tf.float64))
+    return tf.math.divide_no_nan(count, _sum(count))
+
+
+def _weighted(value: Tensor, weight: Tensor) -> Tensor:
+    """A worker without rows may have NaNs, and gives nothing."""
+    if isinstance(value, tf.IndexedSlices):
+        return tf.IndexedSlices(_weighted(value.values, weight), value.indices, value.dense_shape)
+    value = tf.convert_to_tensor(value)
+    return tf.where(weight > 0, value * tf.cast(weight, value.dtype), tf.zeros_like(value))
+
+
+def _weighted_sum(values: list[Tensor], share: Tensor | None) -> list[Tensor]:
+    if not values:
+        return []
+    return list(_sum(values if share is None else [_weighted(it, share) for it in values]))
+
+
+def _sum_gradients_first(
+    original: Function, optimizer: Any, grads: Any, trainable_variables: Any = None
+) -> Any:
+    """Keras sums them only after it has clipped them, accumulated them and looked for an overflow."""
+    step = _step.get()
+    if step is None or step.are_gradients_summed:
+        return original(optimizer, grads, trainable_variables)
+    grads = list(grads)
+    totals = iter(_weighted_sum([it for it in grads if it is not None], step.share))
+    step.are_gradients_summed = True
+    try:
+        return original(
+            optimizer, [None if it is None else next(totals) for it in grads], trainable_variables
+        )
+    finally:
+        step.are_gradients_summed = False
+
+
+def _sum_gradients_once(original: Function, optimizer: Any, pairs: Any) -> Any:
+    step = _step.get()
+    return pairs if step is not None and step.are_gradients_summed else original(optimizer, pairs)
+
+
+def _next_seed(original: Function, generator: Any, *arguments: Any, **options: Any) -> Tensor:
+    """The generators are mirrored, so all workers would drop the same units."""
+    seed = original(generator, *arguments, **options)
+    if _step.get() is None:
+        return seed
+    worker = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int64)
+    return tf.cast(tf.cast(seed, tf.int64) + tf.stack([worker * _SEED_STRIDE, 0]), seed.dtype)
+
+
+def _reduce_loss(
+    original: Function, values: Tensor, sample_weight: Tensor = None, mask: Tensor = None, **options: Any
+) -> Tensor:
+    """Scales a loss that is no mean over the rows, so that it can be weighted by them all the same."""
+    loss, step = original(values, sample_weight=sample_weight, mask=mask, **options), _step.get()
+    reduction = options.get("reduction", "sum_over_batch_size")
+    if step is None or step.share is None or reduction in (None, "none"):
+        return loss
+    weights = [
+        it
+        for it in (mask, sample_weight if reduction == "mean_with_sample_weight" else None)
+        if it is not None
+    ]
+    if reduction == "sum":
+        part = tf.constant(1, tf.float64)
+    elif weights:
+        # Transposed, so that a weight for each row broadcasts over the row.
+        part = _share_of(tf.reduce_sum(functools.reduce(tf.multiply, map(_transposed_floats, weights))))
+    else:
+        part = step.share
+    # Keras leaves the losses of no rows unreduced.
+    loss = tf.reduce_sum(loss)
+    return loss if part is step.share else loss * tf.cast(tf.math.divide_no_nan(part, step.share), loss.dtype)
+
+
+def _transposed_floats(weights: Tensor) -> Tensor:
+    return tf.transpose(tf.cast(weights, tf.float32))
+
+
+def _moments(layer: Any, inputs: Tensor, axes: list[int], mask: Tensor) -> list[Tensor] | None:
+    step = _step.get()
+    if step is None or step.share is None:
+        return None
+    if not layer.synchronized:
+        step.normalized_alone[id(layer)] = layer
+        return None
+    share = step.share
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def sum_over_workers(sums: Tensor) -> tuple[Tensor, Function]:
+        # The others' losses count by their shares, and this worker's gradients will be multiplied by its own.
+        return _sum(sums), lambda upstream: tf.math.divide_no_nan(_sum(_weighted(upstream, share)), share)
+
+    return _batch_norm.global_moments(inputs, axes, mask, sum_over_workers)
+
+
+def _build(original: Function, *arguments: Any, **options: Any) -> None:
+    with _setting(_is_building, True):
+        original(*arguments, **options)
