@@ -51,7 +51,7 @@ test-python: test-setup
 	CARGO_PROFILE_RELEASE_LTO=off $(PIP) install --no-build-isolation .
 	$(ENV)/bin/pytest -n 2 -m "not slow"
 
-test-full: export PLOT = $(CACHE)/performance.png
+test-full: export PLOTS = $(CACHE)
 test-full: full-setup test faults bench
 	transports/mpi/test.sh mpich
 	tests/guest/test.sh ucx endpoint
@@ -96,7 +96,8 @@ bench: test-setup
 	$(PIP) install .
 	$(ENV)/bin/python benches/report.py
 	$(ENV)/bin/python benches/parameter_server.py
-	$(ENV)/bin/python benches/collectives.py $(TORCH_PYTHON)
+	$(ENV)/bin/python benches/all_reduce.py $(TORCH_PYTHON)
+	$(ENV)/bin/python benches/collectives.py
 	cargo bench --locked -p tfwire-collectives --bench all_reduce
 	cargo run --locked --release -p tfwire-bench --bin peers
 	benches/link.sh

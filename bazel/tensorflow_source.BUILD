@@ -6,6 +6,7 @@ cc_library(
     visibility = ["//visibility:public"],
     deps = [
         "@org_tensorflow//tensorflow/c:c_api_no_xla",
+        "@org_tensorflow//tensorflow/compiler/tf2xla:xla_compiler",
         "@org_tensorflow//tensorflow/core:core_cpu_internal",
         "@org_tensorflow//tensorflow/core:framework",
         "@org_tensorflow//tensorflow/core:lib_internal",

@@ -13,6 +13,7 @@ cc_library(
         "include/external/com_github_grpc_grpc/include",  # 2.21
         "include/external/farmhash_archive/src",
         "include/external/grpc/include",  # 2.22
+        "include/external/highwayhash",
     ],
     textual_hdrs = glob(["include/**"]),
     visibility = ["//visibility:public"],

@@ -74,9 +74,7 @@ def test_the_first_commands_are_those_of_ci_and_the_demo():
     (script,) = blocks("../README.md", "tfwire")
     planned = run(script.replace("make ", "make --dry-run "), ROOT)
     assert (
-        "tfwire demo" in planned
-        and "pytest" in planned
-        and "make lint test" in (ROOT / ".ci/run").read_text()
+        "tfwire demo" in planned and "pytest" in planned and " lint test " in (ROOT / ".ci/run").read_text()
     )
 
 
@@ -117,9 +115,12 @@ def test_a_program(reader, example, expected):
     [
         (blocks("tensorflow.md", "Using tfwire with TensorFlow"), "workers: 2"),
         (blocks("collectives.md", "Collectives"), "slope 3.0"),
+        (blocks("keras.md", "With the collectives"), "slope 3.0"),
+        (blocks("keras.md", "Under a strategy"), "slope 3.0"),
+        (blocks("groups.md", "Collectives without TensorFlow"), "mean 0.5 of ranks [0 1]"),
         (blocks("migrating.md", "From tensorflow/networking"), "total 3"),
     ],
-    ids=["strategy", "collectives", "mpi_collectives"],
+    ids=["strategy", "collectives", "Keras", "Keras under a strategy", "groups", "mpi_collectives"],
 )
 def test_a_program_on_two_ranks(reader, example, expected):
     assert reader("tfwire run -n 2 example.py", example="".join(example)).count(expected) == 2
