@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tfwire
 import tfwire.collectives as hvd
 from clusters import error_of, on_all, received
 from ranks import job, processes
@@ -383,3 +384,13 @@ def test_a_dead_or_frozen_rank_fails_the_others_by_name(victim, number):
             assert kind == "UnavailableError" and f'"w" failed: lost rank {victim}: ' in message, message
         with job(survivors) as run:
             assert run(sum_of_ones, "again") == [2, 2]
+
+
+def reduce_into_a_constant():
+    one = tf.constant(1.0)
+    message = error_of(tfwire.Group().all_reduce, one, one)[1]
+    return message, float(tfwire.Group().all_reduce(one)), float(tf.constant(1.0))
+
+
+def test_a_group_reads_a_tensor_and_never_writes_one(three):
+    assert three(reduce_into_a_constant) == [("out is read-only", 3, 1)] * 3

@@ -161,7 +161,7 @@ def misuse():
         ("out is of int32", error_of(ranks.all_reduce, x, np.ones(3, "int32"))),
         ("shape (1, 3)", error_of(ranks.all_reduce, x, np.ones((1, 3), "float32"))),
         ("read-only", error_of(ranks.all_reduce, x, np.broadcast_to(x, 3))),
-        ("not a list", error_of(ranks.all_reduce, x, [0, 0, 0])),
+        ("its type is list", error_of(ranks.all_reduce, x, [0, 0, 0])),
         ("do not carry object", error_of(ranks.all_reduce, None)),
         ("do not carry str", error_of(ranks.all_gather, ["text"])),
         ("cannot take x", error_of(ranks.all_gather, [[1], [1, 2]])),
@@ -169,6 +169,7 @@ def misuse():
         ("root is wrong", error_of(ranks.broadcast, x, root=0.5)),
         ("its root is 3", error_of(ranks.broadcast, x, root=3)),
         ("splits", error_of(ranks.all_to_all, x, splits=[1, 1, 2])),
+        ("splits is empty", error_of(ranks.all_to_all, x, splits=[])),
         ("the output given has 12", error_of(ranks.all_gather, x, x.copy())),
         ("float32[2] on rank 1", error_of(ranks.all_reduce, *[x[: 3 - ranks.rank % 2]] * 2)),
     ]:
@@ -179,6 +180,20 @@ def misuse():
 
 def test_what_is_wrong_is_named_and_the_group_goes_on(three):
     assert three(misuse) == [[3, 3, 3]] * 3
+
+
+def err_at_one_rank():
+    ranks, x = group(), np.ones(3, "float32")
+    wrong = [{"out": np.ones(3, "int32")}, {"out": x, "op": "mean"}, {"x": ["text"]}, {"x": [[1], [1, 2]]}]
+    for step, options in enumerate(wrong):
+        for name in (None, "loss \udc80"):
+            message = error_of(ranks.all_reduce, **{"x": x} | (options if ranks.rank == 1 else {}), name=name)
+            assert ("a call with a wrong argument on rank 1" in message) == (ranks.rank != 1), message
+            assert ranks.all_reduce(step, name=name) == 3 * step
+
+
+def test_a_call_that_one_rank_refuses_fails_at_all_and_shifts_no_other(three):
+    three(err_at_one_rank)
 
 
 def reduce_on_threads():

@@ -11,7 +11,12 @@ class Outcome:
     def dlpack(self, dtype: str) -> object: ...
 
 class Group:
-    def __init__(self, ranks: Sequence[int], error: Callable[[int, str], Exception]) -> None: ...
+    def __init__(
+        self,
+        ranks: Sequence[int],
+        error: Callable[[int, str], Exception],
+        refusal: Callable[[int, str], Exception],
+    ) -> None: ...
     def all_reduce_into(self, input: object, output: object, reduction: object) -> bool: ...
     def run(
         self,

@@ -1,5 +1,6 @@
 """Collectives on arrays, for programs without TensorFlow."""
 
+import contextlib
 import operator
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
@@ -12,6 +13,16 @@ from tfwire._library import Error
 Array: TypeAlias = Any
 Reduction: TypeAlias = Literal["sum", "average", "min", "max", "product"]
 
+# Their arrays share memory with constants and variables, and DLPack does not say so.
+_IMMUTABLE = ("jax", "jaxlib", "tensorflow")
+# What takes the turn of a refused call, and how a mismatch describes it.
+_PLACEHOLDER = np.empty((0, 0, 0), bool)
+_PLACEHOLDER_TEXT = "allreduce (max) of bool[0, 0, 0]"
+
+
+class _Refusal(Exception):
+    """A call has not started, so the other ranks know nothing of it."""
+
 
 class Group:
     """The ranks of this job. Making one waits for the others, which are found as by `hvd.init()`.
@@ -21,12 +32,13 @@ class Group:
     or by `name`, which threads need. A call releases the GIL while it waits, and Ctrl-C ends it.
 
     Raises:
-        Error: if an argument is wrong, the ranks disagree, or one has gone. Only the last ends the group.
+        Error: at all ranks if an argument is wrong at any, they disagree, or one has gone. Only the last
+            ends the group.
     """
 
     def __init__(self) -> None:
         _job.join()
-        self._group = _extension.Group((), lambda _, message: Error(message))
+        self._group = _extension.Group((), _error, lambda _, message: _Refusal(message))
         place = _job.place()
         assert place is not None
         self._rank, self._size = int(place.rank), int(place.size)
@@ -45,8 +57,11 @@ class Group:
         self, x: Array, out: Array = None, op: Reduction = "sum", *, name: str | None = None
     ) -> Array:
         """Reduces the ranks' arrays, element by element. Every rank gets the same bits."""
-        if name is None and self._group.all_reduce_into(x, out, op):
-            return out
+        try:
+            if name is None and self._group.all_reduce_into(x, out, op):
+                return out
+        except _Refusal:
+            pass  # It is refused again below.
         return self._run("allreduce", x, out, name, reduction=op)
 
     def reduce_scatter(
@@ -61,14 +76,13 @@ class Group:
 
     def broadcast(self, x: Array, out: Array = None, root: int = 0, *, name: str | None = None) -> Array:
         """The array of rank `root`. The others give one of the same type and shape."""
-        return self._run("broadcast", x, out, name, arguments=_integers("root", [root]))
+        return self._run("broadcast", x, out, name, arguments=("root", [root]))
 
     def all_to_all(
         self, x: Array, out: Array = None, splits: Iterable[int] | None = None, *, name: str | None = None
     ) -> Array:
         """Deals the rows out to the ranks, equally or by `splits`, and joins those that come from each."""
-        arguments = [] if splits is None else _integers("splits", splits)
-        return self._run("alltoall", x, out, name, arguments=arguments)
+        return self._run("alltoall", x, out, name, arguments=None if splits is None else ("splits", splits))
 
     def barrier(self, *, name: str | None = None) -> None:
         """Waits for the other ranks."""
@@ -77,19 +91,30 @@ class Group:
     def __repr__(self) -> str:
         return f"<tfwire.Group: rank {self._rank} of {self._size}>"
 
-    def _run(
+    def _run(self, operation: str, x: Array, out: Array, name: str | None, **options: Any) -> Array:
+        try:
+            return self._start_and_wait(operation, x, out, name, **options)
+        except _Refusal as refusal:
+            message = str(refusal)
+        # Or the other ranks' calls would be matched with this one's next.
+        with contextlib.suppress(Error, _Refusal):
+            self._start_and_wait("allreduce", _PLACEHOLDER, None, name, "max")
+        raise Error(message)
+
+    def _start_and_wait(
         self,
         operation: str,
         x: Array,
         out: Array,
         name: str | None,
         reduction: str = "",
-        arguments: Iterable[int] = (),
+        arguments: tuple[str, Any] | None = None,
     ) -> Array:
         if not isinstance(reduction, str) or "\0" in reduction:
-            raise Error(f'op must be "sum", "average", "min", "max" or "product", and not {reduction!r}')
+            raise _Refusal(f'op must be "sum", "average", "min", "max" or "product", and not {reduction!r}')
         if not isinstance(name, str | None):
-            raise Error(f"name must be a str, and not {name!r}")
+            raise _Refusal(f"name must be a str, and not {name!r}")
+        name = name and name.encode(errors="backslashreplace").decode()
         source, dtype = _view("x", x)
         source = _contiguous(source)
         target = None if out is None else _output(out, dtype)
@@ -97,12 +122,12 @@ class Group:
         # Any other is filled afterwards.
         is_direct = target is not None and target.flags.carray and target.dtype.isnative
         if target is not None and operation in ("allreduce", "broadcast"):
-            _check_shape(target, source.shape)
+            _check_shape(target, source.shape, _Refusal)
 
-        call = (operation, reduction, list(arguments))
+        call = (operation, reduction, [] if arguments is None else _integers(*arguments))
         (outcome,) = self._group.run(call, (name, ()), [(source, dtype)], target if is_direct else None)
         if target is not None:
-            _check_shape(target, tuple(outcome.shape))
+            _check_shape(target, tuple(outcome.shape), Error)
         if is_direct:
             return out
         result = outcome.bytes().view(result_type.newbyteorder("=")).reshape(outcome.shape)
@@ -110,6 +135,10 @@ class Group:
             return result
         target[...] = result
         return out
+
+
+def _error(status: int, message: str) -> Error:
+    return Error(message.replace(_PLACEHOLDER_TEXT, "a call with a wrong argument"))
 
 
 def _view(argument: str, value: Array, *, is_written: bool = False) -> tuple[np.ndarray, str]:
@@ -120,12 +149,12 @@ def _view(argument: str, value: Array, *, is_written: bool = False) -> tuple[np.
             return array, array.dtype.name
         return _dlpack.view(value, is_written=is_written)
     except (BufferError, RuntimeError, TypeError, ValueError) as cause:
-        raise Error(f"cannot take {argument} as an array: {cause}") from None
+        raise _Refusal(f"cannot take {argument} as an array: {cause}") from None
 
 
 def _contiguous(array: np.ndarray) -> np.ndarray:
     if array.dtype.hasobject:
-        raise Error(f"collectives do not carry {array.dtype}")
+        raise _Refusal(f"collectives do not carry {array.dtype}")
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, array.dtype.newbyteorder("="), order="C")
@@ -133,18 +162,18 @@ def _contiguous(array: np.ndarray) -> np.ndarray:
 
 def _output(out: Array, dtype: str) -> np.ndarray:
     if not hasattr(out, "__dlpack__"):
-        raise Error(f"out must be an array, and not a {type(out).__name__}")
+        raise _Refusal(f"out must be an array of NumPy or DLPack, and its type is {type(out).__name__}")
     target, found = _view("out", out, is_written=True)
     if found != dtype:
-        raise Error(f"out is of {found}, and x of {dtype}")
-    if not target.flags.writeable:
-        raise Error("out is read-only")
+        raise _Refusal(f"out is of {found}, and x of {dtype}")
+    if not target.flags.writeable or type(out).__module__.partition(".")[0] in _IMMUTABLE:
+        raise _Refusal("out is read-only")
     return target
 
 
-def _check_shape(target: np.ndarray, shape: tuple[int, ...]) -> None:
+def _check_shape(target: np.ndarray, shape: tuple[int, ...], kind: type[Exception]) -> None:
     if target.shape != shape:
-        raise Error(f"out has the shape {target.shape}, and the result {shape}")
+        raise kind(f"out has the shape {target.shape}, and the result {shape}")
 
 
 def _numpy_type(source: np.ndarray, dtype: str) -> np.dtype[Any]:
@@ -153,11 +182,14 @@ def _numpy_type(source: np.ndarray, dtype: str) -> np.dtype[Any]:
     try:
         return np.dtype(dtype)
     except TypeError:
-        raise Error(f"NumPy has no {dtype} for the result: give out, or import ml_dtypes") from None
+        raise _Refusal(f"NumPy has no {dtype} for the result: give out, or import ml_dtypes") from None
 
 
 def _integers(argument: str, values: Any) -> list[int]:
     try:
-        return [int(np.int64(operator.index(value))) for value in values]
+        integers = [int(np.int64(operator.index(value))) for value in values]
     except (OverflowError, TypeError) as cause:
-        raise Error(f"{argument} is wrong: {cause}") from None
+        raise _Refusal(f"{argument} is wrong: {cause}") from None
+    if not integers:
+        raise _Refusal(f"{argument} is empty")
+    return integers

@@ -298,4 +298,13 @@ def restore_into_a_small_table(folder):
 
 def test_a_table_that_cannot_hold_the_checkpoint_is_an_error(ranks, tmp_path):
     for message in ranks(2)(restore_into_a_small_table, tmp_path):
-        assert "cannot hold 3 keys at one rank: its capacity is 2" in message
+        assert "cannot hold 3 keys at one rank: its capacity is 2" in message and "only in part" in message
+
+
+def keep_all(folder):
+    save_steps(folder, range(4), max_to_keep=None)
+    return steps_in(folder)
+
+
+def test_without_a_limit_every_step_is_kept(ranks, tmp_path):
+    assert ranks(2)(keep_all, tmp_path) == [[0, 1, 2, 3]] * 2

@@ -98,8 +98,10 @@ impl Coordinator {
         }
         let names_of = |rank| enumerate(calls_of(rank).map(|call| call.label()).collect());
         let difference = self.names.contrast(active.map(|rank| (rank, names_of(rank))));
+        let cap =
+            if limit < self.timeouts.deadlock { ", which is at most that for calls that block" } else { "" };
         let cause = Code::FailedPrecondition.because(format!(
-            "the ranks disagree about names, and all have waited {limit:?} (TFWIRE_DEADLOCK_TIMEOUT): {difference}"
+            "the ranks disagree about names, and all have waited {limit:?} (TFWIRE_DEADLOCK_TIMEOUT{cap}): {difference}"
         ));
         self.names_by_id.clear();
         for waiting in mem::take(&mut self.waiting).into_values() {

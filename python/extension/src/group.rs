@@ -14,19 +14,22 @@ use crate::request::Request;
 /// Collectives without a name are matched by their order, whatever they do.
 const UNNAMED: &CStr = c"(unnamed)";
 
-/// These ranks of the job, or all if there are none. `error` makes an exception of a status and a message.
+/// These ranks of the job, or all if there are none.
+///
+/// `error` makes an exception of a status and a message, and `refusal` does so for a call that did not start.
 #[pyclass(frozen, module = "tfwire._extension")]
 pub(crate) struct Group {
     pub(crate) library: &'static Functions,
     pub(crate) handle: Handle,
     error: Py<PyAny>,
+    refusal: Py<PyAny>,
 }
 
 #[pymethods]
 impl Group {
     #[new]
-    fn new(py: Python<'_>, ranks: Vec<usize>, error: Py<PyAny>) -> PyResult<Self> {
-        let mut group = Self { library: Functions::get()?, handle: Handle::NULL, error };
+    fn new(py: Python<'_>, ranks: Vec<usize>, error: Py<PyAny>, refusal: Py<PyAny>) -> PyResult<Self> {
+        let mut group = Self { library: Functions::get()?, handle: Handle::NULL, error, refusal };
         // SAFETY: the ranks are that many, and the handle is a place for the result.
         let status = unsafe { (group.library.world_group)(ranks.as_ptr(), ranks.len(), &mut group.handle) };
         group.check(py, status)?;
@@ -108,10 +111,18 @@ impl Group {
 impl Group {
     /// Raises the error of the call that this thread has just made, if it failed.
     pub(crate) fn check(&self, py: Python<'_>, status: Status) -> PyResult<()> {
+        self.raise_unless_ok(self.error.bind(py), status)
+    }
+
+    pub(crate) fn check_start(&self, py: Python<'_>, status: Status) -> PyResult<()> {
+        self.raise_unless_ok(self.refusal.bind(py), status)
+    }
+
+    fn raise_unless_ok(&self, exception: &Bound<'_, PyAny>, status: Status) -> PyResult<()> {
         if status == abi::OK {
             return Ok(());
         }
-        Err(PyErr::from_value(self.error.bind(py).call1((status, self.library.error_message()))?))
+        Err(PyErr::from_value(exception.call1((status, self.library.error_message()))?))
     }
 }
 

@@ -44,7 +44,7 @@ impl<'a> Request<'a> {
             // SAFETY: by the caller. Dropping the request waits until its memory is let go.
             unsafe { submit(group.handle, collectives, outputs, count, SIGNAL_CHECKS, &mut request.handle) }
         });
-        group.check(py, status)?;
+        group.check_start(py, status)?;
         while !request.is_complete() {
             if let Err(interruption) = py.check_signals() {
                 py.detach(|| request.withdraw());

@@ -45,7 +45,7 @@ def run(
 
 def group(ranks: Sequence[int]) -> _extension.Group:
     _library.load()
-    return _extension.Group(ranks, _error)
+    return _extension.Group(ranks, _error, _error)
 
 
 def _integers(arguments: Tensor) -> list[int]:

@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,7 +23,10 @@ class CheckpointManager:
     has finished writing it, so a crash never leaves tables and dense weights at different steps.
     """
 
-    def __init__(self, checkpoint: Any, directory: str | os.PathLike[str], max_to_keep: int = 2) -> None:
+    def __init__(
+        self, checkpoint: Any, directory: str | os.PathLike[str], max_to_keep: int | None = 2
+    ) -> None:
+        max_to_keep = sys.maxsize if max_to_keep is None else max_to_keep
         if max_to_keep < 1:
             raise ValueError(f"max_to_keep is {max_to_keep}, and the least is 1")
         self._checkpoint, self._directory, self._max_to_keep = checkpoint, folder_at(directory), max_to_keep
@@ -57,6 +61,7 @@ class CheckpointManager:
 
         Raises:
             tfwire.Error: if something was saved, but no step is whole. No variable has changed then.
+                Also if the step does not fit the checkpoint's objects, and then some may have.
         """
         problems: list[str] = []
         for save in reversed(Inventory(_together("list", self._folder.names)).saves):
@@ -102,7 +107,8 @@ class CheckpointManager:
         def read() -> None:
             self._checkpoint.read(self._folder.path(save.prefix)).assert_existing_objects_matched()
 
-        _together("read", read)
+        if failure := _attempt("read", read)[1]:
+            raise Error(f"step {save.step} is whole, but has been restored only in part: {failure}")
 
     def _refuse_other_ranks_checkpoints(self) -> None:
         for rank, folders in enumerate(_together("list", self._folders_with_saves)):
