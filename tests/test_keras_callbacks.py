@@ -316,3 +316,53 @@ def keep_the_best(folder):
 
 def test_best_model_checkpoint_needs_a_path(three, tmp_path):
     assert three(keep_the_best, tmp_path) == [True] * 3
+
+
+def stop_early_at_one_rank():
+    model, (x, y) = compiled(), rows(8)
+    best = [keras.callbacks.EarlyStopping(patience=1, restore_best_weights=True)] * (hvd.rank() == 1)
+    seen = []
+    watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(flat(model.weights)))
+    model.fit(x, y, validation_data=(x, -y), epochs=9, verbose=0, callbacks=[*callbacks(), *best, watch])
+    return len(seen), np.array_equal(flat(model.weights), seen[0])
+
+
+def test_the_best_weights_that_one_rank_restores_go_to_all(three):
+    assert three(stop_early_at_one_rank) == [(2, True)] * 3
+
+
+def adapt_to_own_data():
+    normalization, lookup = keras.layers.Normalization(), keras.layers.IntegerLookup(name="ids")
+    normalization.adapt(rows(8)[0] + hvd.rank())
+    model = compiled(None, normalization)
+    model.fit(shard(), verbose=0, callbacks=callbacks())
+    lookup.adapt(np.array([1, 2, 1 + (hvd.rank() == 2)]))
+    other = keras.Sequential([keras.Input([], dtype="int64"), lookup, keras.layers.Embedding(3, 1)])
+    other.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
+    message = error_of(lambda: other.fit(np.ones(2, "int64"), np.ones(2), verbose=0, callbacks=callbacks()))[
+        1
+    ]
+    assert "what ids has learnt differs between ranks 0, 1 and rank 2" in message, message
+    return model(rows(2)[0]).numpy()
+
+
+def test_what_layers_have_adapted_to_is_broadcast_or_checked(three):
+    assert_same(three(adapt_to_own_data))
+
+
+def run_out_within_an_execution():
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.05), backward_passes_per_step=3)
+    model = compiled(optimizer, steps_per_execution=2)
+    model.fit(shard(4 - hvd.rank() % 2), epochs=2, verbose=0, callbacks=callbacks())
+    unbuilt = keras.Sequential([keras.layers.Dense(1)])
+    unbuilt.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
+    data = shard().take(int(hvd.rank() != 1))
+    assert (
+        "build the model before fit"
+        in error_of(lambda: unbuilt.fit(data, verbose=0, callbacks=callbacks()))[1]
+    )
+    return state_of(model)
+
+
+def test_a_rank_may_run_out_within_an_execution_but_not_before_its_model_is_built(three):
+    assert_same(three(run_out_within_an_execution))

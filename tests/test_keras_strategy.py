@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shutil
 
 import keras
 import numpy as np
@@ -9,8 +10,8 @@ import pytest
 import tensorflow as tf
 
 import tfwire
-from clusters import cluster, on_all, received
-from models import assert_same, flat, randomized, rows
+from clusters import cluster, error_of, on_all, received
+from models import assert_same, flat, network, randomized, rows
 
 # The last batch gives three workers 1, 1 and 0 rows.
 ROWS, BATCH = 20, 9
@@ -106,3 +107,54 @@ def test_dropout_differs_and_batch_statistics_agree(three):
     masks, results = zip(*three(use_dropout_and_local_statistics), strict=True)
     assert len(set(masks)) == 3
     assert_same(results)
+
+
+def misuse():
+    (x, y), outside = rows(6), network()
+    with strategy().scope():
+        assert "made outside strategy.scope()" in error_of(outside.compile, "sgd", "mse")[1]
+        model = network()
+    assert "compile it there too" in error_of(model.compile, "sgd", "mse")[1]
+    data = tf.data.Dataset.from_tensor_slices((x, y))
+    with pytest.warns(UserWarning, match="give shuffle a seed") as warned:
+        for seed in (None, 0):
+            strategy().experimental_distribute_dataset(data.shuffle(6, seed).batch(3))
+    np.testing.assert_allclose(model.predict_on_batch(x), outside(x), rtol=1e-5)
+    return len(warned)
+
+
+def test_what_would_differ_from_one_process_is_refused_or_warned_of(three):
+    assert three(misuse) == [1] * 3
+
+
+def resume(folder):
+    def crash(epoch, logs):
+        if epoch == 2:
+            raise InterruptedError
+
+    def fit(*callbacks):
+        with strategy().scope():
+            model = network(keras.layers.BatchNormalization())
+            model.compile(keras.optimizers.Adam(0.05), "mse")
+        history = model.fit(*rows(6), epochs=4, shuffle=False, verbose=0, callbacks=list(callbacks))
+        return history.epoch, flat(model.get_weights())
+
+    _, expected = fit(keras.callbacks.ModelCheckpoint(folder / "all.weights.h5", save_weights_only=True))
+    with pytest.raises(InterruptedError):
+        fit(
+            keras.callbacks.BackupAndRestore(str(folder)),
+            keras.callbacks.LambdaCallback(on_epoch_begin=crash),
+        )
+    if strategy().cluster_resolver.task_id == 0:
+        shutil.rmtree(folder / "worker-0")
+    epochs, found = fit(keras.callbacks.BackupAndRestore(str(folder)))
+    np.testing.assert_array_equal(found, expected)
+    saved = network(keras.layers.BatchNormalization())
+    saved.load_weights(folder / "all.weights.h5")
+    np.testing.assert_array_equal(flat(saved.weights), expected)
+    return epochs
+
+
+def test_workers_share_a_checkpoint_and_resume_from_the_latest_backup(three, tmp_path):
+    assert three(resume, tmp_path) == [[2, 3]] * 3
+    assert [it.name for it in tmp_path.iterdir()] == ["all.weights.h5"]

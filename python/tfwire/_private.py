@@ -6,6 +6,7 @@ private method says so with `overrides`, since a renamed one would only never be
 
 import contextlib
 import functools
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -187,6 +188,17 @@ def local_options(dataset: Any) -> Any:
     return dataset._options_attr
 
 
+def shuffles_without_a_seed(dataset: Any) -> bool:
+    """Whether it does, and has no files by which TensorFlow could shard it."""
+    stages = [dataset]
+    for stage in stages:
+        stages += stage._inputs()
+    if any(re.search("Interleave|FlatMap|Record|TextLine|Csv", type(it).__name__) for it in stages):
+        return False
+    shuffles = [it for it in stages if type(it).__name__ == "_ShuffleDataset"]
+    return any(tf.get_static_value(it._seed) == tf.get_static_value(it._seed2) == 0 for it in shuffles)
+
+
 # Variables
 
 
@@ -219,6 +231,11 @@ def update_without_merge_call(strategy: Any) -> None:
 def fix_instance_keys_when_tracing(strategy: Any, is_wanted: Callable[[], bool]) -> None:
     for launcher in getattr(strategy.extended._cross_device_ops, "_launchers", ()):
         wrap(launcher, "_use_unique_instance_key", lambda original: original() and not is_wanted())
+
+
+def strategy_of(model: Any) -> Any:
+    """The one that a model of Keras 3 was made under, if any."""
+    return getattr(model, "_distribute_strategy", None)
 
 
 # Keras
@@ -287,6 +304,14 @@ def wrap_symbolic_build(model_class: type, wrapper: Function) -> None:
 def wrap_gradient_sum(optimizer_class: type, wrapper: Function) -> None:
     """Where Keras 3 sums gradients over a strategy's replicas."""
     wrap(optimizer_class, "_all_reduce_sum_gradients", wrapper)
+
+
+def move_backups(backup: Any, folder: str) -> None:
+    """Has a BackupAndRestore of Keras 3 use another folder."""
+    moved = sys.modules["keras"].callbacks.BackupAndRestore(folder)
+    names = ("_weights_path", "_prev_weights_path", "_training_metadata_path", "_prev_training_metadata_path")
+    for name in ("backup_dir", *names):
+        setattr(backup, name, getattr(moved, name))
 
 
 def resume_point(model: Any) -> tuple[int, ...]:

@@ -3,13 +3,14 @@
 import contextlib
 import json
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 import tfwire
-from tfwire import _private, _replica_step
+from tfwire import _private, _replica_step, _strategy_models
 
 __all__ = ["MultiWorkerMirroredStrategy"]
 
@@ -27,6 +28,7 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):  #
     def __init__(self, cluster_resolver: Any = None, communication_options: Any = None) -> None:
         tfwire.register()
         _replica_step.patch_keras()
+        _strategy_models.patch_keras(MultiWorkerMirroredStrategy)
         if cluster_resolver is None:
             protocol = json.loads(os.environ.get("TF_CONFIG") or "{}").get("rpc_layer") or "grpc+wire"
             cluster_resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer=protocol)
@@ -51,9 +53,23 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):  #
         """As TensorFlow's."""
         return _Scopes(super().scope(), tf.variable_creator_scope(_create_variable))
 
+    def experimental_distribute_dataset(self, dataset: Any, options: Any = None) -> Any:
+        """As TensorFlow's. It warns if the workers would take their rows from different orders."""
+        policy = dataset.options().experimental_distribute.auto_shard_policy
+        is_split = policy.name in ("AUTO", "DATA") and self.num_replicas_in_sync > 1
+        if is_split and _private.shuffles_without_a_seed(dataset):
+            warnings.warn(
+                "each worker shuffles this dataset in its own way, so an epoch repeats some rows and misses "
+                "others: give shuffle a seed",
+                stacklevel=2,
+            )
+        return super().experimental_distribute_dataset(dataset, options)
+
     def run(self, fn: Callable[..., Any], args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
         """As TensorFlow's. Optimizers of Keras 3 sum their gradients first, before they clip them."""
         model = _replica_step.model_of(fn)
+        if model is not None:
+            _strategy_models.check_made_in_scope(model, self)
         self._is_in_step_loop = model is not None and model.steps_per_execution > 1
         step = _replica_step.wrap(_private.autographed(fn), is_of_model=model is not None)
         return super().run(step, args, kwargs, options)

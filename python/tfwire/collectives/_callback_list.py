@@ -123,5 +123,5 @@ class _Hooks:
         self._fit.agree_on_stopping()
 
     def on_train_end(self, logs: Logs = None) -> None:
-        self._fit.is_training = False
-        self._plain().on_train_end(logs)
+        with self._fit.ending():
+            self._plain().on_train_end(logs)

@@ -1,6 +1,8 @@
 """What the ranks of one `fit` or `evaluate` agree on, however many of tfwire's callbacks it has."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -38,8 +40,12 @@ class Fit:
         # A rank that runs out within one execution would start the check while the others wait for it.
         per_execution = getattr(self.model, "steps_per_execution", None)
         is_long_enough = per_execution is None or int(per_execution) <= (steps or 1)
-        is_checked = is_long_enough and self._guard is not None
-        self._checks_after_batch = all(gather_by_rank(is_checked, "whether to check the first step").values())
+        found = gather_by_rank((self._guard is not None, is_long_enough), "whether to check")
+        if not all(is_guarded for is_guarded, _ in found.values()):
+            self._guard = None
+        self._checks_after_batch = all(is_long for _, is_long in found.values())
+        if self._guard is not None:
+            self._guard.check_start()
 
     def broadcast(self, *, if_different: bool = False) -> None:
         """Starts every rank from the latest backup that any has restored, or else from the root."""
@@ -97,7 +103,8 @@ class Fit:
         if is_subset and not process_set.included():
             return
         # Local passes, rates and momentum change without any collective.
-        progress = gather_by_rank(self._batches[::-1], "batches of the epoch", process_set)
+        own = (*self._batches[::-1], _models.local_passes(self.model))
+        progress = gather_by_rank(own, "batches of the epoch", process_set)
         is_reduced = any(map(distribution_of, _models.optimizers_of(self.model).values()))
         if missed or (is_reduced and len(set(progress.values())) > 1):
             source = max(progress, key=lambda giver: (progress[giver], giver == process_set.ranks[last]))
@@ -127,6 +134,12 @@ class Fit:
     def agree_on_stopping(self) -> None:
         if any(gather_by_rank(bool(self.model.stop_training), "whether to stop").values()):
             self.model.stop_training = True
+
+    @contextlib.contextmanager
+    def ending(self) -> Iterator[None]:
+        self.is_training = False
+        with contextlib.nullcontext() if self._guard is None else self._guard.sharing_changes():
+            yield
 
     def _copy_from(self, source: Any) -> None:
         _models.copy_state(self.model, source)

@@ -1,17 +1,20 @@
 """The callbacks' check that the ranks of a `fit` have not parted."""
 
+import contextlib
 import ctypes
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import tensorflow as tf
 
 from tfwire import _library, _private
 from tfwire.collectives import _identity, _models
 from tfwire.collectives._distribution import distribution_of
 from tfwire.collectives._state import gather_by_rank
-from tfwire.collectives._sync import Difference, differences, out_of_sync
+from tfwire.collectives._sync import Difference, differences, out_of_sync, summary
 from tfwire.collectives._world import ProcessSet, rank
 
 # Processors of different kinds round differently. This much of a variable's largest element is allowed.
@@ -44,6 +47,12 @@ class Guard:
         self._model, self._has_broadcast = model, has_broadcast
         self._has_warned = self._has_mended = False
 
+    def check_start(self) -> None:
+        process_set = _models.process_set_of(self._model)
+        is_reduced = any(map(distribution_of, _models.optimizers_of(self._model).values()))
+        if process_set.included():
+            self._check_vocabularies(process_set, is_reduced and self._model.built)
+
     def check(self, epoch: int) -> None:
         """Raises at every rank if what is trained together differs by more than rounding."""
         process_set = _models.process_set_of(self._model)
@@ -70,6 +79,36 @@ class Guard:
             )
         for difference in [it for it in found if it not in parted][:1]:
             self._warn(described[difference.key][1], difference)
+
+    @contextlib.contextmanager
+    def sharing_changes(self) -> Iterator[None]:
+        """Gives all ranks the weights of the first at which they change, as by `restore_best_weights`."""
+        process_set = _models.process_set_of(self._model)
+        weights = self._model.weights if self._model.built else []
+        shared = [it for it in weights if _is_shared(it, process_set)]
+        before = summary(_models.read(shared))
+        yield
+        if not process_set.included():
+            return
+        after = summary(_models.read(shared))
+        found = gather_by_rank((before != after, after), "weights at the end", process_set)
+        changers = [giver for giver, (has_changed, _) in found.items() if has_changed]
+        if changers and len({it for _, it in found.values()}) > 1:
+            _models.copy([it for it in weights if not _models.is_own(it)], changers[0], process_set)
+
+    def _check_vocabularies(self, process_set: ProcessSet, is_reduced: bool) -> None:
+        # A rank's own table may well have a vocabulary of its own.
+        is_shared = (
+            is_reduced and not any(map(_models.is_own, self._model.weights)) and tf.executing_eagerly()
+        )
+        own = _models.vocabularies(self._model) if is_shared else {}
+        found = differences({key: it for key, (_, it) in own.items()}, "vocabularies", process_set)
+        for difference in found[:1]:
+            name = own[difference.key][0] if difference.key in own else "a layer"
+            raise out_of_sync(
+                f"what {name} has learnt differs between {difference}. Adapt it to the same data at every "
+                "rank. If that is meant, set TFWIRE_CHECK_SYNC=0"
+            )
 
     def _items(self, process_set: ProcessSet) -> dict[Any, _Item]:
         weights = self._model.weights if self._model.built else []

@@ -65,6 +65,13 @@ def process_set_of(model: Any) -> ProcessSet:
     return sets[0] if len({tuple(it.ranks) for it in sets}) == 1 else global_process_set
 
 
+def local_passes(model: Any) -> int:
+    """The backward passes that its optimizers have accumulated, which take no collective."""
+    distributions = filter(None, map(distribution_of, optimizers_of(model).values()))
+    counters = [it.accumulator.counter() for it in distributions if it.accumulator is not None]
+    return int(sum(read(counters))) if counters else 0
+
+
 def rate_of(optimizer: Any) -> list[Any]:
     """Its variable, if it has one."""
     rate = getattr(optimizer, "learning_rate", None)
@@ -92,7 +99,13 @@ def copy_state(model: Any, root: int, process_set: ProcessSet = global_process_s
         place: [index for index, it in enumerate(weights) if _private.has_state_for(optimizer, it)]
         for place, optimizer in optimizers.items()
     }
-    of_ranks = gather_by_rank(trained, "optimizers of the model", process_set)
+    found = gather_by_rank((len(weights), trained), "optimizers of the model", process_set)
+    of_ranks = {giver: indices for giver, (_, indices) in found.items()}
+    if root not in found or len({count for count, _ in found.values()}) > 1:
+        raise ValueError(
+            "the model has other weights, or none, at some ranks. If one may have no batch, build the model "
+            "before fit"
+        )
     own = [it for it in weights if is_own(it)]
     variables = [it for it in weights if not is_own(it)]
     for place in of_ranks[root]:
@@ -104,6 +117,25 @@ def copy_state(model: Any, root: int, process_set: ProcessSet = global_process_s
                 _private.build(optimizer, [weights[index] for index in indices])
             variables += [*state_of(optimizer, own), *rate_of(optimizer)]
     copy(variables, root, process_set)
+    for layer in _adapted_layers(model):
+        # Normalization keeps constants beside its weights.
+        if layer.weights and hasattr(layer, "adapt_mean") and tf.executing_eagerly():
+            layer.finalize_state()
+
+
+def vocabularies(model: Any) -> dict[int, tuple[str, np.ndarray]]:
+    """What preprocessing layers have learnt and keep in no weight, with their names."""
+    found = {}
+    for index, layer in enumerate(_adapted_layers(model)):
+        if hasattr(layer, "get_vocabulary"):
+            found[index] = layer.name, np.array(layer.get_vocabulary(), object)
+        elif hasattr(layer, "bin_boundaries"):
+            found[index] = layer.name, np.array(layer.bin_boundaries, object)
+    return found
+
+
+def _adapted_layers(model: Any) -> list[Any]:
+    return [it for it in _private.layers_of(model) if it.built and hasattr(it, "adapt")]
 
 
 def copy(variables: Sequence[Any], root: int, process_set: ProcessSet) -> None:

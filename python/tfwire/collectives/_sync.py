@@ -66,14 +66,17 @@ def by_place(values: Sequence[Any]) -> dict[int | str, np.ndarray]:
 def differences(values: Mapping[K, np.ndarray], name: str, process_set: ProcessSet) -> list[Difference]:
     """The same at every rank, in the order of the first. A key that only one rank has does not differ."""
     own = {key: _digest(value) for key, value in values.items()}
-    summary = hashlib.sha256(b"".join(own.values())).digest()[:16]
-    if len(set(gather_by_rank(summary, name, process_set).values())) == 1:
+    if len(set(gather_by_rank(_combined(own.values()), name, process_set).values())) == 1:
         return []
     ranks_with: dict[K, dict[bytes, list[int]]] = {}
     for rank, digests in gather_by_rank(own, f"{name}: each hash", process_set).items():
         for key, digest in digests.items():
             ranks_with.setdefault(key, {}).setdefault(digest, []).append(rank)
     return [Difference(key, list(groups.values())) for key, groups in ranks_with.items() if len(groups) > 1]
+
+
+def summary(values: Iterable[np.ndarray]) -> bytes:
+    return _combined(map(_digest, values))
 
 
 def out_of_sync(problem: str) -> Exception:
@@ -86,6 +89,10 @@ def listed(ranks: Sequence[int]) -> str:
         return f"rank {ranks[0]}"
     more = [f"{len(ranks) - _MOST_LISTED} more"] if len(ranks) > _MOST_LISTED else []
     return "ranks " + ", ".join([*map(str, ranks[:_MOST_LISTED]), *more])
+
+
+def _combined(digests: Iterable[bytes]) -> bytes:
+    return hashlib.sha256(b"".join(digests)).digest()[:16]
 
 
 def _digest(value: np.ndarray) -> bytes:
