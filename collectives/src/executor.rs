@@ -226,10 +226,11 @@ impl<M: Message> Run<M> {
                     let (header, data) = (header(id), memory.resolve(active, data)?);
                     // SAFETY: the lane keeps its own memory until its sends have ended, and so does the run's
                     // caller. No schedule writes what it has sent, except in place, which waits above.
-                    if unsafe { cx.network.send(to, header, data, token) } == Sending::Pending {
+                    let sending = unsafe { cx.network.send(to, header, data, token) };
+                    if sending != Sending::Done {
                         (active.sends, self.transfers) = (active.sends + 1, self.transfers + 1);
-                        self.is_paced_by_links = true;
                     }
+                    self.is_paced_by_links |= sending == Sending::Pending;
                 }
                 Step::Receive { from, id, into } => {
                     let header = header(id);

@@ -38,6 +38,8 @@ pub(crate) enum Sending {
     Done,
     /// [`Protocol::sent`](crate::protocol::Protocol::sent) will follow.
     Pending,
+    /// As `Pending`, but only because the arena was full. That says nothing of the link's length.
+    Diverted,
 }
 
 /// No method calls back into the protocol. A send that fails says nothing, since the loss of the peer will.

@@ -48,7 +48,7 @@ pub(crate) struct Invitation {
 impl Arena {
     /// For a host with this many ranks. Only the rings that are opened take memory.
     pub(crate) fn create(ranks: usize, verifies: bool) -> io::Result<Self> {
-        let (nonce, ring_len) = (getrandom::u64()?, if ranks <= LARGEST_MESH { 1 << 20 } else { 256 << 10 });
+        let (nonce, ring_len) = (getrandom::u64()?, ring_len(ranks));
         let file = fs::memfd_create(name(nonce), MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         let len = PAGE + ranks * Ring::footprint(ring_len);
         fs::ftruncate(&file, len as u64)?;
@@ -86,6 +86,15 @@ impl Invitation {
         let mapping = Arc::new(Mapping::shared(&file, fs::fstat(&file)?.st_size as usize)?);
         let ring = Ring::new(mapping.clone(), self.offset, self.ring_len, self.nonce)?;
         Ok(Writer::new(ring, Doorbells::at_start_of(mapping), self.wants_checksums))
+    }
+}
+
+/// A rank that is ahead writes the first pieces of every gradient, so a few ranks get room for many.
+fn ring_len(ranks: usize) -> usize {
+    match ranks {
+        ..=4 => 4 << 20,
+        5..=LARGEST_MESH => 1 << 20,
+        _ => 256 << 10,
     }
 }
 

@@ -330,7 +330,7 @@ impl Network for Links {
             return Sending::Done;
         }
         self.transmit(to, Kind::Data(header), Bytes::from_static(data), Some(token));
-        Sending::Pending
+        if self.link(to).writer.is_some() { Sending::Diverted } else { Sending::Pending }
     }
 
     unsafe fn fetch(&mut self, message: Received, into: Segment, token: Token) -> Result<()> {
