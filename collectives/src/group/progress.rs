@@ -152,7 +152,8 @@ impl Shared {
             } else if last_news.elapsed() >= self.node.runtime.settings().spin || !self.is_busy() {
                 return;
             } else {
-                hint::spin_loop();
+                // The process is computing, or a caller would be here.
+                thread::yield_now();
             }
         }
     }
