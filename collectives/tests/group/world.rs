@@ -8,8 +8,13 @@ use tfwire_collectives::World;
 
 use crate::harness::{SUM, of_ints, values};
 
+/// The port is left in TIME_WAIT, so that no endpoint which asks for any port gets it.
 fn free_address() -> String {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let _client = TcpStream::connect(address).unwrap();
+    drop(listener.accept().unwrap());
+    address.to_string()
 }
 
 fn join(meeting: &str, rank: usize, size: usize, timeout: &str) -> Result<World> {
