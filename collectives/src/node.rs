@@ -1,4 +1,4 @@
-//! An endpoint with groups: it keeps one connection for each pair of nodes, and routes their messages.
+//! An endpoint with groups, which share its connections. It routes their messages.
 
 use std::sync::{Arc, Weak};
 
@@ -15,8 +15,6 @@ pub struct Node {
     directory: Directory,
     member: Member,
     pub(crate) router: Arc<Router>,
-    /// By the member's ticket, whichever side has dialed.
-    connections: Mutex<FxHashMap<String, Peer>>,
 }
 
 impl Node {
@@ -38,7 +36,7 @@ impl Node {
         let member =
             Member { ticket: endpoint.ticket().clone(), host, may_share_memory: endpoint.may_share_memory() };
         let (runtime, directory) = (runtime.clone(), Directory::new(endpoint));
-        Ok(Arc::new(Self { runtime, directory, member, router, connections: Mutex::default() }))
+        Ok(Arc::new(Self { runtime, directory, member, router }))
     }
 
     /// The endpoint and its peers, which groups share with any other use.
@@ -51,23 +49,9 @@ impl Node {
         &self.member
     }
 
-    /// The connection that some group has with a member, if it stands.
-    pub(crate) fn connection(&self, member: &Member) -> Option<Peer> {
-        self.connections
-            .lock()
-            .get(&member.ticket.to_string())
-            .filter(|peer| peer.failure().is_none())
-            .cloned()
-    }
-
+    /// The connection that this node has dialed, or else a new one. One that it has accepted may be ending.
     pub(crate) fn dial(&self, member: &Member) -> Result<Peer> {
         self.directory.introduce(&format!("{:?}", member.ticket), Some(&member.ticket))
-    }
-
-    pub(crate) fn remember(&self, member: &Member, peer: &Peer) {
-        let mut connections = self.connections.lock();
-        connections.retain(|_, peer| peer.failure().is_none());
-        connections.entry(member.ticket.to_string()).or_insert_with(|| peer.clone());
     }
 }
 

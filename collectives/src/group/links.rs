@@ -25,6 +25,8 @@ fn coordinator_timeout(ranks: usize) -> Duration {
 
 /// If both ranks have dialed, the end of one connection may be seen before the first message on the other.
 const OTHER_CONNECTIONS_LAG: Duration = Duration::from_millis(250);
+/// How long the other may then take to end. It cannot go on alone, since messages may have been lost.
+const OTHER_CONNECTIONS_END: Duration = Duration::from_secs(2);
 
 pub(super) struct Links {
     node: Arc<Node>,
@@ -37,7 +39,7 @@ pub(super) struct Links {
     links: FxHashMap<Rank, Link>,
     /// Once the group has ended, nobody may be about to call.
     dials_all: bool,
-    /// Ranks that have closed all known connections without a word, and since when.
+    /// Ranks of which one connection has ended while another may not have, and when they count as lost.
     pub(super) suspects: Vec<(Rank, Instant, Error)>,
 
     arena: Option<Arena>,
@@ -140,7 +142,9 @@ impl Links {
             self.adopt(rank, peer.clone());
         }
         if !was_known {
-            self.suspects.retain(|(suspect, ..)| *suspect != rank);
+            for (_, deadline, _) in self.suspects.iter_mut().filter(|it| it.0 == rank) {
+                *deadline += OTHER_CONNECTIONS_END;
+            }
             self.invite(rank, peer);
         }
     }
@@ -176,20 +180,23 @@ impl Links {
     pub(super) fn connection_closed(&mut self, rank: Rank, peer: &Peer) {
         let link = self.link(rank);
         link.closed += 1;
-        if link.closed < link.connections.len() {
-            return;
-        }
-        let (has_answered, cause) = (link.has_answered, self.cause_of_loss(peer));
-        if has_answered {
-            self.events.push_back(Event::Lost(rank, cause));
-        } else {
-            self.suspects.push((rank, Instant::now(), cause));
-        }
+        let lag = match (link.closed < link.connections.len(), link.has_answered) {
+            (true, _) => OTHER_CONNECTIONS_END,
+            (false, false) => OTHER_CONNECTIONS_LAG,
+            (false, true) => {
+                self.suspects.retain(|(suspect, ..)| *suspect != rank);
+                return self.events.push_back(Event::Lost(rank, self.cause_of_loss(peer)));
+            }
+        };
+        self.suspects.push((rank, Instant::now() + lag, self.cause_of_loss(peer)));
     }
 
     pub(super) fn tick(&mut self, now: Instant) {
-        let lost = self.suspects.extract_if(.., |(_, since, _)| now - *since >= OTHER_CONNECTIONS_LAG);
-        self.events.extend(lost.map(|(rank, _, cause)| Event::Lost(rank, cause)));
+        let lost: Vec<_> = self.suspects.extract_if(.., |(_, deadline, _)| now >= *deadline).collect();
+        for (rank, _, cause) in lost {
+            self.disconnect(rank);
+            self.events.push_back(Event::Lost(rank, cause));
+        }
         let is_unconnected = self.links.get(&0).is_some_and(|link| link.connections.is_empty());
         if is_unconnected && now - self.formed >= coordinator_timeout(self.members.len()) {
             self.dial(0);
@@ -252,7 +259,6 @@ impl Links {
     }
 
     fn adopt(&mut self, rank: Rank, peer: Peer) {
-        self.node.remember(&self.members[rank], &peer);
         let link = self.link(rank);
         link.connections.push(peer.clone());
         for (kind, data, token) in std::mem::take(&mut link.queued) {
@@ -306,10 +312,8 @@ impl Network for Links {
             return;
         }
         self.link(rank);
-        match self.node.connection(&self.members[rank]) {
-            Some(peer) => self.adopt(rank, peer),
-            None if self.rank < rank || self.dials_all => self.dial(rank),
-            None => {}
+        if self.rank < rank || self.dials_all {
+            self.dial(rank);
         }
     }
 

@@ -1,5 +1,5 @@
 use tfwire::Code;
-use tfwire_collectives::{Collective, DType, Operation, Reduction};
+use tfwire_collectives::{Collective, DType, Group, Operation, Reduction};
 
 use crate::harness::{SUM, assert_usable, of_ints, on_all, ranks, start, values};
 
@@ -150,6 +150,30 @@ fn leaving_and_aborting_fail_the_others_with_the_reason() {
         let later = on_all(&ranks, |group| group.run(of_ints("b", SUM, &[], &[1])).unwrap_err());
         for error in later.into_iter().chain(waiting.wait().err()) {
             assert!(error.message.ends_with(&format!("failed: {reason}")), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_group_takes_no_connection_that_the_other_side_has_closed() {
+    let ranks = ranks("tcp", "ab", &[]);
+    assert_usable(&ranks);
+    for round in 0..40 {
+        // Each closes what it has dialed, and the other may not know of that yet.
+        for (rank, other) in [(&ranks[0], &ranks[1]), (&ranks[1], &ranks[0])] {
+            let ticket = other.node.directory().endpoint().ticket();
+            let peer = rank.node.directory().introduce("other", Some(ticket)).unwrap();
+            peer.close();
+            while peer.failure().is_none() {
+                std::thread::yield_now();
+            }
+        }
+        let mut members: Vec<_> = ranks.iter().map(|rank| rank.node.member().clone()).collect();
+        members.rotate_left(round % 2);
+        let form = |at: usize| Group::form(&ranks[at].node, &round.to_string(), members.clone()).unwrap();
+        let groups = [form(0), form(1)];
+        for sum in groups.each_ref().map(|group| start(group, of_ints("a", SUM, &[], &[1]))) {
+            assert_eq!(values::<i32>(&sum.wait().unwrap()), [2]);
         }
     }
 }
