@@ -3,6 +3,7 @@
 import collections
 import itertools
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -65,6 +66,19 @@ def iterate_eagerly(device, buffer_size):
 @pytest.mark.parametrize("device", CPUS)
 def test_specs_and_elements_are_kept(tasks, device, buffer_size):
     assert tasks.call(iterate_eagerly, device, buffer_size) == 1
+
+
+def decode_slowly():
+    decode = tf.SparseTensorSpec._from_compatible_tensor_list
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            tf.SparseTensorSpec, "_from_compatible_tensor_list", lambda *it: time.sleep(0.1) or decode(*it)
+        )
+        return [int(it["number"]) for it in mixed().apply(prefetch_to_device(REMOTE))]
+
+
+def test_the_end_may_arrive_before_a_remote_element_is_decoded(tasks):
+    assert tasks.call(decode_slowly) == [0, 1, 2, 3]
 
 
 def iterate_in_a_session(device, is_one_shot):

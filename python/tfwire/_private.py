@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
+from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.data.util import structure
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import resource_variable_ops
@@ -186,6 +188,23 @@ def flat_structure(dataset: Any) -> dict[str, Any]:
 
 def local_options(dataset: Any) -> Any:
     return dataset._options_attr
+
+
+@overrides("_next_internal")
+class RemoteIterator(OwnedIterator):  # type: ignore[misc]
+    """It waits for an element before it decodes it. Decoding the end would raise InternalError."""
+
+    def _next_internal(self) -> Any:
+        if not tf.executing_eagerly():
+            return super()._next_internal()
+        # Leaving the block waits.
+        with context.execution_mode(context.SYNC):
+            parts = tf.raw_ops.IteratorGetNext(
+                iterator=self._iterator_resource,
+                output_types=self._flat_output_types,
+                output_shapes=self._flat_output_shapes,
+            )
+        return structure.from_compatible_tensor_list(self.element_spec, parts)
 
 
 def shuffles_without_a_seed(dataset: Any) -> bool:

@@ -52,6 +52,7 @@ class _Remote(tf.data.Dataset):  # type: ignore[misc]
 
     def __iter__(self) -> Any:
         iterator = super().__iter__()
+        iterator.__class__ = _private.RemoteIterator
         if tf.executing_eagerly():
             _private.wait_for_eager_ops()
         return iterator
