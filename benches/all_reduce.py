@@ -3,6 +3,7 @@
 Run it on a quiet machine. Gloo needs PyTorch: give a Python that has it as the argument.
 """
 
+import atexit
 import json
 import os
 import statistics
@@ -89,6 +90,7 @@ def with_gloo() -> Way:
     config = json.loads(os.environ["TF_CONFIG"])
     rank, first = config["task"]["index"], config["cluster"]["worker"][0]
     group.init_process_group("gloo", init_method=f"tcp://{first}", rank=rank, world_size=2)
+    atexit.register(group.destroy_process_group)
 
     def prepare(values: np.ndarray) -> Step:
         # It works in place, where only zeros stay finite.
@@ -137,7 +139,9 @@ def measure(way: str, network: str, python: str) -> list[float]:
         if network == "TCP":
             variables["TFWIRE_HOST_ID"] = f"host{rank}"
         ranks.append(subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE))
-    return list(json.loads(b"".join(rank.communicate()[0] for rank in ranks)))
+    printed = b"".join(rank.communicate()[0] for rank in ranks)
+    assert not any(rank.returncode for rank in ranks), f"a rank of {way} has failed"
+    return list(json.loads(printed))
 
 
 def plot(medians: dict[tuple[str, str], list[float]], labels: list[str]) -> None:
@@ -152,7 +156,7 @@ def plot(medians: dict[tuple[str, str], list[float]], labels: list[str]) -> None
         axes.set(xlabel="tensor", title=network)
         axes.grid(alpha=0.3)
     panels[0].set(ylabel="all-reduce (µs)")
-    panels[0].legend()
+    panels[1].legend()
     figure.savefig(PLOT, dpi=100)
 
 
