@@ -195,6 +195,7 @@ impl Director {
     fn next(&self, ignored: Option<usize>, awaited: &dyn std::fmt::Debug) -> (usize, Report, Instant) {
         loop {
             let Ok((life, report, at)) = self.news.1.recv_timeout(PATIENCE) else {
+                self.nodes.iter().for_each(Process::print_stacks);
                 panic!("{}: a hang, with no news of {awaited:?}", self.scene);
             };
             if let Some(node) =

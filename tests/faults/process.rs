@@ -46,6 +46,12 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Prints where each of its threads is, if there is a gdb.
+    pub(crate) fn print_stacks(&self) {
+        let arguments = ["-batch", "-ex", "thread apply all backtrace", "-p", &self.id().to_string()];
+        let _ = Command::new("gdb").args(arguments).stdin(Stdio::null()).status();
+    }
+
     /// Once this returns, its port is free.
     pub(crate) fn bury(&mut self) {
         let _ = self.child.kill();
