@@ -74,7 +74,7 @@ impl Director {
 
     fn inflict(&mut self, fault: Fault, victim: usize) -> Option<Duration> {
         match fault {
-            Fault::Kill => self.nodes[victim].signal(Signal::KILL),
+            Fault::Kill => self.nodes[victim].kill(),
             Fault::Freeze => self.nodes[victim].signal(Signal::STOP),
             Fault::Cut => self.hosts[victim].plug(false),
             Fault::Pause => return self.hold(victim..victim + 1, self.timeout / 4),
@@ -198,10 +198,14 @@ impl Director {
                 self.nodes.iter().for_each(Process::print_stacks);
                 panic!("{}: a hang, with no news of {awaited:?}", self.scene);
             };
-            if let Some(node) =
-                self.nodes.iter().position(|it| it.life == life).filter(|&it| Some(it) != ignored)
-            {
-                return (node, report.unwrap_or_else(|| panic!("{}: node {node} has died", self.scene)), at);
+            let Some(node) = self.nodes.iter().position(|it| it.life == life) else { continue };
+            match report {
+                Some(report) if Some(node) != ignored => return (node, report, at),
+                // Even if it is ignored, or its silence would pass for a hang.
+                None if !self.nodes[node].was_killed => {
+                    panic!("{}: node {node} has died: {}", self.scene, self.nodes[node].cause_of_death())
+                }
+                _ => {}
             }
         }
     }

@@ -6,7 +6,7 @@ use std::sync::mpsc::Sender;
 use std::thread;
 use std::time::Instant;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use crate::node::ROLE;
 use crate::script::{Order, Report, Role, say};
@@ -18,6 +18,7 @@ pub(crate) type News = (u64, Option<Report>, Instant);
 pub(crate) struct Process {
     child: Child,
     pub(crate) life: u64,
+    pub(crate) was_killed: bool,
 }
 
 impl Process {
@@ -30,7 +31,7 @@ impl Process {
                 output.lines().map_while(Result::ok).filter_map(|line| serde_json::from_str(&line).ok());
             reports.map(Some).chain([None]).for_each(|report| _ = news.send((life, report, Instant::now())));
         });
-        Self { child, life }
+        Self { child, life, was_killed: false }
     }
 
     pub(crate) fn id(&self) -> u32 {
@@ -44,6 +45,21 @@ impl Process {
 
     pub(crate) fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub(crate) fn kill(&mut self) {
+        self.was_killed = true;
+        self.signal(Signal::KILL);
+    }
+
+    /// For one whose output has ended.
+    pub(crate) fn cause_of_death(&self) -> String {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        let status = waitid(WaitId::Pid(Pid::from_child(&self.child)), options).unwrap().unwrap();
+        match status.terminating_signal() {
+            Some(number) => format!("signal {number}"),
+            None => format!("exit code {}", status.exit_status().unwrap_or_default()),
+        }
     }
 
     /// Prints where each of its threads is, if there is a gdb.
