@@ -88,6 +88,27 @@ def received():
     return {name: it["bytes_received"] for name, it in tfwire.stats().items() if it["tensors_received"]}
 
 
+def profiled(folder, step):
+    """The events that TensorFlow's profiler records during a call."""
+    from tensorflow.tsl.profiler.protobuf import xplane_pb2
+
+    with tf.profiler.experimental.Profile(str(folder)):
+        step()
+    space = xplane_pb2.XSpace.FromString(next(folder.rglob("*.xplane.pb")).read_bytes())
+
+    def value(plane, stat):
+        kind = stat.WhichOneof("value")
+        return plane.stat_metadata[stat.ref_value].name if kind == "ref_value" else getattr(stat, kind)
+
+    return [
+        {"event": plane.event_metadata[event.metadata_id].name}
+        | {plane.stat_metadata[it.metadata_id].name: value(plane, it) for it in event.stats}
+        for plane in space.planes
+        for line in plane.lines
+        for event in line.events
+    ]
+
+
 def error_of(function, *arguments):
     """The name and text of the error that a call raises."""
     try:

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import tfwire
-from clusters import PS, WORKER, across, cluster, error_of, on_all, resolver, serve, server, session
+from clusters import PS, WORKER, across, cluster, error_of, on_all, profiled, resolver, serve, server, session
 
 BIG = (1 << 31) + 4096
 # The two that answer calls, and one that leaves them to gRPC.
@@ -105,25 +105,9 @@ def test_partial_runs_traces_errors_and_deadlines(sessions):
 
 
 def profile_a_step(folder):
-    from tensorflow.tsl.profiler.protobuf import xplane_pb2
-
     with session() as s:
         step = across(lambda: tf.range(1000))
-        with tf.profiler.experimental.Profile(str(folder)):
-            s.run(step)
-    space = xplane_pb2.XSpace.FromString(next(folder.rglob("*.xplane.pb")).read_bytes())
-
-    def value(plane, stat):
-        kind = stat.WhichOneof("value")
-        return plane.stat_metadata[stat.ref_value].name if kind == "ref_value" else getattr(stat, kind)
-
-    return [
-        {"event": plane.event_metadata[event.metadata_id].name}
-        | {plane.stat_metadata[it.metadata_id].name: value(plane, it) for it in event.stats}
-        for plane in space.planes
-        for line in plane.lines
-        for event in line.events
-    ]
+        return profiled(folder, lambda: s.run(step))
 
 
 def test_the_profiler_and_the_statistics_name_peer_size_and_transport(sessions, tmp_path):

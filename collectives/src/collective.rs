@@ -1,6 +1,6 @@
 //! What a rank asks of its group, and what it gets.
 
-use std::fmt;
+use std::{fmt, mem};
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -43,17 +43,29 @@ pub enum Operation {
     Join,
 }
 
+impl Operation {
+    /// Such as `allreduce`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::AllReduce(_) => "allreduce",
+            Self::ReduceScatter(_) => "reducescatter",
+            Self::AllGather => "allgather",
+            Self::Broadcast { .. } => "broadcast",
+            Self::AllToAll { .. } => "alltoall",
+            Self::Barrier => "barrier",
+            Self::Join => "join",
+        }
+    }
+}
+
 impl fmt::Display for Operation {
     /// Shows what the ranks must agree on.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::AllReduce(reduction) => write!(f, "allreduce ({reduction})"),
-            Self::ReduceScatter(reduction) => write!(f, "reducescatter ({reduction})"),
-            Self::AllGather => f.write_str("allgather"),
-            Self::Broadcast { .. } => f.write_str("broadcast"),
-            Self::AllToAll { .. } => f.write_str("alltoall"),
-            Self::Barrier => f.write_str("barrier"),
-            Self::Join => f.write_str("join"),
+            Self::AllReduce(reduction) | Self::ReduceScatter(reduction) => {
+                write!(f, "{} ({reduction})", self.name())
+            }
+            _ => f.write_str(self.name()),
         }
     }
 }
@@ -175,6 +187,19 @@ impl Collective {
     /// names, they are told within seconds.
     pub fn blocking(self) -> Self {
         Self { call: Call { is_blocking: true, ..self.call }, ..self }
+    }
+
+    /// For one that has ended, and is only left to be dropped.
+    pub(crate) fn take_call(&mut self) -> Call {
+        let Call { name, operation, dtype, shape, is_blocking } = &mut self.call;
+        let operation = mem::replace(operation, Operation::Barrier);
+        Call {
+            name: mem::take(name),
+            operation,
+            dtype: *dtype,
+            shape: mem::take(shape),
+            is_blocking: *is_blocking,
+        }
     }
 
     /// Whether a schedule can work on input and output as one.

@@ -13,7 +13,7 @@ use tfwire::{Buffer, Code, Error, Pool, Result};
 use crate::Rank;
 use crate::inbox::Inbox;
 use crate::kernel::Kernel;
-use crate::network::{Header, Message, Network, Sending, Token};
+use crate::network::{Header, LastStart, Message, Network, Sending, Token};
 use crate::schedule::{Region, Schedule, Space, Step};
 
 /// So many rounds are under way however busy the links are.
@@ -26,6 +26,8 @@ pub(crate) struct Context<'a, N: Network> {
     pub(crate) network: &'a mut N,
     pub(crate) inbox: &'a mut Inbox<N::Message>,
     pub(crate) pool: &'a Pool,
+    /// Of the run's collective. It goes with each message, and learns from each.
+    pub(crate) last_start: &'a mut LastStart,
     /// Fails if a rank will send nothing more for a collective.
     pub(crate) check_sender: &'a dyn Fn(Rank, Header) -> Result<()>,
 }
@@ -226,7 +228,7 @@ impl<M: Message> Run<M> {
                     let (header, data) = (header(id), memory.resolve(active, data)?);
                     // SAFETY: the lane keeps its own memory until its sends have ended, and so does the run's
                     // caller. No schedule writes what it has sent, except in place, which waits above.
-                    let sending = unsafe { cx.network.send(to, header, data, token) };
+                    let sending = unsafe { cx.network.send(to, header, *cx.last_start, data, token) };
                     if sending != Sending::Done {
                         (active.sends, self.transfers) = (active.sends + 1, self.transfers + 1);
                     }
@@ -272,7 +274,8 @@ impl<M> ActiveLane<M> {
         match std::mem::replace(&mut self.wait, Wait::Nothing) {
             Wait::Arrived(message) => return Ok(Some(message)),
             Wait::Nothing => {
-                if let Some(message) = cx.inbox.take_or_post(from, header, token) {
+                if let Some((last_start, message)) = cx.inbox.take_or_post(from, header, token) {
+                    cx.last_start.merge(last_start);
                     return Ok(Some(message));
                 }
                 self.wait = Wait::Posted(from, header);

@@ -5,10 +5,10 @@ use std::collections::hash_map::Entry;
 use rustc_hash::FxHashMap;
 
 use crate::Rank;
-use crate::network::{Header, Token};
+use crate::network::{Header, LastStart, Token};
 
 pub(crate) struct Inbox<M> {
-    unexpected: FxHashMap<(Rank, Header), M>,
+    unexpected: FxHashMap<(Rank, Header), (LastStart, M)>,
     posted: FxHashMap<(Rank, Header), Token>,
 }
 
@@ -18,7 +18,12 @@ impl<M> Inbox<M> {
     }
 
     /// The message, if it has come. Otherwise [`deliver`](Self::deliver) will return `token`.
-    pub(crate) fn take_or_post(&mut self, from: Rank, header: Header, token: Token) -> Option<M> {
+    pub(crate) fn take_or_post(
+        &mut self,
+        from: Rank,
+        header: Header,
+        token: Token,
+    ) -> Option<(LastStart, M)> {
         let message = self.unexpected.remove(&(from, header));
         if message.is_none() {
             self.posted.insert((from, header), token);
@@ -31,11 +36,17 @@ impl<M> Inbox<M> {
     }
 
     /// Keeps a message, unless a lane waits for it.
-    pub(crate) fn deliver(&mut self, from: Rank, header: Header, message: M) -> Option<(Token, M)> {
+    pub(crate) fn deliver(
+        &mut self,
+        from: Rank,
+        header: Header,
+        last_start: LastStart,
+        message: M,
+    ) -> Option<(Token, M)> {
         match self.posted.entry((from, header)) {
             Entry::Occupied(posted) => Some((posted.remove(), message)),
             Entry::Vacant(_) => {
-                self.unexpected.insert((from, header), message);
+                self.unexpected.insert((from, header), (last_start, message));
                 None
             }
         }

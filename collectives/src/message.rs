@@ -1,9 +1,11 @@
-//! What ranks tell each other beside data. None of it is sent while collectives come and go as they should.
+//! What ranks tell each other beside data. While collectives come and go as they should, that is only the time.
 
 use serde::{Deserialize, Serialize};
 use tfwire::{Code, Error};
 
 use crate::collective::Call;
+use crate::monitor::Time;
+use crate::protocol::Entry;
 use crate::{CollectiveId, Rank};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -18,7 +20,17 @@ pub(crate) enum Control {
     Ending {
         cause: Cause,
         running: Vec<u64>,
+        /// The ranks that it knows to be lost, or to have left.
+        lost: Vec<Rank>,
     },
+    /// Asks the coordinator for its time, and gives the sender's.
+    Ping(Time),
+    Pong {
+        sent: Time,
+        answered: Time,
+    },
+    AskHistory,
+    History(Vec<Entry>),
 }
 
 /// To the coordinator.

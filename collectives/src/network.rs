@@ -3,6 +3,7 @@
 use tfwire::api::Segment;
 
 use crate::message::Control;
+use crate::monitor::Time;
 use crate::{CollectiveId, Rank};
 
 /// What a message of data is for.
@@ -14,6 +15,38 @@ pub(crate) struct Header {
     pub(crate) collective: u64,
     /// Its place in the schedule.
     pub(crate) part: u64,
+}
+
+/// A rank fits in this many bits.
+pub(crate) const RANK_BITS: u32 = 20;
+
+/// The latest start of a collective that a rank knows of, and whose it is, in one word.
+///
+/// The time is by the group's common clock. It wraps round after 203 days.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct LastStart(pub(crate) u64);
+
+impl LastStart {
+    pub(crate) fn new(time: Time, rank: Rank) -> Self {
+        Self(time << RANK_BITS | rank as u64)
+    }
+
+    pub(crate) fn rank(self) -> Rank {
+        self.0 as Rank % (1 << RANK_BITS)
+    }
+
+    /// Zero, if it is the earlier one.
+    pub(crate) fn micros_after(self, other: Self) -> u64 {
+        let time = |start: Self| start.0 >> RANK_BITS << RANK_BITS;
+        (time(self).wrapping_sub(time(other)) as i64 >> RANK_BITS).max(0) as u64
+    }
+
+    /// Keeps the later of the two.
+    pub(crate) fn merge(&mut self, other: Self) {
+        if other.micros_after(*self) > 0 {
+            *self = other;
+        }
+    }
 }
 
 /// Names the lane that a transfer belongs to, when that ends.
@@ -46,6 +79,9 @@ pub(crate) enum Sending {
 pub(crate) trait Network {
     type Message: Message;
 
+    /// By this process's own clock.
+    fn now(&self) -> Time;
+
     /// Connects to a rank, if that is yet to be done, so that its loss is noticed.
     fn connect(&mut self, rank: Rank);
 
@@ -56,7 +92,14 @@ pub(crate) trait Network {
     ///
     /// # Safety
     /// `data` is readable and does not change until the send has ended.
-    unsafe fn send(&mut self, to: Rank, header: Header, data: Segment, token: Token) -> Sending;
+    unsafe fn send(
+        &mut self,
+        to: Rank,
+        header: Header,
+        last_start: LastStart,
+        data: Segment,
+        token: Token,
+    ) -> Sending;
 
     /// [`Protocol::fetched`](crate::protocol::Protocol::fetched) will follow, unless this fails.
     ///

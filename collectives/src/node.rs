@@ -6,7 +6,9 @@ use rustc_hash::FxHashMap;
 use tfwire::api::sync::Mutex;
 use tfwire::{Code, Directory, Endpoint, Error, Incoming, Options, Peer, Request, Result, Runtime};
 
-use crate::group::{Shared, wire};
+use crate::group::Shared;
+use crate::group::wire::{self, Kind};
+use crate::monitor::timeline;
 use crate::{Member, Rank};
 
 /// An endpoint that can be a member of groups.
@@ -107,6 +109,10 @@ impl Router {
         let mut groups = self.0.lock();
         match groups.entry(wire::channel_of(message.tag)).or_insert(Entry::Unformed(Vec::new())) {
             Entry::Unformed(waiting) => waiting.push(message),
+            Entry::Closed(..) if matches!(wire::parse(message.tag).1, Kind::Timeline) => {
+                drop(groups);
+                timeline::receive(message, None);
+            }
             Entry::Closed(rank, cause) => wire::refuse(&message, *rank, cause),
             Entry::Formed(group) => {
                 let group = group.clone();

@@ -13,6 +13,7 @@ use tfwire::api::sync::Mutex;
 use tfwire::{Code, Error, Request, Result};
 
 use crate::done::Done;
+use crate::monitor::timeline;
 use crate::{Group, Node, Rank};
 
 const MEMBER: &str = "member";
@@ -191,11 +192,24 @@ impl Rosters {
             Some((id, members)) => {
                 let members = members.lines().map(str::parse).collect::<Result<_>>()?;
                 // The framework has timeouts of its own.
-                Decision::Ours(Arc::new(Group::form_without_timeout(&self.node, id, members)?))
+                let group = Group::form_without_timeout(&self.node, id, members)?;
+                if let Err(cause) = self.start_timeline(&group) {
+                    tracing::warn!("{cause}");
+                }
+                Decision::Ours(Arc::new(group))
             }
         };
         state.waiting.remove(&key).into_iter().flatten().for_each(|it| reply(it, Ok(roster.clone())));
         state.decided.insert(key, (decision, roster));
+        Ok(())
+    }
+
+    fn start_timeline(&self, group: &Group) -> Result<()> {
+        if group.rank() == 0
+            && let Some(file) = timeline::file_by_setting(self.node.runtime.settings())?
+        {
+            group.write_timeline(file)?;
+        }
         Ok(())
     }
 }

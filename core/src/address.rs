@@ -1,9 +1,11 @@
 //! Names, addresses and ports: reading them, listening on them and dialing them.
 
-use std::io;
-use std::net::{Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
 use std::ops::RangeInclusive;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+const LOOKUP_RETRY: Duration = Duration::from_millis(500);
 
 /// Reads `HOST` or `HOST:PORT`. An IPv6 address needs its brackets only before a port.
 pub fn parse_host_and_port(text: &str) -> Result<(String, Option<u16>), String> {
@@ -42,6 +44,31 @@ pub fn resolve(address: impl ToSocketAddrs) -> io::Result<Vec<SocketAddr>> {
     Ok(address.to_socket_addrs()?.collect())
 }
 
+/// This machine's address on the way to `destination`. No packet is sent.
+pub fn towards(destination: impl ToSocketAddrs) -> io::Result<IpAddr> {
+    first_success(resolve(destination)?, |to| {
+        let any: IpAddr =
+            if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let socket = UdpSocket::bind((any, 0))?;
+        socket.connect(to)?;
+        Ok(socket.local_addr()?.ip())
+    })
+}
+
+/// Where a process listens that others know by `host`: there, or else on every interface.
+///
+/// That is for a name which does not resolve yet, as on Kubernetes, or which means loopback only on its own
+/// machine, as Debian's 127.0.1.1 does.
+pub fn interface_for(host: &str) -> &str {
+    let is_literal = host.contains(':') || host.parse::<Ipv4Addr>().is_ok();
+    let is_public = || resolve((host, 0)).is_ok_and(|all| !all.iter().any(|it| it.ip().is_loopback()));
+    if is_literal || host.to_lowercase().contains("localhost") || is_public() {
+        return host;
+    }
+    // IPv6's wildcard takes IPv4 too.
+    if UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok() { "::" } else { "0.0.0.0" }
+}
+
 /// Listens on the first address of `host` that is this machine's, at the first free port.
 /// The listener does not block.
 pub(crate) fn listen(host: &str, ports: RangeInclusive<u16>) -> io::Result<TcpListener> {
@@ -57,7 +84,7 @@ pub(crate) fn listen(host: &str, ports: RangeInclusive<u16>) -> io::Result<TcpLi
     Ok(listener)
 }
 
-/// Connects to the first of `addresses` that answers. It blocks.
+/// Connects to the first of `addresses` that answers. It blocks, also while a name is not known yet.
 pub(crate) fn dial(addresses: impl ToSocketAddrs, timeout: Duration) -> io::Result<TcpStream> {
     let connect = |address: SocketAddr| {
         let socket = TcpStream::connect_timeout(&address, timeout)?;
@@ -68,7 +95,13 @@ pub(crate) fn dial(addresses: impl ToSocketAddrs, timeout: Duration) -> io::Resu
             Ok(socket)
         }
     };
-    first_success(resolve(addresses)?, connect)
+    let deadline = Instant::now() + timeout;
+    loop {
+        match resolve(&addresses) {
+            Err(_) if Instant::now() + LOOKUP_RETRY < deadline => thread::sleep(LOOKUP_RETRY),
+            resolved => return first_success(resolved?, connect),
+        }
+    }
 }
 
 fn first_success<I, T>(

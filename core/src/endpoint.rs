@@ -1,4 +1,4 @@
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -110,7 +110,10 @@ impl Endpoint {
         }
         descriptors::make_room()?;
         let (listener, local_address, host) = listen(settings, &options)?;
-        let candidates = open_transports(runtime, options.transport.as_deref(), local_address.ip())?;
+        // Unless the user has asked for IPv6, transports that listen themselves take the usual wildcard.
+        let is_anywhere = local_address.ip().is_unspecified() && settings.address.is_none();
+        let own_address = if is_anywhere { Ipv4Addr::UNSPECIFIED.into() } else { local_address.ip() };
+        let candidates = open_transports(runtime, options.transport.as_deref(), own_address)?;
         let (host, port) = settings.public_address.clone().filter(|_| !is_standalone).unwrap_or((host, None));
         let port = port.unwrap_or(local_address.port());
         let ticket = match options.is_public {
@@ -275,7 +278,10 @@ fn listen(settings: &Settings, options: &Options) -> Result<(TcpListener, Socket
         })?;
         return Ok((listener, address, host));
     }
-    let host = settings.address.clone().map_or(own_host.clone(), Ok);
+    let host = match &settings.address {
+        Some(address) => Ok(address.clone()),
+        None => own_host.clone().map(|host| address::interface_for(&host).to_owned()),
+    };
     let opened = host.and_then(|host| {
         let listener = address::listen(&host, settings.ports.clone()).map_err(|cause| cause.to_string())?;
         let address = listener.local_addr().map_err(|cause| cause.to_string())?;

@@ -43,7 +43,7 @@ mod peer;
 mod placement;
 mod plugins;
 mod pool;
-mod prometheus;
+pub mod prometheus;
 mod proto;
 mod request;
 mod runtime;

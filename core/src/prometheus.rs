@@ -58,6 +58,7 @@ fn labels(transport: &str, name: &str, value: &str) -> String {
     format!("transport=\"{}\",{name}=\"{}\"", escape(transport), escape(value))
 }
 
-fn escape(value: &str) -> String {
+/// Makes any text the value of a label.
+pub fn escape(value: &str) -> String {
     value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
 }

@@ -97,6 +97,12 @@ settings! {
         "How long a collective waits for a living rank before the group fails. 0 is for ever.";
     deadlock_timeout: Duration = duration, "TFWIRE_DEADLOCK_TIMEOUT", "60s",
         "How long all ranks may wait for different collectives before those fail. 0 is for ever.";
+    straggler_warning: Duration = duration, "TFWIRE_STRAGGLER_WARNING", "5min",
+        "How often the log names a rank that keeps the others waiting. 0 is never.";
+    timeline: Option<PathBuf> = optional(|path| Ok(path.into())), "TFWIRE_TIMELINE", "",
+        "A file to which rank 0 writes a Chrome trace of the collectives of all ranks.";
+    launcher: Option<String> = optional(|name| Ok(name.to_lowercase())), "TFWIRE_LAUNCHER", "",
+        "Whose variables give the ranks, if not those that are found first. With none, a process is alone.";
     check_sync: bool = switch, "TFWIRE_CHECK_SYNC", "1",
         "Have the Keras callbacks check that the ranks' weights and optimizers stay equal.";
     stream_warn_after: Duration = timeout, "TFWIRE_STREAM_WARN_AFTER", "10s",

@@ -369,6 +369,25 @@ typedef struct tfwire_transfer {
 // Takes note of a transfer.
 typedef void (*tfwire_observer)(void *context, const struct tfwire_transfer *transfer);
 
+// A collective that has ended. It is valid only during the callback.
+typedef struct tfwire_span {
+  // What it was matched by.
+  struct tfwire_bytes name;
+  // Such as `allreduce`.
+  struct tfwire_bytes operation;
+  // The size of this rank's tensor.
+  uint64_t bytes;
+  // Since it was started.
+  uint64_t nanoseconds;
+  // The part of that which passed before the last rank had started it.
+  uint64_t waited_nanoseconds;
+  // The name of that rank.
+  struct tfwire_bytes last_rank;
+} tfwire_span;
+
+// Takes note of a collective. It must neither wait nor call into a group.
+typedef void (*tfwire_span_observer)(void *context, const struct tfwire_span *span);
+
 // Has `question`, which is valid during the call, fetched from `rank`, where the request goes to
 // `tfwire_rosters_serve`. Do not wait: give or free `answer`, now or later.
 typedef void (*tfwire_ask)(void *context,
@@ -738,6 +757,12 @@ tfwire_status tfwire_group_abort(const struct tfwire_group *group,
                                  tfwire_status status,
                                  struct tfwire_bytes message);
 
+// As `tfwire_world_lost_ranks`, by their places in this group. There are none until it has ended.
+tfwire_status tfwire_group_lost_ranks(const struct tfwire_group *group,
+                                      size_t *ranks,
+                                      size_t capacity,
+                                      size_t *count);
+
 // Frees a reference, which may be null. With the last one this rank leaves, which ends the group.
 void tfwire_group_free(struct tfwire_group *group);
 
@@ -799,6 +824,9 @@ bool tfwire_deallocate(void *data);
 tfwire_status tfwire_observe(tfwire_observer observer,
                              void *context);
 
+// Shows `observer` each collective that ends in this process from now on. There is one at most.
+tfwire_status tfwire_observe_collectives(tfwire_span_observer observer, void *context);
+
 // Counts a tensor that went round tfwire, under the name of the caller's own `path`. `peer` may be null.
 tfwire_status tfwire_count(const char *path,
                            const char *peer,
@@ -848,10 +876,16 @@ const char *tfwire_version(void);
 
 // Reports what each transport has carried in this process:
 // `{name: {"bytes_sent": …, …, "peers": {peer: {…}}, "fetch_seconds": {"p50": …, …}, "call_seconds": {…}}}`.
+//
+// Once a collective has ended there is also an entry `"collectives"`. It has carried nothing itself, and has
+// `"count"`, `"seconds"`, `"wait_seconds"` and `"waited_for": {rank: seconds}` as well.
 tfwire_status tfwire_report_stats(char **json);
 
 // Reports the statistics and the pool's memory in Prometheus's text format.
 tfwire_status tfwire_report_prometheus(char **text);
+
+// Reports the launcher that `tfwire_world_join` would go by: `{"name": …, "size": …}`.
+tfwire_status tfwire_report_launcher(char **json);
 
 // Reports the pool's memory in bytes: `{"cap": …, "idle": …, "staging": …, "tensors": …}`.
 tfwire_status tfwire_report_pool(char **json);
@@ -1149,9 +1183,25 @@ tfwire_status tfwire_ve_event_is_reached(const struct tfwire_ve_event *event, bo
 // Waits until its stream has reached `event`. It ends as `tfwire_ve_status`.
 tfwire_status tfwire_ve_event_wait(const struct tfwire_ve_event *event);
 
-// Finds the job's other ranks from the variables of `tfwire run`, `TF_CONFIG`, mpirun or Slurm, and
-// waits for them. With none of those the process is alone. It does nothing if the process has joined.
+// Finds the job's other ranks from the variables of `tfwire run`, `TF_CONFIG`, mpirun, Slurm, torchrun or
+// horovodrun, and waits for them. With none of those the process is alone. It does nothing if it has joined.
 tfwire_status tfwire_world_join(void);
+
+// Tells the job's other ranks, in place of joining them, why this one cannot. It takes a few seconds at most.
+tfwire_status tfwire_world_fail(const char *cause);
+
+// Gives the job's ranks that are known to be lost, or to have left, rising.
+//
+// `count` gets their number, of which the first `capacity` are written to `ranks`.
+tfwire_status tfwire_world_lost_ranks(size_t *ranks, size_t capacity, size_t *count);
+
+// At rank 0, has the collectives of all ranks written to the file at `path`, as a Chrome trace.
+//
+// That lasts until `tfwire_world_stop_timeline`, or the exit. At other ranks it does nothing.
+tfwire_status tfwire_world_start_timeline(struct tfwire_bytes path);
+
+// At rank 0, ends the timeline and waits until its file is complete.
+tfwire_status tfwire_world_stop_timeline(void);
 
 // Ends the job's groups, and waits for the collectives that are running. All may then join again.
 tfwire_status tfwire_world_leave(void);

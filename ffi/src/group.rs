@@ -5,6 +5,7 @@ use tfwire::{Code, Result};
 use tfwire_collectives::{CollectiveId, Group, Listing};
 
 use crate::pointer::{array, borrow, free, into_handle, output, text};
+use crate::world::give_ranks;
 use crate::{guard, tfwire_bytes, tfwire_collective, tfwire_endpoint, tfwire_exchange, tfwire_status};
 
 /// A reference to ranks that do collectives together.
@@ -114,6 +115,18 @@ pub unsafe extern "C" fn tfwire_group_abort(
         group.abort(Code::from_grpc(status).because(String::from_utf8_lossy(message)));
         Ok(())
     })
+}
+
+/// As `tfwire_world_lost_ranks`, by their places in this group. There are none until it has ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_group_lost_ranks(
+    group: *const tfwire_group,
+    ranks: *mut usize,
+    capacity: usize,
+    count: *mut usize,
+) -> tfwire_status {
+    // SAFETY: the caller passes a live handle, room for that many ranks and a place for the result, or null.
+    guard(|| unsafe { give_ranks(&borrow(group, "group")?.0.lost_ranks(), ranks, capacity, count) })
 }
 
 /// Frees a reference, which may be null. With the last one this rank leaves, which ends the group.

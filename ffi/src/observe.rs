@@ -1,4 +1,4 @@
-//! Counts from a caller with a path of its own, and transfers for its profiler.
+//! Counts from a caller with a path of its own, and transfers and collectives for its profiler.
 
 use std::ffi::{c_char, c_void};
 use std::time::Duration;
@@ -46,6 +46,49 @@ pub unsafe extern "C" fn tfwire_observe(observer: tfwire_observer, context: *mut
             };
             // SAFETY: the caller vouches for its callback.
             unsafe { observer(context.get(), &transfer) }
+        })
+    })
+}
+
+/// A collective that has ended. It is valid only during the callback.
+#[repr(C)]
+pub struct tfwire_span {
+    /// What it was matched by.
+    pub name: tfwire_bytes,
+    /// Such as `allreduce`.
+    pub operation: tfwire_bytes,
+    /// The size of this rank's tensor.
+    pub bytes: u64,
+    /// Since it was started.
+    pub nanoseconds: u64,
+    /// The part of that which passed before the last rank had started it.
+    pub waited_nanoseconds: u64,
+    /// The name of that rank.
+    pub last_rank: tfwire_bytes,
+}
+
+/// Takes note of a collective. It must neither wait nor call into a group.
+pub type tfwire_span_observer = Option<unsafe extern "C" fn(context: *mut c_void, span: *const tfwire_span)>;
+
+/// Shows `observer` each collective that ends in this process from now on. There is one at most.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_observe_collectives(
+    observer: tfwire_span_observer,
+    context: *mut c_void,
+) -> tfwire_status {
+    guard(|| {
+        let (observer, context) = (observer.ok_or_else(|| null("observer"))?, Context::new(context));
+        tfwire_collectives::observe(move |it| {
+            let span = tfwire_span {
+                name: tfwire_bytes::lend(it.name.as_bytes()),
+                operation: tfwire_bytes::lend(it.operation.name().as_bytes()),
+                bytes: it.bytes as u64,
+                nanoseconds: it.took.as_nanos() as u64,
+                waited_nanoseconds: it.waited.as_nanos() as u64,
+                last_rank: tfwire_bytes::lend(it.last_rank.as_bytes()),
+            };
+            // SAFETY: the caller vouches for its callback.
+            unsafe { observer(context.get(), &span) }
         })
     })
 }

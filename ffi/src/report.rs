@@ -1,9 +1,11 @@
 //! What tfwire says of itself. Reports are JSON, so that they can grow without a change of ABI.
 
 use std::ffi::{CString, c_char};
+use std::time::Duration;
 
 use serde_json::{Value, json};
-use tfwire::{Counts, Latency, Runtime, Stats};
+use tfwire::{Counts, Latency, Runtime, Settings, Stats};
+use tfwire_collectives::World;
 
 use crate::pointer::output;
 use crate::runtime::runtime;
@@ -17,6 +19,9 @@ pub extern "C" fn tfwire_version() -> *const c_char {
 
 /// Reports what each transport has carried in this process:
 /// `{name: {"bytes_sent": …, …, "peers": {peer: {…}}, "fetch_seconds": {"p50": …, …}, "call_seconds": {…}}}`.
+///
+/// Once a collective has ended there is also an entry `"collectives"`. It has carried nothing itself, and has
+/// `"count"`, `"seconds"`, `"wait_seconds"` and `"waited_for": {rank: seconds}` as well.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_report_stats(json: *mut *mut c_char) -> tfwire_status {
     let counts = |counts: &Counts| Value::from_iter(counts.named());
@@ -28,15 +33,41 @@ pub unsafe extern "C" fn tfwire_report_stats(json: *mut *mut c_char) -> tfwire_s
         entry["call_seconds"] = latency(stats.call_latency);
         (name, entry)
     };
+    let describe = |runtime: &Runtime| {
+        let mut entries: Value = runtime.stats().into_iter().map(entry).collect();
+        let collectives = tfwire_collectives::stats();
+        if collectives.count > 0 {
+            let (name, mut entry) = entry(("collectives".into(), Stats::default()));
+            entry["count"] = collectives.count.into();
+            entry["seconds"] = collectives.time.as_secs_f64().into();
+            entry["wait_seconds"] = collectives.waited_for.values().sum::<Duration>().as_secs_f64().into();
+            entry["waited_for"] =
+                collectives.waited_for.iter().map(|(rank, time)| (rank, time.as_secs_f64())).collect();
+            entries[name] = entry;
+        }
+        entries
+    };
     // SAFETY: the caller passes a place for the result, or null.
-    unsafe { report(json, |runtime| runtime.stats().into_iter().map(entry).collect::<Value>()) }
+    unsafe { report(json, describe) }
 }
 
 /// Reports the statistics and the pool's memory in Prometheus's text format.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_report_prometheus(text: *mut *mut c_char) -> tfwire_status {
     // SAFETY: the caller passes a place for the result, or null.
-    unsafe { report(text, Runtime::prometheus) }
+    unsafe { report(text, |runtime| runtime.prometheus() + &tfwire_collectives::stats().prometheus()) }
+}
+
+/// Reports the launcher that `tfwire_world_join` would go by: `{"name": …, "size": …}`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_report_launcher(json: *mut *mut c_char) -> tfwire_status {
+    guard(|| {
+        // SAFETY: the caller passes a place for the result, or null.
+        let out = unsafe { output(json, "json")? };
+        let (name, size) = World::launcher(&Settings::from_env()?)?;
+        out.write(c_string(&json!({"name": name, "size": size}).to_string()).into_raw());
+        Ok(())
+    })
 }
 
 /// Reports the pool's memory in bytes: `{"cap": …, "idle": …, "staging": …, "tensors": …}`.

@@ -1,15 +1,17 @@
 //! The process's one place in its job.
 
+use std::ffi::{OsStr, c_char};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use tfwire::api::fork::{self, Origin, PerProcess};
 use tfwire::api::sync::Mutex;
-use tfwire::{Code, Result, Settings};
+use tfwire::{Code, Error, Result, Settings};
 use tfwire_collectives::World;
 
-use crate::pointer::{array, into_handle, output};
+use crate::pointer::{array, into_handle, output, text};
 use crate::runtime::runtime;
-use crate::{guard, tfwire_group, tfwire_status};
+use crate::{guard, tfwire_bytes, tfwire_group, tfwire_status};
 
 /// With the process that joined it. A forked child has none of its threads.
 type Joined = (Origin, Arc<World>);
@@ -38,8 +40,8 @@ pub struct tfwire_place {
     pub cross_size: usize,
 }
 
-/// Finds the job's other ranks from the variables of `tfwire run`, `TF_CONFIG`, mpirun or Slurm, and
-/// waits for them. With none of those the process is alone. It does nothing if the process has joined.
+/// Finds the job's other ranks from the variables of `tfwire run`, `TF_CONFIG`, mpirun, Slurm, torchrun or
+/// horovodrun, and waits for them. With none of those the process is alone. It does nothing if it has joined.
 #[unsafe(no_mangle)]
 pub extern "C" fn tfwire_world_join() -> tfwire_status {
     static JOINING: PerProcess<Mutex<()>> = PerProcess::new();
@@ -49,10 +51,83 @@ pub extern "C" fn tfwire_world_join() -> tfwire_status {
             return active_world().map(drop);
         }
         // Programs set TF_CONFIG themselves, and perhaps only after their first call into tfwire.
-        let world = Arc::new(World::join_by(runtime()?, &Settings::from_env()?)?);
+        let prepared = runtime().and_then(|runtime| Ok((runtime, Settings::from_env()?)));
+        let (runtime, settings) = prepared.inspect_err(announce_failure)?;
+        let world = Arc::new(World::join_by(runtime, &settings)?);
         with_world(|joined| *joined = Some((Origin::here(), world)));
         Ok(())
     })
+}
+
+/// Tells the job's other ranks, in place of joining them, why this one cannot. It takes a few seconds at most.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_world_fail(cause: *const c_char) -> tfwire_status {
+    guard(|| {
+        // SAFETY: the caller passes a string, or null.
+        announce_failure(&Code::FailedPrecondition.because(unsafe { text(cause, "cause") }?));
+        Ok(())
+    })
+}
+
+/// The cause may be a bad setting, so it goes by those that are good.
+fn announce_failure(cause: &Error) {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+    let is_good = |it: &(String, String)| {
+        !it.0.starts_with("TFWIRE_") || Settings::from_variables([it.clone()]).is_ok()
+    };
+    if let Ok(settings) = Settings::from_variables(variables.filter(is_good)) {
+        World::announce_failure(&settings, cause);
+    }
+}
+
+/// Gives the job's ranks that are known to be lost, or to have left, rising.
+///
+/// `count` gets their number, of which the first `capacity` are written to `ranks`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_world_lost_ranks(
+    ranks: *mut usize,
+    capacity: usize,
+    count: *mut usize,
+) -> tfwire_status {
+    // SAFETY: the caller passes room for that many ranks and a place for the result, or null.
+    guard(|| unsafe { give_ranks(&active_world()?.lost_ranks(), ranks, capacity, count) })
+}
+
+/// # Safety
+/// `ranks` has room for `capacity`, and `count` is a place for one. Either may be null.
+pub(crate) unsafe fn give_ranks(
+    found: &[usize],
+    ranks: *mut usize,
+    capacity: usize,
+    count: *mut usize,
+) -> Result<()> {
+    for (index, &rank) in found.iter().take(capacity).enumerate() {
+        let place = if ranks.is_null() { ranks } else { ranks.wrapping_add(index) };
+        // SAFETY: by the caller.
+        unsafe { output(place, "ranks") }?.write(rank);
+    }
+    // SAFETY: by the caller.
+    unsafe { output(count, "count") }?.write(found.len());
+    Ok(())
+}
+
+/// At rank 0, has the collectives of all ranks written to the file at `path`, as a Chrome trace.
+///
+/// That lasts until `tfwire_world_stop_timeline`, or the exit. At other ranks it does nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_world_start_timeline(path: tfwire_bytes) -> tfwire_status {
+    guard(|| {
+        // SAFETY: the caller passes bytes, or null.
+        let path = OsStr::from_bytes(unsafe { path.get("path") }?);
+        active_world()?.group().start_timeline(path.as_ref())
+    })
+}
+
+/// At rank 0, ends the timeline and waits until its file is complete.
+#[unsafe(no_mangle)]
+pub extern "C" fn tfwire_world_stop_timeline() -> tfwire_status {
+    guard(|| active_world().map(|world| world.group().stop_timeline()))
 }
 
 /// Ends the job's groups, and waits for the collectives that are running. All may then join again.

@@ -1,4 +1,5 @@
-// Shows tfwire's transfers in TensorFlow's profiler. Loading this file registers it.
+// Shows tfwire's transfers and collectives in TensorFlow's profiler. Loading this file registers
+// it.
 
 #include <string>
 
@@ -26,7 +27,19 @@ void Trace(void*, const tfwire_transfer* transfer) {
        now - static_cast<int64_t>(transfer->nanoseconds), now});
 }
 
+void TraceCollective(void*, const tfwire_span* span) {
+  if (!tsl::profiler::TraceMeRecorder::Active()) return;
+  const int64_t now = tsl::profiler::GetCurrentTimeNanos();
+  tsl::profiler::TraceMeRecorder::Record(
+      {absl::StrCat("tfwire ", View(span->operation), "#tensor=", TraceField(span->name),
+                    ",bytes=", span->bytes, ",waited_us=", span->waited_nanoseconds / 1000,
+                    ",last_rank=", TraceField(span->last_rank), "#"),
+       now - static_cast<int64_t>(span->nanoseconds), now});
+}
+
 [[maybe_unused]] const tfwire_status kProfilerIsRegistered = tfwire_observe(Trace, nullptr);
+[[maybe_unused]] const tfwire_status kCollectivesAreTraced =
+    tfwire_observe_collectives(TraceCollective, nullptr);
 
 }  // namespace
 }  // namespace tfwire

@@ -68,7 +68,19 @@ class Latency(TypedDict):
     p99: float
 
 
-class Stats(Counts):
+class _Waits(TypedDict, total=False):
+    """Only "collectives" has these. Time in which several collectives were under way counts once."""
+
+    count: int
+    seconds: float
+    """From the start of each collective until its end."""
+    wait_seconds: float
+    """The part of `seconds` that passed before the last rank had started."""
+    waited_for: dict[str, float]
+    """The same by the name of that rank."""
+
+
+class Stats(Counts, _Waits):
     """What one transport has carried."""
 
     peers: dict[str, Counts]
@@ -119,7 +131,8 @@ def stats() -> dict[str, Stats]:
     """What each transport has carried in this process, by name.
 
     "grpc" counts the tensors and the calls of steps that went round tfwire under one of its protocols,
-    as they do to and from a peer that runs without it.
+    as they do to and from a peer that runs without it. "collectives" is there once one has ended, and says
+    how long this rank has waited for which others.
     """
     return cast(dict[str, Stats], _library.report("stats"))
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -38,7 +38,7 @@ class Group:
 
     def __init__(self) -> None:
         _job.join()
-        self._group = _extension.Group((), _error, lambda _, message: _Refusal(message))
+        self._group = _open(())
         place = _job.place()
         assert place is not None
         self._rank, self._size = int(place.rank), int(place.size)
@@ -137,8 +137,21 @@ class Group:
         return out
 
 
+def subset(ranks: Sequence[int]) -> Group:
+    """The group of these ranks, which rise and include this one."""
+    group = Group()
+    group._group, group._rank, group._size = _open(ranks), ranks.index(group.rank), len(ranks)
+    return group
+
+
+def _open(ranks: Sequence[int]) -> _extension.Group:
+    return _extension.Group(ranks, _error, lambda _, message: _Refusal(message))
+
+
 def _error(status: int, message: str) -> Error:
-    return Error(message.replace(_PLACEHOLDER_TEXT, "a call with a wrong argument"))
+    error = Error(message.replace(_PLACEHOLDER_TEXT, "a call with a wrong argument"))
+    error.lost_ranks = _job.lost_ranks()
+    return error
 
 
 def _view(argument: str, value: Array, *, is_written: bool = False) -> tuple[np.ndarray, str]:

@@ -6,6 +6,9 @@ from concurrent.futures import Future, wait
 
 from tfwire import _library
 
+LOST_RANKS_PAYLOAD = b"tfwire/lost_ranks"
+"""In an op's error, as the shim writes it: the ranks, with spaces between them."""
+
 
 class Place(ctypes.Structure):
     _fields_ = [
@@ -36,3 +39,15 @@ def place() -> Place | None:
     """There is none before joining, or after leaving."""
     found = Place()
     return found if _library.load().tfwire_world_place(ctypes.byref(found)) == 0 else None
+
+
+def fail(cause: str) -> None:
+    """Tells the other ranks, in place of joining them, why this one cannot."""
+    _library.load().tfwire_world_fail(cause.encode(errors="replace"))
+
+
+def lost_ranks() -> tuple[int, ...]:
+    here, count = place(), ctypes.c_size_t()
+    ranks = (ctypes.c_size_t * (here.size if here else 0))()
+    _library.load().tfwire_world_lost_ranks(ranks, ctypes.c_size_t(len(ranks)), ctypes.byref(count))
+    return tuple(ranks[: count.value])

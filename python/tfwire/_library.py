@@ -14,6 +14,9 @@ LIBRARY = NATIVE / "libtfwire.so.0"
 class Error(RuntimeError):
     """tfwire cannot do what was asked. The message says why."""
 
+    lost_ranks: tuple[int, ...] = ()
+    """If it comes from a collective, the ranks that are known to have died, been cut off or left."""
+
 
 def say(message: str) -> None:
     print(f"tfwire: {message}", file=sys.stderr, flush=True)
@@ -45,5 +48,5 @@ def text(subject: str) -> str:
         library.tfwire_report_free(answer)
 
 
-def report(subject: Literal["pool", "settings", "stats", "transports"]) -> dict[str, Any]:
+def report(subject: Literal["launcher", "pool", "settings", "stats", "transports"]) -> dict[str, Any]:
     return dict(json.loads(text(subject)))

@@ -112,7 +112,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::network::Header;
+    use crate::network::{Header, LastStart};
 
     fn header(part: u64) -> Header {
         Header { view: 1, collective: 2, part }
@@ -131,8 +131,8 @@ mod tests {
         let (mut held, mut refused) = (Vec::new(), 0);
         for part in 0..5000 {
             let len = [random.usize(..40), random.usize(..20_000)][random.usize(..2)];
-            if writer.write(header(part), &contents(part, len)) {
-                let (found, record) = reader.read().unwrap().unwrap();
+            if writer.write(header(part), LastStart(part), &contents(part, len)) {
+                let (found, _, record) = reader.read().unwrap().unwrap();
                 assert_eq!((found, record.len()), (header(part), len));
                 held.push((part, record));
             } else {
@@ -155,7 +155,7 @@ mod tests {
         std::thread::scope(|scope| {
             scope.spawn(move || {
                 for part in 0..20_000 {
-                    while !writer.write(header(part), &part.to_le_bytes()) {}
+                    while !writer.write(header(part), LastStart(part), &part.to_le_bytes()) {}
                     (0..part % 300).for_each(|_| std::hint::spin_loop());
                 }
             });
@@ -168,7 +168,7 @@ mod tests {
                     }
                     assert!(start.elapsed() < Duration::from_secs(60), "a wake-up was lost");
                 }
-                assert_eq!(*reader.read().unwrap().unwrap().1, part.to_le_bytes());
+                assert_eq!(*reader.read().unwrap().unwrap().2, part.to_le_bytes());
             }
         });
     }
@@ -178,7 +178,7 @@ mod tests {
         let arena = Arena::create(2, true).unwrap();
         let (mut reader, invitation) = arena.open_ring(0).unwrap();
         let mut writer = Invitation { wants_checksums: false, ..invitation }.accept().unwrap();
-        assert!(writer.write(header(0), b"tensor"));
+        assert!(writer.write(header(0), LastStart(0), b"tensor"));
         assert_eq!(reader.read().err().unwrap().code, tfwire::Code::DataLoss);
     }
 

@@ -19,7 +19,7 @@ use super::PAGE;
 use super::copy::Copier;
 use super::doorbell::{Doorbells, Sleeper};
 use super::mapping::Mapping;
-use crate::network::Header;
+use crate::network::{Header, LastStart};
 
 const LINE: usize = 64;
 /// The length of a record that only fills the ring's end.
@@ -33,6 +33,7 @@ struct Prefix {
     view: u64,
     collective: u64,
     part: u64,
+    last_start: LastStart,
     checksum: u64,
 }
 
@@ -119,7 +120,7 @@ impl Writer {
     }
 
     /// Says whether there was room.
-    pub(crate) fn write(&mut self, header: Header, data: &[u8]) -> bool {
+    pub(crate) fn write(&mut self, header: Header, last_start: LastStart, data: &[u8]) -> bool {
         let (len, to_end) = (record_len(data.len()), self.ring.room_to_end(self.position));
         let padding = if len > to_end { to_end } else { 0 };
         if data.len() > self.ring.len / 4 || !self.has_room(padding + len) {
@@ -127,7 +128,7 @@ impl Writer {
         }
         let Header { view, collective, part } = header;
         let checksum = if self.sends_checksums { checksum(header, data) } else { 0 };
-        let prefix = Prefix { len: data.len() as u64, view, collective, part, checksum };
+        let prefix = Prefix { len: data.len() as u64, view, collective, part, last_start, checksum };
         // SAFETY: both records lie in memory that the reader has released. Long data starts at a line.
         unsafe {
             if padding > 0 {
@@ -186,11 +187,12 @@ impl Reader {
         ring.stamp(self.position).load(Acquire) == self.position ^ ring.nonce
     }
 
-    pub(crate) fn read(&mut self) -> Result<Option<(Header, Record)>> {
+    pub(crate) fn read(&mut self) -> Result<Option<(Header, LastStart, Record)>> {
         while self.has_news() {
             let (ring, start) = (&self.shared.ring, self.position);
             // SAFETY: the stamp says that the record is written, and it stays so until it is released.
-            let Prefix { len, view, collective, part, checksum: sum } = unsafe { ring.prefix(start).read() };
+            let Prefix { len, view, collective, part, last_start, checksum: sum } =
+                unsafe { ring.prefix(start).read() };
             if len == PADDING {
                 self.position += ring.room_to_end(start) as u64;
                 self.shared.release(start, self.position);
@@ -209,7 +211,7 @@ impl Reader {
                     Code::DataLoss.because("a message was damaged in shared memory (TFWIRE_CHECKSUM)")
                 );
             }
-            return Ok(Some((header, record)));
+            return Ok(Some((header, last_start, record)));
         }
         Ok(None)
     }

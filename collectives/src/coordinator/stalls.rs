@@ -41,15 +41,19 @@ impl Coordinator {
         !self.waiting.is_empty() || self.joined.iter().any(Option::is_some)
     }
 
-    /// An error ends the group. `is_running` says whether the coordinator's own rank is in a collective.
-    pub(crate) fn check_stalls(&mut self, now: Instant, is_running: bool) -> Result<()> {
+    /// Says whether it has warned of a stall, or broken a deadlock. An error ends the group.
+    ///
+    /// `is_running` says whether the coordinator's own rank is in a collective.
+    pub(crate) fn check_stalls(&mut self, now: Instant, is_running: bool) -> Result<bool> {
         if is_running {
             self.last_progress = now;
         }
         if !self.is_waiting() {
-            return Ok(());
+            return Ok(false);
         }
-        self.check_deadlock(now);
+        if self.check_deadlock(now) {
+            return Ok(true);
+        }
         let ranks = 0..self.joined.len();
         let (what, since, callers): (_, _, Vec<_>) = match self.waiting.iter().min_by_key(|it| it.1.since) {
             Some((name, it)) => (
@@ -68,7 +72,7 @@ impl Coordinator {
         if callers.is_empty()
             || !(is_over || has_passed(self.timeouts.warning, now - since.max(self.last_warning)))
         {
-            return Ok(());
+            return Ok(false);
         }
         self.last_warning = now;
         let missing =
@@ -79,22 +83,22 @@ impl Coordinator {
             return Err(Code::DeadlineExceeded.because(format!("{stall} (TFWIRE_STALL_TIMEOUT)")));
         }
         callers.into_iter().for_each(|rank| self.tell(rank, Response::Warn(stall.clone())));
-        Ok(())
+        Ok(true)
     }
 
     /// If every rank waits for something that another has not asked for, they disagree on names.
-    fn check_deadlock(&mut self, now: Instant) {
+    fn check_deadlock(&mut self, now: Instant) -> bool {
         let calls_of = |rank: Rank| self.waiting.values().flat_map(move |it| it.by_rank[rank].values());
         let active = (0..self.joined.len()).filter(|&rank| self.joined[rank].is_none());
         if active.clone().any(|rank| calls_of(rank).next().is_none()) {
-            return;
+            return false;
         }
         let mut limit = self.timeouts.deadlock;
         if active.clone().all(|rank| calls_of(rank).any(|call| call.is_blocking)) {
             limit = limit.min(BLOCKED_DEADLOCK);
         }
         if !has_passed(limit, now - self.last_progress) {
-            return;
+            return false;
         }
         let names_of = |rank| enumerate(calls_of(rank).map(|call| call.label()).collect());
         let difference = self.names.contrast(active.map(|rank| (rank, names_of(rank))));
@@ -109,5 +113,6 @@ impl Coordinator {
                 calls.into_iter().for_each(|(id, _)| self.refuse(rank, id, cause.clone()));
             }
         }
+        true
     }
 }

@@ -15,7 +15,8 @@ use super::shared::Shared;
 use super::wire::{self, Envelope, Kind};
 use crate::arena::{Arena, Invitation, Reader, Record, Writer};
 use crate::message::Control;
-use crate::network::{Header, Message, Network, Sending, Token};
+use crate::monitor::{self, Time};
+use crate::network::{Header, LastStart, Message, Network, Sending, Token};
 use crate::{Member, Node, Rank};
 
 /// A rank dials the coordinator itself if that has not called by then, in case it has died.
@@ -33,7 +34,7 @@ pub(super) struct Links {
     group: Weak<Shared>,
     channel: u64,
     rank: Rank,
-    members: Vec<Member>,
+    members: Arc<[Member]>,
     formed: Instant,
     /// Each is made when it is first needed, since a rank of a large group talks to few others.
     links: FxHashMap<Rank, Link>,
@@ -111,7 +112,7 @@ impl Links {
         node: Arc<Node>,
         group: Weak<Shared>,
         (channel, rank): (u64, Rank),
-        members: Vec<Member>,
+        members: Arc<[Member]>,
         arena: Option<Arena>,
     ) -> Self {
         Self {
@@ -307,6 +308,10 @@ impl Links {
 impl Network for Links {
     type Message = Received;
 
+    fn now(&self) -> Time {
+        monitor::now()
+    }
+
     fn connect(&mut self, rank: Rank) {
         if self.links.contains_key(&rank) {
             return;
@@ -321,19 +326,26 @@ impl Network for Links {
         self.links.keys().copied().collect()
     }
 
-    unsafe fn send(&mut self, to: Rank, header: Header, data: Segment, token: Token) -> Sending {
+    unsafe fn send(
+        &mut self,
+        to: Rank,
+        header: Header,
+        last_start: LastStart,
+        data: Segment,
+        token: Token,
+    ) -> Sending {
         let data = match data.len {
             0 => &[],
             // SAFETY: by the caller. The endpoint drops it before it says that the send has ended.
             len => unsafe { std::slice::from_raw_parts(data.data, len) },
         };
         if let Some((writer, counters)) = &mut self.link(to).writer
-            && writer.write(header, data)
+            && writer.write(header, last_start, data)
         {
             counters.sent(data.len() as u64);
             return Sending::Done;
         }
-        self.transmit(to, Kind::Data(header), Bytes::from_static(data), Some(token));
+        self.transmit(to, Kind::Data(header, last_start), Bytes::from_static(data), Some(token));
         if self.link(to).writer.is_some() { Sending::Diverted } else { Sending::Pending }
     }
 

@@ -7,6 +7,7 @@ mod request;
 mod shared;
 pub(crate) mod wire;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -23,6 +24,7 @@ use self::shared::{State, panicked};
 use self::wire::{Envelope, MOST_RANKS};
 use crate::coordinator::{Timeouts, cancelled};
 use crate::done::Done;
+use crate::monitor::timeline::{self, TraceFile};
 use crate::protocol::Waits;
 use crate::{Collective, CollectiveId, Member, Node, Outcome, Rank};
 
@@ -147,6 +149,37 @@ impl Group {
         if self.start_leaving().is_some() {
             Waiter::new(&self.shared).wait(|| self.shared.is_closed.load(SeqCst), None);
         }
+    }
+
+    /// The ranks that are known to be lost, or to have left, rising. There are none until the group has ended.
+    pub fn lost_ranks(&self) -> Vec<usize> {
+        self.with(|state| state.protocol.lost_ranks().to_vec()).unwrap_or_default()
+    }
+
+    /// At the first rank, has the collectives of all ranks written to `path`, as a Chrome trace.
+    ///
+    /// That includes those of their other groups. It replaces any timeline that this process writes, and lasts
+    /// until [`stop_timeline`](Self::stop_timeline) or the exit. At any other rank it does nothing.
+    pub fn start_timeline(&self, path: &Path) -> Result<()> {
+        self.check([].into_iter())?;
+        if self.rank() == 0 {
+            timeline::stop();
+            self.write_timeline(timeline::create_file(path)?)?;
+            timeline::wait_for_start();
+        }
+        Ok(())
+    }
+
+    /// At the first rank, ends the timeline and waits until its file is complete.
+    pub fn stop_timeline(&self) {
+        if self.rank() == 0 {
+            timeline::stop();
+        }
+    }
+
+    /// As [`start_timeline`](Self::start_timeline) at the first rank, without waiting.
+    pub(crate) fn write_timeline(&self, file: TraceFile) -> Result<()> {
+        timeline::start(&self.shared, file)
     }
 
     /// What this rank has asked the coordinator for in vain.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 use tfwire::api::fork::Origin;
 use tfwire::api::sync::Mutex;
-use tfwire::{Body, Code, Error, Incoming, Peer, Result, Timer};
+use tfwire::{Body, Code, Error, Incoming, Peer, Result, Tag, Timer};
 
 use super::links::{Event, Links, Received};
 use super::wire::{self, Envelope, Kind};
@@ -17,6 +17,7 @@ use crate::arena::{Arena, Doorbells, Sleeper};
 use crate::coordinator::Timeouts;
 use crate::layout::Layout;
 use crate::member::Names;
+use crate::monitor::{Monitor, timeline};
 use crate::network::Token;
 use crate::protocol::{Completion, Protocol, Setup, TICK};
 use crate::{CollectiveId, Member, Node, Rank};
@@ -28,8 +29,9 @@ const DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
 type NoteHandler = Box<dyn Fn(Rank, &[u8]) + Send + Sync>;
 
 pub(crate) struct Shared {
-    pub(super) node: Arc<Node>,
-    pub(super) rank: Rank,
+    pub(crate) node: Arc<Node>,
+    pub(crate) members: Arc<[Member]>,
+    pub(crate) rank: Rank,
     pub(super) size: usize,
     channel: u64,
     pub(super) origin: Origin,
@@ -73,9 +75,12 @@ impl Shared {
             .map_err(|cause| Code::ResourceExhausted.because(format!("cannot form a group: {cause}")))?;
 
         let is_shared_memory = layout.is_shared_memory;
-        let setup = Setup { rank, names, layout, timeouts, pool: node.runtime.pool().clone() };
+        let hosts = members.iter().map(|member| member.host.clone()).collect();
+        let monitor = Monitor::new(rank, names.clone(), hosts, node.runtime.settings().straggler_warning);
+        let setup = Setup { rank, names, layout, timeouts, pool: node.runtime.pool().clone(), monitor };
+        let members: Arc<[Member]> = members.into();
         let shared = Arc::new_cyclic(|this| {
-            let links = Links::new(node.clone(), this.clone(), (channel, rank), members, arena);
+            let links = Links::new(node.clone(), this.clone(), (channel, rank), members.clone(), arena);
             let protocol = Protocol::new(setup, links, Instant::now());
             let state = State {
                 protocol,
@@ -87,6 +92,7 @@ impl Shared {
             };
             Self {
                 node: node.clone(),
+                members,
                 rank,
                 size,
                 channel,
@@ -134,9 +140,13 @@ impl Shared {
         let completions: SmallVec<[Completion; 1]> =
             if may_announce { state.protocol.take_completions().collect() } else { SmallVec::new() };
         let notes = std::mem::take(&mut state.notes);
+        let report = state.protocol.take_report();
         let closes = if may_announce { self.close_if_over(&mut state) } else { None };
         drop(state);
 
+        if let Some(report) = report {
+            tracing::warn!("{report}");
+        }
         let has_news = !completions.is_empty() || closes.is_some();
         completions.into_iter().for_each(Completion::announce);
         if let Some(handler) = self.note_handler.get() {
@@ -165,8 +175,16 @@ impl Shared {
         (has_news, has_transfers)
     }
 
-    pub(super) fn is_busy(&self) -> bool {
+    pub(crate) fn is_busy(&self) -> bool {
         self.state.lock().protocol.is_busy()
+    }
+
+    pub(crate) fn clock_offset(&self) -> i64 {
+        self.state.lock().protocol.clock_offset()
+    }
+
+    pub(crate) fn timeline_tag(&self) -> Tag {
+        wire::tag(self.channel, self.rank, Kind::Timeline)
     }
 
     pub(crate) fn receive(self: &Arc<Self>, message: Incoming) {
@@ -198,15 +216,22 @@ impl Shared {
         });
     }
 
-    fn deliver(self: &Arc<Self>, state: &mut State, Incoming { peer, tag, body, .. }: Incoming) {
-        let (from, kind) = wire::parse(tag);
+    fn deliver(self: &Arc<Self>, state: &mut State, message: Incoming) {
+        let (from, kind) = wire::parse(message.tag);
+        let peer = message.peer.clone();
         if from >= self.size || from == self.rank {
             let problem = format!("{} has another list of the group's members", peer.name());
             return state.protocol.abort(Code::FailedPrecondition.because(problem));
         }
         state.protocol.network.heard(from, &peer);
-        match (kind, body) {
-            (Kind::Data(header), body) => state.protocol.data(from, header, body.into()),
+        if let Kind::Timeline = kind {
+            return timeline::receive(message, Some(self.clone()));
+        }
+        match (kind, message.body) {
+            (Kind::Timeline, _) => {}
+            (Kind::Data(header, last_start), body) => {
+                state.protocol.data(from, header, last_start, body.into())
+            }
             (Kind::Envelope(number), Body::Data(data)) => state.open_envelope(from, number, &data),
             (Kind::Envelope(number), Body::Offer(offer)) => {
                 let this = self.clone();
@@ -314,10 +339,10 @@ impl State {
             for _ in 0..self.protocol.network.readers[index].1.capacity() {
                 let (from, reader, counters) = &mut self.protocol.network.readers[index];
                 match reader.read() {
-                    Ok(Some((header, record))) => {
+                    Ok(Some((header, last_start, record))) => {
                         counters.received(record.len() as u64);
                         let from = *from;
-                        self.protocol.data(from, header, Received::Arena(record));
+                        self.protocol.data(from, header, last_start, Received::Arena(record));
                     }
                     Ok(None) => break,
                     Err(cause) => return self.protocol.abort(cause),

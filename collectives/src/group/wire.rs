@@ -7,13 +7,12 @@ use twox_hash::XxHash3_64;
 use crate::Rank;
 use crate::arena::Invitation;
 use crate::message::Control;
-use crate::network::Header;
+use crate::network::{Header, LastStart, RANK_BITS};
 
-/// A tag's second word has the sender's rank in this many bits, and the view above them.
-const RANK_BITS: u32 = 20;
 pub(super) const MOST_RANKS: usize = 1 << RANK_BITS;
-/// In place of the view, for an [`Envelope`].
+/// A tag's second word has the view above the sender's rank. These stand in its place if there is none.
 const ORDERED: u64 = u64::MAX >> RANK_BITS;
+const TIMELINE: u64 = ORDERED - 1;
 
 /// What a rank sends in order, beside data.
 #[derive(Debug, Serialize, Deserialize)]
@@ -27,10 +26,12 @@ pub(super) enum Envelope {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
-    Data(Header),
+pub(crate) enum Kind {
+    Data(Header, LastStart),
     /// With its number.
     Envelope(u64),
+    /// For the [timeline](crate::monitor::timeline), which outlives the group.
+    Timeline,
 }
 
 pub(super) fn channel(group: &str) -> u64 {
@@ -42,17 +43,24 @@ pub(crate) fn channel_of(tag: Tag) -> u64 {
 }
 
 pub(super) fn tag(channel: u64, from: Rank, kind: Kind) -> Tag {
-    let Header { view, collective, part } = match kind {
-        Kind::Data(header) => header,
-        Kind::Envelope(number) => Header { view: ORDERED, collective: 0, part: number },
-    };
-    [channel, view << RANK_BITS | from as u64, collective, part]
+    let source = |view: u64| view << RANK_BITS | from as u64;
+    match kind {
+        Kind::Data(Header { view, collective, part }, last_start) => {
+            [channel, source(view), collective, part, last_start.0]
+        }
+        Kind::Envelope(number) => [channel, source(ORDERED), 0, number, 0],
+        Kind::Timeline => [channel, source(TIMELINE), 0, 0, 0],
+    }
 }
 
 /// The sender, and what the message is.
-pub(super) fn parse([_, source, collective, part]: Tag) -> (Rank, Kind) {
-    let (from, view) = (source as usize % MOST_RANKS, source >> RANK_BITS);
-    (from, if view == ORDERED { Kind::Envelope(part) } else { Kind::Data(Header { view, collective, part }) })
+pub(crate) fn parse([_, source, collective, part, last_start]: Tag) -> (Rank, Kind) {
+    let kind = match source >> RANK_BITS {
+        ORDERED => Kind::Envelope(part),
+        TIMELINE => Kind::Timeline,
+        view => Kind::Data(Header { view, collective, part }, LastStart(last_start)),
+    };
+    (source as usize % MOST_RANKS, kind)
 }
 
 impl Envelope {
@@ -69,7 +77,11 @@ impl Envelope {
 /// Answers a `Hello` for a group that has closed here. A rank that knows already ignores the repeated number.
 pub(crate) fn refuse(message: &Incoming, rank: Rank, cause: &Error) {
     if let (_, Kind::Envelope(0)) = parse(message.tag) {
-        let ending = Envelope::Control(Control::Ending { cause: cause.clone().into(), running: Vec::new() });
+        let ending = Envelope::Control(Control::Ending {
+            cause: cause.clone().into(),
+            running: Vec::new(),
+            lost: Vec::new(),
+        });
         let tag = tag(channel_of(message.tag), rank, Kind::Envelope(0));
         // If it cannot be sent, the rank hears of the end of the connection.
         let _ = message.peer.send(tag, ending.encode(), || {});

@@ -5,7 +5,7 @@
 //! collectives it still runs. A collective fails when it waits for a rank that does not run it.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tfwire::{Error, Result};
+use tfwire::{Code, Error, Result};
 
 use super::{Protocol, State};
 use crate::message::Control;
@@ -14,6 +14,8 @@ use crate::{CollectiveId, Rank};
 
 pub(super) struct Ending {
     cause: Error,
+    /// The ranks that are lost or have left, rising. One that has only failed with the group is not among them.
+    lost: Vec<Rank>,
     /// What each rank that has ended still runs.
     running_at: FxHashMap<Rank, FxHashSet<u64>>,
     /// The ranks that know what this one still runs.
@@ -35,9 +37,17 @@ impl<N: Network> Protocol<N> {
         self.ending.as_ref().map(|ending| &ending.cause)
     }
 
+    pub(crate) fn lost_ranks(&self) -> &[Rank] {
+        self.ending.as_ref().map_or(&[], |ending| &ending.lost)
+    }
+
     /// Ends the group, and lets what runs finish.
     pub(crate) fn leave(&mut self, cause: Error) {
-        self.end(cause);
+        if self.ending.is_none() {
+            self.end(cause);
+            self.note_lost(&[self.rank]);
+        }
+        self.reporting.give_up();
         self.fail_all(|state| matches!(state, State::Asked));
     }
 
@@ -49,11 +59,27 @@ impl<N: Network> Protocol<N> {
 
     /// The connection to a rank has ended, and all that it sent has been delivered.
     pub(crate) fn lost(&mut self, rank: Rank, cause: Error) {
-        self.peer_ends(rank, cause, Vec::new());
+        // Only the coordinator is sure to be told when a rank fails with the group, before that exits.
+        let is_unannounced =
+            self.ending.as_ref().is_none_or(|it| self.rank == 0 && !it.running_at.contains_key(&rank));
+        let is_lost = is_unannounced && cause.code != Code::ResourceExhausted;
+        self.end(cause);
+        if is_lost {
+            self.note_lost(&[rank]);
+        }
+        self.reporting.note_gone(rank);
+        self.peer_ends(rank, Vec::new());
     }
 
-    pub(super) fn peer_ends(&mut self, rank: Rank, cause: Error, running: Vec<u64>) {
-        self.end(cause);
+    pub(super) fn note_lost(&mut self, ranks: &[Rank]) {
+        let Some(Ending { lost, .. }) = &mut self.ending else { return };
+        lost.extend(ranks.iter().filter(|&&rank| rank < self.names.len()));
+        lost.sort_unstable();
+        lost.dedup();
+    }
+
+    /// After the end, a rank has said what it still runs.
+    pub(super) fn peer_ends(&mut self, rank: Rank, running: Vec<u64>) {
         let ending = self.ending.as_mut().expect("it has just ended");
         ending.running_at.insert(rank, running.into_iter().collect());
         let waiting = self.inbox.waiting_for(rank);
@@ -77,9 +103,11 @@ impl<N: Network> Protocol<N> {
         }
         self.ending.get_or_insert(Ending {
             cause,
+            lost: Vec::new(),
             running_at: FxHashMap::default(),
             told: FxHashSet::default(),
         });
+        self.forget_histories();
         let running = self.pending.values().filter(|pending| matches!(pending.state, State::Running(_)));
         self.surviving =
             running.filter_map(|pending| Some(pending.attempt.as_ref()?.header.collective)).collect();
@@ -103,6 +131,7 @@ impl<N: Network> Protocol<N> {
             }
             _ => {}
         }
+        self.reporting.note_failure();
         self.stop(id, Some(error));
     }
 
@@ -115,8 +144,8 @@ impl<N: Network> Protocol<N> {
         for rank in self.network.contacts() {
             if ending.told.insert(rank) {
                 let running = self.surviving.iter().copied().collect();
-                self.network
-                    .send_control(rank, Control::Ending { cause: ending.cause.clone().into(), running });
+                let (cause, lost) = (ending.cause.clone().into(), ending.lost.clone());
+                self.network.send_control(rank, Control::Ending { cause, running, lost });
             }
         }
     }

@@ -6,7 +6,10 @@
 //! [coordinator](crate::coordinator), which knows what to do about everything else: a mismatch, a join, a
 //! cancel or a long wait. [`views`] has the way from one to the other, and [`ending`] the way out.
 
+mod clock;
 mod ending;
+mod history;
+mod report;
 #[cfg(test)]
 mod simulator;
 mod stalls;
@@ -20,9 +23,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tfwire::{Error, Pool, Result};
+use tfwire::{Code, Error, Pool, Result};
 
+use self::clock::Clock;
 use self::ending::Ending;
+pub(crate) use self::history::Entry;
+use self::history::{History, Status};
+use self::report::Reporting;
 pub(crate) use self::stalls::{TICK, Waits};
 use self::views::Mode;
 pub(crate) use self::views::is_direct;
@@ -34,7 +41,8 @@ use crate::inbox::Inbox;
 use crate::layout::Layout;
 use crate::member::Names;
 use crate::message::{Control, Request, Response, Turn};
-use crate::network::{Header, Network, Token};
+use crate::monitor::{Monitor, Time};
+use crate::network::{Header, LastStart, Network, Token};
 use crate::schedule::Planner;
 use crate::{Collective, CollectiveId, Outcome, Rank};
 
@@ -68,6 +76,11 @@ pub(crate) struct Protocol<N: Network> {
     requests: Vec<Request>,
     completions: Vec<Completion>,
 
+    clock: Clock,
+    monitor: Monitor,
+    history: History,
+    reporting: Reporting,
+
     /// The time of the last tick. It is coarse, and costs the collectives nothing.
     now: Instant,
     last_data: Instant,
@@ -85,6 +98,8 @@ struct Pending<M> {
     /// What it fails with, if it turns out that a rank has not started it.
     cancel: Option<Error>,
     last_progress: Instant,
+    start: Time,
+    last_start: LastStart,
 }
 
 enum State {
@@ -124,11 +139,12 @@ pub(crate) struct Setup {
     pub(crate) layout: Layout,
     pub(crate) timeouts: Timeouts,
     pub(crate) pool: Pool,
+    pub(crate) monitor: Monitor,
 }
 
 impl<N: Network> Protocol<N> {
     pub(crate) fn new(
-        Setup { rank, names, layout, timeouts, pool }: Setup,
+        Setup { rank, names, layout, timeouts, pool, monitor }: Setup,
         network: N,
         now: Instant,
     ) -> Self {
@@ -152,6 +168,10 @@ impl<N: Network> Protocol<N> {
             queue: Vec::new(),
             requests: vec![Request::Drained],
             completions: Vec::new(),
+            clock: Clock::default(),
+            monitor,
+            history: History::default(),
+            reporting: Reporting::default(),
             now,
             last_data: now,
             last_response: now,
@@ -176,17 +196,28 @@ impl<N: Network> Protocol<N> {
         if self.pending.is_empty() {
             self.last_data = self.now;
         }
-        let (state, last_progress) = (State::Queued, self.now);
-        let pending =
-            Pending { collective, done: Some(done), state, attempt: None, cancel: None, last_progress };
+        let start = self.network.now();
+        let pending = Pending {
+            collective,
+            done: Some(done),
+            state: State::Queued,
+            attempt: None,
+            cancel: None,
+            last_progress: self.now,
+            start,
+            last_start: self.clock.stamp(start, self.rank),
+        };
         self.pending.insert(id, Box::new(pending));
         self.dispatch(id);
     }
 
-    pub(crate) fn data(&mut self, from: Rank, header: Header, message: N::Message) {
+    pub(crate) fn data(&mut self, from: Rank, header: Header, last_start: LastStart, message: N::Message) {
         if self.may_want(&header)
-            && let Some((token, message)) = self.inbox.deliver(from, header, message)
+            && let Some((token, message)) = self.inbox.deliver(from, header, last_start, message)
         {
+            if let Some(pending) = self.pending.get_mut(&token.id) {
+                pending.last_start.merge(last_start);
+            }
             self.resume(token, Event::Arrived(message));
         }
     }
@@ -206,8 +237,19 @@ impl<N: Network> Protocol<N> {
                     coordinator.handle(from, view, requests, self.now);
                 }
             }
-            Control::Responses(responses) => responses.into_iter().for_each(|it| self.obey(it)),
-            Control::Ending { cause, running } => self.peer_ends(from, cause.into(), running),
+            Control::Responses(responses) => {
+                self.sync_clock();
+                responses.into_iter().for_each(|it| self.obey(it));
+            }
+            Control::Ending { cause, running, lost } => {
+                self.end(cause.into());
+                self.note_lost(&lost);
+                self.peer_ends(from, running);
+            }
+            Control::Ping(sent) => self.answer_ping(from, sent),
+            Control::Pong { sent, answered } => self.take_pong(sent, answered),
+            Control::AskHistory => self.send_history(from),
+            Control::History(entries) => self.take_history(from, entries),
         }
     }
 
@@ -224,14 +266,18 @@ impl<N: Network> Protocol<N> {
             self.discard_stale_messages();
         }
         self.announce_ending();
+        self.advance_report();
     }
 
     pub(crate) fn take_completions(&mut self) -> impl Iterator<Item = Completion> {
-        self.completions.drain(..)
+        let ready = if self.reporting.delays_completions() { 0 } else { self.completions.len() };
+        self.completions.drain(..ready)
     }
 
     pub(crate) fn is_busy(&self) -> bool {
-        !self.pending.is_empty() || self.coordinator.as_ref().is_some_and(|it| it.is_waiting())
+        !self.pending.is_empty()
+            || self.reporting.is_gathering()
+            || self.coordinator.as_ref().is_some_and(|it| it.is_waiting())
     }
 
     fn send_requests(&mut self) {
@@ -261,6 +307,8 @@ impl<N: Network> Protocol<N> {
             (!absent.is_empty()).then(|| Planner::new(self.planner.layout.without(absent), self.rank));
         let Some(pending) = self.pending.get_mut(&id) else { return };
         pending.state = State::Running(turn);
+        // The clock may have been set since it was started.
+        pending.last_start = self.clock.stamp(pending.start, self.rank);
         pending.attempt = Some(Box::new(Attempt::new(header, narrowed.map(Box::new))));
         self.step(id, |attempt, job, planner, cx| attempt.start(job, planner, cx));
     }
@@ -278,15 +326,21 @@ impl<N: Network> Protocol<N> {
     ) {
         let Self { network, inbox, pool, ending, names, planner, .. } = self;
         let Some(pending) = self.pending.get_mut(&id) else { return };
-        let Pending { collective, attempt: Some(attempt), state, last_progress, .. } = &mut **pending else {
+        let Pending { collective, attempt: Some(attempt), state, last_progress, last_start, .. } =
+            &mut **pending
+        else {
             return;
         };
         *last_progress = self.now;
         let check_sender = |rank, header| ending.as_ref().map_or(Ok(()), |it| it.check_sender(rank, header));
-        let mut cx = Context { network, inbox, pool, check_sender: &check_sender };
+        let mut cx = Context { network, inbox, pool, last_start, check_sender: &check_sender };
         match (action(attempt, Job { id, collective, names }, planner, &mut cx), state) {
             (_, State::Stopping(_)) => self.finish_stopping(id),
-            (Err(cause), _) => {
+            (Err(mut cause), _) => {
+                let own_name = &names.0[self.rank];
+                if cause.code == Code::ResourceExhausted && !cause.message.starts_with(own_name) {
+                    cause.message = format!("{own_name} has hit a limit: {cause}");
+                }
                 // The others count on this rank's part.
                 self.end(cause);
                 self.fail(id);
@@ -339,10 +393,17 @@ impl<N: Network> Protocol<N> {
 
     /// Ends a collective that has no attempt.
     fn complete_with(&mut self, id: CollectiveId, result: Result<Outcome>) {
-        if let Some(pending) = self.pending.remove(&id) {
-            let Pending { collective, done, .. } = *pending;
-            self.completions.push(Completion { collective: Some(collective), done, result });
-        }
+        let Some(pending) = self.pending.remove(&id) else { return };
+        let timing = self.timing(&pending);
+        let Pending { mut collective, done, .. } = *pending;
+        self.monitor.record(&collective.call, timing, result.as_ref().err());
+        let status = match &result {
+            Ok(_) => Status::Done,
+            Err(error) if self.end_cause().is_some_and(|cause| cause.code == error.code) => Status::Failed,
+            Err(_) => Status::Refused,
+        };
+        self.history.add(Entry { id, call: collective.take_call(), status });
+        self.completions.push(Completion { collective: Some(collective), done, result });
     }
 
     /// The collectives in a state, oldest first.

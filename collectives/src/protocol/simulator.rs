@@ -16,7 +16,8 @@ use crate::done::Done;
 use crate::layout::Layout;
 use crate::member::Names;
 use crate::message::Control;
-use crate::network::{Header, Message, Network, Sending, Token};
+use crate::monitor::{Monitor, Time};
+use crate::network::{Header, LastStart, Message, Network, Sending, Token};
 use crate::{Collective, CollectiveId, Outcome, Rank};
 
 pub(super) const TIMEOUTS: Timeouts = Timeouts {
@@ -47,11 +48,12 @@ pub(super) struct Traffic {
     pub(super) bytes: usize,
     /// The part of `bytes` that went to other hosts.
     pub(super) remote_bytes: usize,
+    /// Without those that set the clock, which come by the time and not by the collective.
     pub(super) controls: usize,
 }
 
 enum Event {
-    Data(Rank, Header, Payload),
+    Data(Rank, Header, LastStart, Payload),
     Control(Rank, Control),
     Sent(Token),
     Fetched(Token, Result<()>),
@@ -159,6 +161,12 @@ unsafe fn to_vec(data: Segment) -> Vec<u8> {
 impl Network for Port {
     type Message = Payload;
 
+    /// No two ranks agree on it.
+    fn now(&self) -> Time {
+        let error = Duration::from_secs(3600 * (1 + self.rank as u64 * 7 % 5));
+        (self.medium.borrow().now + error).as_micros() as Time
+    }
+
     fn connect(&mut self, rank: Rank) {
         let mut medium = self.medium.borrow_mut();
         if self.contacts.insert(rank) && medium.dead.contains(&rank) {
@@ -171,7 +179,14 @@ impl Network for Port {
         self.contacts.iter().copied().collect()
     }
 
-    unsafe fn send(&mut self, to: Rank, header: Header, data: Segment, token: Token) -> Sending {
+    unsafe fn send(
+        &mut self,
+        to: Rank,
+        header: Header,
+        last_start: LastStart,
+        data: Segment,
+        token: Token,
+    ) -> Sending {
         assert!(self.contacts.contains(&to));
         let (from, mut medium) = (self.rank, self.medium.borrow_mut());
         let is_remote = medium.hosts[from] != medium.hosts[to];
@@ -180,11 +195,15 @@ impl Network for Port {
         let (departure, arrival) = medium.transmit(from, to, data.len, false);
         if medium.chance(0.3) {
             let offer = Offer { medium: self.medium.clone(), from, data, token };
-            medium.post(arrival, to, Event::Data(from, header, Payload::Offer(offer)));
+            medium.post(arrival, to, Event::Data(from, header, last_start, Payload::Offer(offer)));
             return Sending::Pending;
         }
         // SAFETY: by the caller.
-        medium.post(arrival, to, Event::Data(from, header, Payload::Bytes(unsafe { to_vec(data) })));
+        medium.post(
+            arrival,
+            to,
+            Event::Data(from, header, last_start, Payload::Bytes(unsafe { to_vec(data) })),
+        );
         if medium.chance(0.5) {
             return Sending::Done;
         }
@@ -208,7 +227,8 @@ impl Network for Port {
     fn send_control(&mut self, to: Rank, control: Control) {
         self.connect(to);
         let mut medium = self.medium.borrow_mut();
-        medium.traffic[self.rank].controls += 1;
+        medium.traffic[self.rank].controls +=
+            usize::from(!matches!(control, Control::Ping(_) | Control::Pong { .. }));
         let arrival = medium.transmit(self.rank, to, 0, true).1;
         medium.post(arrival, to, Event::Control(self.rank, control));
     }
@@ -230,6 +250,8 @@ pub(super) struct Simulator {
     ticking: BTreeSet<Rank>,
     /// Ranks whose events wait, as if their threads were stuck.
     pub(super) frozen: BTreeSet<Rank>,
+    /// With the ranks that made them.
+    pub(super) reports: Vec<(Rank, String)>,
     /// When a collective last completed.
     last_completion: Duration,
 }
@@ -254,12 +276,14 @@ impl Simulator {
         let (start, pool) = (Instant::now(), Pool::new(1 << 28));
         let open = |rank| {
             let layout = Layout::new(&hosts, true);
-            let setup = Setup { rank, names: names.clone(), layout, timeouts: TIMEOUTS, pool: pool.clone() };
+            let monitor = Monitor::new(rank, names.clone(), Vec::new(), Duration::ZERO);
+            let setup =
+                Setup { rank, names: names.clone(), layout, timeouts: TIMEOUTS, pool: pool.clone(), monitor };
             Protocol::new(setup, Port { rank, medium: medium.clone(), contacts: BTreeSet::new() }, start)
         };
         let ranks = (0..hosts.len()).map(open).collect();
-        let (results, ticking, frozen, last_completion) = Default::default();
-        let mut this = Self { ranks, medium, start, results, ticking, frozen, last_completion };
+        let (results, ticking, frozen, reports, last_completion) = Default::default();
+        let mut this = Self { ranks, medium, start, results, ticking, frozen, reports, last_completion };
         (0..hosts.len()).for_each(|rank| this.with(rank, Protocol::open));
         this.run();
         this
@@ -283,6 +307,7 @@ impl Simulator {
         }
         let result = action(protocol);
         protocol.flush();
+        self.reports.extend(protocol.take_report().map(|report| (rank, report)));
         for completion in protocol.take_completions() {
             Completion::announce(completion);
             self.last_completion = now;
@@ -355,9 +380,9 @@ impl Simulator {
         let now = self.start + at;
         match event {
             _ if is_dead || self.frozen.contains(&rank) => {}
-            Event::Data(from, header, payload) => self.with(rank, |protocol| {
+            Event::Data(from, header, last_start, payload) => self.with(rank, |protocol| {
                 protocol.network.connect(from);
-                protocol.data(from, header, payload);
+                protocol.data(from, header, last_start, payload);
             }),
             Event::Control(from, control) => self.with(rank, |protocol| {
                 protocol.network.connect(from);

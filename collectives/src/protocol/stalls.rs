@@ -47,11 +47,17 @@ impl<N: Network> Protocol<N> {
             self.leave_direct_view();
         }
         let is_running = self.pending.values().any(|pending| matches!(pending.state, State::Running(_)));
-        if let Some(Err(cause)) = self.coordinator.as_mut().map(|it| it.check_stalls(now, is_running)) {
-            self.end(cause);
+        match self.coordinator.as_mut().map(|it| it.check_stalls(now, is_running)) {
+            Some(Err(cause)) => self.end(cause),
+            Some(Ok(true)) => self.report_stall(),
+            Some(Ok(false)) | None => {}
         }
         self.check_stalls();
         self.reclaim_memory();
+        // Until the first view has ended, the coordinator may not be there.
+        if self.view > 0 {
+            self.sync_clock();
+        }
     }
 
     pub(crate) fn waits(&self) -> Option<Waits> {
@@ -103,6 +109,7 @@ impl<N: Network> Protocol<N> {
         } else {
             self.last_warning = self.now;
             tracing::warn!("{stall}");
+            self.report_stall();
         }
     }
 

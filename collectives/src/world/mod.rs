@@ -1,17 +1,21 @@
 //! The group of all the processes of a job, and its subsets.
 
 mod bootstrap;
+mod deadline;
 mod deadlock;
 mod launch;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tfwire::api::sync::Mutex;
-use tfwire::{Code, Options, Result, Runtime, Settings};
+use tfwire::{Code, Error, Options, Result, Runtime, Settings};
 
+use self::deadline::Deadline;
 use self::deadlock::{Groups, Watchdog};
 use self::launch::Launch;
 use crate::member::Names;
+use crate::monitor::timeline::{self, TraceFile};
 use crate::{Collective, Group, Member, Node, Operation, layout};
 
 /// This process's place in its job. Dropping it leaves.
@@ -26,27 +30,19 @@ pub struct World {
 }
 
 impl World {
-    /// Finds the other ranks from the variables of `tfwire run`, `TF_CONFIG`, mpirun or Slurm, and
-    /// waits for them. With none of those it is alone.
+    /// Finds the other ranks from the variables of `tfwire run`, `TF_CONFIG`, mpirun, Slurm, torchrun or
+    /// horovodrun, and waits for them. With none of those it is alone, and with another launcher's it fails.
     pub fn join(runtime: &Runtime) -> Result<Self> {
         Self::join_by(runtime, runtime.settings())
     }
 
     /// As [`join`](Self::join), by variables that may be newer than the runtime's.
     pub fn join_by(runtime: &Runtime, settings: &Settings) -> Result<Self> {
-        let launch = Launch::find(settings)?;
-        let deadline = bootstrap::Deadline::new(settings.init_timeout);
-        let mut options =
-            Options::new(format!("rank {}", launch.rank), bootstrap::own_host(&launch, &deadline)?);
-        if let Some(transport) = &launch.transport {
-            options = options.transport(transport);
-        }
-        let node = Node::open(runtime, options, drop).map_err(|error| match error.code {
-            Code::NoRoute => {
-                Code::FailedPrecondition.because(format!("collectives cannot go round tfwire: {error}"))
-            }
-            _ => error,
-        })?;
+        let deadline = Deadline::new(settings.init_timeout);
+        let launch = Launch::find(settings, &deadline)?;
+        let own_host = bootstrap::own_host(&launch, &deadline)?;
+        let (node, trace) = prepare(runtime, settings, &launch, own_host)
+            .inspect_err(|cause| bootstrap::announce_failure(&launch, runtime.settings(), cause))?;
         let members = bootstrap::exchange_members(&launch, node.member(), runtime.settings(), &deadline)?;
         let group = Arc::new(Group::form(&node, "world", members.clone())?);
         let hosts = layout::by_host(members.iter().map(|member| &member.host));
@@ -60,7 +56,36 @@ impl World {
         let world = Self { node, members, local_ranks, cross_ranks, group, groups, _watchdog };
         // So that a rank that cannot be reached is named here, and not in the first step.
         world.group.run(Collective::new("init", Operation::Barrier))?;
+        if let Some(trace) = trace {
+            world.group.write_timeline(trace)?;
+            timeline::wait_for_start();
+        }
         Ok(world)
+    }
+
+    /// Tells the other ranks, in place of joining them, why this one cannot. It takes a few seconds at most.
+    pub fn announce_failure(settings: &Settings, cause: &Error) {
+        if let Ok(launch) = Launch::find(settings, &Deadline::silent(Duration::ZERO)) {
+            bootstrap::announce_failure(&launch, settings, cause);
+        }
+    }
+
+    /// The launcher that [`join`](Self::join) would go by, as `TFWIRE_LAUNCHER` names it, and its number of ranks.
+    pub fn launcher(settings: &Settings) -> Result<(&'static str, usize)> {
+        launch::identify(settings)
+    }
+
+    /// The ranks that any of the groups knows to be lost, or to have left, rising.
+    pub fn lost_ranks(&self) -> Vec<usize> {
+        let mut lost = Vec::new();
+        for (members, group) in self.groups.lock().clone() {
+            lost.extend(
+                group.lost_ranks().into_iter().map(|rank| members.get(rank).copied().unwrap_or(rank)),
+            );
+        }
+        lost.sort_unstable();
+        lost.dedup();
+        lost
     }
 
     /// The group of all ranks.
@@ -121,8 +146,30 @@ impl World {
     pub fn leave(&self) {
         let groups: Vec<_> = self.groups.lock().values().cloned().collect();
         groups.iter().for_each(|group| group.leave());
+        timeline::stop_for(&self.node);
         self.node.directory().endpoint().close();
     }
+}
+
+/// Does what may fail at this rank alone.
+fn prepare(
+    runtime: &Runtime,
+    settings: &Settings,
+    launch: &Launch,
+    host: String,
+) -> Result<(Arc<Node>, Option<TraceFile>)> {
+    let mut options = Options::new(format!("rank {}", launch.rank), host);
+    if let Some(transport) = &launch.transport {
+        options = options.transport(transport);
+    }
+    let node = Node::open(runtime, options, drop).map_err(|error| match error.code {
+        Code::NoRoute => {
+            Code::FailedPrecondition.because(format!("collectives cannot go round tfwire: {error}"))
+        }
+        _ => error,
+    })?;
+    let trace = if launch.rank == 0 { timeline::file_by_setting(settings)? } else { None };
+    Ok((node, trace))
 }
 
 impl Drop for World {

@@ -127,3 +127,36 @@ fn a_rank_that_gives_up_frees_its_seat_and_a_late_first_rank_is_waited_for() {
         );
     });
 }
+
+/// What ranks 0 to 2 come to, if one of them has these variables. Rank 2 is late.
+fn errors_if(odd_rank: usize, variables: &[(&str, &str)], size: usize) -> Vec<String> {
+    let meeting = &free_address();
+    thread::scope(|scope| {
+        let start = |rank| {
+            scope.spawn(move || {
+                thread::sleep(Duration::from_millis(if rank == 2 { 500 } else { 0 }));
+                let variables = if rank == odd_rank { variables } else { &[] };
+                join_with(meeting, rank, size, variables).err().unwrap().message
+            })
+        };
+        [0, 1, 2].map(start).map(|rank| rank.join().unwrap()).into()
+    })
+}
+
+#[test]
+fn a_rank_that_cannot_start_is_named_to_all_with_its_cause() {
+    thread::scope(|scope| {
+        for (odd_rank, variable, size, cause) in [
+            (0, ("TFWIRE_TIMELINE", "/dev/null/trace.json"), 3, "cannot write the timeline"),
+            (1, ("TFWIRE_TRANSPORTS", "pigeon"), 3, "pigeon"),
+            (1, ("TFWIRE_INIT_TIMEOUT", "1"), 4, "TFWIRE_INIT_TIMEOUT"),
+        ] {
+            scope.spawn(move || {
+                for (rank, error) in errors_if(odd_rank, &[variable], size).into_iter().enumerate() {
+                    let is_named = error.starts_with(&format!("rank {odd_rank} has failed during init: "));
+                    assert!(error.contains(cause) && is_named == (rank != odd_rank), "{error}");
+                }
+            });
+        }
+    });
+}

@@ -181,7 +181,7 @@ fn put_envelope(out: &mut impl BufMut, tag: &Tag, checksum: u64) {
 }
 
 fn tag(batch: &mut Reader<'_>) -> Result<Tag> {
-    Ok([batch.u64()?, batch.u64()?, batch.u64()?, batch.u64()?])
+    Ok([batch.u64()?, batch.u64()?, batch.u64()?, batch.u64()?, batch.u64()?])
 }
 
 fn at_most<'a>(limit: usize, what: &str, batch: &mut Reader<'a>) -> Result<&'a [u8]> {

@@ -23,7 +23,7 @@ pub fn frames(input: &[u8]) {
     ];
     let Simulation { sides: [mut side, _], now } = Simulation::new(choices & 1 == 1, &variables);
     (0..3).for_each(|id| side.fetch(id, Fetch::new("w")));
-    [1, 100].into_iter().for_each(|len| side.send([0; 4], vec![0; len]));
+    [1, 100].into_iter().for_each(|len| side.send([0; 5], vec![0; len]));
     let mut fetches = 3;
     for message in input.split(|&byte| byte == BETWEEN_MESSAGES) {
         while side.poll(now) | side.complete_all_but_receives() {

@@ -18,7 +18,7 @@ use super::{Event, Payload, checksum};
 use crate::{Buffer, Code, Counters, Error, Pool, Result, Settings};
 
 /// What a message is for. Its meaning is up to the application.
-pub type Tag = [u64; 4];
+pub type Tag = [u64; 5];
 
 /// Set in the ids of offers, which the sender chooses, and in no request's.
 pub(super) const OFFERED: RequestId = 1 << 63;

@@ -44,7 +44,7 @@ fn messages_of_every_size_go_both_ways(transport: &str, variables: Variables<'_>
     let sizes: Vec<usize> =
         (0..=scaled(1 << 23).ilog2()).flat_map(|it| [(1 << it) - 1, (1 << it) + 1]).collect();
     for &len in &sizes {
-        let (tag, sender) = ([1, 2, 3, len as u64], sender.clone());
+        let (tag, sender) = ([1, 2, 3, len as u64, 5], sender.clone());
         peer.send(tag, pattern(7, len), move || sender.send(()).unwrap()).unwrap();
         let there = listener.next();
         there.peer.send(there.tag, contents(there.body), || {}).unwrap();
@@ -62,7 +62,7 @@ fn a_wanted_message_passes_those_that_are_kept(transport: &str, variables: Varia
     let variables = [variables, &[("TFWIRE_WINDOW", "256KiB")]].concat();
     let (dialer, listener) = (Station::new(&variables), Station::new(&variables));
     let peer = dialer.endpoint.connect(listener.endpoint.ticket());
-    (0..1000).for_each(|number| peer.send([number; 4], pattern(number, 20_000), || {}).unwrap());
+    (0..1000).for_each(|number| peer.send([number; 5], pattern(number, 20_000), || {}).unwrap());
     let mut kept: Vec<_> = (0..1000).map(|_| listener.next()).collect();
     assert!(listener.runtime.stats()[transport].bytes_received <= 256 << 10);
     kept.sort_by_key(|message| message.tag);
@@ -73,22 +73,22 @@ fn a_wanted_message_passes_those_that_are_kept(transport: &str, variables: Varia
 fn the_end_of_a_connection_comes_after_its_messages_and_releases_offers() {
     let (dialer, listener) = (Station::new(&[]), Station::new(&[]));
     let peer = dialer.endpoint.connect(listener.endpoint.ticket());
-    peer.send([0; 4], "hello", || {}).unwrap();
+    peer.send([0; 5], "hello", || {}).unwrap();
     let ((sender, events), back) = (mpsc::channel(), listener.next().peer);
     let closed = sender.clone();
     back.on_close(move |peer| closed.send(peer.failure().map(|it| it.code)).unwrap()).unwrap();
-    back.send([1; 4], vec![0; 4 << 20], move || sender.send(None).unwrap()).unwrap();
+    back.send([1; 5], vec![0; 4 << 20], move || sender.send(None).unwrap()).unwrap();
     let _never_accepted = dialer.next();
 
     let (sender, sent) = mpsc::channel();
-    peer.send([2; 4], "goodbye", move || sender.send(()).unwrap()).unwrap();
+    peer.send([2; 5], "goodbye", move || sender.send(()).unwrap()).unwrap();
     sent.recv_timeout(PATIENCE).unwrap();
     dialer.endpoint.close();
     assert_eq!(events.recv_timeout(PATIENCE), Ok(Some(Code::Unavailable)));
     assert_eq!(contents(listener.inbox.try_recv().unwrap().body), b"goodbye");
     assert_eq!(events.recv_timeout(PATIENCE), Ok(None));
     assert_eq!(back.on_close(|_| panic!("too late")).unwrap_err().code, Code::Unavailable);
-    assert_eq!(peer.send([3; 4], "", || panic!("it never started")).unwrap_err().code, Code::Aborted);
+    assert_eq!(peer.send([3; 5], "", || panic!("it never started")).unwrap_err().code, Code::Aborted);
 }
 
 #[test]

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "collectives/pending.h"
 #include "pool_buffer.h"
 #include "status.h"
@@ -38,12 +41,25 @@ std::string CollectiveName(const GroupCall& call, size_t index, size_t count) {
   return count == 1 ? call.name : absl::StrCat(call.name, " [", index + 1, " of ", count, "]");
 }
 
+absl::Status WithLostRanks(absl::Status status) {
+  tfwire_place place;
+  if (status.ok() || tfwire_world_place(&place) != TFWIRE_OK) return status;
+  std::vector<size_t> ranks(place.size);
+  size_t count = 0;
+  tfwire_world_lost_ranks(ranks.data(), ranks.size(), &count);
+  ranks.resize(std::min(count, ranks.size()));
+  const std::string list = absl::StrJoin(ranks, " ");
+  if (count > 0) status.SetPayload("tfwire/lost_ranks", absl::Cord(absl::string_view(list)));
+  return status;
+}
+
 absl::StatusOr<GroupResult> Take(const GroupRequest& request,
                                  const tensorflow::DataTypeVector& dtypes) {
   GroupResult result;
   for (size_t i = 0; i < dtypes.size(); ++i) {
     const tfwire_outcome* outcome = nullptr;
-    TF_RETURN_IF_ERROR(CallStatus(tfwire_group_request_take(request.get(), i, &outcome)));
+    TF_RETURN_IF_ERROR(
+        WithLostRanks(CallStatus(tfwire_group_request_take(request.get(), i, &outcome))));
     auto buffer = PoolBuffer::Adopt(outcome->buffer, outcome->data, outcome->len);
     const absl::InlinedVector<int64_t, 8> sizes(outcome->shape,
                                                 outcome->shape + outcome->shape_len);

@@ -56,6 +56,7 @@ from tfwire.collectives._state import (
 )
 from tfwire.collectives._sync import assert_in_sync
 from tfwire.collectives._tape import DistributedGradientTape, PartialDistributedGradientTape
+from tfwire.collectives._timeline import start_timeline, stop_timeline
 from tfwire.collectives._world import (
     ProcessSet,
     add_process_set,
@@ -67,6 +68,7 @@ from tfwire.collectives._world import (
     is_initialized,
     local_rank,
     local_size,
+    lost_ranks,
     rank,
     remove_process_set,
     shutdown,
@@ -124,6 +126,7 @@ __all__ = [
     "local_rank_op",
     "local_size",
     "local_size_op",
+    "lost_ranks",
     "mpi_built",
     "mpi_enabled",
     "mpi_threads_supported",
@@ -137,6 +140,8 @@ __all__ = [
     "shutdown",
     "size",
     "size_op",
+    "start_timeline",
+    "stop_timeline",
 ]
 
 _keras.patch()

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tfwire import _extension, _library, _private
+from tfwire import _extension, _job, _library, _private
 
 Tensor: TypeAlias = Any
 
@@ -59,7 +59,9 @@ def _memory(tensor: Tensor) -> np.ndarray:
 
 
 def _error(status: int, message: str) -> Exception:
+    lost = _job.lost_ranks()
+    payloads = {_job.LOST_RANKS_PAYLOAD: " ".join(map(str, lost)).encode()} if lost else {}
     error: Exception = tf.compat.v1.errors.exception_type_from_error_code(status)(
-        None, None, f"tfwire: {message}"
+        None, None, f"tfwire: {message}", payloads
     )
     return error

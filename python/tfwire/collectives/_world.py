@@ -68,14 +68,19 @@ global_process_set: ProcessSet = _AllRanks()
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str = ()) -> None:
     """Waits for the job's other ranks. Calling it again does nothing.
 
-    It finds them from the variables of `tfwire run`, TF_CONFIG, mpirun or Slurm. With none of those
-    the process is a group of one. `process_sets` are added, and more may be added later.
+    It finds them from the variables of `tfwire run`, TF_CONFIG, mpirun, Slurm, torchrun or horovodrun.
+    With none of those the process is a group of one.
+    `process_sets` are added, and more may be added later.
     `comm`, a list of ranks or a communicator of mpi4py, must have all the ranks.
 
     Raises:
-        tfwire.Error: if a rank does not come, or cannot be reached.
+        tfwire.Error: if a rank does not come, fails, or cannot be reached, or the launcher is unknown.
     """
-    _shim.load()
+    try:
+        _shim.load()
+    except _library.Error as error:
+        _job.fail(str(error))
+        raise
     _job.join()
     _interrupts.watch()
     members = range(comm.Get_size()) if hasattr(comm, "Get_size") else comm or range(size())
@@ -124,6 +129,15 @@ def process_set_of(process_set_id: int) -> ProcessSet | None:
 def is_initialized() -> bool:
     """Whether `init` has been called, and `shutdown` has not since."""
     return _job.place() is not None
+
+
+def lost_ranks(error: BaseException | None = None) -> list[int]:
+    """The ranks that are known to have died, been cut off or left.
+
+    An op's `error` carries them, even after `shutdown`, unless XLA has compiled the op.
+    """
+    payload = getattr(error, "experimental_payloads", {}).get(_job.LOST_RANKS_PAYLOAD, b"")
+    return list(getattr(error, "lost_ranks", ()) or map(int, payload.split() or _job.lost_ranks()))
 
 
 def _place(field: str) -> int:

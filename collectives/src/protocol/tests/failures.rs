@@ -24,13 +24,15 @@ fn a_rank_that_dies_at_any_moment_is_named_at_once_and_no_result_is_wrong() {
         }
         simulator.run_for(Conditions::LATENCY * random.u32(..[60, 5000][seed as usize % 2]));
         simulator.kill(victim);
-        simulator.run_for(Conditions::LATENCY * 1000);
+        // Without the coordinator, the next rank may wait in vain for the histories of ranks that are idle.
+        simulator.run_for(if victim == 0 { Duration::from_secs(1) } else { Conditions::LATENCY * 1000 });
         simulator.assert_at_rest();
         for (rank, len, id) in started.into_iter().filter(|it| it.0 != victim) {
             match simulator.take(rank, id).unwrap() {
                 Ok(outcome) => assert!(values::<i32>(&outcome) == vec![size as i32; len]),
                 Err(error) => {
-                    assert!(error.message.ends_with(&format!("failed: lost rank {victim}")), "{error}")
+                    assert!(error.message.ends_with(&format!("failed: lost rank {victim}")), "{error}");
+                    assert_eq!(simulator.ranks[rank].lost_ranks(), [victim], "seed {seed}");
                 }
             }
         }

@@ -1,5 +1,6 @@
 mod costs;
 mod failures;
+mod monitoring;
 mod orders;
 mod results;
 

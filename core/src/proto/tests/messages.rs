@@ -3,7 +3,7 @@ use super::*;
 const WINDOW: usize = 12288;
 
 fn tag(number: u64) -> Tag {
-    [1, 2, 3, number]
+    [1, 2, 3, number, 5]
 }
 
 /// Accepts the offers at side 1, and checks all that it has received against `lens`.

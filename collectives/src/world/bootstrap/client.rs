@@ -1,0 +1,99 @@
+//! The side of every rank but the first.
+
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use tfwire::{Bytes, Code, Endpoint, Error, Fetch, Peer, Result, Runtime, Ticket, address};
+
+use super::{Arrival, LINGER, PORT_HINT, first_rank, options};
+use crate::Member;
+use crate::message::Cause;
+use crate::world::deadline::{Deadline, RETRY};
+use crate::world::launch::{LOOPBACK, Launch};
+
+/// Rank 0 knows who is missing, so it gets this much time to say so first.
+const FIRST_RANKS_LEAD: Duration = Duration::from_secs(2);
+
+pub(super) fn register(
+    launch: &Launch,
+    own: &Member,
+    runtime: &Runtime,
+    deadline: &Deadline,
+) -> Result<Vec<Member>> {
+    let endpoint = Endpoint::open(runtime, options(launch, LOOPBACK, 0), drop)?;
+    let list = match ask(launch, &endpoint, Ok(own.to_string()), deadline) {
+        Ok(list) => list,
+        Err(Failure::Refused(error) | Failure::Unreached(error)) => return Err(error),
+        Err(Failure::GaveUp(error)) => {
+            let _ = ask(launch, &endpoint, Err(error.clone().into()), &Deadline::silent(Duration::ZERO));
+            return Err(error);
+        }
+    };
+    list.lines().map(str::parse).collect()
+}
+
+pub(super) fn withdraw(launch: &Launch, runtime: &Runtime, cause: &Error) {
+    if let Ok(endpoint) = Endpoint::open(runtime, options(launch, LOOPBACK, 0), drop) {
+        let _ = ask(launch, &endpoint, Err(cause.clone().into()), &Deadline::silent(LINGER));
+    }
+}
+
+enum Failure {
+    Unreached(Error),
+    /// By rank 0, or by its loss.
+    Refused(Error),
+    /// This rank's time ran out while rank 0 was still waiting for others.
+    GaveUp(Error),
+}
+
+fn ask(
+    launch: &Launch,
+    endpoint: &Endpoint,
+    member: std::result::Result<String, Cause>,
+    deadline: &Deadline,
+) -> std::result::Result<String, Failure> {
+    let ((host, port), first_rank) = (&launch.rendezvous, first_rank(launch));
+    let arrival = Arrival { job: launch.job, size: launch.size, rank: launch.rank, member };
+    let key = Bytes::from(serde_json::to_vec(&arrival).expect("an arrival is plain data"));
+    // On Kubernetes the name does not exist until its pod is ready.
+    deadline.retry(&first_rank, || address::resolve((&**host, *port))).map_err(Failure::Unreached)?;
+    let extended = deadline.extended_by(FIRST_RANKS_LEAD);
+    loop {
+        let peer = endpoint.connect(&Ticket::public(host, *port));
+        let (sender, answers) = mpsc::channel();
+        peer.fetch(Fetch::new(key.clone()), move |answer| _ = sender.send(answer))
+            .map_err(Failure::Unreached)?;
+        let answer = loop {
+            if let Ok(answer) = answers.recv_timeout(RETRY) {
+                break answer;
+            }
+            match peer.transport() {
+                None => extended.check(|| first_rank.clone()).map_err(Failure::Unreached)?,
+                Some(_) => extended
+                    .check(|| format!("the other ranks to come to {first_rank}"))
+                    .map_err(Failure::GaveUp)?,
+            }
+        };
+        match (answer, peer.failure()) {
+            (Ok(list), _) => return Ok(String::from_utf8_lossy(&list.data).into_owned()),
+            // Rank 0 may not have started yet.
+            (_, Some(cause)) if cause.code == Code::Unavailable && peer.transport().is_none() => {
+                deadline.check(|| format!("{first_rank}: {cause}")).map_err(Failure::Unreached)?;
+                thread::sleep(RETRY);
+            }
+            (Err(error), _) => return Err(Failure::Refused(explain(&first_rank, &peer, error))),
+        }
+    }
+}
+
+/// Leaves out the key, which holds a ticket.
+fn explain(first_rank: &str, peer: &Peer, error: Error) -> Error {
+    let cause = peer.failure().map_or("it did not answer", |it| &it.message);
+    error.code.because(match peer.transport() {
+        _ if !error.details.is_empty() => String::from_utf8_lossy(&error.details).into_owned(),
+        Some(_) => format!("lost {first_rank}: {cause}"),
+        None if error.code == Code::ResourceExhausted => format!("cannot meet {first_rank}: {cause}"),
+        None => format!("cannot meet {first_rank}: {cause}; {PORT_HINT}"),
+    })
+}
