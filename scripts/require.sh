@@ -9,7 +9,7 @@ need() { # need PACKAGE CHECK...
 }
 header() { echo "#include <$1>" | cc -E - ; }
 library() { PATH=$PATH:/sbin:/usr/sbin ldconfig -p | grep "$1"; }
-from_conda_forge() { # from_conda_forge PROGRAM PACKAGE FOLDER, which the Makefile has on the PATH
+from_conda_forge() { # from_conda_forge PROGRAM PACKAGE FOLDER, which the Makefile has on the PATH if need be
     command -v "$1" > /dev/null && return
     command -v micromamba > /dev/null || { echo "Please install $2, or micromamba to fetch it" >&2; exit 1; }
     micromamba create -y -q -p "$CACHE/$3" -c conda-forge "$2"
@@ -40,6 +40,10 @@ if [ "$1" = test ]; then
     # For that, and for the fault run's hosts.
     need iproute2 command -v ip
     need util-linux command -v unshare
+    # For the hosts that are reached over ssh. Their server is downloaded, and not installed.
+    need openssh-client command -v ssh-keygen
+    need libwrap0 library libwrap.so.0
+    need procps command -v pgrep
 elif [ "$1" = full ]; then
     # The released crates, to which the interface is compared, build with it.
     need librdmacm-dev header rdma/rdma_cma.h
@@ -53,6 +57,7 @@ elif [ "$1" = full ]; then
     from_conda_forge bazel bazel=7.7.1 bazel
     from_conda_forge buildifier buildifier buildifier
     from_conda_forge docker-compose docker-compose compose
+    from_conda_forge "$CACHE/openmpi5/bin/mpirun" openmpi=5 openmpi5
 elif [ "$1" = bench ]; then
     need iperf3 command -v iperf3
 fi

@@ -81,3 +81,26 @@ def test_bench_sweeps_sizes_and_transports_beside_grpc():
 def test_bad_input_is_named_without_a_traceback(arguments, variables, complaint):
     run = tfwire(*arguments, **variables)
     assert run.returncode != 0 and complaint in run.stderr and "Traceback" not in run.stderr
+
+
+@pytest.mark.parametrize(
+    "launcher", [[], ["run", "-n", "3", str(TFWIRE)]], ids=["itself", "under tfwire run"]
+)
+def test_bench_measures_all_reduces_and_each_pair(launcher):
+    ranks = [] if launcher else ["-n", "3"]
+    run = tfwire(*launcher, "bench", *ranks, "--transports", "tcp", "--sizes", "1MiB", "--rounds", "3")
+    assert run.returncode == 0 and "all-reduce of 1 MiB on 3 ranks (1 of 1)" in run.stderr, run.stderr
+    assert re.search(r"1 MiB( +[\d.]+ .s){2}( +[\d,.]+ MB/s){2} +tcp\n", run.stdout)
+    pairs = re.findall(r"rank (\d) \S+ and rank (\d) \S+ +tcp +[\d.]+ .s +[\d,.]+ MB/s", run.stdout)
+    assert pairs == [("0", "1"), ("0", "2"), ("1", "2")]
+
+
+def test_a_large_jobs_bench_measures_each_pair_of_hosts_once_with_no_rank_in_two_places():
+    from tfwire import _bench_group
+
+    turns = list(_bench_group._turns([f"host{rank // 4}" for rank in range(28)]))
+    assert all(len({rank for pair in turn for rank in pair}) == 2 * len(turn) for turn in turns)
+    between = [[4 * a, 4 * b] for a in range(7) for b in range(a + 1, 7)]
+    assert sorted(pair for turn in turns for pair in turn) == sorted(
+        between + [[4 * a, 4 * a + 1] for a in range(7)]
+    )

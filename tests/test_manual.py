@@ -155,7 +155,7 @@ total = int(hvd.allreduce(tf.ones([1 << 16], tf.int32), op=hvd.Sum)[0])
 carriers = [name for name, it in tfwire.stats().items() if it["bytes_received"]]
 sys.stdout.write(f"<{socket.gethostname()} {total} {'+'.join(carriers)}>")
 """
-OPEN_MPI, MPICH, SRUN = blocks("run.md", "On several machines")[0].splitlines()
+OPEN_MPI, MPICH, SRUN = blocks("run.md", "With another launcher")[0].splitlines()
 
 
 def ranks(printed):
@@ -182,7 +182,7 @@ def test_a_launcher_starts_ranks_on_two_hosts(reader, tmp_path, script, mpi, rig
 
 @slow
 def test_the_pods_of_an_indexed_job(reader, tmp_path):
-    (tmp_path / "pod").write_text(blocks("run.md", "On several machines")[1])
+    (tmp_path / "pod").write_text(blocks("run.md", "With another launcher")[1])
     script = "ssh node2 JOB_COMPLETION_INDEX=1 bash pod & JOB_COMPLETION_INDEX=0 bash pod; wait $!"
     assert ranks(reader(script, train=TRAIN)) == ["node1 2 tcp", "node2 2 tcp"]
 
@@ -192,6 +192,17 @@ def test_mpi_carries_a_job(reader):
     (script,) = blocks("transports/mpi.md", "Run")
     variables = {"TFWIRE_TRANSPORTS": "mpi", "OMPI_MCA_rmaps_base_oversubscribe": 1}
     assert ranks(reader(script, variables=variables, train=TRAIN)) == ["node1 4 mpi"] * 4
+
+
+@slow
+def test_a_job_is_traced_and_benchmarked(reader, tmp_path):
+    (script,) = blocks("monitoring.md", "The timeline")
+    assert (
+        len(ranks(reader(script, train=TRAIN))) == 4
+        and "moving bytes" in (tmp_path / "trace.json").read_text()
+    )
+    (example,) = blocks("monitoring.md", "Statistics")
+    assert "mostly for rank 1" in reader("tfwire run -n 2 example.py", example=example)
 
 
 @slow

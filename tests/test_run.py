@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import time
 from pathlib import Path
 
 import pytest
+
+import tfwire
 
 RUN = [sys.executable, "-m", "tfwire", "run"]
 PRELUDE = """
@@ -54,6 +57,83 @@ def test_an_unchanged_script_trains_over_tfwire(script, tmp_path):
         0,
         [f"[worker {i}] 2 tcp -n 5" for i in (0, 1)],
     ), job.stderr
+
+
+SELF_PORTRAIT = """
+import sys
+early = sorted({"random", "subprocess", "tfwire"} & set(sys.modules))
+import atexit, multiprocessing, pickle, traceback
+
+class Point:
+    pass
+
+if __name__ == "__main__":
+    atexit.register(lambda: print("at exit", type(pickle.loads(pickle.dumps(Point())))))
+    print(early, sys.argv, sys.orig_argv, sys.path, sys.flags, sys.warnoptions, sys._xoptions, __file__)
+    print(__spec__ and __spec__.name, __package__, type(__loader__), len(traceback.extract_stack()))
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.apply(Point).__class__)
+    sys.exit("the end")
+"""
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["self.py", "-m", "x"],
+        ["-OO", "-Wdefault", "-X", "utf8", "-uI", "self.py"],
+        ["-Bm", "self", "--", "-n"],
+    ],
+    ids=" ".join,
+)
+def test_a_script_runs_as_under_python(tmp_path, arguments):
+    (tmp_path / "self.py").write_text(SELF_PORTRAIT)
+    command = [sys.executable, *arguments]
+    plain, ours = (
+        subprocess.run(it, cwd=tmp_path, capture_output=True, text=True)
+        for it in (command, [*RUN, "-n", "1", *command])
+    )
+    assert "at exit <class '__main__.Point'>" in plain.stdout
+    assert (ours.returncode, ours.stdout.replace("[worker 0] ", "")) == (1, plain.stdout)
+    assert ours.stderr == "[worker 0] the end\ntfwire: worker 0 exited with 1\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [[sys.executable, "-I", "job.py"], ["-m", "job"], ["sh", "-c", f"PYTHONPATH= {sys.executable} job.py"]],
+    ids=["isolated", "a module", "through a shell"],
+)
+def test_tfwire_is_registered_however_python_is_started(tmp_path, command):
+    (tmp_path / "tensorflow.py").write_text("")
+    (tmp_path / "job.py").write_text("""
+import sys, tfwire
+sys.path.insert(0, ".")
+tfwire.register = lambda: print("registered")
+import tensorflow
+""")
+    job = subprocess.run([*RUN, "-n", "1", *command], cwd=tmp_path, capture_output=True, text=True)
+    assert job.stdout == "[worker 0] registered\n", job.stderr
+
+
+def test_it_is_also_where_python_reads_no_pth_file_and_the_users_sitecustomize_still_runs(tmp_path):
+    installed = Path(tfwire.__file__).parents[1]
+    for path in [
+        *installed.glob("tfwire"),
+        *installed.glob("tfwire-*"),
+        *installed.glob("_tfwire_startup.py"),
+    ]:
+        shutil.copytree(
+            path, tmp_path / path.name, copy_function=os.symlink
+        ) if path.is_dir() else shutil.copy(path, tmp_path)
+    (tmp_path / "sitecustomize.py").write_text("OWNER = 'the user'")
+    program = (
+        "import sys, sitecustomize as it; print(it.OWNER, '_tfwire_startup' in sys.modules, sys.path[1])"
+    )
+    command = [sys._base_executable, *RUN[1:], "-n", "1", sys._base_executable, "-c", program]
+    assert (
+        subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, text=True)
+        == f"[worker 0] the user True {tmp_path}\n"
+    )
 
 
 def test_output_is_labelled_in_whole_lines(script):
@@ -105,12 +185,10 @@ def test_all_tasks_are_restarted_as_often_as_allowed(script, tmp_path, restarts,
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_a_signal_is_passed_on_and_leaves_no_process(script, number):
-    # Only a launcher that is alive can end what its tasks have started.
-    child = "os.getpid()" if number == signal.SIGKILL else "subprocess.Popen(['sleep', '600']).pid"
-    path = script(f"""
+    path = script("""
         for stubborn in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stubborn, lambda number, _: print("ignoring", number))
-        print(os.getpid(), {child})
+        print(os.getpid(), subprocess.Popen(['sleep', '600']).pid)
         time.sleep(600)
     """)
     command = [*RUN, "-n", "2", "--grace", "1", "--max-restarts", "5", path]
@@ -133,6 +211,11 @@ def test_a_signal_is_passed_on_and_leaves_no_process(script, number):
         ([], "run what?"),
         (["missing.py"], "cannot run missing.py: there is no such file"),
         (["no-such-program"], "cannot run no-such-program: No such file"),
+        (["python3", "-uW", "error", "missing.py"], "cannot run missing.py: there is no such file"),
+        (["-H", "localhost", "true"], "there are 2 workers, but the hosts have only 1 slots"),
+        (["--hostfile", "missing", "true"], "cannot read the host file missing: No such file"),
+        (["-x", "NOT_SET_ANYWHERE", "true"], "that variable is not set here"),
+        (["--output-filename", "/dev/null", "true"], "cannot write /dev/null/rank.0/stdout"),
         (["--transport", "mpi", "true"], "must be started by mpirun"),
     ],
 )

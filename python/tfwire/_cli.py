@@ -3,13 +3,17 @@
 import argparse
 import dataclasses
 import json
+import os
 import re
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import tfwire
-from tfwire import _bench, _demo, _info, _launcher, _shim
+from tfwire import _bench, _cli_jobs, _demo, _info, _library, _shim
+from tfwire._cli_jobs import count, positive
+from tfwire._launch import job
 from tfwire._library import say
 
 
@@ -39,28 +43,41 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = commands.add_parser("demo", help="train in two processes, on gRPC and then on tfwire")
     demo.add_argument("--transport", type=_transport, default="wire", help="default: wire, the best one")
-    demo.add_argument("--steps", type=_positive, default=150, help="default: %(default)s")
+    demo.add_argument("--steps", type=positive, default=150, help="default: %(default)s")
     demo.set_defaults(run=_run_demo)
 
-    bench = commands.add_parser("bench", help="time TensorFlow steps that pull tensors, beside gRPC")
+    bench = commands.add_parser("bench", help="time pulls beside gRPC, all-reduces, and each pair of ranks")
+    kind = bench.add_mutually_exclusive_group()
+    kind.add_argument("--pulls", action="store_true", help="only TensorFlow steps that pull tensors")
+    kind.add_argument(
+        "--all-reduce", action="store_true", help="only all-reduces and pairs, as with several hosts"
+    )
     bench.add_argument("--transports", type=_transports, help="such as shm,tcp; default: all that are usable")
     bench.add_argument(
         "--sizes", type=_sizes, default="4,4KiB,64KiB,1MiB,16MiB,64MiB", help="default: %(default)s"
     )
-    bench.add_argument("--count", type=_positive, default=1, help="tensors in a step; default: %(default)s")
-    bench.add_argument("--rounds", type=_positive, default=30, help="timed steps; default: %(default)s")
+    bench.add_argument("--count", type=positive, default=1, help="tensors in a step; default: %(default)s")
+    bench.add_argument("--rounds", type=positive, default=30, help="timed steps; default: %(default)s")
     bench.add_argument("--json", action="store_true", help="print JSON")
+    _cli_jobs.add_options(bench)
     bench.set_defaults(run=_run_bench)
 
-    run = commands.add_parser("run", help="start the tasks of a job on this machine, with TF_CONFIG set")
-    run.add_argument("-n", "-np", dest="workers", type=_positive, required=True, metavar="N", help="workers")
-    run.add_argument("--ps", type=_count, default=0, metavar="M", help="add M parameter servers and a chief")
+    run = commands.add_parser("run", help="start the tasks of a job, here or over ssh, with TF_CONFIG set")
+    _cli_jobs.add_options(run)
+    run.add_argument("--ps", type=count, default=0, metavar="M", help="add M parameter servers and a chief")
     run.add_argument("--transport", type=_transport, default="wire", help="default: wire, the best one")
-    run.add_argument("--max-restarts", type=_count, default=0, metavar="K", help="after failures; default: 0")
+    run.add_argument("--max-restarts", type=count, default=0, metavar="K", help="after failures; default: 0")
     run.add_argument(
-        "--grace", type=_count, default=10, metavar="SECONDS", help="from SIGTERM to SIGKILL; default: 10"
+        "--grace", type=count, default=10, metavar="SECONDS", help="from SIGTERM to SIGKILL; default: 10"
     )
-    run.add_argument("command", nargs=argparse.REMAINDER, help="a .py file runs with tfwire registered")
+    run.add_argument(
+        "--output-filename", type=Path, metavar="FOLDER", help="also keep each task's output there"
+    )
+    run.add_argument(
+        "--timeline", "--timeline-filename", type=Path, metavar="FILE", help="trace the collectives"
+    )
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    run.add_argument("command", nargs=argparse.REMAINDER, help="a .py file, or any command")
     run.set_defaults(run=_run_job)
 
     build = commands.add_parser("build", help="compile the shim for the installed TensorFlow now")
@@ -83,7 +100,52 @@ def _run_demo(options: argparse.Namespace) -> None:
     _demo.run(f"grpc+{options.transport}", options.steps)
 
 
-def _run_bench(options: argparse.Namespace) -> None:
+def _run_bench(options: argparse.Namespace) -> int | None:
+    if options.pulls and _cli_jobs.names_ranks(options):
+        raise tfwire.Error("--pulls runs two tasks on this machine, and takes no -n, -H or --hostfile")
+    if _cli_jobs.names_ranks(options):
+        return _start_bench_ranks(options)
+    if not options.pulls and _is_rank(options):
+        _run_bench_rank(options)
+        return None
+    if options.all_reduce:
+        return _start_bench_ranks(options)
+    _run_bench_pulls(options)
+    # One list of pulls is all that JSON has without --all-reduce, and only mpirun can start ranks on MPI.
+    if options.pulls or options.json or "mpi" in (options.transports or ()):
+        return None
+    print(flush=True)
+    return _start_bench_ranks(options)
+
+
+def _is_rank(options: argparse.Namespace) -> bool:
+    if "TFWIRE_LAUNCHER_PID" in os.environ:
+        return True
+    launcher = _library.report("launcher")
+    # A shell in a task's container has its TF_CONFIG too.
+    return bool(launcher["size"] > 1 and (options.all_reduce or launcher["name"] != "tf_config"))
+
+
+def _start_bench_ranks(options: argparse.Namespace) -> int:
+    command = [sys.executable, "-m", "tfwire", "bench", "--rounds", str(options.rounds)]
+    command += ["--sizes", ",".join(map(str, options.sizes)), *["--json"] * options.json]
+    if options.transports:
+        command += ["--transports", ",".join(options.transports)]
+    return job.run(dataclasses.replace(_cli_jobs.job(options, command, default_workers=2), is_labelled=False))
+
+
+def _run_bench_rank(options: argparse.Namespace) -> None:
+    from tfwire import _bench_group  # It imports NumPy.
+
+    # While one pair is measured, the other ranks wait on purpose.
+    os.environ["TFWIRE_STRAGGLER_WARNING"] = "0"
+    if options.transports and options.transports != ["wire"]:
+        os.environ["TFWIRE_TRANSPORTS"] = ",".join(options.transports)
+    if results := _bench_group.measure(options.sizes, options.rounds):
+        print(json.dumps(dataclasses.asdict(results)) if options.json else _bench_group.render(results))
+
+
+def _run_bench_pulls(options: argparse.Namespace) -> None:
     transports = options.transports or [name for name, it in _to_peers().items() if it["usable"]]
     _prepare(transports)
     found = _bench.measure(transports, options.sizes, options.count, options.rounds)
@@ -96,14 +158,27 @@ def _run_bench(options: argparse.Namespace) -> None:
 
 def _run_job(options: argparse.Namespace) -> int:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if options.module:
+        # argparse ends the module's arguments at a "--".
+        command = [sys.executable, "-m", *options.module, *options.command]
     if not command:
         raise tfwire.Error("run what? For example: tfwire run -n 2 train.py")
     if options.transport == "mpi":
         raise tfwire.Error("the tasks of grpc+mpi must be started by mpirun")
-    _check([options.transport])
-    protocol = f"grpc+{options.transport}"
-    return _launcher.run(
-        _launcher.Job(command, options.workers, options.ps, protocol, options.max_restarts, options.grace)
+    planned = _cli_jobs.job(options, command)
+    # This machine may have no task, and so no need of the hardware.
+    _check([options.transport], must_be_usable=options.hosts is None and options.hostfile is None)
+    timeline = {"TFWIRE_TIMELINE": str(options.timeline.absolute())} if options.timeline else {}
+    return job.run(
+        dataclasses.replace(
+            planned,
+            servers=options.ps,
+            protocol=f"grpc+{options.transport}",
+            variables={**planned.variables, **timeline},
+            grace_seconds=options.grace,
+            max_restarts=options.max_restarts,
+            output_folder=options.output_filename,
+        )
     )
 
 
@@ -122,26 +197,14 @@ def _to_peers() -> dict[str, tfwire.Transport]:
     return {name: it for name, it in tfwire.transports().items() if it["device"] is None}
 
 
-def _check(transports: Sequence[str]) -> None:
+def _check(transports: Sequence[str], must_be_usable: bool = True) -> None:
     for name in [name for name in transports if name != "wire"]:
         known = _to_peers()
         if name not in known:
             raise tfwire.Error(f"no transport is named {name!r}; there are wire, {', '.join(known)}")
         # The tasks of grpc+mpi are started under mpirun, though this process was not.
-        if not (known[name]["usable"] or (name == "mpi" and known[name]["plugin"])):
+        if must_be_usable and not (known[name]["usable"] or (name == "mpi" and known[name]["plugin"])):
             raise tfwire.Error(f"{name} cannot be used: {known[name]['reason']}")
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
-    return int(text)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
-    return int(text)
 
 
 def _transport(text: str) -> str:

@@ -1,13 +1,11 @@
 """Python processes on this machine that call functions on request: the tasks of a local cluster."""
 
 import contextlib
-import ctypes
 import functools
 import json
 import os
 import select
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -18,8 +16,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tfwire._launch.agent import die_with_parent, reserve_port
 from tfwire._library import Error
 
+_LOOPBACK = "127.0.0.1"
 T = TypeVar("T")
 Cluster = dict[str, list[str]]
 
@@ -142,29 +142,19 @@ def _under_mpirun(commands: list[list[str]]) -> list[str]:
 
 def local_cluster(**jobs: int) -> Cluster:
     """A cluster spec with this many tasks in each job, on free ports of the loopback address."""
-    return {job: [_reserve_address() for _ in range(count)] for job, count in jobs.items()}
+    return {
+        job: [join(_LOOPBACK, reserve_port(_LOOPBACK)) for _ in range(count)] for job, count in jobs.items()
+    }
 
 
-def _reserve_address() -> str:
-    """A port that is merely free may go to any other socket in the seconds that its task takes to start.
-
-    So this leaves it in TIME_WAIT. For a minute the kernel gives it only to a server that asks for it.
-    """
-    with socket.create_server(("127.0.0.1", 0)) as door, socket.create_connection(door.getsockname()):
-        door.accept()[0].close()  # The end that closes first is the one that waits.
-        return f"127.0.0.1:{door.getsockname()[1]}"
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def tf_config(cluster: Cluster, job: str, index: int, protocol: str) -> dict[str, str]:
     """The variables of one task of `cluster`."""
     config = {"cluster": cluster, "task": {"type": job, "index": index}, "rpc_layer": protocol}
     return {"TF_CONFIG": json.dumps(config), "TF_CPP_MIN_LOG_LEVEL": "2"}
-
-
-def die_with_parent() -> None:
-    """Has the kernel kill this process when the one that started it ends, even by SIGKILL."""
-    set_parent_death_signal = 1
-    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
 def serve(folder: str, index: int) -> None:

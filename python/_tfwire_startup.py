@@ -1,19 +1,21 @@
-"""Runs a script so that tfwire is registered as soon as it has imported TensorFlow.
+"""Has tfwire registered as soon as a task of `tfwire run` has imported TensorFlow.
 
-Importing TensorFlow first would be simpler, but scripts set variables such as TF_USE_LEGACY_KERAS
-before their imports. Unless Horovod is installed, the script's imports of it give tfwire's counterparts.
+Python imports this at its start, through tfwire.pth, so the task's command runs exactly as it was typed.
+Importing TensorFlow here would be simpler, but scripts set variables such as TF_USE_LEGACY_KERAS before
+their imports. For the same reason this imports next to nothing. Unless Horovod is installed, a script's
+imports of it give tfwire's counterparts.
 """
 
-import importlib
-import runpy
-import sys
-from collections.abc import Sequence
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from pathlib import Path
-from types import ModuleType
+from __future__ import annotations
 
-import tfwire
+import importlib
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from types import ModuleType
 
 _HOROVOD = {
     "horovod.tensorflow": "tfwire.compat.horovod",
@@ -28,10 +30,10 @@ _HOROVOD = {
 class _RegisteringLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        tfwire.register()
+        importlib.import_module("tfwire").register()
 
 
-class _Finder(MetaPathFinder):
+class _TensorFlowFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -41,25 +43,25 @@ class _Finder(MetaPathFinder):
         return spec
 
 
-class _HorovodFinder(MetaPathFinder, Loader):
+class _HorovodFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name == "horovod":
             others = (it.find_spec(name, path) for it in sys.meta_path if it is not self)
             # A mere folder of that name has no origin.
-            is_installed = any(spec is not None and spec.origin is not None for spec in others)
-            return None if is_installed else ModuleSpec(name, self, is_package=True)
-        is_ours = name in _HOROVOD and getattr(sys.modules.get("horovod"), "__loader__", None) is self
-        return ModuleSpec(name, self) if is_ours else None
+            if any(spec is not None and spec.origin is not None for spec in others):
+                return None
+        elif name not in _HOROVOD or getattr(sys.modules.get("horovod"), "__loader__", None) is not self:
+            return None
+        return ModuleSpec(name, self, is_package=name == "horovod")  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ in _HOROVOD:
             sys.modules[module.__name__] = importlib.import_module(_HOROVOD[module.__name__])
 
 
-if __name__ == "__main__":
-    del sys.argv[0]
-    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
-    sys.meta_path[:0] = [_Finder(), _HorovodFinder()]
-    runpy.run_path(sys.argv[0], run_name="__main__")
+sys.meta_path[:0] = [_TensorFlowFinder(), _HorovodFinder()]

@@ -1,0 +1,178 @@
+"""The launcher's end of the pipes to one host's agent."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tfwire._launch import agent
+from tfwire._launch.hosts import Host
+from tfwire._library import Error
+
+LOOPBACK = "127.0.0.1"
+_CHUNK = 1 << 16
+# Nobody could answer a question. Whether a host's key must be known is left to the user's own ssh settings.
+_SSH_OPTIONS = ["-T", "-oBatchMode=yes", "-oServerAliveInterval=10", "-oServerAliveCountMax=6"]
+_ADVICE = {
+    "Host key verification failed": "Connect once with ssh, and check the key that it shows",
+    "Permission denied (": "ssh must get in without a question: use ssh-agent, or give a key with -i",
+    sys.executable: "Every host needs the same Python, at the same path",
+}
+
+
+@dataclass(frozen=True)
+class Ssh:
+    port: int | None = None
+    identity: str | None = None
+
+
+class Connection:
+    def __init__(self, host: Host, ssh: Ssh) -> None:
+        self.host = host
+        self.is_local = _is_local(host)
+        self.complaints = b""
+        """The end of what ssh or the agent has written to standard error."""
+        self._unread = b""
+
+        source = Path(agent.__file__).read_bytes()
+        command = [
+            sys.executable,
+            "-I",
+            "-S",
+            "-c",
+            f"import sys; exec(sys.stdin.buffer.read({len(source)}))",
+        ]
+        try:
+            self._process = subprocess.Popen(
+                command if self.is_local else _over_ssh(command, host, ssh),
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                # Out of Ctrl-C's way, since the tasks' last output has yet to come through it.
+                start_new_session=True,
+                # An agent that is killed cannot end what its tasks have started.
+                preexec_fn=None if self.is_local else agent.die_with_parent,
+            )
+        except OSError as cause:
+            raise Error(f"cannot run {cause.filename}: {cause.strerror}") from None
+        assert self._process.stdin and self._process.stdout and self._process.stderr
+        self._orders = self._process.stdin
+        self.messages, self.errors = self._process.stdout.fileno(), self._process.stderr.fileno()
+        self._write(source)
+
+    def send(self, order: str, **fields: Any) -> None:
+        self._write(json.dumps([order, fields]).encode() + b"\n")
+
+    def receive(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The messages that have arrived. The last of all is "closed"."""
+        arrived = os.read(self.messages, _CHUNK)
+        *lines, self._unread = (self._unread + arrived).split(b"\n")
+        for line in lines:
+            if message := line.partition(agent.MARK)[2]:
+                yield json.loads(message)
+        if not arrived:
+            yield "closed", {}
+
+    def read_complaints(self) -> bool:
+        """Says whether more may come."""
+        arrived = os.read(self.errors, _CHUNK)
+        self.complaints = (self.complaints + arrived)[-_CHUNK:]
+        return bool(arrived)
+
+    def cause_of_end(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired, BlockingIOError):
+            self._process.wait(1)
+            os.set_blocking(self.errors, False)
+            self.read_complaints()
+        lines = self.complaints.decode(errors="replace").strip().splitlines()
+        cause = lines[-1].rstrip(".") if lines else "the connection has ended"
+        return next((f"{cause}. {advice}" for sign, advice in _ADVICE.items() if sign in cause), cause)
+
+    def hang_up(self) -> None:
+        """Has the agent kill what is left, send the last output, and exit."""
+        self._orders.close()
+
+    def close(self) -> None:
+        self.hang_up()
+        if not self.is_local:
+            self._process.kill()
+        with self._process:
+            pass
+
+    def _write(self, data: bytes) -> None:
+        # If the agent has gone, its "closed" says so.
+        with contextlib.suppress(BrokenPipeError):
+            while data and not self._orders.closed:
+                data = data[self._orders.write(data) :]
+
+
+def addresses(connections: Sequence[Connection], reported: Sequence[str | None]) -> list[str]:
+    """Where the hosts reach each other.
+
+    A remote host's address is the one that ssh has reached it at. Its name may be only an alias in ssh's
+    settings, or that of a gateway.
+    """
+    remote = {
+        it: address if address and _is_routable(address) else it.host.name
+        for it, address in zip(connections, reported, strict=True)
+        if not it.is_local
+    }
+    if not remote:
+        return [LOOPBACK] * len(connections)
+    return [remote.get(it) or _own_address(it.host, next(iter(remote.values()))) for it in connections]
+
+
+def _over_ssh(command: list[str], host: Host, ssh: Ssh) -> list[str]:
+    options = [
+        f"-{flag}{value}"
+        for flag, value in {"p": ssh.port, "i": ssh.identity, "l": host.user}.items()
+        if value
+    ]
+    # A Python from a cluster's modules does not start without it.
+    if libraries := os.environ.get("LD_LIBRARY_PATH"):
+        command = ["env", f"LD_LIBRARY_PATH={libraries}", *command]
+    return ["ssh", *_SSH_OPTIONS, *options, host.name, f"exec {shlex.join(command)}"]
+
+
+def _is_local(host: Host) -> bool:
+    if host.user is not None:
+        return False
+    return host.name.lower() in ("localhost", socket.gethostname().lower()) or bool(_bindable(host.name))
+
+
+def _bindable(name: str) -> list[str]:
+    """The addresses of a name that are this machine's."""
+    found = []
+    with contextlib.suppress(OSError, UnicodeError):
+        for family, kind, _, _, place in socket.getaddrinfo(name, 0, type=socket.SOCK_DGRAM):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(place)
+                found.append(str(place[0]))
+    return found
+
+
+def _is_routable(address: str) -> bool:
+    parsed = ipaddress.ip_address(address)
+    return not (parsed.is_loopback or parsed.is_link_local)
+
+
+def _own_address(host: Host, remote: str) -> str:
+    """That of its name, unless this is a loopback one. Then the one on the way to another host."""
+    if routable := [address for address in _bindable(host.name) if _is_routable(address)]:
+        return routable[0]
+    try:
+        family, kind, _, _, place = socket.getaddrinfo(remote, 22, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(place)  # This only consults the routing table.
+            return str(probe.getsockname()[0])
+    except OSError as cause:
+        raise Error(f"this machine has no route to {remote}: {cause.strerror}") from None

@@ -1,0 +1,80 @@
+"""The tasks' output: labelled on the launcher's own streams, and as it is in files."""
+
+import contextlib
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from tfwire._library import Error, say
+
+_LONGEST_LINE = 1 << 16
+
+
+@dataclass
+class _Stream:
+    """Passes on one stream of one task in whole lines, each with the task's label."""
+
+    label: bytes
+    target: BinaryIO
+    copy: Path | None
+    unfinished: bytes = b""
+
+    def write(self, arrived: bytes) -> None:
+        self._keep_copy(arrived)
+        lines = (self.unfinished + arrived).splitlines(keepends=True)
+        self.unfinished = lines.pop() if lines and not lines[-1].endswith((b"\n", b"\r")) else b""
+        self.target.writelines(self.label + line for line in lines)
+        if len(self.unfinished) > _LONGEST_LINE and self.label:
+            self.end_line()
+        self.target.flush()
+
+    def end_line(self) -> None:
+        if self.unfinished:
+            self.target.write(self.label + self.unfinished + b"\n")
+            self.target.flush()
+        self.unfinished = b""
+
+    def _keep_copy(self, arrived: bytes) -> None:
+        if self.copy is None:
+            return
+        try:
+            # Opened each time, or a large job would run out of descriptors.
+            with self.copy.open("ab") as file:
+                file.write(arrived)
+        except OSError as cause:
+            say(f"{self.copy} ends here, since it cannot be written: {cause.strerror}")
+            self.copy = None
+
+
+class Output:
+    def __init__(self, tasks: list[str], folder: Path | None, is_labelled: bool) -> None:
+        """Empties the files of an earlier job."""
+        self._streams: dict[tuple[str, str], _Stream] = {}
+        # As horovodrun names them, unless there are other tasks than workers.
+        are_ranks = all(task.startswith("worker ") for task in tasks)
+        for task in tasks:
+            name = (task.replace("worker", "rank") if are_ranks else task).replace(" ", ".")
+            label = f"[{task}] ".encode() if is_labelled else b""
+            for stream, target in (("stdout", sys.stdout), ("stderr", sys.stderr)):
+                copy = None if folder is None else _create(folder / name / stream)
+                self._streams[task, stream] = _Stream(label, target.buffer, copy)
+
+    def write(self, task: str, stream: str, arrived: bytes) -> None:
+        self._streams[task, stream].write(arrived)
+
+    def end_lines(self, task: str | None = None) -> None:
+        """Passes on what a task, or every task, has left without a line's end."""
+        for (name, _), stream in self._streams.items():
+            if task in (None, name):
+                with contextlib.suppress(BrokenPipeError):
+                    stream.end_line()
+
+
+def _create(path: Path) -> Path:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")
+    except OSError as cause:
+        raise Error(f"cannot write {path}: {cause.strerror}") from None
+    return path
