@@ -97,6 +97,7 @@ bench: test-setup
 	$(ENV)/bin/python benches/report.py
 	$(ENV)/bin/python benches/parameter_server.py
 	$(ENV)/bin/python benches/all_reduce.py $(TORCH_PYTHON)
+	$(ENV)/bin/python benches/all_reduce.py --long
 	$(ENV)/bin/python benches/collectives.py
 	cargo bench --locked -p tfwire-collectives --bench all_reduce
 	cargo run --locked --release -p tfwire-bench --bin peers

@@ -1,6 +1,7 @@
 """Times an all-reduce of float32 against its size, with two ranks, beside Open MPI and Gloo, and plots it.
 
 Run it on a quiet machine. Gloo needs PyTorch: give a Python that has it as the argument.
+With --long it times one size on a round trip of 50 ms instead, which needs root.
 """
 
 import atexit
@@ -23,6 +24,9 @@ TURNS = 5
 CALLS = 10
 PLOT = Path(os.environ.get("PLOTS", Path(__file__).parents[1] / "docs")) / "all-reduce.png"
 NETWORKS = ["One host", "TCP"]
+DELAYED = Path(__file__).parents[1] / "tests/rigs/delayed.py"
+# The interface and the address that TCP takes.
+ROUTES = {"TCP": ("lo", "127.0.0.1"), "Long": ("delayed0", "10.77.0.1")}
 
 Step = Callable[[], object]
 Way = tuple[int, Callable[[np.ndarray], Step]]
@@ -109,10 +113,10 @@ WAYS: dict[str, Callable[[], Way]] = {
 }
 
 
-def run_rank(way: str) -> None:
+def run_rank(way: str, *sizes: str) -> None:
     rank, prepare = WAYS[way]()
     medians = []
-    for size in SIZES:
+    for size in map(int, sizes):
         step, seconds = prepare(np.full(size // 4, rank + 1, "float32")), []
         assert way == "Gloo" or np.all(np.asarray(step()) == 3)
         for _ in range(3 + min(max((32 << 20) // size, 3), 200)):
@@ -124,20 +128,20 @@ def run_rank(way: str) -> None:
         print(json.dumps(medians))
 
 
-def measure(way: str, network: str, python: str) -> list[float]:
+def measure(way: str, network: str, python: str, sizes: list[int] = SIZES) -> list[float]:
     from tfwire import _tasks
 
-    command = [python, __file__, "--rank", way]
+    command, route = [python, __file__, "--rank", way, *map(str, sizes)], ROUTES.get(network)
     if way == "Open MPI":
-        lanes = ["--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"] if network == "TCP" else []
+        lanes = ["--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", route[0]] if route else []
         mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
         return list(json.loads(subprocess.check_output([*mpirun, "--mca", "pml", "ob1", *lanes, *command])))
     cluster, ranks = _tasks.local_cluster(worker=2), []
     for rank in range(2):
-        variables = _tasks.tf_config(cluster, "worker", rank, "grpc+tcp" if network == "TCP" else "grpc+wire")
+        variables = _tasks.tf_config(cluster, "worker", rank, "grpc+tcp" if route else "grpc+wire")
         variables |= {"GLOO_SOCKET_IFNAME": "lo", "TFWIRE_LOG": "warn"}
-        if network == "TCP":
-            variables["TFWIRE_HOST_ID"] = f"host{rank}"
+        if route:
+            variables |= {"TFWIRE_HOST_ID": f"host{rank}", "TFWIRE_ADDRESS": route[1]}
         ranks.append(subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE))
     printed = b"".join(rank.communicate()[0] for rank in ranks)
     assert not any(rank.returncode for rank in ranks), f"a rank of {way} has failed"
@@ -178,5 +182,20 @@ def main(torch_python: str | None = None) -> None:
     plot(medians, labels)
 
 
+def on_a_long_link() -> None:
+    ways = ("In a tf.function", "Open MPI")
+    turns = [[measure(way, "Long", sys.executable, [32 << 20])[0] for way in ways] for _ in range(3)]
+    for way, seconds in zip(ways, zip(*turns, strict=True), strict=True):
+        print(f"{way}: 32 MiB in {statistics.median(seconds) * 1e3:.0f} ms")
+
+
 if __name__ == "__main__":
-    run_rank(sys.argv[2]) if sys.argv[1:2] == ["--rank"] else main(*sys.argv[1:])
+    match sys.argv[1:]:
+        case ["--rank", *arguments]:
+            run_rank(*arguments)
+        case ["--long"]:
+            os.execv(DELAYED, [DELAYED, "--ms", "25", "--", sys.executable, __file__, "--delayed"])
+        case ["--delayed"]:
+            on_a_long_link()
+        case arguments:
+            main(*arguments)

@@ -95,7 +95,9 @@ def sweep() -> str:
 
 
 def in_turns(
-    ways: Mapping[str, tuple[str, Mapping[str, str]]], *works: tuple[int, int, int]
+    ways: Mapping[str, tuple[str, Mapping[str, str]]],
+    *works: tuple[int, int, int],
+    each_turn: Callable[[], object] = lambda: None,
 ) -> dict[str, list[list[_bench.Measurement]]]:
     """For each way and each work (size, count, rounds), five runs. So a slow spell falls on all ways."""
     with contextlib.ExitStack() as stack:
@@ -105,6 +107,7 @@ def in_turns(
             for name, tasks in clusters.items():
                 for runs, work in zip(found[name], works, strict=True):
                     runs.append(tasks[0].call(_bench.pull, name, *work, [it.pid for it in tasks]))
+            each_turn()
         return found
 
 
@@ -121,7 +124,6 @@ def small() -> str:
 
 
 def large() -> str:
-    limits = {"memcpy": memcpy(), "bare socket": bare_socket()}
     ways = {
         "grpc": ("grpc", {}),
         _bench.TUNED: ("grpc", _bench.TUNED_MALLOC),
@@ -129,11 +131,12 @@ def large() -> str:
         "grpc+shm, TFWIRE_SHM_READS=0": ("grpc+shm", {"TFWIRE_SHM_READS": "0"}),
         **{f"grpc+{name}": (f"grpc+{name}", {}) for name in TRANSPORTS},
     }
-    rows = [
-        ["64 MiB", "time", "CPU time"],
-        *([name, f"{it * 1e3:.2f} ms", ""] for name, it in limits.items()),
-    ]
-    for name, (runs,) in in_turns(ways, (LARGE, 1, 12)).items():
+    limits: list[tuple[float, float]] = []
+    found = in_turns(ways, (LARGE, 1, 12), each_turn=lambda: limits.append((memcpy(), bare_socket())))
+    rows = [["64 MiB", "time", "CPU time"]]
+    for name, seconds in zip(("memcpy", "bare socket"), zip(*limits, strict=True), strict=True):
+        rows.append([name, f"{statistics.median(seconds) * 1e3:.2f} ms", ""])
+    for name, (runs,) in found.items():
         rows.append([name, milliseconds(runs), milliseconds(runs, "cpu_seconds")])
     return _table.render(rows)
 

@@ -14,7 +14,8 @@ use tfwire::{Bytes, Endpoint, Fetch, Options, Request, Runtime, Settings};
 const USAGE: &str = "usage: tfwire-bench serve|serve-huge|fetch TRANSPORT TICKET_FILE BYTES ROUNDS
 Start both roles with the same arguments, and a file that does not exist yet. The fetcher prints MB/s.
 serve keeps its tensor in malloc's memory, as TensorFlow does, and serve-huge on huge pages.";
-const WARM_UP: usize = 3;
+/// The least of each. tcp finds its number of streams meanwhile.
+const WARM_UP: (usize, Duration) = (3, Duration::from_secs(1));
 const PATIENCE: Duration = Duration::from_secs(60);
 
 type Outcome = Result<(), Box<dyn Error>>;
@@ -86,7 +87,11 @@ impl Run<'_> {
             peer.fetch(Fetch::new("tensor").timeout(PATIENCE), move |result| _ = done.send(result))?;
             Ok(fetched.recv()??.data)
         };
-        (0..WARM_UP).try_for_each(|_| fetch().map(drop))?;
+        let (start, mut warm_up) = (Instant::now(), 0);
+        while warm_up < WARM_UP.0 || start.elapsed() < WARM_UP.1 {
+            fetch()?;
+            warm_up += 1;
+        }
 
         let start = Instant::now();
         (1..self.rounds).try_for_each(|_| fetch().map(drop))?;
@@ -95,7 +100,7 @@ impl Run<'_> {
         let counted = self.runtime.stats().get(self.transport).map(|stats| stats.bytes_received);
         if !last.iter().copied().eq(contents(self.len)) {
             return Err("the tensor that arrived is not the one expected".into());
-        } else if counted != Some(((WARM_UP + self.rounds) * self.len) as u64) {
+        } else if counted != Some(((warm_up + self.rounds) * self.len) as u64) {
             return Err(format!("the bytes were not counted on {}", self.transport).into());
         }
         println!("{:.1}", (self.rounds * self.len) as f64 / seconds / 1e6);

@@ -12,13 +12,13 @@ use tfwire::{Buffer, Code, Error, Pool, Result};
 
 use crate::Rank;
 use crate::inbox::Inbox;
-use crate::kernel::Kernel;
+use crate::kernel::{Fold, Kernel};
 use crate::network::{Header, LastStart, Message, Network, Sending, Token};
 use crate::schedule::{Region, Schedule, Space, Step};
 
 /// So many rounds are under way however busy the links are.
 const LEAST_ROUNDS: usize = 2;
-/// More are started whenever the links have taken all that was sent, up to this many bytes.
+/// More are started whenever the links have room, up to this many bytes.
 const MOST_IN_FLIGHT: usize = 128 << 20;
 
 /// What a run borrows from its rank.
@@ -51,7 +51,7 @@ pub(crate) struct Run<M> {
     lanes: SmallVec<[Option<ActiveLane<M>>; 1]>,
     free: Vec<usize>,
     next_round: usize,
-    /// Sends and fetches that have not ended.
+    /// Sends, fetches and folds on other threads that have not ended.
     transfers: usize,
     /// Whether a send has had to wait, so that the links can say how much they take.
     is_paced_by_links: bool,
@@ -73,12 +73,13 @@ enum Received<M> {
     Fetched(Buffer),
 }
 
-/// What keeps a lane at its step, if that is a receive.
+/// What keeps a lane at its step.
 enum Wait<M> {
     Nothing,
     Posted(Rank, Header),
     Arrived(M),
-    Fetching,
+    /// For a fetch, or for a fold on another thread.
+    Transfer,
 }
 
 impl<M: Message> Run<M> {
@@ -172,7 +173,7 @@ impl<M: Message> Run<M> {
     }
 
     fn start_rounds<N: Network<Message = M>>(&mut self, cx: &mut Context<'_, N>) -> Result<()> {
-        while self.next_round < self.schedule.rounds && self.has_room() {
+        while self.next_round < self.schedule.rounds && self.has_room(cx.network) {
             let round = self.next_round;
             self.next_round += 1;
             for lane in 0..self.schedule.lanes.len() {
@@ -185,11 +186,15 @@ impl<M: Message> Run<M> {
         Ok(())
     }
 
-    fn has_room(&self) -> bool {
+    fn has_room(&self, network: &impl Network) -> bool {
+        let Schedule { lanes, piece, peers, .. } = &*self.schedule;
         let active = self.active_lanes();
-        let are_links_idle = self.is_paced_by_links && self.transfers == 0;
-        active <= (LEAST_ROUNDS - 1) * self.schedule.lanes.len()
-            || (are_links_idle && active * self.schedule.piece < MOST_IN_FLIGHT)
+        if active <= (LEAST_ROUNDS - 1) * lanes.len() {
+            return true;
+        }
+        self.is_paced_by_links
+            && active * piece < MOST_IN_FLIGHT
+            && self.transfers * piece <= peers.iter().map(|&peer| network.window(peer)).sum()
     }
 
     fn activate(&mut self, lane: usize, round: usize) -> usize {
@@ -240,8 +245,21 @@ impl<M: Message> Run<M> {
                     if let Some((message, into)) = memory.accept(active, message, into)? {
                         // SAFETY: the memory is this lane's alone, and the lane waits until it is filled.
                         unsafe { cx.network.fetch(message, into, token)? };
-                        (active.wait, self.transfers) = (Wait::Fetching, self.transfers + 1);
+                        (active.wait, self.transfers) = (Wait::Transfer, self.transfers + 1);
                         return Ok(());
+                    }
+                }
+                // The end of a send may resume a lane whose fold is still running.
+                Step::Fold { .. } if matches!(active.wait, Wait::Transfer) => return Ok(()),
+                Step::Fold { total, next, to } => {
+                    let fold = memory.fold(active, [total, next, to])?;
+                    // SAFETY: as in `compute`. The lane keeps its memory, and waits, until the fold has ended.
+                    unsafe {
+                        if cx.network.offload(fold, &schedule.peers, token) {
+                            (active.wait, self.transfers) = (Wait::Transfer, self.transfers + 1);
+                            return Ok(());
+                        }
+                        fold.run();
                     }
                 }
                 _ => memory.compute(active, step)?,
@@ -340,6 +358,12 @@ impl Memory<'_> {
         Ok(None)
     }
 
+    fn fold<M: Message>(&self, lane: &mut ActiveLane<M>, regions: [Region; 3]) -> Result<Fold> {
+        let kernel = self.operands.kernel.ok_or_else(|| Code::Internal.because("a fold has no reduction"))?;
+        let [total, next, to] = regions.map(|region| self.resolve(lane, region));
+        Ok(Fold { kernel, total: total?, next: next?, to: to? })
+    }
+
     fn compute<M: Message>(&self, lane: &mut ActiveLane<M>, step: Step) -> Result<()> {
         let mut resolve = |region| self.resolve(lane, region);
         // SAFETY: a step writes only the output or the lane's scratch, where no transfer or other lane is at
@@ -347,9 +371,6 @@ impl Memory<'_> {
         unsafe {
             match (step, self.operands.kernel) {
                 (Step::Copy { from, to }, _) => copy(resolve(from)?, resolve(to)?),
-                (Step::Fold { total, next, to }, Some(kernel)) => {
-                    kernel.fold(resolve(total)?, resolve(next)?, resolve(to)?)
-                }
                 (Step::Finish(total), Some(kernel)) => kernel.finish(resolve(total)?),
                 _ => return Err(Code::Internal.because(format!("cannot compute {step:?}"))),
             }

@@ -39,6 +39,24 @@ macro_rules! with_number {
     };
 }
 
+/// The arguments of [`Kernel::fold`], for whichever thread does it.
+#[derive(Clone, Copy)]
+pub(crate) struct Fold {
+    pub(crate) kernel: Kernel,
+    pub(crate) total: Segment,
+    pub(crate) next: Segment,
+    pub(crate) to: Segment,
+}
+
+impl Fold {
+    /// # Safety
+    /// As for [`Kernel::fold`].
+    pub(crate) unsafe fn run(self) {
+        // SAFETY: by the caller.
+        unsafe { self.kernel.fold(self.total, self.next, self.to) }
+    }
+}
+
 impl Kernel {
     /// Reduces `total` and `next` into `to`, element by element.
     ///

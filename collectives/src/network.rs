@@ -2,6 +2,7 @@
 
 use tfwire::api::Segment;
 
+use crate::kernel::Fold;
 use crate::message::Control;
 use crate::monitor::Time;
 use crate::{CollectiveId, Rank};
@@ -106,6 +107,20 @@ pub(crate) trait Network {
     /// # Safety
     /// `into` is writable, has the message's length, and is left alone until then.
     unsafe fn fetch(&mut self, message: Self::Message, into: Segment, token: Token) -> tfwire::Result<()>;
+
+    /// How many bytes of sends must be under way to keep the link to a rank busy, beyond those that it has taken.
+    fn window(&self, _to: Rank) -> usize {
+        0
+    }
+
+    /// Has another thread do a fold, if this one has enough to do with the links, and says whether it does.
+    /// Then [`Protocol::fetched`](crate::protocol::Protocol::fetched) will follow.
+    ///
+    /// # Safety
+    /// As for [`Fold::run`], until then.
+    unsafe fn offload(&mut self, _fold: Fold, _peers: &[Rank], _token: Token) -> bool {
+        false
+    }
 
     /// These arrive in order, and after the data whose sends had ended.
     fn send_control(&mut self, to: Rank, control: Control);

@@ -1,7 +1,9 @@
 //! The process's limit on open files, which the connections of a large job reach.
 
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{Code, Result};
@@ -35,6 +37,14 @@ pub fn make_room() -> Result<()> {
     Err(Code::ResourceExhausted.because(format!(
         "the process has run out of descriptors: its limit is {limit} open files (ulimit -n)"
     )))
+}
+
+/// Whether less than half of the hard limit is in use. The other half is kept for what cannot do without.
+pub(crate) fn are_plentiful() -> bool {
+    let hard = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+    // The kernel gives out the lowest free number.
+    make_room().is_ok()
+        && eventfd(0, EventfdFlags::CLOEXEC).is_ok_and(|it| (it.as_raw_fd() as u64) < hard / 2)
 }
 
 /// It takes no descriptor itself, as listing /proc/self/fd would.

@@ -9,7 +9,7 @@ use tfwire_api::sync::Mutex;
 
 use crate::address::{self, parse_host};
 use crate::call;
-use crate::control::{self, Candidate, Control, Dialer, Setup};
+use crate::control::{self, Candidate, Control, Dialer, Interfaces, Setup};
 use crate::engine::{self, Engine, Handlers, SharedEngine};
 use crate::host::EndpointHost;
 use crate::mailbox::Mailbox;
@@ -114,6 +114,9 @@ impl Endpoint {
         let is_anywhere = local_address.ip().is_unspecified() && settings.address.is_none();
         let own_address = if is_anywhere { Ipv4Addr::UNSPECIFIED.into() } else { local_address.ip() };
         let candidates = open_transports(runtime, options.transport.as_deref(), own_address)?;
+        // A standalone endpoint listens only where it was told to.
+        let named = if is_standalone { &[][..] } else { &settings.tcp_interfaces };
+        let interfaces = Interfaces::open(named, &candidates, local_address, &settings.ports)?;
         let (host, port) = settings.public_address.clone().filter(|_| !is_standalone).unwrap_or((host, None));
         let port = port.unwrap_or(local_address.port());
         let ticket = match options.is_public {
@@ -141,12 +144,11 @@ impl Endpoint {
             engine: mailbox.clone(),
             shortage: shortage.clone(),
         };
-        let control = Control::new(setup, listener).map_err(cannot_start)?;
+        let control = Control::new(setup, listener, interfaces).map_err(cannot_start)?;
         let (dialer, threads) = (control.dialer(), Mutex::default());
         let handlers = Handlers { requests: Box::new(serve), messages: Box::new(messages) };
         let engine = Engine::new(runtime.clone(), handlers, mailbox.clone(), dialer.control.clone())
             .map_err(cannot_start)?;
-        let events = engine.registry().try_clone().map_err(cannot_start)?;
         let engine = SharedEngine::new(engine);
         let endpoint = Self {
             runtime,
@@ -163,7 +165,7 @@ impl Endpoint {
         };
 
         endpoint.spawn("tfwire-control", move || control.run()).map_err(cannot_start)?;
-        endpoint.spawn("tfwire-engine", move || engine.run(&events)).map_err(cannot_start)?;
+        endpoint.spawn("tfwire-engine", move || engine.run()).map_err(cannot_start)?;
         tracing::debug!("{} listens on {local_address}", endpoint.ticket.name);
         Ok(endpoint)
     }

@@ -1,4 +1,4 @@
-//! Threads that transports may hand copies to. Each starts when it is first needed.
+//! Threads that copy and reduce bulk data beside the engine. Each starts when it is first needed.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -46,15 +46,33 @@ impl Helpers {
         if state.jobs.len() <= state.idle {
             shared.changed.notify_one();
         } else if state.threads < self.limit.max(1) {
-            let shared = shared.clone();
             // If no thread can be had now, the job waits for a later one.
-            let started = thread::Builder::new().name("tfwire-helper".into()).spawn(move || shared.work());
-            state.threads += usize::from(started.is_ok());
+            state.threads += usize::from(shared.start_thread());
         }
+    }
+
+    /// Runs `job` only if a thread is free for it, and says whether one was.
+    pub(crate) fn try_spawn(&self, job: impl FnOnce() + Send + 'static) -> bool {
+        let shared = self.shared.get();
+        let mut state = shared.state.lock();
+        if state.jobs.len() < state.idle {
+            shared.changed.notify_one();
+        } else if state.threads < self.limit && shared.start_thread() {
+            state.threads += 1;
+        } else {
+            return false;
+        }
+        state.jobs.push_back(Box::new(job));
+        true
     }
 }
 
 impl Shared {
+    fn start_thread(self: &Arc<Self>) -> bool {
+        let shared = self.clone();
+        thread::Builder::new().name("tfwire-helper".into()).spawn(move || shared.work()).is_ok()
+    }
+
     fn work(&self) {
         let mut state = self.state.lock();
         loop {

@@ -1,4 +1,4 @@
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -33,6 +33,8 @@ struct Shared {
     name: String,
     engine: Arc<Mailbox<Command>>,
     fetches_started: AtomicU64,
+    streams: AtomicUsize,
+    window: AtomicUsize,
     transport: OnceLock<String>,
     failure: OnceLock<Error>,
     meter: OnceLock<Meter>,
@@ -52,6 +54,8 @@ impl Peer {
             name,
             engine: engine.clone(),
             fetches_started: AtomicU64::new(0),
+            streams: AtomicUsize::new(0),
+            window: AtomicUsize::new(0),
             transport: OnceLock::new(),
             failure: OnceLock::new(),
             meter: OnceLock::new(),
@@ -73,6 +77,16 @@ impl Peer {
     /// The transport that won, once one has.
     pub fn transport(&self) -> Option<&str> {
         self.0.transport.get().map(String::as_str)
+    }
+
+    /// Over how many further sockets this side spreads its bulk data at present. On tcp they come as needed.
+    pub fn streams(&self) -> usize {
+        self.0.streams.load(Ordering::Relaxed)
+    }
+
+    /// How many bytes of [sends](Self::send) must be under way to keep those [streams](Self::streams) busy.
+    pub fn window(&self) -> usize {
+        self.0.window.load(Ordering::Relaxed)
     }
 
     /// Why the connection has ended, if it has.
@@ -178,6 +192,11 @@ impl Peer {
 
     pub(crate) fn fail(&self, cause: Error) {
         self.0.engine.notify(Command::Fail { peer: self.id(), cause });
+    }
+
+    pub(crate) fn set_capacity(&self, (streams, window): (usize, usize)) {
+        self.0.streams.store(streams, Ordering::Relaxed);
+        self.0.window.store(window, Ordering::Relaxed);
     }
 
     pub(crate) fn set_transport(&self, name: &str) {

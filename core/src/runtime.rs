@@ -83,6 +83,11 @@ impl Runtime {
             .map_err(|_| Code::AlreadyExists.because("there is an observer"))
     }
 
+    /// Runs `job` on a helper thread if one is free now, and says whether one was. It must not wait.
+    pub fn try_spawn(&self, job: impl FnOnce() + Send + 'static) -> bool {
+        self.0.services.helpers.try_spawn(job)
+    }
+
     pub(crate) fn observer(&self) -> Option<&Observer> {
         self.0.observer.get()
     }

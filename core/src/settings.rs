@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::num::NonZero;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::Duration;
 use std::{env, thread};
 
@@ -11,7 +12,7 @@ use tfwire_api::Setting;
 use tracing::level_filters::LevelFilter;
 
 use crate::address::{parse_host, parse_host_and_port};
-use crate::proto::MAX_INLINE;
+use crate::proto::{MAX_CHUNK, MAX_INLINE, MAX_STREAMS};
 use crate::{Code, Result, Secret};
 
 type Parsed<T> = std::result::Result<T, String>;
@@ -73,16 +74,20 @@ settings! {
         "Put TensorFlow's own large tensors in the pool too. Register tfwire before the first op.";
     inline: usize = size(0..=MAX_INLINE), "TFWIRE_INLINE", "32KiB",
         "Tensors up to this size ride in batches, with no further round trip. At most 96KiB.";
-    chunk: usize = size(4096..=1 << 30), "TFWIRE_CHUNK", "2MiB",
-        "The pieces that a larger tensor moves in.";
+    chunk: usize = size(4096..=MAX_CHUNK), "TFWIRE_CHUNK", "2MiB",
+        "The largest pieces that a larger tensor moves in.";
     window: usize = size(4096..=usize::MAX), "TFWIRE_WINDOW", "8MiB",
-        "The most bytes in flight from one peer. Raise it for links with a long round trip.";
+        "The bytes that may be in flight from one peer at first. It grows with bandwidth and round trip.";
+    tcp_streams: RangeInclusive<usize> = streams, "TFWIRE_TCP_STREAMS", "1-16",
+        "The sockets that tcp opens to a peer for bulk data: a number, or a range to pick the fastest from.";
+    tcp_interfaces: Vec<String> = interfaces, "TFWIRE_TCP_INTERFACES", "",
+        "The interfaces or addresses that tcp spreads those sockets over, separated by commas.";
     max_pending: usize = count, "TFWIRE_MAX_PENDING", "1000000",
         "The most requests that one peer may have waiting here.";
     max_tensor: usize = size(0..=usize::MAX), "TFWIRE_MAX_TENSOR", "64GiB",
         "The largest tensor that this process finds memory for when a peer sends it.";
     helpers: usize = helpers, "TFWIRE_HELPERS", "",
-        "Threads that help to copy large tensors. The default is one less than the cores, up to 3.";
+        "Threads that help to move and reduce large tensors. The default is one less than the cores, up to 7.";
     spin: Duration = duration, "TFWIRE_SPIN", "50us",
         "How long a link is polled after it last moved, before its thread sleeps.";
     coordinator: Option<(String, Option<u16>)> = optional(parse_host_and_port), "TFWIRE_COORDINATOR", "",
@@ -145,12 +150,23 @@ fn folders(value: &str) -> Parsed<Vec<PathBuf>> {
     Ok(value.split(':').filter(|folder| !folder.is_empty()).map(PathBuf::from).collect())
 }
 
-fn ports(value: &str) -> Parsed<RangeInclusive<u16>> {
+/// `FIRST-LAST`, or one number for both.
+fn range<T: FromStr + PartialOrd>(value: &str) -> Option<RangeInclusive<T>> {
     let (first, last) = value.split_once('-').unwrap_or((value, value));
-    match (first.trim().parse(), last.trim().parse()) {
-        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
-        _ => Err("expected a port up to 65535, or a range such as 7000-7015".into()),
-    }
+    Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|range| !range.is_empty())
+}
+
+fn ports(value: &str) -> Parsed<RangeInclusive<u16>> {
+    range(value).ok_or_else(|| "expected a port up to 65535, or a range such as 7000-7015".into())
+}
+
+fn streams(value: &str) -> Parsed<RangeInclusive<usize>> {
+    let streams = range(value).filter(|range| *range.end() <= MAX_STREAMS);
+    streams.ok_or_else(|| format!("expected a number up to {MAX_STREAMS}, or a range such as 1-16"))
+}
+
+fn interfaces(value: &str) -> Parsed<Vec<String>> {
+    Ok(value.split([',', ' ']).filter(|name| !name.is_empty()).map(str::to_owned).collect())
 }
 
 fn count(value: &str) -> Parsed<usize> {
@@ -159,7 +175,7 @@ fn count(value: &str) -> Parsed<usize> {
 
 fn helpers(value: &str) -> Parsed<usize> {
     let spare_cores = || thread::available_parallelism().map_or(1, NonZero::get) - 1;
-    Ok(optional(count)(value)?.unwrap_or_else(|| spare_cores().min(3)))
+    Ok(optional(count)(value)?.unwrap_or_else(|| spare_cores().min(7)))
 }
 
 fn level(value: &str) -> Parsed<LevelFilter> {
@@ -167,40 +183,16 @@ fn level(value: &str) -> Parsed<LevelFilter> {
     value.parse().map_err(|_| "expected off, error, warn, info or debug".into())
 }
 
-/// A number that is not negative, and the unit after it in lower case.
-fn quantity(value: &str) -> Option<(f64, String)> {
-    let (number, unit) =
-        value.split_at(value.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(value.len()));
-    Some((number.parse().ok()?, unit.trim().to_lowercase()))
-}
-
 fn size(allowed: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
-    move |value| {
-        let bytes = quantity(value).and_then(|(number, unit)| {
-            let prefix = unit.trim_end_matches('b').trim_end_matches('i');
-            let power = ["", "k", "m", "g", "t"].iter().position(|&known| known == prefix)?;
-            Some((number * 1024f64.powi(power as i32)) as usize)
-        });
-        match bytes.ok_or("expected a size such as 65536, 64KiB or 2GiB")? {
-            bytes if bytes < *allowed.start() => Err(format!("the least is {} bytes", allowed.start())),
-            bytes if bytes > *allowed.end() => Err(format!("the most is {} bytes", allowed.end())),
-            bytes => Ok(bytes),
-        }
+    move |value| match Setting::parse_size(value)? {
+        bytes if bytes < *allowed.start() => Err(format!("the least is {} bytes", allowed.start())),
+        bytes if bytes > *allowed.end() => Err(format!("the most is {} bytes", allowed.end())),
+        bytes => Ok(bytes),
     }
 }
 
 fn duration(value: &str) -> Parsed<Duration> {
-    const YEAR: f64 = 365.0 * 86400.0;
-    let seconds = quantity(value).and_then(|(number, unit)| match unit.as_str() {
-        "us" | "µs" => Some(number / 1e6),
-        "ms" => Some(number / 1e3),
-        "" | "s" => Some(number),
-        "m" | "min" => Some(number * 60.0),
-        "h" => Some(number * 3600.0),
-        _ => None,
-    });
-    // Capped, so that adding it to the time of day cannot overflow.
-    Ok(Duration::from_secs_f64(seconds.ok_or("expected a time such as 50us, 500ms or 20s")?.min(YEAR)))
+    Ok(Setting::parse_duration(value)?)
 }
 
 fn timeout(value: &str) -> Parsed<Duration> {
@@ -238,6 +230,8 @@ mod tests {
             ("TFWIRE_CHUNK", "0"),
             ("TFWIRE_PORT", "70000"),
             ("TFWIRE_PORT", "9-8"),
+            ("TFWIRE_TCP_STREAMS", "1-65"),
+            ("TFWIRE_TCP_STREAMS", "many"),
             ("TFWIRE_PEER_TIMEOUT", "0"),
             ("TFWIRE_DISABLE", "maybe"),
             ("TFWIRE_TRANSPORTS", ","),

@@ -37,10 +37,9 @@ pub(crate) struct Director {
 
 impl Director {
     pub(crate) fn new(path: &'static Path, cluster: u64, seed: u64, timeout: Duration) -> Self {
-        let host = if path.network == Network::Namespaces { Host::apart } else { Host::on_loopback };
         let (nodes, lives, rounds, scene, account) = Default::default();
         let (random, news) = (fastrand::Rng::with_seed(seed << 8 | cluster), mpsc::channel());
-        let hosts = (0..NODES).map(|index| host(cluster, index)).collect();
+        let hosts = (0..NODES).map(|index| Host::new(path.network, cluster, index)).collect();
         Self { path, timeout, random, hosts, nodes, lives, rounds, news, scene, account }
     }
 
@@ -53,7 +52,7 @@ impl Director {
         }
         let before = self.count();
         for number in 0..faults {
-            let fault = Fault::draw(number, self.path.network == Network::Namespaces, &mut self.random);
+            let fault = Fault::draw(number, self.path.network.cables(), &mut self.random);
             let victim = self.random.usize(usize::from(fault == Fault::Kill)..NODES);
             self.scene = format!("fault {number}, {fault:?} of node {victim}");
             let seed = self.random.u64(..1 << 20);
@@ -77,6 +76,7 @@ impl Director {
             Fault::Kill => self.nodes[victim].kill(),
             Fault::Freeze => self.nodes[victim].signal(Signal::STOP),
             Fault::Cut => self.hosts[victim].plug(false),
+            Fault::CutStreams => return self.cut_streams(victim),
             Fault::Pause => return self.hold(victim..victim + 1, self.timeout / 4),
             Fault::Suspend => return self.hold(0..NODES, self.timeout * 5 / 4),
         }
@@ -106,11 +106,33 @@ impl Director {
         None
     }
 
+    fn cut_streams(&mut self, victim: usize) -> Option<Duration> {
+        let cable = &self.hosts[victim].cables[1];
+        let (before, start) = (cable.bytes_delivered(), Instant::now());
+        while cable.bytes_delivered() < before + (1 << 20) {
+            assert!(start.elapsed() < PATIENCE, "{}: no stream takes the second cable", self.scene);
+            self.tell_all(&Order::Hurry);
+            thread::sleep(Duration::from_millis(5));
+        }
+        cable.plug(false);
+        self.tell_all(&Order::Hurry);
+        self.tell_all(&Order::Prove);
+        self.await_traffic();
+        self.rest(None);
+        self.hosts[victim].plug(true);
+        None
+    }
+
     fn give_birth(&mut self, index: usize) -> Process {
         self.lives += 1;
         let (host, transport) = (&self.hosts[index], self.path.transport);
-        let role =
-            Role { index, life: self.lives, address: host.address.clone(), transport: transport.into() };
+        let role = Role {
+            index,
+            life: self.lives,
+            address: host.address.clone(),
+            transport: transport.into(),
+            fetches_bulk: self.path.network == Network::TwoCables,
+        };
         let mut command = host.command();
         command.envs(self.path.variables.iter().copied()).envs([
             ("TFWIRE_TRANSPORTS", transport),

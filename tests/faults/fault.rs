@@ -12,6 +12,8 @@ pub(crate) enum Fault {
     Freeze,
     /// Its cable is pulled, until then.
     Cut,
+    /// Its second cable is pulled in mid-transfer, which cuts some of its streams. Nothing may fail.
+    CutStreams,
     /// SIGSTOP, for too short a time to be given up.
     Pause,
     /// All are stopped for longer than the timeout, and none may be given up.
@@ -20,11 +22,13 @@ pub(crate) enum Fault {
 
 impl Fault {
     /// Each kind comes within the first five, and from then on the ones that lose a peer most often.
-    pub(crate) fn draw(number: u64, has_cables: bool, random: &mut fastrand::Rng) -> Self {
+    pub(crate) fn draw(number: u64, cables: usize, random: &mut fastrand::Rng) -> Self {
         use Fault::*;
         let deck = [Kill, Freeze, Cut, Pause, Suspend, Kill, Kill, Kill, Kill, Freeze, Cut, Cut];
         match deck[if number < 5 { number as usize } else { random.usize(..deck.len()) }] {
-            Cut if !has_cables => Kill,
+            Cut if cables == 0 => Kill,
+            Pause if cables == 2 => CutStreams,
+            Cut if cables == 2 && number >= 5 && random.bool() => CutStreams,
             fault => fault,
         }
     }

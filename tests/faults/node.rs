@@ -79,7 +79,8 @@ impl Actor {
     fn start(&mut self, round: u64, seed: u64, cards: &[Card]) {
         let (own, mut traffic) = (self.role.index, Traffic::new(seed));
         for (index, card) in cards.iter().enumerate().filter(|&(index, _)| index != own) {
-            traffic.fetch(index, card.life, self.connect(index, card.ticket.parse().unwrap()));
+            let peer = self.connect(index, card.ticket.parse().unwrap());
+            traffic.fetch(index, card.life, peer, self.role.fetches_bulk);
         }
 
         let mut members: Vec<_> = cards.iter().map(|card| card.member.parse().unwrap()).collect();

@@ -11,8 +11,21 @@ pub(crate) enum Network {
     Loopback,
     /// Each in a network namespace of its own.
     Namespaces,
+    /// The same, with a second cable each, which only streams take.
+    TwoCables,
     /// All on the loopback device of the Soft-RoCE guest, and sharing its RDMA devices.
     Guest,
+}
+
+impl Network {
+    /// How many each host has.
+    pub(crate) fn cables(self) -> usize {
+        match self {
+            Loopback | Guest => 0,
+            Namespaces => 1,
+            TwoCables => 2,
+        }
+    }
 }
 
 pub(crate) fn is_guest() -> bool {
@@ -35,6 +48,7 @@ pub(crate) const PATHS: &[Path] = &[
     Path { name: "loopback/ucx", transport: "ucx", network: Loopback, variables: &[("UCX_NET_DEVICES", "lo")] },
     Path { name: "namespaces/tcp", transport: "tcp", network: Namespaces, variables: &[] },
     Path { name: "namespaces/tls", transport: "tcp", network: Namespaces, variables: &[("TFWIRE_TCP_TLS", "1")] },
+    Path { name: "namespaces/streams", transport: "tcp", network: TwoCables, variables: &[("TFWIRE_TCP_STREAMS", "4"), ("TFWIRE_TCP_INTERFACES", "eth0,eth1")] },
     Path { name: "namespaces/zmq", transport: "zmq", network: Namespaces, variables: &[] },
     Path { name: "namespaces/ucx", transport: "ucx", network: Namespaces, variables: &[("UCX_TLS", "tcp"), ("UCX_NET_DEVICES", "eth0")] },
     Path { name: "guest/verbs", transport: "verbs", network: Guest, variables: &[("RDMA_DEVICE", "rxe0")] },

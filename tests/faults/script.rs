@@ -13,6 +13,8 @@ pub(crate) struct Role {
     pub(crate) life: u64,
     pub(crate) address: String,
     pub(crate) transport: String,
+    /// Whether each round starts with a tensor that is large enough to open streams.
+    pub(crate) fetches_bulk: bool,
 }
 
 /// How to reach a node in one round.

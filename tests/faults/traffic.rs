@@ -19,6 +19,7 @@ use crate::script::{Flow, NODES, Report};
 /// Between steps, unless in a hurry: several clusters share the cores.
 const BREATH: Duration = Duration::from_millis(100);
 const HURRY: Duration = Duration::from_millis(50);
+const BULK: usize = 5 << 20;
 
 pub(crate) struct Traffic {
     seed: u64,
@@ -89,9 +90,9 @@ impl Traffic {
         Self { seed, pace: Arc::default(), threads: Vec::new() }
     }
 
-    pub(crate) fn fetch(&mut self, index: usize, life: u64, peer: Peer) {
+    pub(crate) fn fetch(&mut self, index: usize, life: u64, peer: Peer, starts_with_bulk: bool) {
         self.spawn(Some(Flow::FetchesFrom(index)), move |number, random| {
-            let len = size(random);
+            let len = if starts_with_bulk && number == 0 { BULK } else { size(random) };
             let (mut fetch, memory) =
                 (Fetch::new(format!("{number} {len}")), random.bool().then(|| Memory::zeroed(len)));
             if let Some(memory) = &memory {

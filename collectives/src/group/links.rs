@@ -4,6 +4,7 @@
 //! until then, which costs nothing, since no collective ends before both have started it.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::panic::catch_unwind;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -11,9 +12,10 @@ use rustc_hash::FxHashMap;
 use tfwire::api::Segment;
 use tfwire::{Body, Bytes, Code, Counters, Data, Error, Offer, Peer, Result};
 
-use super::shared::Shared;
+use super::shared::{Shared, panicked};
 use super::wire::{self, Envelope, Kind};
 use crate::arena::{Arena, Invitation, Reader, Record, Writer};
+use crate::kernel::Fold;
 use crate::message::Control;
 use crate::monitor::{self, Time};
 use crate::network::{Header, LastStart, Message, Network, Sending, Token};
@@ -29,6 +31,9 @@ const OTHER_CONNECTIONS_LAG: Duration = Duration::from_millis(250);
 /// How long the other may then take to end. It cannot go on alone, since messages may have been lost.
 const OTHER_CONNECTIONS_END: Duration = Duration::from_secs(2);
 
+/// A shorter fold takes less time than waking a helper does.
+const SHORTEST_OFFLOADED: usize = 256 << 10;
+
 pub(super) struct Links {
     node: Arc<Node>,
     group: Weak<Shared>,
@@ -40,6 +45,8 @@ pub(super) struct Links {
     links: FxHashMap<Rank, Link>,
     /// Once the group has ended, nobody may be about to call.
     dials_all: bool,
+    /// Whether the host has cores to spare for each of its ranks.
+    may_offload: bool,
     /// Ranks of which one connection has ended while another may not have, and when they count as lost.
     pub(super) suspects: Vec<(Rank, Instant, Error)>,
 
@@ -115,7 +122,9 @@ impl Links {
         members: Arc<[Member]>,
         arena: Option<Arena>,
     ) -> Self {
+        let neighbours = members.iter().filter(|member| member.host == members[rank].host).count();
         Self {
+            may_offload: node.runtime.settings().helpers > neighbours,
             node,
             group,
             channel,
@@ -252,6 +261,11 @@ impl Links {
         })
     }
 
+    /// The one that all is sent on.
+    fn connection(&self, rank: Rank) -> Option<&Peer> {
+        self.links.get(&rank)?.connections.first()
+    }
+
     fn dial(&mut self, rank: Rank) {
         match self.node.dial(&self.members[rank]) {
             Ok(peer) => self.adopt(rank, peer),
@@ -362,6 +376,25 @@ impl Network for Links {
         unsafe { offer.receive_into(into, done) }.map_err(|_| self.cause_of_loss(&peer))?;
         self.transfers += 1;
         Ok(())
+    }
+
+    fn window(&self, to: Rank) -> usize {
+        self.connection(to).map_or(0, Peer::window)
+    }
+
+    unsafe fn offload(&mut self, fold: Fold, peers: &[Rank], token: Token) -> bool {
+        // A connection has several streams only where one did not fill the link.
+        let is_busy = |&rank: &Rank| self.connection(rank).is_some_and(|peer| peer.streams() > 1);
+        if !self.may_offload || fold.to.len < SHORTEST_OFFLOADED || !peers.iter().any(is_busy) {
+            return false;
+        }
+        // It holds the group, and so the fold's memory.
+        let Some(group) = self.group.upgrade() else { return false };
+        self.node.runtime.try_spawn(move || {
+            // SAFETY: by the caller.
+            let result = catch_unwind(|| unsafe { fold.run() }).map_err(|_| panicked());
+            group.with(|state| state.protocol.fetched(token, result));
+        })
     }
 
     fn send_control(&mut self, to: Rank, control: Control) {

@@ -143,3 +143,12 @@ fn ranks_that_have_joined_count_as_giving_nothing() {
     });
     assert_eq!(outcomes, vec![(vec![3], vec![9, 6, 3, 0]); 4]);
 }
+
+#[test]
+fn every_operation_is_right_over_several_streams_while_helpers_fold() {
+    for hosts in ["ab", "abc", "aabb"] {
+        let ranks = ranks("tcp", hosts, &[("TFWIRE_TCP_STREAMS", "3"), ("TFWIRE_HELPERS", "3")]);
+        (0..3).for_each(|_| _ = on_all(&ranks, |group| every_operation(group, 1_000_003)));
+        assert!(ranks.iter().all(|rank| rank.runtime.stats()["tcp"].bytes_received > 12_000_000));
+    }
+}

@@ -17,7 +17,7 @@ use crate::codec::{COUNT, Reader, put_counted};
 use crate::{Code, Error, Result, Secret};
 
 /// The version of both protocols: these messages and the frames on a link.
-const VERSION: u16 = 3;
+const VERSION: u16 = 4;
 const MAGIC: &[u8; 6] = b"tfwire";
 /// What each side sends first. It is the same in every version, so a mismatch can be named.
 const PREAMBLE: [u8; 8] = {

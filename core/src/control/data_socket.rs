@@ -46,6 +46,11 @@ pub(super) struct Linger {
     last_progress: Instant,
 }
 
+pub(super) fn keep_alive(socket: &TcpStream) -> io::Result<()> {
+    sockopt::set_tcp_keepidle(socket, KEEP_ALIVE)?;
+    Ok(sockopt::set_socket_keepalive(socket, true)?)
+}
+
 impl DataSocket {
     pub(super) fn of(socket: &TcpStream, peer_timeout: Duration) -> io::Result<Self> {
         static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
@@ -53,8 +58,7 @@ impl DataSocket {
             // SAFETY: the handler touches only this module's state.
             unsafe { libc::atexit(linger_at_exit) };
         }
-        sockopt::set_tcp_keepidle(socket, KEEP_ALIVE)?;
-        sockopt::set_socket_keepalive(socket, true)?;
+        keep_alive(socket)?;
         let stream = socket.try_clone()?;
         let duplicate =
             Arc::new(Duplicate { _close_on_fork: CloseOnFork::new(&stream), stream, peer_timeout });

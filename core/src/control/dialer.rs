@@ -1,13 +1,14 @@
 //! Opening sockets. Looking up a name can block for long, so each dial has a short-lived thread.
 
 use std::io::{self, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use super::Command;
 use super::channel::attach;
+use super::interfaces::dial_from;
 use super::socket::lost;
 use crate::address::dial;
 use crate::mailbox::Mailbox;
@@ -36,11 +37,14 @@ impl Dialer {
         self.spawn(move || dial(address, timeout), report);
     }
 
-    /// Opens the socket for a link, to where the control socket went.
-    pub(super) fn attach(&self, address: io::Result<SocketAddr>, number: u64) {
+    /// Opens the socket for a link, perhaps from one of this machine's addresses.
+    pub(super) fn attach(&self, source: Option<IpAddr>, address: io::Result<SocketAddr>, number: u64) {
         let timeout = self.timeout;
         let open = move || {
-            let mut socket = dial(address?, timeout)?;
+            let mut socket = match source {
+                Some(source) => dial_from(source, address?, timeout)?,
+                None => dial(address?, timeout)?,
+            };
             socket.write_all(&attach(number))?;
             Ok(socket)
         };

@@ -30,34 +30,44 @@ pub(super) enum Admitted {
 }
 
 pub(super) struct Door {
-    _close_on_fork: CloseOnFork,
-    listener: TcpListener,
+    listeners: Vec<(CloseOnFork, TcpListener)>,
     /// With the times at which they came, oldest first.
     callers: BTreeMap<Token, (Socket, Instant)>,
     has_warned: bool,
 }
 
 impl Door {
-    pub(super) fn new(listener: std::net::TcpListener, registry: &Registry) -> io::Result<Self> {
-        let mut listener = TcpListener::from_std(listener);
-        registry.register(&mut listener, TOKEN, Interest::READABLE)?;
-        Ok(Self {
-            _close_on_fork: CloseOnFork::new(&listener),
-            listener,
-            callers: BTreeMap::new(),
-            has_warned: false,
-        })
+    pub(super) fn new(
+        listeners: impl Iterator<Item = std::net::TcpListener>,
+        registry: &Registry,
+    ) -> io::Result<Self> {
+        let register = |listener| {
+            let mut listener = TcpListener::from_std(listener);
+            registry.register(&mut listener, TOKEN, Interest::READABLE)?;
+            Ok((CloseOnFork::new(&listener), listener))
+        };
+        let listeners = listeners.map(register).collect::<io::Result<_>>()?;
+        Ok(Self { listeners, callers: BTreeMap::new(), has_warned: false })
     }
 
     /// Accepts some callers, and says whether there may be more.
     pub(super) fn accept(&mut self, local: &mut Local, now: Instant) -> bool {
+        let mut has_more = false;
+        for index in 0..self.listeners.len() {
+            has_more |= self.accept_at(index, local, now);
+        }
+        has_more
+    }
+
+    fn accept_at(&mut self, index: usize, local: &mut Local, now: Instant) -> bool {
         // Few enough that each is heard before it is the oldest.
         for _ in 0..MAX_CALLERS / 8 {
-            let stream = match self.listener.accept() {
+            let listener = &self.listeners[index].1;
+            let stream = match listener.accept() {
                 Ok((stream, _)) => stream,
                 // A raised limit lets the caller in at the next try. Otherwise the sweep tries again.
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
-                    return self.has_caller() && local.make_room_for_caller().is_ok();
+                    return has_caller(listener) && local.make_room_for_caller().is_ok();
                 }
                 Err(_) => return false,
             };
@@ -116,12 +126,6 @@ impl Door {
         None
     }
 
-    /// Linux reports a lack of descriptors before it looks for a caller.
-    fn has_caller(&self) -> bool {
-        let mut entries = [PollFd::new(&self.listener, PollFlags::IN)];
-        poll(&mut entries, Some(&Timespec::default())) == Ok(1)
-    }
-
     /// A caller that has knocked is the last to go.
     fn drop_one(&mut self) {
         match self.callers.iter().find(|(_, (socket, _))| !socket.channel.is_open()) {
@@ -131,6 +135,11 @@ impl Door {
             _ => drop(self.callers.pop_first()),
         }
     }
+}
+
+/// Linux reports a lack of descriptors before it looks for a caller.
+fn has_caller(listener: &TcpListener) -> bool {
+    poll(&mut [PollFd::new(listener, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }
 
 fn deadline(caller: &Socket, since: Instant, local: &Local) -> Instant {

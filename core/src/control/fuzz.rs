@@ -111,8 +111,8 @@ mod tests {
     proptest! {
         #[test]
         fn garbage_lets_nobody_in(has_preamble: bool, records: Vec<(u8, Vec<u8>)>) {
-            let mut input = if has_preamble { b"tfwire\x02\x00".to_vec() } else { Vec::new() };
-            records.iter().for_each(|(kind, rest)| put_counted(&mut input, &[&[kind % 10], &rest[..]].concat()));
+            let mut input = if has_preamble { b"tfwire\x04\x00".to_vec() } else { Vec::new() };
+            records.iter().for_each(|(kind, rest)| put_counted(&mut input, &[&[kind % 11], &rest[..]].concat()));
             handshake(&input);
         }
     }

@@ -1,12 +1,18 @@
 //! What two endpoints say on their control socket, once each has proved itself.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::BufMut;
 
+use crate::Error;
 use crate::codec::{Reader, put_counted};
+use crate::proto::StreamId;
 use crate::ticket::Token;
-use crate::{Error, Result};
+
+type Result<T, E = Error> = std::result::Result<T, E>;
+
+const STREAM: u8 = 10;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Message {
@@ -40,6 +46,10 @@ pub(super) enum Message {
     Goodbye {
         reason: String,
     },
+    /// Where the listener wants its streams to be dialed.
+    Interfaces(Vec<SocketAddr>),
+    /// A step in negotiating the link of a stream.
+    Stream(StreamId, Box<Message>),
 }
 
 impl Message {
@@ -54,6 +64,10 @@ impl Message {
             Self::Decline { reason } => (6, 0, &[clipped(reason)]),
             Self::Heartbeat => (7, 0, &[]),
             Self::Goodbye { reason } => (8, 0, &[clipped(reason)]),
+            Self::Interfaces(addresses) => {
+                (9, 0, &[&addresses.iter().map(|it| format!("{it} ")).collect::<String>().into_bytes()])
+            }
+            Self::Stream(id, message) => (STREAM, *id, &[&message.encode()]),
         };
         let mut body = vec![kind];
         body.put_u64_le(number);
@@ -75,6 +89,14 @@ impl Message {
             6 => Self::Decline { reason: body.text()? },
             7 => Self::Heartbeat,
             8 => Self::Goodbye { reason: body.text()? },
+            9 => {
+                let addresses = body.text()?.split_whitespace().map(str::parse).collect::<Result<_, _>>();
+                Self::Interfaces(addresses.map_err(Error::violation)?)
+            }
+            STREAM => match body.counted()? {
+                [STREAM, ..] => return Err(Error::violation("a stream within a stream")),
+                inner => Self::Stream(number, Box::new(Self::decode(inner)?)),
+            },
             _ => return Err(Error::violation(format!("a control message of kind {kind}"))),
         })
     }
@@ -102,6 +124,8 @@ mod tests {
                 Message::Up,
                 Message::Decline { reason: text.clone() },
                 Message::Heartbeat,
+                Message::Interfaces(vec!["192.0.2.1:7".parse().unwrap(), "[::1]:8".parse().unwrap()]),
+                Message::Stream(number, Box::new(Message::Decline { reason: text.clone() })),
                 Message::Goodbye { reason: text },
             ] {
                 let body = &message.encode();

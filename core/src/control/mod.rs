@@ -8,17 +8,19 @@ mod dialer;
 mod door;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod interfaces;
 mod message;
 mod negotiation;
 mod session;
 mod socket;
+mod streams;
 
 use std::collections::HashMap;
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{io, mem, thread};
+use std::{io, iter, mem, thread};
 
 use mio::{Events, Poll, Registry, Token};
 use tfwire_api::Link;
@@ -27,10 +29,12 @@ use tfwire_api::sync::Mutex;
 use self::data_socket::LINGER_POLL;
 pub(crate) use self::dialer::Dialer;
 use self::door::{Admitted, Door};
+pub(crate) use self::interfaces::Interfaces;
 pub(crate) use self::negotiation::Candidate;
 use self::session::Session;
 use crate::mailbox::Mailbox;
 use crate::peer::closed;
+use crate::proto::StreamId;
 use crate::unwind::{contain, panicked};
 use crate::{Code, Error, Peer, Result, Runtime, Ticket, descriptors, engine};
 
@@ -48,6 +52,10 @@ pub(crate) enum Command {
     Attached {
         number: u64,
         socket: Result<TcpStream>,
+    },
+    OpenStream {
+        peer: Peer,
+        id: StreamId,
     },
     /// The engine has given up on this peer.
     Failed(Peer),
@@ -74,6 +82,8 @@ struct Local {
     engine: Arc<Mailbox<engine::Command>>,
     shortage: Arc<Mutex<Option<Error>>>,
     has_logged_shortage: bool,
+    /// Where the data port listens on each of `TFWIRE_TCP_INTERFACES`.
+    interfaces: Vec<SocketAddr>,
     dialer: Dialer,
     registry: Registry,
     tokens_used: usize,
@@ -131,12 +141,13 @@ pub(crate) struct Control {
 }
 
 impl Control {
-    pub(crate) fn new(setup: Setup, listener: TcpListener) -> io::Result<Self> {
+    pub(crate) fn new(setup: Setup, listener: TcpListener, interfaces: Interfaces) -> io::Result<Self> {
         let Setup { runtime, ticket, candidates, falls_back, engine, shortage } = setup;
         let poll = Poll::new()?;
         let dialer =
             Dialer { control: Arc::new(Mailbox::new()?), timeout: runtime.settings().connect_timeout };
-        let (door, registry) = (Door::new(listener, poll.registry())?, poll.registry().try_clone()?);
+        let listeners = iter::once(listener).chain(interfaces.listeners);
+        let (door, registry) = (Door::new(listeners, poll.registry())?, poll.registry().try_clone()?);
         let retired = Vec::new();
         let local = Local {
             runtime,
@@ -146,6 +157,7 @@ impl Control {
             engine,
             shortage,
             has_logged_shortage: false,
+            interfaces: interfaces.addresses,
             dialer,
             registry,
             tokens_used: 0,
@@ -210,6 +222,12 @@ impl Control {
                 self.greet(peer, ticket, socket, is_first, now)
             }
             Command::Attached { number, socket } => self.hand_over(number, socket, now),
+            Command::OpenStream { peer, id } => {
+                if let Some((session, due)) = self.sessions.values_mut().find(|(it, _)| it.peer == peer) {
+                    session.open_stream(id, &self.local);
+                    *due = now;
+                }
+            }
             Command::Failed(peer) => {
                 if let Some((session, due)) = self.sessions.values_mut().find(|(it, _)| it.peer == peer) {
                     session.close(peer.failure().cloned().unwrap_or_else(closed), now);
@@ -255,7 +273,7 @@ impl Control {
         let found = self.sessions.iter_mut().find(|(_, (session, _))| session.awaits_socket(number));
         let Some((&token, (session, due))) = found else { return };
         *due = now;
-        if contain(|| session.socket_arrived(socket, &self.local)).is_none() {
+        if contain(|| session.socket_arrived(number, socket, &self.local)).is_none() {
             self.end(token, panicked());
         }
     }

@@ -25,6 +25,12 @@ pub(crate) struct Candidate {
     pub(crate) transport: std::result::Result<Arc<dyn Transport>, String>,
 }
 
+impl Candidate {
+    pub(super) fn allows_streams(&self) -> bool {
+        self.transport.as_ref().is_ok_and(|transport| transport.allows_streams())
+    }
+}
+
 pub(super) enum Action {
     Send(Message),
     /// Open a second socket, announce it by this number, and pass it to `socket_arrived`.
@@ -90,6 +96,11 @@ impl Negotiation {
     /// Whether a link is connecting, which only polling reveals.
     pub(super) fn is_connecting(&self) -> bool {
         matches!(self.attempt, Some(Attempt { stage: Stage::Connecting, .. }))
+    }
+
+    /// Whether the listener waits for an offer.
+    pub(super) fn is_idle(&self) -> bool {
+        self.attempt.is_none()
     }
 
     pub(super) fn awaits_socket(&self, wanted: u64) -> bool {

@@ -1,6 +1,6 @@
 //! The control socket to one peer: greeting, negotiation, and then heartbeats until the end.
 
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use mio::Token;
@@ -12,7 +12,9 @@ use super::data_socket::{DataSocket, LINGER_POLL, Linger};
 use super::message::Message;
 use super::negotiation::{Action, Negotiation};
 use super::socket::Socket;
+use super::streams::StreamSetup;
 use crate::engine::{self, Command};
+use crate::proto::StreamId;
 use crate::{Code, Error, Peer, Result, Ticket, descriptors};
 
 /// How often a link that is connecting is asked whether it has.
@@ -33,6 +35,10 @@ pub(super) struct Session {
     is_welcome: bool,
     /// Until a transport has won.
     negotiation: Option<Negotiation>,
+    /// Once one has won that allows streams.
+    streams: Option<StreamSetup>,
+    /// Where the listener wants those to be dialed.
+    interfaces: Vec<SocketAddr>,
     /// Of the link, if that has a socket.
     data_socket: Option<DataSocket>,
     /// Why this side ends the session, which it does once the peer has all that was sent.
@@ -76,6 +82,9 @@ impl Session {
         socket
             .channel
             .send(&Message::Welcome { incarnation, patience: local.runtime.settings().peer_timeout });
+        if !local.interfaces.is_empty() {
+            socket.channel.send(&Message::Interfaces(local.interfaces.clone()));
+        }
         let mut session = Self::new(peer, socket, None, local, now);
         session.welcome(patience, now);
         session
@@ -96,6 +105,8 @@ impl Session {
             ticket,
             may_redial: false,
             is_welcome: false,
+            streams: None,
+            interfaces: Vec::new(),
             data_socket: None,
             closing: None,
             has_left: false,
@@ -155,6 +166,9 @@ impl Session {
             negotiation.poll(now)?;
             self.act(local);
         }
+        if let Some(streams) = &mut self.streams {
+            streams.poll(&mut self.socket, local, now);
+        }
 
         let settings = local.runtime.settings();
         let (patience, setting) = match self.is_welcome {
@@ -178,7 +192,9 @@ impl Session {
             }
         }
         self.socket.flush();
-        Ok(match self.negotiation.as_ref().is_some_and(Negotiation::is_connecting) {
+        let is_connecting = self.negotiation.as_ref().is_some_and(Negotiation::is_connecting)
+            || self.streams.as_ref().is_some_and(StreamSetup::is_connecting);
+        Ok(match is_connecting {
             _ if has_more => now,
             true => now + CONNECT_POLL,
             false => self.next_heartbeat.min(self.last_heard + patience),
@@ -203,21 +219,30 @@ impl Session {
             let heard = self.socket.receive().inspect_err(|_| self.has_left = true)?;
             let Some(Heard::Message(message)) = heard else { return Ok(false) };
             self.last_heard = now;
-            self.handle(message, now)?;
+            self.handle(message, local, now)?;
             self.act(local);
         }
         Ok(true)
     }
 
-    pub(super) fn awaits_socket(&self, number: u64) -> bool {
-        self.negotiation.as_ref().is_some_and(|negotiation| negotiation.awaits_socket(number))
+    pub(super) fn open_stream(&mut self, id: StreamId, local: &Local) {
+        if let Some(streams) = &mut self.streams {
+            streams.open(id, local);
+        }
     }
 
-    pub(super) fn socket_arrived(&mut self, socket: Result<TcpStream>, local: &Local) {
+    pub(super) fn awaits_socket(&self, number: u64) -> bool {
+        self.negotiation.as_ref().is_some_and(|negotiation| negotiation.awaits_socket(number))
+            || self.streams.as_ref().is_some_and(|streams| streams.awaits_socket(number))
+    }
+
+    pub(super) fn socket_arrived(&mut self, number: u64, socket: Result<TcpStream>, local: &Local) {
         if let Some(negotiation) = &mut self.negotiation {
             let timeout = local.runtime.settings().peer_timeout;
             self.data_socket = socket.as_ref().ok().and_then(|socket| DataSocket::of(socket, timeout).ok());
             negotiation.socket_arrived(socket);
+        } else if let Some(streams) = &mut self.streams {
+            streams.socket_arrived(number, socket);
         }
     }
 
@@ -226,6 +251,9 @@ impl Session {
         if let Some(negotiation) = &mut self.negotiation {
             negotiation.abandon();
             self.act(local);
+        }
+        if let Some(streams) = self.streams.take() {
+            streams.abandon(local);
         }
         if !self.has_left {
             self.socket.channel.send(&Message::Goodbye { reason: cause.message.clone() });
@@ -258,7 +286,7 @@ impl Session {
         self.next_heartbeat = now + self.heartbeat_every;
     }
 
-    fn handle(&mut self, message: Message, now: Instant) -> Result<()> {
+    fn handle(&mut self, message: Message, local: &mut Local, now: Instant) -> Result<()> {
         match (message, &mut self.negotiation) {
             (Message::Heartbeat, _) if self.is_welcome => {}
             (Message::Goodbye { reason }, _) => {
@@ -270,6 +298,11 @@ impl Session {
                     return Err(Code::Unavailable.because("another endpoint answers at its address"));
                 }
                 self.welcome(patience, now);
+            }
+            (Message::Interfaces(addresses), Some(_)) if self.is_welcome => self.interfaces = addresses,
+            (Message::Stream(id, message), None) if self.streams.is_some() => {
+                let streams = self.streams.as_mut().expect("it is there");
+                streams.handle(id, *message, &mut self.socket, local, now)?
             }
             (message, Some(negotiation)) if self.is_welcome => negotiation.handle(message, now)?,
             _ => return Err(Error::violation("it spoke out of turn")),
@@ -286,7 +319,7 @@ impl Session {
                     self.data_socket = None;
                     local.retired.push(link);
                 }
-                Action::Dial(number) => local.dialer.attach(self.socket.peer_address(), number),
+                Action::Dial(number) => local.dialer.attach(None, self.socket.peer_address(), number),
                 Action::Won { link, transport, losers } => {
                     self.negotiation = None;
                     // Only where there was a choice, and only once for the pair.
@@ -309,7 +342,14 @@ impl Session {
                         }
                     }
                     self.peer.set_transport(&transport);
-                    local.engine.notify(Command::Attach { peer: self.peer.clone(), link, transport });
+                    let side = if self.ticket.is_some() { Side::Dialer } else { Side::Listener };
+                    let winner =
+                        local.candidates.iter().find(|it| it.name == transport && it.allows_streams());
+                    let (peer, interfaces) = (self.peer.clone(), std::mem::take(&mut self.interfaces));
+                    self.streams =
+                        winner.map(|it| StreamSetup::new(peer.clone(), side, it.clone(), interfaces));
+                    let streams = self.streams.is_some().then_some(side);
+                    local.engine.notify(Command::Attach { peer, link, transport, streams });
                 }
             }
         }

@@ -10,10 +10,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
-use mio::Registry;
 use tfwire_api::sync::{Mutex, MutexGuard};
 
-use super::{Command, Engine};
+use super::{Command, Engine, StreamHost};
 use crate::mailbox::Mailbox;
 
 /// The engine's thread takes over once no driver has come for between one and two of these.
@@ -29,6 +28,8 @@ pub(crate) struct SharedEngine {
     /// Gone once it has stopped.
     engine: Mutex<Option<Engine>>,
     mailbox: Arc<Mailbox<Command>>,
+    /// Its registry can be read when a sleeping connection has news.
+    host: Arc<StreamHost>,
     /// Whether a driver holds the engine, or waits for it.
     is_driven: AtomicBool,
     /// Whether a driver has finished since the engine's thread last looked.
@@ -40,6 +41,7 @@ impl SharedEngine {
     pub(crate) fn new(engine: Engine) -> Arc<Self> {
         Arc::new(Self {
             mailbox: engine.mailbox.clone(),
+            host: engine.stream_host.clone(),
             engine: Mutex::new(Some(engine)),
             is_driven: AtomicBool::new(false),
             was_driven: AtomicBool::new(false),
@@ -48,7 +50,7 @@ impl SharedEngine {
     }
 
     /// The work of the engine's own thread, until the engine stops.
-    pub(crate) fn run(&self, events: &Registry) {
+    pub(crate) fn run(&self) {
         RUNNING.set(self.address());
         loop {
             self.stand_by();
@@ -67,7 +69,7 @@ impl SharedEngine {
                 }
             }
             drop(guard);
-            self.mailbox.sleep(Some(events.as_fd()), timeout);
+            self.mailbox.sleep(Some(self.host.registry.as_fd()), timeout);
         }
     }
 

@@ -5,6 +5,8 @@
 
 mod driver;
 mod slot;
+mod stream_link;
+mod watch;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,19 +15,20 @@ use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use bytes::Bytes;
-use mio::{Events, Poll, Registry};
+use mio::{Events, Poll};
 use rustc_hash::FxHashMap;
-use tfwire_api::{Link, Segment};
+use tfwire_api::{Link, Segment, Side};
 
 pub use self::driver::Driver;
 pub(crate) use self::driver::SharedEngine;
 use self::slot::{Slot, Step};
+use self::stream_link::{StreamHost, StreamLink};
 use crate::control;
 use crate::mailbox::Mailbox;
 use crate::message::{self, OnSent};
 use crate::meter::Meter;
 use crate::peer::{PeerId, closed};
-use crate::proto::{Connection, Done, Event, Offered, Reply, RequestId};
+use crate::proto::{Connection, Done, Event, Offered, Reply, RequestId, StreamId};
 use crate::unwind::{contain, panicked};
 use crate::{Body, Code, Error, Fetch, Incoming, Offer, Peer, Placement, Request, Result, Runtime, Tag};
 
@@ -44,6 +47,14 @@ pub(crate) enum Command {
         peer: Peer,
         link: Box<dyn Link>,
         transport: String,
+        /// This side's part in opening streams, if the transport allows them.
+        streams: Option<Side>,
+    },
+    /// Without a link, opening it has failed.
+    AddStream {
+        peer: Peer,
+        id: StreamId,
+        link: Option<Box<dyn Link>>,
     },
     Fetch {
         peer: Peer,
@@ -104,6 +115,7 @@ impl Command {
         match self {
             Self::Open(peer)
             | Self::Attach { peer, .. }
+            | Self::AddStream { peer, .. }
             | Self::Fetch { peer, .. }
             | Self::Send { peer, .. }
             | Self::Accept { peer, .. } => Some(peer.id()),
@@ -134,11 +146,13 @@ pub(crate) struct Engine {
     runtime: Runtime,
     poll: Poll,
     events: Events,
+    stream_host: Arc<StreamHost>,
     mailbox: Arc<Mailbox<Command>>,
     commands: Vec<Command>,
     control: Arc<Mailbox<control::Command>>,
     handlers: Handlers,
-    slots: FxHashMap<PeerId, Slot>,
+    /// Boxed, since a slot is large and the table never shrinks.
+    slots: FxHashMap<PeerId, Box<Slot>>,
     awake: Vec<PeerId>,
     timers: BTreeSet<(Instant, PeerId)>,
     /// When to give up on links that are not quiet, once the endpoint is closing.
@@ -153,11 +167,13 @@ impl Engine {
         control: Arc<Mailbox<control::Command>>,
     ) -> io::Result<Self> {
         let (poll, events) = (Poll::new()?, Events::with_capacity(256));
+        let stream_host = Arc::new(StreamHost::new(runtime.clone(), poll.registry().try_clone()?));
         let (commands, slots, awake, timers) = Default::default();
         Ok(Self {
             runtime,
             poll,
             events,
+            stream_host,
             mailbox,
             commands,
             control,
@@ -167,11 +183,6 @@ impl Engine {
             timers,
             stop_by: None,
         })
-    }
-
-    /// Its descriptor can be read when a sleeping connection has news.
-    pub(crate) fn registry(&self) -> &Registry {
-        self.poll.registry()
     }
 
     /// Does what is due without waiting, and says whether anything moved.
@@ -244,7 +255,7 @@ impl Engine {
         self.awake.retain(|&id| {
             let Some(slot) = slots.get_mut(&id) else { return false };
             let step = slot.step(now, runtime.settings().spin, poll.registry(), control);
-            deliver(slot, handlers);
+            deliver(slot, handlers, control);
             match step {
                 Step::Moved => moved = true,
                 Step::Spinning => {}
@@ -274,10 +285,10 @@ impl Engine {
             let (runtime, woken) = (self.runtime.clone(), peer.clone());
             let devices = Box::new(move |kind| runtime.link_to(kind, waker(&woken)));
             let connection =
-                Connection::new(peer.name(), self.runtime.settings(), self.runtime.pool(), devices);
+                Connection::new(peer.name(), self.runtime.settings(), self.runtime.pool(), devices, now);
             let mut slot = Slot::new(peer.clone(), connection, now);
             failure.into_iter().for_each(|cause| slot.fail(cause));
-            slot
+            Box::new(slot)
         });
         self.wake(peer.id()).expect("it was just inserted")
     }
@@ -285,9 +296,18 @@ impl Engine {
     fn handle(&mut self, command: Command, now: Instant) {
         match command {
             Command::Open(peer) => _ = self.open(&peer, now),
-            Command::Attach { peer, link, transport } => {
-                let meter = peer.start_meter(Meter::new(&self.runtime, peer.name(), &transport));
-                self.open(&peer, now).connection.attach(link, &transport, meter.counters.clone());
+            Command::Attach { peer, link, transport, streams } => {
+                let runtime = self.runtime.clone();
+                let meter = peer.start_meter(Meter::new(&runtime, peer.name(), &transport));
+                let connection = &mut self.open(&peer, now).connection;
+                connection.attach(link, &transport, meter.counters.clone());
+                if let Some(side) = streams {
+                    connection.allow_streams(side, runtime.settings());
+                }
+            }
+            Command::AddStream { peer, id, link } => {
+                let link = link.map(|it| Box::new(StreamLink::new(it, &peer, self.stream_host.clone())) as _);
+                self.with(peer.id(), |slot| slot.connection.add_stream(id, link, now));
             }
             Command::Fetch { peer, id, fetch, done } => {
                 self.open(&peer, now).connection.fetch(id, fetch, done)
@@ -328,7 +348,10 @@ impl Engine {
 }
 
 /// Runs the application's callbacks. One that panics spoils nothing else.
-fn deliver(slot: &mut Slot, handlers: &mut Handlers) {
+fn deliver(slot: &mut Slot, handlers: &mut Handlers, control: &Mailbox<control::Command>) {
+    if let Some(capacity) = slot.connection.stream_capacity() {
+        slot.peer.set_capacity(capacity);
+    }
     for event in slot.connection.events() {
         contain(|| match event {
             Event::Requested { id, key } => (handlers.requests)(Request::new(slot.peer.clone(), id, key)),
@@ -343,6 +366,9 @@ fn deliver(slot: &mut Slot, handlers: &mut Handlers) {
                 placer.0(Placement::new(slot.peer.clone(), id, meta, len))
             }
             Event::Fetched { done, result } => done(result),
+            Event::OpenStream(id) => {
+                control.notify(control::Command::OpenStream { peer: slot.peer.clone(), id })
+            }
         });
     }
     if slot.connection.has_failed() {

@@ -1,13 +1,12 @@
 //! One connection's place in the engine: when it is polled, what it sleeps on, and how it ends.
 
-use std::os::fd::RawFd;
+use std::mem;
 use std::time::{Duration, Instant};
-use std::{io, mem};
 
-use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
+use mio::Registry;
 use tfwire_api::Wait;
 
+use super::watch::Watch;
 use crate::mailbox::Mailbox;
 use crate::proto::Connection;
 use crate::unwind::{contain, panicked};
@@ -33,7 +32,7 @@ pub(super) struct Slot {
     /// When it wants to be woken, while it sleeps.
     pub(super) timer: Option<Instant>,
     last_moved: Instant,
-    watched: Option<RawFd>,
+    watch: Watch,
     /// Why the peer has gone, while the link is drained.
     close_reason: Option<Error>,
     has_told_control: bool,
@@ -41,14 +40,14 @@ pub(super) struct Slot {
 
 impl Slot {
     pub(super) fn new(peer: Peer, connection: Connection, now: Instant) -> Self {
-        let (timer, watched, close_reason) = (None, None, None);
+        let (timer, watch, close_reason) = Default::default();
         Self {
             peer,
             connection,
             is_awake: false,
             timer,
             last_moved: now,
-            watched,
+            watch,
             close_reason,
             has_told_control: false,
         }
@@ -100,7 +99,7 @@ impl Slot {
             Some(Wait::Waker) => None,
             Some(Wait::Interval(interval)) => now.checked_add(interval),
             Some(Wait::Descriptor { fd, readable, writable }) => {
-                if let Err(cause) = self.watch(registry, fd, readable, writable) {
+                if let Err(cause) = self.watch.set(registry, self.peer.id(), fd, readable, writable) {
                     self.fail(Code::Internal.because(format!("cannot sleep on the link: {cause}")));
                     return Step::Spinning;
                 }
@@ -111,28 +110,11 @@ impl Slot {
         self.sleep([interval, drained, self.connection.next_deadline()].into_iter().flatten().min())
     }
 
-    /// Registers anew each time, which makes epoll report a descriptor that is ready already.
-    fn watch(&mut self, registry: &Registry, fd: RawFd, readable: bool, writable: bool) -> io::Result<()> {
-        let interest = match (readable, writable) {
-            (true, true) => Interest::READABLE | Interest::WRITABLE,
-            (false, true) => Interest::WRITABLE,
-            (_, false) => Interest::READABLE,
-        };
-        let token = Token(self.peer.id());
-        match self.watched.replace(fd) {
-            Some(_) => registry.reregister(&mut SourceFd(&fd), token, interest),
-            None => registry.register(&mut SourceFd(&fd), token, interest),
-        }
-    }
-
     fn close(&mut self, now: Instant, registry: &Registry, control: &Mailbox<control::Command>) -> Step {
         if !mem::replace(&mut self.has_told_control, true) {
             control.notify(control::Command::Failed(self.peer.clone()));
         }
-        if let Some(fd) = self.watched.take() {
-            // Closing is not enough if a forked child has a copy.
-            let _ = registry.deregister(&mut SourceFd(&fd));
-        }
+        self.watch.clear(registry);
         match self.attempt(|connection| Ok(connection.close())) {
             Some(true) => Step::Closed,
             _ => self.sleep(Some(now + QUIET_POLL)),

@@ -46,6 +46,10 @@ pub(super) struct Arriving {
     pub(super) remote_key: Bytes,
     pub(super) way: Way,
     pub(super) asked: usize,
+    /// What the peer may still announce as chunks.
+    pub(super) pulled: usize,
+    /// Its share of the window.
+    pub(super) charged: usize,
     pub(super) landed: usize,
     /// What the peer has yet to send, or to confirm.
     pub(super) owed: usize,
@@ -86,6 +90,8 @@ impl Arriving {
             remote_key,
             way: Way::Pull,
             asked: 0,
+            pulled: 0,
+            charged: 0,
             landed: 0,
             owed: len,
             read: 0,

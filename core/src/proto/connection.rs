@@ -2,16 +2,17 @@ use std::mem;
 use std::time::Instant;
 
 use bytes::Bytes;
-use tfwire_api::{Completion, Link, Op, Segment, Wait};
+use tfwire_api::{Completion, Link, Op, Segment, Side, Wait};
 
-use super::arrival::Inbound;
-use super::fetches::Fetches;
+use super::fetches::{Fetches, Source};
 use super::frame::{Frame, RequestId};
-use super::messages::{Messages, Pushed};
+use super::messages::Messages;
 use super::outbox::Outbox;
 use super::replies::Replies;
+use super::sink::{Sink, Target};
 use super::stager::{Errand, OpenDevice, Stager};
-use super::{BATCH, Done, Event, Fetch, Offered, Reply, Tag, op};
+use super::streams::Streams;
+use super::{BATCH, Done, Event, Fetch, Offered, Reply, StreamId, Tag, op};
 use crate::codec::Reader;
 use crate::{Buffer, Code, Counters, Error, Pool, Result, Settings};
 
@@ -23,6 +24,8 @@ use crate::{Buffer, Code, Counters, Error, Pool, Result, Settings};
 /// it owns the memory that the link may still touch.
 pub(crate) struct Connection {
     link: Option<Box<dyn Link>>,
+    /// There are none on a transport that would gain nothing by them.
+    streams: Option<Streams>,
     failure: Option<Error>,
     fetches: Fetches,
     replies: Replies,
@@ -33,32 +36,41 @@ pub(crate) struct Connection {
     may_land: bool,
     /// What the one posted receive is for.
     receiving: Option<Receiving>,
+    /// Since the connection's start, without those that announce chunks.
+    frames_received: u64,
     completions: Vec<Completion>,
     pool: Pool,
 }
 
 enum Receiving {
     Batch(Buffer),
-    Chunk(Inbound),
-    Message(Pushed),
+    Chunk(Target),
 }
 
 impl Connection {
-    pub(crate) fn new(peer: &str, settings: &Settings, pool: &Pool, devices: OpenDevice) -> Self {
-        let mut outbox = Outbox::default();
+    pub(crate) fn new(
+        peer: &str,
+        settings: &Settings,
+        pool: &Pool,
+        devices: OpenDevice,
+        now: Instant,
+    ) -> Self {
+        let mut outbox = Outbox::new(settings.chunk);
         if settings.checksum {
             outbox.push(0, Frame::Verify);
         }
         Self {
             link: None,
+            streams: None,
             failure: None,
-            fetches: Fetches::new(peer.to_owned(), settings, pool.clone()),
+            fetches: Fetches::new(peer.to_owned(), settings, pool.clone(), now),
             replies: Replies::new(settings),
             messages: Messages::new(settings),
             outbox,
             stager: Stager::new(devices, pool.clone()),
             may_land: true,
             receiving: None,
+            frames_received: 0,
             completions: Vec::new(),
             pool: pool.clone(),
         }
@@ -73,6 +85,23 @@ impl Connection {
         {
             counting.clone_from(&counters);
         }
+    }
+
+    /// Lets it ask for streams, once it has bulk data.
+    pub(crate) fn allow_streams(&mut self, side: Side, settings: &Settings) {
+        self.streams = Some(Streams::new(side, settings));
+    }
+
+    /// Takes a stream that either side has asked for. Without a link, opening it has failed.
+    pub(crate) fn add_stream(&mut self, id: StreamId, link: Option<Box<dyn Link>>, now: Instant) {
+        if let Some(streams) = self.streams.as_mut().filter(|_| self.failure.is_none()) {
+            streams.add(id, link, now);
+        }
+    }
+
+    /// How many streams it sends on, and the bytes that must be in flight to keep them busy.
+    pub(crate) fn stream_capacity(&self) -> Option<(usize, usize)> {
+        self.streams.as_ref().map(Streams::capacity)
     }
 
     pub(crate) fn fetch(&mut self, id: RequestId, fetch: Fetch, done: Done) {
@@ -129,17 +158,37 @@ impl Connection {
 
     /// Takes one step, and says whether anything moved. After an error, [`fail`](Self::fail) it.
     pub(crate) fn poll(&mut self, now: Instant) -> Result<bool> {
-        self.fetches.expire(now, &mut self.outbox);
+        self.fetches.tick(now, &mut self.outbox);
         if self.link.is_none() || self.failure.is_some() {
             return Ok(false);
         }
-        let mut moved = self.post()?;
+        let mut moved = self.post(now)?;
+        let mut progress = self.progress()?;
+        if progress.is_ok() && self.poll_streams(now)? {
+            moved = true;
+            // An acknowledgement leaves at once: this may be a driver's last turn.
+            if self.outbox.has_frames() && self.flush(now)? {
+                progress = self.progress()?;
+            }
+        }
+        Ok(self.stage()? | progress? | moved)
+    }
+
+    /// Drives the main link. The inner error is the link's, which counts only after its completions.
+    fn progress(&mut self) -> Result<tfwire_api::Result<bool>> {
         let mut completions = mem::take(&mut self.completions);
         let progress = link(&mut self.link).progress(&mut completions);
-        moved |= !completions.is_empty();
+        let has_completions = !completions.is_empty();
         completions.drain(..).try_for_each(|completion| self.complete(completion))?;
         self.completions = completions;
-        Ok(self.stage()? | progress? | moved)
+        Ok(progress.map(|moved| moved || has_completions))
+    }
+
+    fn poll_streams(&mut self, now: Instant) -> Result<bool> {
+        let Self { streams: Some(streams), fetches, messages, outbox, pool, .. } = self else {
+            return Ok(false);
+        };
+        streams.poll(&mut Sink { fetches, messages, outbox, pool }, self.frames_received, now)
     }
 
     /// Starts the copies to a device that are due, passes on those that have ended, and says whether any had.
@@ -157,7 +206,7 @@ impl Connection {
                 }
                 Errand::Chunk(..) if self.failure.is_some() => {}
                 // The protocol has no way to fail a tensor in mid-flight.
-                Errand::Chunk(place, data) => self.outbox.downloaded(place, data.copied_to(copy?)),
+                Errand::Chunk(chunk) => self.outbox.backlog.downloaded(chunk, copy?),
                 Errand::Landing(landing) => self.fetches.uploaded(landing, copy.map(drop), &mut self.outbox),
             }
         }
@@ -166,14 +215,15 @@ impl Connection {
 
     /// What to sleep on, after a `poll` in which nothing moved.
     pub(crate) fn arm(&mut self) -> Result<Wait> {
-        if !self.stager.arm()? {
+        if !self.stager.arm()? || !self.streams.as_mut().is_none_or(Streams::arm) {
             return Ok(Wait::Ready);
         }
         Ok(self.link.as_mut().map_or(Ok(Wait::Waker), |link| link.arm())?)
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
-        self.fetches.next_deadline()
+        let of_streams = self.streams.as_ref().and_then(Streams::next_deadline);
+        self.fetches.next_deadline().into_iter().chain(of_streams).min()
     }
 
     pub(crate) fn events(&mut self) -> impl Iterator<Item = Event> {
@@ -194,40 +244,45 @@ impl Connection {
     pub(crate) fn close(&mut self) -> bool {
         let Some(failure) = self.failure.clone() else { return false };
         self.link.take_if(|link| link.close());
+        let are_links_quiet = self.streams.as_mut().is_none_or(Streams::close) && self.link.is_none();
         // A sender may exit as soon as its last byte has left, which is before a device has it.
         self.may_land = self.may_land
             && self.fetches.waits_for_a_device()
             && self.stage().is_ok()
             && self.stager.is_copying();
-        if self.may_land || !self.stager.close() || self.link.is_some() {
+        if self.may_land || !self.stager.close() || !are_links_quiet {
             return false;
         }
         self.fetches.abort_all(&failure, true, &mut self.outbox);
         true
     }
 
-    fn post(&mut self) -> Result<bool> {
+    fn post(&mut self, now: Instant) -> Result<bool> {
         if self.receiving.is_none() {
-            self.receive(None)?;
+            let buffer = self.pool.stage(BATCH)?;
+            self.post_receive(buffer.segment(), Receiving::Batch(buffer))?;
         }
         let link = link(&mut self.link);
         self.messages.flush(&mut self.replies, link, &mut self.outbox)?;
-        let moved = self.fetches.ask(link, &mut self.outbox)? | self.outbox.flush(link, &self.pool)?;
-        self.outbox.stage_ahead(link, &mut self.stager)?;
+        let mut moved = self.fetches.ask(link, &mut self.outbox)? | self.flush(now)?;
+        if let Some(streams) = &mut self.streams {
+            moved |= streams.assign(&mut self.outbox.backlog, now);
+        }
+        self.outbox.backlog.stage_ahead(&mut self.stager)?;
         Ok(moved)
     }
 
-    /// Posts the receive for the chunk that was announced, or else for a batch.
-    fn receive(&mut self, announced: Option<RequestId>) -> Result<()> {
-        let (memory, receiving) = match announced {
-            None => self.pool.stage(BATCH).map(|buffer| (buffer.segment(), Receiving::Batch(buffer)))?,
-            Some(id) => {
-                let (memory, chunk) =
-                    self.fetches.announced(id, link(&mut self.link).capabilities().messages)?;
-                (memory, Receiving::Chunk(chunk))
-            }
-        };
-        self.post_receive(memory, receiving)
+    fn flush(&mut self, now: Instant) -> Result<bool> {
+        let mut flush = |budget: &mut usize| self.outbox.flush(link(&mut self.link), &self.pool, budget);
+        match &mut self.streams {
+            Some(streams) => streams.with_budget(now, flush),
+            None => flush(&mut { usize::MAX }),
+        }
+    }
+
+    fn sink(&mut self) -> Sink<'_> {
+        let Self { fetches, messages, outbox, pool, .. } = self;
+        Sink { fetches, messages, outbox, pool }
     }
 
     fn post_receive(&mut self, memory: Segment, receiving: Receiving) -> Result<()> {
@@ -246,62 +301,69 @@ impl Connection {
 
     fn received(&mut self, len: usize) -> Result<()> {
         match self.receiving.take() {
-            Some(Receiving::Batch(buffer)) if len <= BATCH => {
-                return self.handle_batch(Reader(&buffer[..len]));
+            Some(Receiving::Batch(buffer)) if len <= BATCH => self.handle_batch(Reader(&buffer[..len])),
+            Some(Receiving::Chunk(target)) => self.sink().filled(target, len),
+            _ => Err(Error::violation(format!("a message has the wrong length, {len} bytes"))),
+        }
+    }
+
+    fn handle_batch(&mut self, mut batch: Reader<'_>) -> Result<()> {
+        while !batch.0.is_empty() {
+            match Frame::decode(&mut batch)? {
+                (id, Frame::Chunk { offset, len }) if batch.0.is_empty() => {
+                    let takes = link(&mut self.link).capabilities().messages;
+                    let target = self.sink().open(id, offset, len, takes)?;
+                    self.post_receive(target.memory, Receiving::Chunk(target))?;
+                }
+                (id, frame) => {
+                    self.frames_received += 1;
+                    self.handle_frame(id, frame)?;
+                }
             }
-            Some(Receiving::Chunk(chunk)) if len == chunk.part.len => {
-                self.fetches.filled(chunk, false, &mut self.outbox)
-            }
-            Some(Receiving::Message(pushed)) if len == pushed.buffer.len() => {
-                self.fetches.events.push(self.messages.arrived(pushed)?)
-            }
-            _ => return Err(Error::violation(format!("a message has the wrong length, {len} bytes"))),
         }
         Ok(())
     }
 
-    fn handle_batch(&mut self, mut batch: Reader<'_>) -> Result<()> {
+    fn handle_frame(&mut self, id: RequestId, frame: Frame<&[u8]>) -> Result<()> {
         let Self { fetches, replies, messages, outbox, pool, .. } = self;
         let link = link(&mut self.link);
-        while !batch.0.is_empty() {
-            let (id, frame) = Frame::decode(&mut batch)?;
-            match frame {
-                Frame::Request { key } => fetches.events.extend(replies.requested(id, key, outbox)?),
-                Frame::Cancel => drop(replies.release(id, link)),
-                Frame::Pull { offset, len } => replies.pull(id, offset, len, link, outbox)?,
-                Frame::Confirm => replies.confirm(id, link, outbox)?,
-                Frame::Verify => replies.sends_checksums = true,
-                Frame::Checksum { sum } => fetches.expect_checksum(id, sum)?,
-                Frame::Inline { meta, data } => fetches.inline(id, meta, data, outbox)?,
-                Frame::Describe { meta, len, remote_key } => {
-                    fetches.describe(id, meta, len, remote_key, outbox)?
+        match frame {
+            Frame::Request { key, may_push } => {
+                fetches.events.extend(replies.requested(id, key, may_push, outbox)?)
+            }
+            Frame::Cancel => replies.cancel(id, link, outbox),
+            Frame::Pull { offset, len } => replies.pull(id, offset, len, link, outbox)?,
+            Frame::Confirm => replies.confirm(id, link, outbox)?,
+            Frame::Verify => replies.sends_checksums = true,
+            Frame::Checksum { sum } => fetches.expect_checksum(id, sum)?,
+            Frame::Inline { meta, data } => fetches.inline(id, meta, data, outbox)?,
+            Frame::Describe { meta, len, is_pushed, remote_key } => {
+                let source = if is_pushed { Source::Pushed } else { Source::Held(remote_key) };
+                fetches.describe(id, meta, len, source, outbox)?
+            }
+            Frame::Fail { code, message, details } => {
+                let cause = Code::from_grpc(code.into()).because(String::from_utf8_lossy(message));
+                fetches.refused(id, Error { details: Bytes::copy_from_slice(details), ..cause })?;
+            }
+            Frame::Chunk { .. } => return Err(Error::violation("it announced a chunk in mid-batch")),
+            Frame::Confirmed => fetches.confirmed(id)?,
+            Frame::Credit { bytes } => messages.add_credit(bytes),
+            Frame::Message { tag, checksum, data } => {
+                fetches.events.push(messages.inline(tag, checksum, data, pool)?)
+            }
+            Frame::Push { tag, checksum, len } => messages.pushed(id, tag, checksum, len)?,
+            Frame::Offer { tag, checksum, len, lacks_credit, remote_key } => {
+                let offered = messages.offered(id, len, checksum, remote_key)?;
+                if lacks_credit {
+                    messages.note_shortage(offered.len);
                 }
-                Frame::Fail { code, message, details } => {
-                    let cause = Code::from_grpc(code.into()).because(String::from_utf8_lossy(message));
-                    fetches.refused(id, Error { details: Bytes::copy_from_slice(details), ..cause })?;
-                }
-                Frame::Confirmed => fetches.confirmed(id)?,
-                Frame::Chunk if batch.0.is_empty() => return self.receive(Some(id)),
-                Frame::Credit { bytes } => messages.add_credit(bytes),
-                Frame::Message { tag, checksum, data } => {
-                    let mut pushed = messages.admit(tag, checksum, data.len() as u64, pool)?;
-                    pushed.buffer.copy_from_slice(data);
-                    fetches.events.push(messages.arrived(pushed)?);
-                }
-                Frame::Offer { tag, checksum, len, lacks_credit, remote_key } => {
-                    let offered = messages.offered(id, len, checksum, remote_key)?;
-                    if lacks_credit {
-                        messages.note_shortage(offered.len);
-                    }
-                    fetches.events.push(Event::Offer { tag, offered });
-                }
-                Frame::Push { tag, checksum, len } if batch.0.is_empty() => {
-                    let pushed = messages.admit(tag, checksum, len, pool)?;
-                    return self.post_receive(pushed.buffer.segment(), Receiving::Message(pushed));
-                }
-                Frame::Chunk | Frame::Push { .. } => {
-                    return Err(Error::violation("it announced a chunk in mid-batch"));
-                }
+                fetches.events.push(Event::Offer { tag, offered });
+            }
+            Frame::Streams { .. } | Frame::Ack { .. } | Frame::Reset { .. } => {
+                let streams = self.streams.as_mut();
+                streams
+                    .ok_or_else(|| Error::violation("this transport has no streams"))?
+                    .handle(id, &frame)?
             }
         }
         Ok(())

@@ -3,7 +3,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use tfwire_api::Segment;
+use tfwire_api::{MemoryKind, Segment};
 
 use crate::{Buffer, Error, Placement, Result};
 
@@ -75,6 +75,11 @@ impl Fetch {
     /// `place` is called at most once, as the fetch's callback would be.
     pub fn placed_by(self, place: impl FnOnce(Placement) + Send + Sync + 'static) -> Self {
         Self { borrowed: None, placer: Some(Placer(Box::new(place))), ..self }
+    }
+
+    /// Whether the tensor can land as soon as it is described, with no buffer on the way.
+    pub(super) fn may_be_pushed(&self) -> bool {
+        self.placer.is_none() && self.borrowed.is_none_or(|memory| memory.kind == MemoryKind::Host)
     }
 
     /// Where the tensor's size will be, if it is placed.

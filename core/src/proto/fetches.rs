@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
@@ -12,22 +12,25 @@ use super::arrival::{Arriving, Inbound, Landing, Part, Way};
 use super::checksum::Expected;
 use super::frame::{Frame, RequestId};
 use super::outbox::Outbox;
+use super::window::Window;
 use super::{Done, Event, Fetch, Offered, Tag, checksum, op};
 use crate::{Buffer, Code, Counters, Error, Pool, Result, Settings};
+
+/// The window takes at most this fraction of the pool's cap.
+const SHARE_OF_POOL: usize = 4;
 
 pub(super) struct Fetches {
     pending: FxHashMap<RequestId, Pending>,
     deadlines: BTreeSet<(Instant, RequestId)>,
-    /// Described tensors with bytes not yet asked for. They take the credit in turn, so that a huge
+    /// Described tensors with bytes not yet asked for. They take the window in turn, so that a huge
     /// one does not starve the others.
     turns: VecDeque<RequestId>,
-    /// In the order in which the peer will answer.
-    pulls: VecDeque<Part>,
     reads: FxHashMap<OpId, Inbound>,
     reads_posted: u64,
     has_reported_refusal: bool,
-    /// Bytes that may still be put in flight.
-    credit: usize,
+    /// For reads, and for pulls that need a buffer on their way to a device.
+    window: Window,
+    now: Instant,
     chunk: usize,
     max_tensor: usize,
     verifies: bool,
@@ -59,6 +62,13 @@ impl Pending {
     }
 }
 
+/// How the bytes of a described tensor come.
+pub(super) enum Source<'a> {
+    Pushed,
+    /// They wait to be pulled or, if there is a remote key, read.
+    Held(&'a [u8]),
+}
+
 /// A tensor that waits for its [`Placement`](crate::Placement).
 struct Unplaced {
     meta: Bytes,
@@ -67,16 +77,16 @@ struct Unplaced {
 }
 
 impl Fetches {
-    pub(super) fn new(source: String, settings: &Settings, pool: Pool) -> Self {
+    pub(super) fn new(source: String, settings: &Settings, pool: Pool, now: Instant) -> Self {
         Self {
             pending: FxHashMap::default(),
             deadlines: BTreeSet::new(),
             turns: VecDeque::new(),
-            pulls: VecDeque::new(),
             reads: FxHashMap::default(),
             reads_posted: 0,
             has_reported_refusal: false,
-            credit: settings.window,
+            window: Window::new(settings.window..=settings.pool_cap / SHARE_OF_POOL, Duration::ZERO, None),
+            now,
             chunk: settings.chunk.min(settings.window),
             max_tensor: settings.max_tensor,
             verifies: settings.checksum,
@@ -89,7 +99,7 @@ impl Fetches {
     }
 
     pub(super) fn start(&mut self, id: RequestId, fetch: Fetch, done: Done, outbox: &mut Outbox) {
-        outbox.push(id, Frame::Request { key: fetch.key.clone() });
+        outbox.push(id, Frame::Request { key: fetch.key.clone(), may_push: fetch.may_be_pushed() });
         self.insert(id, fetch, done, None);
     }
 
@@ -100,7 +110,13 @@ impl Fetches {
 
     pub(super) fn take_offer(&mut self, offered: &Offered, outbox: &mut Outbox) -> Result<()> {
         if offered.len > 0 {
-            return self.describe(offered.id, &[], offered.len as u64, &offered.remote_key, outbox);
+            return self.describe(
+                offered.id,
+                &[],
+                offered.len as u64,
+                Source::Held(&offered.remote_key),
+                outbox,
+            );
         }
         outbox.push(offered.id, Frame::Cancel);
         self.inline(offered.id, &[], &[], outbox)
@@ -149,7 +165,9 @@ impl Fetches {
         self.deadlines.first().map(|&(deadline, _)| deadline)
     }
 
-    pub(super) fn expire(&mut self, now: Instant, outbox: &mut Outbox) {
+    /// Sets the clock, and fails the fetches whose time is up.
+    pub(super) fn tick(&mut self, now: Instant, outbox: &mut Outbox) {
+        self.now = now;
         while self.next_deadline().is_some_and(|deadline| deadline <= now)
             && let Some((_, id)) = self.deadlines.pop_first()
         {
@@ -184,13 +202,20 @@ impl Fetches {
         id: RequestId,
         meta: &[u8],
         len: u64,
-        remote_key: &[u8],
+        source: Source<'_>,
         outbox: &mut Outbox,
     ) -> Result<()> {
         if len == 0 {
             return Err(Error::violation("it described an empty tensor"));
         }
-        let (len, remote_key) = (len.try_into().unwrap_or(usize::MAX), Bytes::copy_from_slice(remote_key));
+        let len = len.try_into().unwrap_or(usize::MAX);
+        let Source::Held(remote_key) = source else {
+            if let Some(tensor) = self.accept(id, meta, len, self.verifies, outbox)? {
+                (tensor.asked, tensor.pulled) = (len, len);
+            }
+            return Ok(());
+        };
+        let remote_key = Bytes::copy_from_slice(remote_key);
         if let Some(pending) = unanswered(&mut self.pending, id)?
             && len <= pending.fetch.most.min(self.max_tensor)
             && let Some(placer) = pending.fetch.placer.take()
@@ -216,7 +241,7 @@ impl Fetches {
         let Some(pending) = self.pending.get_mut(&id) else { return Ok(()) };
         let Some(Unplaced { meta, len, remote_key }) = pending.unplaced.take() else { return Ok(()) };
         pending.fetch.borrowed = memory;
-        self.describe(id, &meta, len as u64, &remote_key, outbox)
+        self.describe(id, &meta, len as u64, Source::Held(&remote_key), outbox)
     }
 
     /// The peer's application has failed the request.
@@ -228,33 +253,48 @@ impl Fetches {
         Ok(())
     }
 
-    /// Spends the credit on reads and pulls, and says whether any was spent.
+    /// Starts the reads and pulls that the window allows, and says whether there were any.
     pub(super) fn ask(&mut self, link: &mut dyn Link, outbox: &mut Outbox) -> Result<bool> {
-        let before = self.credit;
+        let mut moved = false;
         while let Some(&id) = self.turns.front() {
             let Some(Pending { tensor: Some(tensor), failure: None, .. }) = self.pending.get_mut(&id) else {
                 self.turns.pop_front();
                 continue;
             };
-            let len = (tensor.memory.len - tensor.asked).min(self.chunk).min(link.capabilities().max_len);
-            let Some(credit) = self.credit.checked_sub(len) else { break };
+            let (capabilities, mut len) = (link.capabilities(), tensor.memory.len - tensor.asked);
+            // What lands in its place takes no memory on the way, so the sender sets its pace.
+            if tensor.way_over(capabilities) != Way::Pull
+                || !capabilities.messages.contains(tensor.memory.kind)
+            {
+                len = len.min(self.chunk).min(capabilities.max_len);
+                if !self.window.has_room(len) {
+                    self.window.note_full();
+                    break;
+                }
+                self.window.start(len, self.now);
+                tensor.charged += len;
+            }
             let part = Part { id, offset: tensor.asked, len };
-            (self.credit, tensor.asked) = (credit, tensor.asked + len);
+            tensor.asked += len;
             self.turns.pop_front();
-            self.turns.extend((tensor.asked < tensor.memory.len).then_some(id));
+            if tensor.asked < tensor.memory.len {
+                self.turns.push_back(id);
+            }
             self.get(part, link, outbox)?;
+            moved = true;
         }
-        Ok(self.credit != before)
+        Ok(moved)
     }
 
-    /// Reads or pulls a part that has its credit, and says which.
+    /// Reads or pulls a part, and says which.
     fn get(&mut self, part: Part, link: &mut dyn Link, outbox: &mut Outbox) -> Result<Way> {
         let Some(Pending { tensor: Some(tensor), in_link, .. }) = self.pending.get_mut(&part.id) else {
             return Err(Code::Internal.because("a part has no tensor"));
         };
         let way = tensor.way_over(link.capabilities());
         if way == Way::Pull {
-            self.pull(part, outbox);
+            tensor.pulled += part.len;
+            outbox.push(part.id, Frame::Pull { offset: part.offset as u64, len: part.len as u64 });
             return Ok(way);
         }
         let (into, inbound) = tensor.inbound(part, way == Way::Read, &self.pool)?;
@@ -266,17 +306,26 @@ impl Fetches {
         Ok(way)
     }
 
-    /// The memory for the chunk that the peer has announced, which is no fetch's if it is no longer wanted.
-    /// With its `Inbound`, it stays valid until it is [`filled`](Self::filled) or the link is quiet.
-    pub(super) fn announced(&mut self, id: RequestId, takes: MemoryKinds) -> Result<(Segment, Inbound)> {
-        let part = self.pulls.pop_front().filter(|part| part.id == id);
-        let part = part.ok_or_else(|| Error::violation("it sent a chunk that was not pulled"))?;
-        if let Some(Pending { tensor: Some(tensor), in_link, failure, .. }) = self.pending.get_mut(&id) {
-            *in_link += 1;
-            return tensor.inbound(part, failure.is_none() && takes.contains(tensor.memory.kind), &self.pool);
+    /// The memory for a chunk that the peer has announced, unless that is no longer wanted. It stays valid
+    /// until the chunk is [`filled`](Self::filled) or [`lost`](Self::lost), or the link is quiet.
+    pub(super) fn announced(&mut self, part: Part, takes: MemoryKinds) -> Result<Option<(Segment, Inbound)>> {
+        let Some(Pending { tensor, in_link, failure: None, .. }) = self.pending.get_mut(&part.id) else {
+            return Ok(None);
+        };
+        let tensor =
+            tensor.as_mut().filter(|it| part.len <= it.pulled && part.offset + part.len <= it.memory.len);
+        let tensor = tensor.ok_or_else(|| Error::violation("it sent a chunk that was not pulled"))?;
+        let inbound = tensor.inbound(part, takes.contains(tensor.memory.kind), &self.pool)?;
+        tensor.pulled -= part.len;
+        *in_link += 1;
+        Ok(Some(inbound))
+    }
+
+    /// A chunk that was announced will be announced again.
+    pub(super) fn lost(&mut self, part: Part, outbox: &mut Outbox) {
+        if let Some(tensor) = self.leave_link(part.id, outbox) {
+            tensor.pulled += part.len;
         }
-        let scratch = self.pool.stage(part.len)?;
-        Ok((scratch.segment(), Inbound { part, bounce: Some(scratch) }))
     }
 
     /// The link has let go of a part. If that is on the host and not in its place, it goes on.
@@ -305,11 +354,14 @@ impl Fetches {
     }
 
     fn landed(&mut self, part: Part, by_read: bool, outbox: &mut Outbox) {
-        self.credit += part.len;
         let Some(tensor) = self.leave_link(part.id, outbox) else { return };
+        let refund = part.len.min(tensor.charged);
+        tensor.charged -= refund;
         tensor.landed += part.len;
         tensor.read += if by_read { part.len } else { 0 };
-        match (tensor.landed == tensor.memory.len, tensor.read) {
+        let (is_whole, read) = (tensor.landed == tensor.memory.len, tensor.read);
+        self.window.finish(refund, self.now);
+        match (is_whole, read) {
             (false, _) => {}
             (true, 0) => self.arrived(part.id),
             (true, _) => outbox.push(part.id, Frame::Confirm),
@@ -329,10 +381,7 @@ impl Fetches {
             self.filled(read, true, outbox);
             return Ok(());
         };
-        let Some(tensor) = self.leave_link(read.part.id, outbox) else {
-            self.credit += read.part.len;
-            return Ok(());
-        };
+        let Some(tensor) = self.leave_link(read.part.id, outbox) else { return Ok(()) };
         tensor.refused(if read.bounce.is_some() { Way::ReadAndUpload } else { Way::Read });
         if self.get(read.part, link, outbox)? == Way::Pull
             && !mem::replace(&mut self.has_reported_refusal, true)
@@ -369,11 +418,6 @@ impl Fetches {
             Err(cause) => self.abort(id, cause, outbox),
         }
         Ok(self.pending.get_mut(&id).and_then(|pending| pending.tensor.as_mut()))
-    }
-
-    fn pull(&mut self, part: Part, outbox: &mut Outbox) {
-        outbox.push(part.id, Frame::Pull { offset: part.offset as u64, len: part.len as u64 });
-        self.pulls.push_back(part);
     }
 
     /// Notes that an operation has let go of a fetch's memory, and returns the tensor if it is wanted.
@@ -423,6 +467,7 @@ impl Fetches {
 
     fn remove(&mut self, id: RequestId) -> Option<Pending> {
         let pending = self.pending.remove(&id)?;
+        self.window.forget(pending.tensor.as_ref().map_or(0, |tensor| tensor.charged));
         if let Some(deadline) = pending.fetch.deadline {
             self.deadlines.remove(&(deadline, id));
         }

@@ -12,11 +12,11 @@ pub(crate) type RequestId = u64;
 /// `B` is owned bytes on the way out, and a slice of the batch on the way in.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Frame<B> {
-    /// Asks for a tensor, which need not exist yet.
-    Request { key: B },
+    /// Asks for a tensor, which need not exist yet. With `may_push`, its chunks need no `Pull`.
+    Request { key: B, may_push: bool },
     /// The asker wants no more of it, and no read of it is under way.
     Cancel,
-    /// Grants the credit for one chunk.
+    /// Asks for some of a tensor's bytes, in as many chunks as the sender likes.
     Pull { offset: u64, len: u64 },
     /// The asker has all of it, some by reading: did the sender hold it throughout?
     Confirm,
@@ -27,27 +27,36 @@ pub(crate) enum Frame<B> {
     Checksum { sum: u64 },
     /// A whole tensor.
     Inline { meta: B, data: B },
-    /// A tensor that is to be pulled or, if `remote_key` is not empty, read.
-    Describe { meta: B, len: u64, remote_key: B },
+    /// A tensor whose chunks follow, or else is to be pulled or, if `remote_key` is not empty, read.
+    Describe { meta: B, len: u64, is_pushed: bool, remote_key: B },
     /// There will be no tensor.
     Fail { code: u8, message: B, details: B },
-    /// Ends a batch: the next message answers the oldest `Pull`.
-    Chunk,
+    /// Ends a batch: the link's next message has these bytes of a tensor or a message.
+    Chunk { offset: u64, len: u64 },
     /// The answer to `Confirm`. A sender that has let go has no connection left to say so on.
     Confirmed,
 
-    /// The other side may send this many more bytes of messages unasked. Like the next two, it has no id.
+    /// The other side may send this many more bytes of messages unasked. Like the next, it has no id.
     Credit { bytes: u64 },
     /// A whole message. Its checksum is zero unless the receiver has said `Verify`.
     Message { tag: Tag, checksum: u64, data: B },
-    /// Ends a batch: the link's next message has the bytes.
+    /// A message whose chunks follow.
     Push { tag: Tag, checksum: u64, len: u64 },
     /// A message that is to be pulled or read, as after a `Describe`, or else cancelled.
     Offer { tag: Tag, checksum: u64, len: u64, lacks_credit: bool, remote_key: B },
+
+    /// The listener wants this many streams to be open. It has no id.
+    Streams { count: u8 },
+    /// This many chunks have arrived on the stream with this id.
+    Ack { chunks: u64 },
+    /// As `Ack`, and no more will, since this side has closed the stream.
+    Reset { chunks: u64 },
 }
 
 /// The size of a frame without fields.
 const HEADER: usize = size_of::<u8>() + size_of::<RequestId>();
+/// The size of a `Chunk`.
+pub(super) const CHUNK_FRAME: usize = HEADER + 16;
 /// A message's tag and checksum.
 const ENVELOPE: usize = size_of::<Tag>() + size_of::<u64>();
 
@@ -61,16 +70,17 @@ impl<B: AsRef<[u8]>> Frame<B> {
         let counted = |bytes: &B| COUNT + bytes.as_ref().len();
         HEADER
             + match self {
-                Self::Request { key } => counted(key),
-                Self::Pull { .. } => 16,
-                Self::Checksum { .. } | Self::Credit { .. } => 8,
+                Self::Request { key, .. } => counted(key) + 1,
+                Self::Pull { .. } | Self::Chunk { .. } => 16,
+                Self::Checksum { .. } | Self::Credit { .. } | Self::Ack { .. } | Self::Reset { .. } => 8,
+                Self::Streams { .. } => 1,
                 Self::Message { data, .. } => ENVELOPE + counted(data),
                 Self::Push { .. } => ENVELOPE + 8,
                 Self::Offer { remote_key, .. } => ENVELOPE + 9 + counted(remote_key),
                 Self::Inline { meta, data } => counted(meta) + counted(data),
-                Self::Describe { meta, remote_key, .. } => counted(meta) + 8 + counted(remote_key),
+                Self::Describe { meta, remote_key, .. } => counted(meta) + 9 + counted(remote_key),
                 Self::Fail { message, details, .. } => 1 + counted(message) + counted(details),
-                Self::Cancel | Self::Confirm | Self::Verify | Self::Chunk | Self::Confirmed => 0,
+                Self::Cancel | Self::Confirm | Self::Verify | Self::Confirmed => 0,
             }
     }
 
@@ -80,9 +90,10 @@ impl<B: AsRef<[u8]>> Frame<B> {
             out.put_u64_le(id);
         };
         match self {
-            Self::Request { key } => {
+            Self::Request { key, may_push } => {
                 start(1);
                 put_counted(out, key.as_ref());
+                out.put_u8(u8::from(*may_push));
             }
             Self::Cancel => start(2),
             Self::Pull { offset, len } => {
@@ -96,10 +107,11 @@ impl<B: AsRef<[u8]>> Frame<B> {
                 put_counted(out, meta.as_ref());
                 put_counted(out, data.as_ref());
             }
-            Self::Describe { meta, len, remote_key } => {
+            Self::Describe { meta, len, is_pushed, remote_key } => {
                 start(6);
                 put_counted(out, meta.as_ref());
                 out.put_u64_le(*len);
+                out.put_u8(u8::from(*is_pushed));
                 put_counted(out, remote_key.as_ref());
             }
             Self::Fail { code, message, details } => {
@@ -108,7 +120,11 @@ impl<B: AsRef<[u8]>> Frame<B> {
                 put_counted(out, message.as_ref());
                 put_counted(out, details.as_ref());
             }
-            Self::Chunk => start(8),
+            Self::Chunk { offset, len } => {
+                start(8);
+                out.put_u64_le(*offset);
+                out.put_u64_le(*len);
+            }
             Self::Confirmed => start(9),
             Self::Verify => start(10),
             Self::Checksum { sum } => {
@@ -136,6 +152,18 @@ impl<B: AsRef<[u8]>> Frame<B> {
                 out.put_u8(u8::from(*lacks_credit));
                 put_counted(out, remote_key.as_ref());
             }
+            Self::Streams { count } => {
+                start(16);
+                out.put_u8(*count);
+            }
+            Self::Ack { chunks } => {
+                start(17);
+                out.put_u64_le(*chunks);
+            }
+            Self::Reset { chunks } => {
+                start(18);
+                out.put_u64_le(*chunks);
+            }
         }
     }
 }
@@ -144,7 +172,7 @@ impl<'a> Frame<&'a [u8]> {
     pub(super) fn decode(batch: &mut Reader<'a>) -> Result<(RequestId, Self)> {
         let (kind, id) = (batch.u8()?, batch.u64()?);
         let frame = match kind {
-            1 => Self::Request { key: at_most(MAX_KEY, "key", batch)? },
+            1 => Self::Request { key: at_most(MAX_KEY, "key", batch)?, may_push: batch.u8()? != 0 },
             2 => Self::Cancel,
             3 => Self::Pull { offset: batch.u64()?, len: batch.u64()? },
             4 => Self::Confirm,
@@ -152,10 +180,11 @@ impl<'a> Frame<&'a [u8]> {
             6 => Self::Describe {
                 meta: at_most(MAX_META, "description", batch)?,
                 len: batch.u64()?,
+                is_pushed: batch.u8()? != 0,
                 remote_key: at_most(tfwire_api::MAX_KEY, "remote key", batch)?,
             },
             7 => Self::Fail { code: batch.u8()?, message: batch.counted()?, details: batch.counted()? },
-            8 => Self::Chunk,
+            8 => Self::Chunk { offset: batch.u64()?, len: batch.u64()? },
             9 => Self::Confirmed,
             10 => Self::Verify,
             11 => Self::Checksum { sum: batch.u64()? },
@@ -169,6 +198,9 @@ impl<'a> Frame<&'a [u8]> {
                 lacks_credit: batch.u8()? != 0,
                 remote_key: at_most(tfwire_api::MAX_KEY, "remote key", batch)?,
             },
+            16 => Self::Streams { count: batch.u8()? },
+            17 => Self::Ack { chunks: batch.u64()? },
+            18 => Self::Reset { chunks: batch.u64()? },
             _ => return Err(Error::violation(format!("a frame of kind {kind}"))),
         };
         Ok((id, frame))
@@ -204,14 +236,17 @@ mod tests {
         fn frames_survive_the_wire_and_no_prefix_passes(id: u64, number: u64, tag: Tag, first: Vec<u8>, second: Vec<u8>) {
             let (first, second) = (&first[..], &second[..]);
             for frame in [
-                Frame::Request { key: first },
+                Frame::Request { key: first, may_push: true },
                 Frame::Cancel,
                 Frame::Pull { offset: number, len: !number },
                 Frame::Confirm,
                 Frame::Inline { meta: first, data: second },
-                Frame::Describe { meta: first, len: number, remote_key: second },
+                Frame::Describe { meta: first, len: number, is_pushed: true, remote_key: second },
                 Frame::Fail { code: number as u8, message: first, details: second },
-                Frame::Chunk,
+                Frame::Chunk { offset: number, len: !number },
+                Frame::Streams { count: number as u8 },
+                Frame::Ack { chunks: number },
+                Frame::Reset { chunks: number },
                 Frame::Confirmed,
                 Frame::Verify,
                 Frame::Checksum { sum: number },

@@ -1,26 +1,27 @@
 //! The wire protocol: a state machine over a [`Link`](crate::Link), with no socket, thread or clock.
 //!
-//! Every message is a batch of [`frame`]s, or a chunk of a tensor that the batch before announced.
+//! Every message is a batch of [`frame`]s, or a chunk of bulk data that the batch before announced.
 //!
 //! ```text
-//! small             large, by messages        large, one-sided
-//! Request  ->       Request  ->               Request   ->
-//!          <- Inline         <- Describe                <- Describe (with a remote key)
-//!                   Pull ... ->               (reads)
-//!                            <- Chunk ...     Confirm   ->
-//!                                                       <- Confirmed
+//! small                large, pushed         large, pulled         large, one-sided
+//! Request ->           Request ->            Request  ->           Request ->
+//!         <- Inline            <- Describe            <- Describe          <- Describe (with a remote key)
+//!                              <- Chunk ...  Pull ... ->           (reads)
+//!                                                     <- Chunk ... Confirm ->
+//!                                                                          <- Confirmed
 //! ```
 //!
-//! Only `Pull`s and reads take credit, and the receiver has the memory for them before it asks. So a
-//! link can always be drained, and nothing that is parked holds up anything else.
+//! A tensor is pushed only if its request allows that, which it does if the receiver needs no time to find
+//! memory. So a link can always be drained, and nothing that is parked holds up anything else.
 //!
-//! Tagged [`messages`] go unasked, as a `Message` or a `Push`, under a credit of their own. An `Offer` stands for
-//! both `Request` and `Describe`.
+//! Tagged [`messages`] go unasked, as a `Message` or a `Push`, under a credit. An `Offer` stands for both `Request`
+//! and `Describe`. Where the transport allows it, chunks move off the main link to [`streams`].
 //!
 //! A device's memory changes nothing on the wire. What the link does not take, the [`stager`] copies
 //! through pool buffers, a chunk at a time and while other chunks travel.
 
 mod arrival;
+mod backlog;
 mod checksum;
 mod connection;
 mod fetch;
@@ -35,9 +36,12 @@ mod replies;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(not(test), expect(dead_code, reason = "the fuzz target needs only some of it"))]
 mod simulation;
+mod sink;
 mod stager;
+mod streams;
 #[cfg(test)]
 mod tests;
+mod window;
 
 use bytes::Bytes;
 use tfwire_api::Capabilities;
@@ -49,6 +53,7 @@ pub(crate) use self::frame::RequestId;
 pub(crate) use self::messages::Offered;
 pub use self::messages::{Data, Tag};
 pub(crate) use self::payload::Payload;
+pub(crate) use self::streams::{MAX_STREAMS, StreamId};
 use crate::Result;
 
 /// The longest key of a tensor, in bytes.
@@ -59,6 +64,8 @@ pub const MAX_META: usize = 16 << 10;
 const MAX_PENDING_KEYS: usize = 256 << 20;
 /// The largest tensor that fits in a batch beside its description.
 pub(crate) const MAX_INLINE: usize = 96 << 10;
+/// The longest chunk.
+pub(crate) const MAX_CHUNK: usize = 1 << 30;
 /// An error's message and its details are each kept to this.
 const MAX_ERROR: usize = 48 << 10;
 /// The longest batch.
@@ -74,11 +81,30 @@ pub(crate) struct Reply {
 
 /// What a connection has for the application.
 pub(crate) enum Event {
-    Requested { id: RequestId, key: Bytes },
-    Described { id: RequestId, meta: Bytes, len: usize, placer: Placer },
-    Fetched { done: Done, result: Result<Fetched> },
-    Message { tag: Tag, data: Data },
-    Offer { tag: Tag, offered: Offered },
+    Requested {
+        id: RequestId,
+        key: Bytes,
+    },
+    Described {
+        id: RequestId,
+        meta: Bytes,
+        len: usize,
+        placer: Placer,
+    },
+    Fetched {
+        done: Done,
+        result: Result<Fetched>,
+    },
+    Message {
+        tag: Tag,
+        data: Data,
+    },
+    Offer {
+        tag: Tag,
+        offered: Offered,
+    },
+    /// To be answered by [`Connection::add_stream`].
+    OpenStream(StreamId),
 }
 
 /// The kinds of link operation, as the two low bits of their ids.

@@ -1,29 +1,25 @@
-//! What waits to be sent. Frames are packed into batches, and go ahead of any chunk not yet posted.
+//! What waits for the main link. Frames are packed into batches, and go ahead of any chunk not yet posted.
 
 use std::collections::VecDeque;
 
 use bytes::Bytes;
 use tfwire_api::{Link, Op, OpId, Segment};
 
-use super::frame::{Frame, RequestId};
-use super::stager::{Errand, Stager};
+use super::backlog::{Backlog, Chunk};
+use super::frame::{CHUNK_FRAME, Frame, RequestId};
 use super::{BATCH, Payload, op};
 use crate::{Buffer, Code, Pool, Result};
 
-/// Two keep the link busy. More would only stand between a small tensor and the wire.
-const CHUNKS_POSTED: usize = 2;
-/// So many come down from a device while those before them are on the wire.
-const CHUNKS_STAGED: usize = 2;
+/// Two keep a link busy. More would only stand between a small tensor and the wire.
+pub(super) const CHUNKS_POSTED: usize = 2;
 /// Each chunk comes with a batch, and two more are for frames alone.
 const BATCHES_POSTED: usize = CHUNKS_POSTED + 2;
 
-#[derive(Default)]
 pub(super) struct Outbox {
     frames: VecDeque<Queued>,
-    /// Each with the frame that announces it. One has no payload while it is being downloaded.
-    chunks: VecDeque<(Announcement, Option<Payload>)>,
-    /// The place of the first of them, counted from the connection's start.
-    first_chunk: u64,
+    /// Since the connection's start.
+    frames_queued: u64,
+    pub(super) backlog: Backlog,
     /// In the order in which they will complete.
     posted: VecDeque<(OpId, Posted)>,
     chunks_posted: usize,
@@ -31,8 +27,6 @@ pub(super) struct Outbox {
     pub(super) answers: usize,
     serial: u64,
 }
-
-type Announcement = (RequestId, Frame<Bytes>);
 
 struct Queued {
     id: RequestId,
@@ -48,57 +42,60 @@ enum Posted {
 }
 
 impl Outbox {
+    /// `chunk` is the most bytes in one.
+    pub(super) fn new(chunk: usize) -> Self {
+        let (frames, posted, backlog) = (VecDeque::new(), VecDeque::new(), Backlog::new(chunk));
+        Self { frames, frames_queued: 0, backlog, posted, chunks_posted: 0, answers: 0, serial: 0 }
+    }
+
     pub(super) fn push(&mut self, id: RequestId, frame: Frame<Bytes>) {
-        self.answers += usize::from(frame.is_answer());
-        self.frames.push_back(Queued { id, frame, _held: None });
+        self.queue(Queued { id, frame, _held: None });
     }
 
     /// Queues a frame, and keeps `held` until it has left.
     pub(super) fn push_holding(&mut self, id: RequestId, frame: Frame<Bytes>, held: Payload) {
-        self.frames.push_back(Queued { id, frame, _held: Some(held) });
+        self.queue(Queued { id, frame, _held: Some(held) });
     }
 
-    pub(super) fn push_chunk(&mut self, id: RequestId, announcement: Frame<Bytes>, data: Payload) {
-        self.chunks.push_back(((id, announcement), Some(data)));
+    /// Queues bulk data, which the peer will handle after the frames that have been queued so far.
+    pub(super) fn push_data(&mut self, id: RequestId, offset: usize, data: Payload, link: &dyn Link) {
+        self.backlog.push(Chunk::new(id, offset, data, self.frames_queued), link.capabilities().messages);
     }
 
-    /// Starts to download those of the next chunks that the link cannot send from where they are.
-    pub(super) fn stage_ahead(&mut self, link: &dyn Link, stager: &mut Stager) -> Result<()> {
-        for (place, (_, chunk)) in (self.first_chunk..).zip(&mut self.chunks).take(CHUNKS_STAGED) {
-            if let Some(data) =
-                chunk.take_if(|data| !link.capabilities().messages.contains(data.segment().kind))
-            {
-                // SAFETY: the payload owns its memory.
-                unsafe { stager.download(data.segment(), Errand::Chunk(place, data)) }?;
-            }
-        }
-        Ok(())
+    pub(super) fn has_frames(&self) -> bool {
+        !self.frames.is_empty()
     }
 
-    pub(super) fn downloaded(&mut self, place: u64, data: Payload) {
-        self.chunks[(place - self.first_chunk) as usize].1 = Some(data);
+    pub(super) fn is_sending_chunks(&self) -> bool {
+        self.chunks_posted > 0
     }
 
-    /// Takes the next chunk, if the link has room for it and can send it.
-    fn next_chunk(&mut self, link: &dyn Link) -> Option<(Announcement, Payload)> {
-        let (_, chunk) = self.chunks.front_mut().filter(|_| self.chunks_posted < CHUNKS_POSTED)?;
-        let data = chunk.take_if(|data| link.capabilities().messages.contains(data.segment().kind))?;
-        let (announcement, _) = self.chunks.pop_front()?;
-        self.first_chunk += 1;
-        Some((announcement, data))
-    }
-
-    /// Posts what there is room for, and says whether that was anything.
-    pub(super) fn flush(&mut self, link: &mut dyn Link, pool: &Pool) -> Result<bool> {
+    /// Posts what there is room for, and says whether that was anything. Bulk data goes only as far as
+    /// `budget` covers it.
+    pub(super) fn flush(&mut self, link: &mut dyn Link, pool: &Pool, budget: &mut usize) -> Result<bool> {
         let before = self.serial;
         while self.posted.len() - self.chunks_posted < BATCHES_POSTED {
-            let chunk = self.next_chunk(link);
-            if chunk.is_none() && self.frames.is_empty() {
+            let has_chunk = self.chunks_posted < CHUNKS_POSTED
+                && self.backlog.front().is_some_and(|next| next.data.len() <= *budget);
+            if !has_chunk && self.frames.is_empty() {
                 break;
             }
-            let (batch, posted) = self.pack(chunk.as_ref().map(|(announcement, _)| announcement), pool)?;
-            self.post(link, batch, posted)?;
-            if let Some((_, data)) = chunk {
+            let mut buffer = pool.stage(BATCH)?;
+            let mut room = &mut buffer[..];
+            let frames = self.pack(&mut room);
+            let chunk = if has_chunk { self.next_chunk(link) } else { None };
+            if let Some(Chunk { id, offset, data, .. }) = &chunk {
+                Frame::<Bytes>::Chunk { offset: *offset as u64, len: data.len() as u64 }
+                    .encode(*id, &mut room);
+            }
+            let len = BATCH - room.len();
+            self.post(
+                link,
+                buffer.segment().slice(0, len),
+                Posted::Batch { _buffer: buffer, _frames: frames },
+            )?;
+            if let Some(Chunk { data, .. }) = chunk {
+                *budget -= data.len();
                 self.chunks_posted += 1;
                 self.post(link, data.segment(), Posted::Chunk { _data: data })?;
             }
@@ -116,22 +113,32 @@ impl Outbox {
         Ok(())
     }
 
-    fn pack(&mut self, announce: Option<&Announcement>, pool: &Pool) -> Result<(Segment, Posted)> {
-        let reserved = announce.map_or(0, |(_, frame)| frame.encoded_len());
-        let mut buffer = pool.stage(BATCH)?;
-        let (mut room, mut frames) = (&mut buffer[..], Vec::new());
-        while self.frames.front().is_some_and(|next| next.frame.encoded_len() + reserved <= room.len())
+    fn queue(&mut self, queued: Queued) {
+        self.answers += usize::from(queued.frame.is_answer());
+        self.frames_queued += 1;
+        self.frames.push_back(queued);
+    }
+
+    /// Writes as many frames as leave room to announce a chunk.
+    fn pack(&mut self, room: &mut &mut [u8]) -> Vec<Queued> {
+        let mut frames = Vec::new();
+        while self.frames.front().is_some_and(|next| next.frame.encoded_len() + CHUNK_FRAME <= room.len())
             && let Some(next) = self.frames.pop_front()
         {
-            next.frame.encode(next.id, &mut room);
+            next.frame.encode(next.id, room);
             self.answers -= usize::from(next.frame.is_answer());
             frames.push(next);
         }
-        if let Some((id, frame)) = announce {
-            frame.encode(*id, &mut room);
+        frames
+    }
+
+    /// There is none while a frame that it must follow is still queued.
+    fn next_chunk(&mut self, link: &dyn Link) -> Option<Chunk> {
+        let frames_packed = self.frames_queued - self.frames.len() as u64;
+        if self.backlog.front()?.after > frames_packed {
+            return None;
         }
-        let len = BATCH - room.len();
-        Ok((buffer.segment().slice(0, len), Posted::Batch { _buffer: buffer, _frames: frames }))
+        self.backlog.pop(link.capabilities().max_len)
     }
 
     fn post(&mut self, link: &mut dyn Link, message: Segment, owner: Posted) -> Result<()> {

@@ -27,6 +27,7 @@ pub(super) struct Replies {
 
 struct Waiting {
     key_len: usize,
+    may_push: bool,
     /// Without one it is parked with the application.
     tensor: Option<Described>,
 }
@@ -49,6 +50,7 @@ impl Replies {
         &mut self,
         id: RequestId,
         key: &[u8],
+        may_push: bool,
         outbox: &mut Outbox,
     ) -> Result<Option<Event>> {
         if outbox.answers > self.max_pending.saturating_add(SPARE_ANSWERS) {
@@ -59,20 +61,20 @@ impl Replies {
         if id & OFFERED != 0 {
             return Err(Error::violation("it gave a request an offer's id"));
         }
-        if let Some(limit) = self.limit_against(key) {
+        if let Some(limit) = self.limit_against(key, outbox) {
             outbox.push(id, failure(Code::ResourceExhausted.because(limit)));
             return Ok(None);
         }
         let Entry::Vacant(entry) = self.requests.entry(id) else {
             return Err(Error::violation("it used a request's id twice"));
         };
-        entry.insert(Waiting { key_len: key.len(), tensor: None });
+        entry.insert(Waiting { key_len: key.len(), may_push, tensor: None });
         self.key_bytes += key.len();
         Ok(Some(Event::Requested { id, key: Bytes::copy_from_slice(key) }))
     }
 
-    fn limit_against(&self, key: &[u8]) -> Option<String> {
-        if self.requests.len() >= self.max_pending {
+    fn limit_against(&self, key: &[u8], outbox: &Outbox) -> Option<String> {
+        if self.requests.len() + outbox.backlog.len() >= self.max_pending {
             return Some(format!("{} requests are waiting already (TFWIRE_MAX_PENDING)", self.max_pending));
         }
         (self.key_bytes + key.len() > MAX_PENDING_KEYS)
@@ -107,10 +109,15 @@ impl Replies {
                 Frame::Inline { meta, data }
             }
             Ok(Reply { meta, data, is_tensor }) => {
+                let (waiting, len) = (entry.into_mut(), data.len() as u64);
                 let described =
-                    entry.into_mut().tensor.insert(Described { data, exposed: None, pulled: 0, is_tensor });
+                    waiting.tensor.insert(Described { data, exposed: None, pulled: 0, is_tensor });
                 let remote_key = described.expose(link)?;
-                outbox.push(id, Frame::Describe { meta, len: described.data.len() as u64, remote_key });
+                let is_pushed = waiting.may_push && remote_key.is_empty();
+                outbox.push(id, Frame::Describe { meta, len, is_pushed, remote_key });
+                if is_pushed {
+                    self.pull(id, 0, len, link, outbox)?;
+                }
                 return Ok(());
             }
         };
@@ -122,7 +129,8 @@ impl Replies {
     /// Holds a message until the peer takes or declines it, and returns the key for the peer to read by.
     pub(super) fn offer(&mut self, id: RequestId, data: Bytes, link: &mut dyn Link) -> Result<Bytes> {
         let described = Described { data: Payload::Host(data), exposed: None, pulled: 0, is_tensor: true };
-        let waiting = self.requests.entry(id).or_insert(Waiting { key_len: 0, tensor: None });
+        let waiting =
+            self.requests.entry(id).or_insert(Waiting { key_len: 0, may_push: false, tensor: None });
         let described = waiting.tensor.insert(described);
         if described.data.len() == 0 { Ok(Bytes::new()) } else { described.expose(link) }
     }
@@ -138,14 +146,14 @@ impl Replies {
         let Some(Waiting { tensor: Some(tensor), .. }) = self.requests.get_mut(&id) else {
             return Err(Error::violation("it pulled a tensor that was not described"));
         };
-        let most = (tensor.data.len() - tensor.pulled).min(link.capabilities().max_len) as u64;
+        let most = (tensor.data.len() - tensor.pulled) as u64;
         if len == 0 || len > most || offset > tensor.data.len() as u64 - len {
             return Err(Error::violation(format!(
                 "it pulled {len} bytes at {offset} of {}",
                 tensor.data.len()
             )));
         }
-        outbox.push_chunk(id, Frame::Chunk, tensor.data.slice(offset as usize, len as usize));
+        outbox.push_data(id, offset as usize, tensor.data.slice(offset as usize, len as usize), link);
         if let Payload::Device { memory, .. } = tensor.data
             && link.capabilities().messages.contains(memory.kind)
         {
@@ -165,7 +173,16 @@ impl Replies {
         Ok(())
     }
 
-    /// Releases a tensor that the peer has all of.
+    /// Forgets a request, and what has been pulled of its tensor and not sent.
+    pub(super) fn cancel(&mut self, id: RequestId, link: &mut dyn Link, outbox: &mut Outbox) {
+        // One that is gone may have been pulled whole.
+        if self.requests.get(&id).is_none_or(|it| it.tensor.as_ref().is_some_and(|it| it.pulled > 0)) {
+            outbox.backlog.cancel(id);
+        }
+        self.release(id, link);
+    }
+
+    /// Releases a tensor that the peer has all of, or has asked for all of.
     fn complete(&mut self, id: RequestId, link: &mut dyn Link) -> Option<Payload> {
         let described = self.requests.get(&id).and_then(|request| request.tensor.as_ref());
         if let Some(Described { data: data @ Payload::Device { .. }, pulled, .. }) = described {
@@ -182,7 +199,7 @@ impl Replies {
         if let Some(exposed) = self.requests.get(&id)?.tensor.as_ref().and_then(|tensor| tensor.exposed) {
             link.withdraw(exposed);
         }
-        let Waiting { key_len, tensor } = self.requests.remove(&id)?;
+        let Waiting { key_len, tensor, .. } = self.requests.remove(&id)?;
         self.key_bytes -= key_len;
         Some(tensor?.data)
     }

@@ -15,7 +15,7 @@ use tfwire_api::{
     Segments, Wait,
 };
 
-use super::{Connection, Event, Fetch, Fetched, Offered, Payload, Reply, RequestId, Tag};
+use super::{Connection, Event, Fetch, Fetched, Offered, Payload, Reply, RequestId, StreamId, Tag};
 use crate::{Counters, Data, Error, Pool, Result, Settings};
 
 /// The bit that makes an address the simulated device's, and faults if the CPU follows it.
@@ -45,6 +45,7 @@ pub(super) struct Port {
     /// Until this is set, a closed link is not quiet, and its operations can still be carried out.
     pub(super) may_become_quiet: bool,
     is_quiet: bool,
+    pub(super) is_broken: bool,
 }
 
 struct SimulatedLink {
@@ -85,8 +86,9 @@ impl Link for SimulatedLink {
     }
 
     fn progress(&mut self, completions: &mut Vec<Completion>) -> tfwire_api::Result<bool> {
-        completions.append(&mut self.port.lock().completions);
-        Ok(false)
+        let mut port = self.port.lock();
+        completions.append(&mut port.completions);
+        if port.is_broken { Err(ErrorKind::Broken.because("it was cut")) } else { Ok(false) }
     }
 
     fn arm(&mut self) -> tfwire_api::Result<Wait> {
@@ -158,7 +160,7 @@ impl Copier for SimulatedDevice {
 fn connection(settings: &Settings, pool: &Pool, port: &Arc<Mutex<Port>>) -> Connection {
     let port = port.clone();
     let devices = move |_| Ok(Box::new(DeviceLink::new(SimulatedDevice(port.clone()))) as Box<dyn Link>);
-    Connection::new("the peer", settings, pool, Box::new(devices))
+    Connection::new("the peer", settings, pool, Box::new(devices), Instant::now())
 }
 
 pub(super) struct Side {
@@ -172,6 +174,8 @@ pub(super) struct Side {
     pub(super) unplaced: Vec<(RequestId, usize)>,
     pub(super) messages: Vec<(Tag, Data)>,
     pub(super) offers: Vec<(Tag, Offered)>,
+    /// Streams that it has asked for.
+    pub(super) wanted_streams: Vec<StreamId>,
     pub(super) results: Arc<Mutex<HashMap<RequestId, Result<Fetched>>>>,
     /// How many of its tensors have not been released.
     pub(super) held: Arc<AtomicUsize>,
@@ -213,6 +217,7 @@ impl Side {
             unplaced,
             messages,
             offers,
+            wanted_streams: Vec::new(),
             results,
             held,
             is_closed: false,
@@ -273,6 +278,7 @@ impl Side {
                 Event::Fetched { done, result } => done(result),
                 Event::Message { tag, data } => self.messages.push((tag, data)),
                 Event::Offer { tag, offered } => self.offers.push((tag, offered)),
+                Event::OpenStream(id) => self.wanted_streams.push(id),
             }
         }
         if self.is_closed {
@@ -319,6 +325,28 @@ impl Side {
     }
 }
 
+/// Moves the next message between two ends of a link, if there is a receive for it.
+pub(super) fn deliver(from: &Mutex<Port>, to: &Mutex<Port>) -> bool {
+    let (mut sender, mut receiver) = (from.lock(), to.lock());
+    let (Some(&(sent, message)), Some(&(received, room))) = (sender.sends.front(), receiver.receives.front())
+    else {
+        return false;
+    };
+    assert!(message.len <= room.len, "a message does not fit its receive");
+    // SAFETY: both are posted, so their memory is valid.
+    unsafe { backing(message).copy_to_nonoverlapping(backing(room), message.len) };
+    sender.sends.pop_front();
+    receiver.receives.pop_front();
+    sender.completions.push(Completion { id: sent, result: Ok(message.len) });
+    receiver.completions.push(Completion { id: received, result: Ok(message.len) });
+    true
+}
+
+/// One end of a further link, for a stream.
+pub(super) fn stream_link(port: &Arc<Mutex<Port>>) -> Box<dyn Link> {
+    Box::new(SimulatedLink { port: port.clone(), reads: false })
+}
+
 pub(super) struct Simulation {
     pub(super) sides: [Side; 2],
     pub(super) now: Instant,
@@ -332,20 +360,7 @@ impl Simulation {
 
     /// Moves the next message that `from` has sent, if the other side has a receive for it.
     pub(super) fn deliver(&mut self, from: usize) -> bool {
-        let (mut sender, mut receiver) = (self.sides[from].port.lock(), self.sides[1 - from].port.lock());
-        let (Some(&(sent, message)), Some(&(received, room))) =
-            (sender.sends.front(), receiver.receives.front())
-        else {
-            return false;
-        };
-        assert!(message.len <= room.len, "a message does not fit its receive");
-        // SAFETY: both are posted, so their memory is valid.
-        unsafe { backing(message).copy_to_nonoverlapping(backing(room), message.len) };
-        sender.sends.pop_front();
-        receiver.receives.pop_front();
-        sender.completions.push(Completion { id: sent, result: Ok(message.len) });
-        receiver.completions.push(Completion { id: received, result: Ok(message.len) });
-        true
+        deliver(&self.sides[from].port, &self.sides[1 - from].port)
     }
 
     /// Ends one of `side`'s reads. Like a cross-process read, it sees garbage once the sender is gone.

@@ -6,7 +6,8 @@ use rustc_hash::FxHashMap;
 use tfwire_api::{Access, Completion, Link, MemoryKind, Op, OpId, Segment, Wait};
 
 use super::arrival::Landing;
-use super::{Payload, Reply, RequestId};
+use super::backlog::Chunk;
+use super::{Reply, RequestId};
 use crate::{Buffer, Code, Counters, Error, Pool, Result, devices};
 
 /// Makes a [link to the device](tfwire_api::device) whose memory is of that kind.
@@ -16,8 +17,8 @@ pub(crate) type OpenDevice = Box<dyn Fn(MemoryKind) -> Result<Box<dyn Link>> + S
 pub(super) enum Errand {
     /// A whole tensor comes down, before its request is answered.
     Answer(RequestId, Reply),
-    /// A chunk comes down, for that place in the outbox.
-    Chunk(u64, Payload),
+    /// A chunk comes down, and then goes back to the backlog.
+    Chunk(Chunk),
     /// What has arrived goes up.
     Landing(Landing),
 }

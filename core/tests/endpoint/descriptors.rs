@@ -6,7 +6,7 @@ use tfwire::{Code, Options};
 
 use crate::harness::*;
 
-fn set_limit(soft: u64, hard: u64) {
+pub(crate) fn set_limit(soft: u64, hard: u64) {
     // SAFETY: it only reads the limits.
     let status =
         unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: soft, rlim_max: hard }) };

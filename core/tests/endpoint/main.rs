@@ -14,5 +14,6 @@ mod paths;
 mod plugins;
 mod ranking;
 mod strangers;
+mod streams;
 mod transfers;
 mod wiretap;

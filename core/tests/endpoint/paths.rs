@@ -12,6 +12,7 @@ macro_rules! on_every_path {
     ($($test:ident),* $(,)?) => {
         on_every_path!(@paths [$($test)*]
             tcp: "tcp", [];
+            striped: "tcp", [("TFWIRE_TCP_STREAMS", "3"), ("TFWIRE_HELPERS", "2")];
             tls: "tcp", [("TFWIRE_TCP_TLS", "1"), ("TFWIRE_SECRET", "ours"), ("TFWIRE_CHECKSUM", "1")];
             shm: "shm", [];
             shm_rings: "shm", [("TFWIRE_SHM_READS", "0")];

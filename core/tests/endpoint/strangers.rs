@@ -61,10 +61,10 @@ fn garbage_and_silence_are_turned_away_and_delay_nobody() {
     for (greeting, expected) in [
         (&b"GET / HTTP/1.1\r\n\r\n"[..], "does not speak tfwire's wire protocol"),
         (b"?", "does not speak tfwire's wire protocol"),
-        (b"tfwire\x63\x00", "version 99 of tfwire's wire protocol, and this side version 3"),
-        (b"tfwire\x03\x00\x01\x01\x00\x00", "a control message of 257 bytes"),
-        (b"tfwire\x03\x00\x01\x00\x00\x00\x07", "it did not knock"),
-        (b"tfwire\x03\x00\x02\x00\x00\x00\x01\x01", "TFWIRE_SECRET"),
+        (b"tfwire\x63\x00", "version 99 of tfwire's wire protocol, and this side version 4"),
+        (b"tfwire\x04\x00\x01\x01\x00\x00", "a control message of 257 bytes"),
+        (b"tfwire\x04\x00\x01\x00\x00\x00\x07", "it did not knock"),
+        (b"tfwire\x04\x00\x02\x00\x00\x00\x01\x01", "TFWIRE_SECRET"),
     ] {
         let mut stranger = call();
         stranger.write_all(greeting).unwrap();

@@ -3,6 +3,7 @@ use std::fmt::Display;
 use std::net::IpAddr;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::{Context, ErrorKind, Result, Segment};
 
@@ -97,6 +98,38 @@ impl Setting {
             _ => Err("expected 1 or 0"),
         }
     }
+
+    /// Reads a number of bytes, with or without a unit. All units are powers of 1024.
+    pub fn parse_size(value: &str) -> std::result::Result<usize, &'static str> {
+        let bytes = quantity(value).and_then(|(number, unit)| {
+            let prefix = unit.trim_end_matches('b').trim_end_matches('i');
+            let power = ["", "k", "m", "g", "t"].iter().position(|&known| known == prefix)?;
+            Some((number * 1024f64.powi(power as i32)) as usize)
+        });
+        bytes.ok_or("expected a size such as 65536, 64KiB or 2GiB")
+    }
+
+    /// Reads a time, in seconds or with a unit.
+    pub fn parse_duration(value: &str) -> std::result::Result<Duration, &'static str> {
+        const YEAR: f64 = 365.0 * 86400.0;
+        let seconds = quantity(value).and_then(|(number, unit)| match unit.as_str() {
+            "us" | "µs" => Some(number / 1e6),
+            "ms" => Some(number / 1e3),
+            "" | "s" => Some(number),
+            "m" | "min" => Some(number * 60.0),
+            "h" => Some(number * 3600.0),
+            _ => None,
+        });
+        // Capped, so that adding it to the time of day cannot overflow.
+        Ok(Duration::from_secs_f64(seconds.ok_or("expected a time such as 50us, 500ms or 20s")?.min(YEAR)))
+    }
+}
+
+/// A number that is not negative, and the unit after it in lower case.
+fn quantity(value: &str) -> Option<(f64, String)> {
+    let (number, unit) =
+        value.split_at(value.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(value.len()));
+    Some((number.parse().ok()?, unit.trim().to_lowercase()))
 }
 
 /// Pool memory that a transport holds, and gives back by dropping it.

@@ -33,6 +33,7 @@ pub mod device;
 mod error;
 pub mod fork;
 mod host;
+pub mod interfaces;
 mod link;
 mod memory;
 pub mod plugin;
@@ -85,6 +86,12 @@ pub trait Transport: Send + Sync {
     ///
     /// The core dials it to the endpoint's own port, so the user has no further port to open.
     fn needs_socket(&self) -> bool {
+        false
+    }
+
+    /// Whether further links to a peer add bandwidth, as further sockets do. If so, the core makes some for
+    /// bulk data, and may drive them on helper threads. A plug-in cannot ask for that.
+    fn allows_streams(&self) -> bool {
         false
     }
 

@@ -13,6 +13,9 @@ use crate::remote::Process;
 /// About 50 µs of copying: what a small message may have to wait for.
 const PIECE: usize = 256 << 10;
 
+/// More threads than these and the core's would only contend for the memory bus and the peer's page tables.
+const MOST_HELPERS: usize = 3;
+
 /// The key to exposed memory is its address and length.
 pub(crate) fn key(memory: Segment) -> Vec<u8> {
     let mut key = Vec::new();
@@ -81,7 +84,8 @@ impl Reader {
         }));
 
         // Waking a helper costs about as much as a piece.
-        let wanted = self.host.helpers().min(state.queue.len() / 3).saturating_sub(state.helpers);
+        let wanted =
+            self.host.helpers().min(MOST_HELPERS).min(state.queue.len() / 3).saturating_sub(state.helpers);
         state.helpers += wanted;
         drop(state);
         for _ in 0..wanted {

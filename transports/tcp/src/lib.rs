@@ -66,4 +66,8 @@ impl Transport for TcpTransport {
     fn needs_socket(&self) -> bool {
         true
     }
+
+    fn allows_streams(&self) -> bool {
+        true
+    }
 }

@@ -1,10 +1,9 @@
 //! Where tfwire departs from UCX's defaults.
 
-use std::ffi::CStr;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::{fs, iter, ptr};
+use std::net::{IpAddr, Ipv4Addr};
+use std::{fs, iter};
 
-use tfwire_api::{Host, Result, Setting};
+use tfwire_api::{Host, Result, Setting, interfaces};
 
 const TLS: Setting = Setting::new("UCX_TLS", "", "The lanes that UCX may use; all, if unset.");
 const NET_DEVICES: Setting = Setting::new(
@@ -83,39 +82,14 @@ fn rdma_ports() -> impl Iterator<Item = String> {
 }
 
 fn interface_of(address: IpAddr) -> Option<String> {
-    let mut list = ptr::null_mut();
-    // SAFETY: the list is valid from `getifaddrs` until `freeifaddrs`, and the name is copied.
-    unsafe {
-        if libc::getifaddrs(&mut list) != 0 {
-            return None;
-        }
-        let name = iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref())
-            .find(|entry| ip_of(entry.ifa_addr) == Some(address))
-            .map(|entry| CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned());
-        libc::freeifaddrs(list);
-        name
-    }
-}
-
-/// # Safety
-/// `address` is null, or as long as its family says.
-unsafe fn ip_of(address: *const libc::sockaddr) -> Option<IpAddr> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match i32::from(address.as_ref()?.sa_family) {
-            libc::AF_INET => {
-                Some((*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into())
-            }
-            libc::AF_INET6 => {
-                Some(Ipv6Addr::from((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr).into())
-            }
-            _ => None,
-        }
-    }
+    let (name, _) = interfaces::addresses().ok()?.into_iter().find(|&(_, other)| other == address)?;
+    Some(name)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::net::Ipv6Addr;
+
     use super::*;
 
     #[test]

@@ -1,6 +1,7 @@
 mod devices;
 mod messages;
 mod orders;
+mod streams;
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -47,6 +48,33 @@ fn the_window_bounds_what_is_in_flight() {
     simulation.settle();
     assert_arrived(&simulation, 0, &pattern(1, LARGE));
     assert_eq!(simulation.sides[0].counters.snapshot().bytes_read, LARGE as u64);
+}
+
+#[test]
+fn a_tensor_that_needs_no_placing_follows_its_description_unasked() {
+    let mut simulation = answered(false, Fetch::new("w"));
+    let now = simulation.now;
+    while simulation.sides[1].poll(now) | simulation.deliver(1) | simulation.sides[0].poll(now) {}
+    assert_arrived(&simulation, 0, &pattern(1, LARGE));
+}
+
+#[test]
+fn a_cancel_stops_a_tensor_that_is_being_pushed() {
+    let mut simulation = answered(false, Fetch::new("w"));
+    let now = simulation.now;
+    simulation.sides[1].poll(now);
+    cancel(&mut simulation, 0, 0);
+    while simulation.sides[0].poll(now) | simulation.deliver(0) | simulation.sides[1].poll(now) {}
+    let mut messages = 0;
+    while simulation.deliver(1) {
+        messages += 1;
+        simulation.sides.iter_mut().for_each(|side| while side.poll(now) {});
+    }
+    assert_eq!(
+        (messages, simulation.sides[1].held.load(Ordering::Relaxed)),
+        (4, 0),
+        "two chunks were posted"
+    );
 }
 
 #[test]
@@ -168,7 +196,7 @@ fn long_keys_are_refused_before_they_fill_the_memory() {
 fn a_peer_that_asks_and_never_reads_is_dropped() {
     let mut simulation = Simulation::new(false, &[("TFWIRE_MAX_PENDING", "1")]);
     let (server, mut batch) = (&mut simulation.sides[1], Vec::new());
-    (0..5000).for_each(|id| Frame::<&[u8]>::Request { key: b"" }.encode(id, &mut batch));
+    (0..5000).for_each(|id| Frame::<&[u8]>::Request { key: b"", may_push: false }.encode(id, &mut batch));
     let error = (0..20).find_map(|_| {
         server.poll(simulation.now);
         server.inject(&batch);
@@ -212,13 +240,14 @@ impl AsRef<[u8]> for Lent {
 
 #[test]
 fn a_peer_that_breaks_the_protocol_is_dropped() {
-    let frames: [(usize, Frame<&[u8]>); 8] = [
-        (1, Frame::Request { key: &[0; MAX_KEY + 1] }),
+    let frames: [(usize, Frame<&[u8]>); 9] = [
+        (1, Frame::Request { key: &[0; MAX_KEY + 1], may_push: false }),
         (0, Frame::Checksum { sum: 0 }),
         (1, Frame::Pull { offset: u64::MAX, len: 2 }),
         (1, Frame::Pull { offset: 0, len: LARGE as u64 + 1 }),
-        (1, Frame::Request { key: b"again" }),
-        (0, Frame::Chunk),
+        (1, Frame::Request { key: b"again", may_push: false }),
+        (0, Frame::Chunk { offset: 0, len: 1 }),
+        (0, Frame::Ack { chunks: 0 }),
         (0, Frame::Confirmed),
         (0, Frame::Inline { meta: b"", data: b"again" }),
     ];
@@ -237,7 +266,8 @@ fn an_impossible_length_fails_only_its_fetch() {
     let (mut simulation, mut batch) = (Simulation::new(false, &[]), Vec::new());
     simulation.sides[0].fetch(0, Fetch::new("w"));
     simulation.exchange();
-    Frame::<&[u8]>::Describe { meta: b"", len: u64::MAX, remote_key: b"" }.encode(0, &mut batch);
+    Frame::<&[u8]>::Describe { meta: b"", len: u64::MAX, is_pushed: true, remote_key: b"" }
+        .encode(0, &mut batch);
     simulation.sides[0].inject(&batch);
     simulation.settle();
     assert_eq!(simulation.sides[0].error(0).unwrap().code, Code::ResourceExhausted);
@@ -247,7 +277,7 @@ fn an_impossible_length_fails_only_its_fetch() {
 
 proptest! {
     #[test]
-    fn garbage_does_not_panic(side in 0..2usize, kind in 0..13u8, rest: Vec<u8>) {
+    fn garbage_does_not_panic(side in 0..2usize, kind in 0..20u8, rest: Vec<u8>) {
         let mut simulation = answered(false, Fetch::new("w"));
         simulation.sides[1].poll(simulation.now);
         simulation.sides[side].inject(&[&[kind, 0, 0, 0, 0, 0, 0, 0, 0], &rest[..]].concat());
@@ -262,11 +292,12 @@ proptest! {
         for (kind, id, first, second) in frames {
             let (bytes, len) = (&[1; 20][..usize::from(first % 20)], u64::from(second));
             let frames = [
-                Frame::Request { key: bytes },
+                Frame::Request { key: bytes, may_push: second % 2 == 0 },
                 Frame::Cancel,
                 Frame::Pull { offset: (first % 20).into(), len: len % 100 },
                 Frame::Inline { meta: bytes, data: bytes },
-                Frame::Describe { meta: bytes, len, remote_key: bytes },
+                Frame::Describe { meta: bytes, len, is_pushed: first % 2 == 0, remote_key: bytes },
+                Frame::Chunk { offset: (first % 20).into(), len: len % 100 },
                 Frame::Checksum { sum: len },
                 Frame::Verify,
                 Frame::Confirmed,
