@@ -45,13 +45,13 @@ for mpi; do
 
     for name in every_size_crosses more_than_2_gib_crosses a_sleeping_rank_is_woken \
         closing_frees_both_sides exit_with_operations_pending the_program_owns_mpi \
-        a_low_thread_level_is_refused a_late_rank_is_an_error_not_a_hang; do
+        a_wildcard_receive_takes_nothing a_low_thread_level_is_refused a_late_rank_is_an_error_not_a_hang; do
         scenario 2 "$name"
     done
     scenario 4 all_pairs_meet_at_once
 
     # As between machines.
-    for name in every_size_crosses closing_frees_both_sides exit_with_operations_pending; do
+    for name in every_size_crosses closing_frees_both_sides exit_with_operations_pending a_wildcard_receive_takes_nothing; do
         OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp UCX_TLS=self,tcp MPIR_CVAR_NOLOCAL=1 scenario 2 "$name"
     done
 

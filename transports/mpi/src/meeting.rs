@@ -4,9 +4,10 @@
 //! collectives. `MPI_Comm_create_group` needs only the two, but blocks, so it gets a thread.
 
 use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::thread;
+use std::{mem, thread};
 
 use mpi::ffi;
 use tfwire_api::sync::Mutex;
@@ -94,11 +95,34 @@ fn create(runtime: &Runtime, rank: i32) -> Result<Pair> {
             (ffi::RSMPI_GROUP_NULL, ffi::RSMPI_GROUP_NULL, ffi::RSMPI_COMM_NULL);
         checked(ffi::MPI_Comm_group(ffi::RSMPI_COMM_WORLD, &mut world))?;
         checked(ffi::MPI_Group_incl(world, count, members.as_ptr(), &mut group))?;
-        let created = ffi::MPI_Comm_create_group(ffi::RSMPI_COMM_WORLD, group, tag, &mut communicator);
+        let created = create_from_world(group, tag, &mut communicator);
         ffi::MPI_Group_free(&mut group);
         ffi::MPI_Group_free(&mut world);
         checked(created)?;
         checked(ffi::MPI_Comm_set_errhandler(communicator, ffi::RSMPI_ERRORS_RETURN))?;
         Ok(Pair { communicator, peer: i32::from(rank > runtime.rank) })
+    }
+}
+
+/// `MPI_Comm_create_group`, out of reach of the program's receives.
+///
+/// Open MPI sends that call's messages on the parent communicator under the caller's tag, where a receive with
+/// `MPI_ANY_TAG` takes them. No such receive matches a negative tag, which only the function behind the call accepts.
+///
+/// # Safety
+/// MPI runs, and this rank is in `group`.
+unsafe fn create_from_world(group: ffi::MPI_Group, tag: c_int, created: &mut ffi::MPI_Comm) -> c_int {
+    type Create = unsafe extern "C" fn(ffi::MPI_Comm, ffi::MPI_Group, c_int, *mut ffi::MPI_Comm) -> c_int;
+    // SAFETY: the function has that type wherever it exists, and the caller vouches for the rest.
+    unsafe {
+        let open_mpi = libc::dlsym(libc::RTLD_DEFAULT, c"ompi_comm_create_group".as_ptr());
+        match mem::transmute::<*mut c_void, Option<Create>>(open_mpi) {
+            Some(create) => match create(ffi::RSMPI_COMM_WORLD, group, -tag, created) {
+                0 => 0,
+                // Its codes are not MPI's.
+                _ => ffi::MPI_ERR_INTERN as c_int,
+            },
+            None => ffi::MPI_Comm_create_group(ffi::RSMPI_COMM_WORLD, group, tag, created),
+        }
     }
 }

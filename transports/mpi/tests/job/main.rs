@@ -8,7 +8,7 @@ use std::{env, process, slice, thread};
 
 use mpi::Threading;
 use mpi::collective::SystemOperation;
-use mpi::traits::{Communicator, CommunicatorCollectives, Source};
+use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Source};
 use tfwire_api::{ErrorKind, Provider, Side};
 use tfwire_conformance::{End, Memory, Rig, pattern};
 use tfwire_mpi::Mpi;
@@ -27,6 +27,7 @@ fn main() {
         "exit_with_operations_pending" => exit_with_operations_pending(&folder),
         "a_failing_rank_ends_the_job" => a_failing_rank_ends_the_job(&folder),
         "the_program_owns_mpi" => the_program_owns_mpi(&folder),
+        "a_wildcard_receive_takes_nothing" => a_wildcard_receive_takes_nothing(&folder),
         "a_low_thread_level_is_refused" => a_low_thread_level_is_refused(),
         "a_late_rank_is_an_error_not_a_hang" => a_late_rank_is_an_error_not_a_hang(&folder),
         "listen_to_another_job" => another_job_is_unreachable(&folder, Side::Listener),
@@ -170,6 +171,20 @@ fn the_program_owns_mpi(folder: &Path) {
     drop(universe);
     assert_eq!(engine.join().unwrap().unwrap_err().kind, ErrorKind::Broken);
     assert!(Mpi.open(Rig::new(Mpi).host()).err().unwrap().message.contains("finalised"));
+}
+
+/// It is posted before the ranks meet, and must get the program's own message.
+fn a_wildcard_receive_takes_nothing(folder: &Path) {
+    let (universe, _) = mpi::initialize_with_threading(Threading::Multiple).unwrap();
+    let (world, mut received) = (universe.world(), [0u8; 64]);
+    mpi::request::scope(|scope| {
+        let wildcard = world.any_process().immediate_receive_into(scope, &mut received[..]);
+        let mut end = link_to(1 - rank(), folder);
+        exchange(&mut end, 1 - rank(), 1000);
+        world.process_at_rank(1 - world.rank()).send_with_tag(&b"mine"[..], 5);
+        assert_eq!(wildcard.wait().tag(), 5);
+    });
+    assert!(received.starts_with(b"mine"));
 }
 
 fn a_low_thread_level_is_refused() {
