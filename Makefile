@@ -44,7 +44,7 @@ test: test-rust test-python
 test-rust: test-setup
 	cargo test --locked --workspace
 	transports/mpi/test.sh openmpi
-	tests/guest/test.sh verbs gdr pool
+	tests/guest/test.sh verbs gdr pool yama
 
 test-python: test-setup
 	@# Link-time optimisation would take minutes. The slow checks install with it.

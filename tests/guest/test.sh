@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the Rust tests that need RDMA devices, in one boot of the Soft-RoCE guest.
+# Runs the Rust tests that need RDMA devices or a kernel of their own, in one boot of the Soft-RoCE guest.
 #
 #   test.sh SUITE... [-- ARGUMENT...]
 #
@@ -8,6 +8,7 @@
 #   pool      the endpoint on verbs and on UCX's verbs lane, while its pool unmaps
 #   endpoint  all the endpoint's tests on those two
 #   ucx       the UCX transport on its verbs lane
+#   yama      who may read a task that uses shm, under Yama
 #
 # The arguments go to the test harness: `test.sh verbs -- striped` runs the tests with that in their name.
 set -euo pipefail
@@ -35,6 +36,7 @@ for suite in "${suites[@]}"; do
     pool) add core endpoint --ignored mapped_anew "$@" ;;
     endpoint) add core endpoint --ignored "$@" ;;
     ucx) add transports/ucx verbs "$@" ;;
+    yama) add transports/shm yama --ignored the_tasks "$@" ;;
     *) echo "$0: there is no suite $suite" >&2; exit 2 ;;
     esac
 done

@@ -23,6 +23,7 @@ mod reader;
 mod region;
 mod remote;
 mod ring;
+mod yama;
 
 /// What the ring is made of. Its tests put loom's in their place.
 mod sync {
@@ -33,7 +34,7 @@ mod sync {
 use std::sync::Arc;
 use std::task::Waker;
 
-use tfwire_api::{Context, ErrorKind, Host, Link, Provider, Result, Setting, Side, Transport};
+use tfwire_api::{Context, ErrorKind, Host, Level, Link, Provider, Result, Setting, Side, Transport};
 
 use crate::link::ShmLink;
 use crate::meeting::Meeting;
@@ -42,6 +43,12 @@ const READS: Setting = Setting::new(
     "TFWIRE_SHM_READS",
     "1",
     "Read large tensors straight from the sender's memory, where the kernel allows it.",
+);
+
+const LAUNCHER: Setting = Setting::new(
+    "TFWIRE_LAUNCHER_PID",
+    "",
+    "The ancestor whose descendants may read this process under Yama. `tfwire run` sets it.",
 );
 
 /// The shared-memory transport.
@@ -54,24 +61,30 @@ impl Provider for Shm {
     }
 
     fn settings(&self) -> Vec<Setting> {
-        vec![READS]
+        vec![READS, LAUNCHER]
     }
 
     fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
         // A sandbox may forbid either.
         region::create().context(ErrorKind::Unusable, "cannot create shared memory")?;
         Meeting::new(Side::Dialer).context(ErrorKind::Unusable, "cannot listen on a Unix socket")?;
-        Ok(Box::new(ShmTransport { reads: READS.is_on(&*host)?, host }))
+        Ok(Box::new(ShmTransport { reads: READS.is_on(&*host)?, launcher: LAUNCHER.get(&*host)?, host }))
     }
 }
 
 struct ShmTransport {
     host: Arc<dyn Host>,
     reads: bool,
+    launcher: Option<u32>,
 }
 
 impl Transport for ShmTransport {
     fn link(&self, side: Side, waker: Waker) -> Result<Box<dyn Link>> {
+        if self.reads
+            && let Err(error) = yama::admit_job(self.launcher)
+        {
+            self.host.log(Level::Debug, &format!("shm cannot let the job's tasks read this one: {error}"));
+        }
         let meeting = Meeting::new(side).context(ErrorKind::Unreachable, "cannot listen on a Unix socket")?;
         Ok(Box::new(ShmLink::new(self.host.clone(), waker, meeting, self.reads)))
     }
