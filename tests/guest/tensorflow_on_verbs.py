@@ -10,9 +10,9 @@ import tfwire
 from tfwire import _tasks
 
 TASKS = 3
-# Empty, inline, just too large for that, and past Soft-RoCE's longest read of 8 MiB.
+# Empty, inline, just too large for that, read, and past Soft-RoCE's longest read of 8 MiB.
 ELEMENTS = (0, 1, 1000, 8193, 300_000, 2_500_001)
-INLINE_BYTES = 32 << 10
+COPIED_BYTES = 1 << 20
 
 
 def relay() -> tuple[tf.Tensor, tf.Tensor]:
@@ -54,7 +54,7 @@ def send_round(transport: str) -> None:
     greetings = TASKS - 1
     assert verbs["tensors_received"] == TASKS * len(sizes) + greetings
     assert verbs["bytes_received"] == TASKS * sum(sizes)
-    assert verbs["bytes_read"] == TASKS * sum(size for size in sizes if size > INLINE_BYTES)
+    assert verbs["bytes_read"] == TASKS * sum(size for size in sizes if size > COPIED_BYTES)
     assert all(other["tensors_received"] == before[name] for name, other in stats.items()), stats
 
 

@@ -2,6 +2,7 @@
 
 mod failures;
 mod harness;
+mod registrations;
 mod requests;
 mod results;
 mod rosters;

@@ -30,7 +30,8 @@ fn every_size_arrives_whole(transport: &str, variables: Variables<'_>) {
         (Some(transport), sizes.iter().sum::<usize>() as u64)
     );
     let reads = ["shm", "verbs"].contains(&transport) && !variables.contains(&("TFWIRE_SHM_READS", "0"));
-    let large = sizes.iter().filter(|&&len| reads && len > client.runtime.settings().inline);
+    let copied = if transport == "verbs" { 1 << 20 } else { client.runtime.settings().inline };
+    let large = sizes.iter().filter(|&&len| reads && len > copied);
     assert_eq!(stats.bytes_read, large.sum::<usize>() as u64);
 }
 

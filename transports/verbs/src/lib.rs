@@ -1,19 +1,19 @@
 //! The verbs transport: reliable queue pairs on InfiniBand and RoCE, through libibverbs.
 //!
-//! A link has a *mailbox* for messages, and on each port a *rail* for reads and writes:
+//! A link has an *eager channel* for messages, and on each port a *rail* for reads and writes:
 //!
 //! ```text
-//!  protection domain      here                      the peer
-//!  the port's             mailbox    <── sends ──>  mailbox
-//!  the port's             requester  ── RDMA ────>  responder
-//!  this peer's alone      responder  <──── RDMA ──  requester
+//!  protection domain      here                         the peer
+//!  this peer's alone      channel    <── ring to ring ──>  channel
+//!  the port's             requester  ─────── RDMA ──────>  responder
+//!  this peer's alone      responder  <────── RDMA ───────  requester
 //! ```
 //!
 //! Three things follow from that split:
 //! - A registration for our own use is made once and serves all peers, yet none of them can name
 //!   it. A key opens the exposed bytes only, to one peer only, and needs no memory windows.
-//! - A message never queues behind a tensor.
-//! - A failed read stops its rail, not the link, and the mailbox carries the repair.
+//! - A message never queues behind a tensor that is being read.
+//! - A failed read stops its rail, not the link, and the channel carries the repair.
 //!
 //! The crate `tfwire` opens it as a plug-in, or links it in under its feature `verbs`. Where it cannot
 //! run, it says why:
@@ -27,15 +27,19 @@
 //! assert_eq!(Verbs.check(host).unwrap_err().kind, ErrorKind::Unusable);
 //! ```
 
+mod connection;
 mod credits;
+mod eager;
+mod events;
+mod exposures;
 mod gpu;
+mod handshake;
 mod ibv;
 mod link;
-mod mailbox;
-mod pins;
+mod namespace;
 mod port;
-mod probe;
 mod rail;
+mod registration;
 mod route;
 mod select;
 mod settings;
@@ -51,8 +55,12 @@ use tfwire_cuda::Gpu;
 
 use crate::gpu::GpuDirect;
 use crate::link::VerbsLink;
-use crate::pins::Pins;
 use crate::port::Port;
+use crate::registration::Registrar;
+use crate::settings::Settings;
+
+/// Registering and deregistering this much takes about as long as copying it twice.
+const COPY_LIMIT: usize = 1 << 20;
 
 /// The verbs transport.
 #[derive(Default)]
@@ -70,8 +78,7 @@ impl Provider for Verbs {
     }
 
     fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
-        let ports = Port::open_chosen(&*host, &[])?;
-        Ok(Box::new(VerbsTransport { ports, pins: Arc::new(Pins::new(host, None)) }))
+        Ok(Box::new(VerbsTransport::open(host, &[], None)?))
     }
 }
 
@@ -90,8 +97,9 @@ impl Provider for Gdr {
         // A task without a GPU, as a parameter server often is, still talks to those that have one.
         let gpus =
             Gpu::in_use().and_then(|gpus| gpus.into_iter().map(Gpu::pci_address).collect::<Result<Vec<_>>>());
-        let ports = Port::open_chosen(&*host, gpus.as_deref().unwrap_or_default())?;
-        let port = &ports[0].choice.port;
+        let gpu = Some(GpuDirect::default());
+        let transport = VerbsTransport::open(host.clone(), gpus.as_deref().unwrap_or_default(), gpu)?;
+        let port = &transport.ports[0].choice.port;
         host.log(
             Level::Info,
             &match gpus {
@@ -99,32 +107,46 @@ impl Provider for Gdr {
                 Err(why) => format!("gdr uses {port}, for host memory only: {why}"),
             },
         );
-        Ok(Box::new(VerbsTransport { ports, pins: Arc::new(Pins::new(host, Some(GpuDirect::default()))) }))
+        Ok(Box::new(transport))
     }
 }
 
 struct VerbsTransport {
     ports: Vec<Arc<Port>>,
-    pins: Arc<Pins>,
+    registrar: Arc<Registrar>,
+}
+
+impl VerbsTransport {
+    fn open(host: Arc<dyn Host>, gpus: &[String], gpu: Option<GpuDirect>) -> Result<Self> {
+        let settings = Settings::read(&*host)?;
+        let ports = Port::open_chosen(&host, &settings, gpus)?;
+        let copy_limit = settings.copy_limit.or(ibv::children_inherit_regions().then_some(COPY_LIMIT));
+        if copy_limit.is_none() {
+            let notice = "verbs copies all tensors, since a forked child would lose those that are registered; \
+                          a program that does not fork may set TFWIRE_VERBS_COPY_LIMIT=1MiB";
+            host.log(Level::Info, notice);
+        }
+        Ok(Self { ports, registrar: Arc::new(Registrar::new(host, copy_limit, gpu)) })
+    }
 }
 
 impl Transport for VerbsTransport {
-    fn link(&self, side: Side, _waker: Waker) -> Result<Box<dyn Link>> {
-        // Most drivers lock a link's queues in memory, which the cache may have used up.
-        let attempt = || VerbsLink::new(side, &self.ports, &self.pins);
-        Ok(Box::new(
-            attempt().or_else(|error| if self.pins.release_idle() { attempt() } else { Err(error) })?,
-        ))
+    fn link(&self, side: Side, waker: Waker) -> Result<Box<dyn Link>> {
+        Ok(Box::new(VerbsLink::new(side, &self.ports, &self.registrar, waker)?))
+    }
+
+    fn needs_socket(&self) -> bool {
+        true
     }
 
     fn forget(&self, allocation: Allocation) {
-        self.pins.forget(allocation);
+        self.registrar.forget(allocation);
     }
 }
 
 impl Drop for VerbsTransport {
     fn drop(&mut self) {
         // Links may live on, but `forget` can no longer reach them.
-        self.pins.stop_caching();
+        self.registrar.stop_caching();
     }
 }

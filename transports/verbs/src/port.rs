@@ -1,34 +1,41 @@
 //! The ports that a transport has opened, which all its links share.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use tfwire_api::{Context, Error, ErrorKind, Host, Level, Result};
 
+use crate::events::Monitor;
 use crate::ibv::{CompletionQueue, Device, Domain, QueuePair, Role};
-use crate::pins::explain;
+use crate::namespace::Namespace;
+use crate::registration::explain;
 use crate::route::{Address, Route};
 use crate::select::{Choice, choose};
 use crate::settings::Settings;
-use crate::topology::sort_by_nearness;
+use crate::topology::{sort_by_address, sort_by_nearness};
 
 pub(crate) struct Port {
     pub choice: Choice,
     /// For memory that only we name. No region or queue pair in it grants a peer anything.
     pub domain: Arc<Domain>,
-    settings: Settings,
+    pub monitor: Arc<Monitor>,
+    pub settings: Settings,
 }
 
 impl Port {
-    /// Opens the ports that the settings choose: at least one. Where they leave the choice of one port
-    /// open, it is the nearest to the GPUs at those PCI addresses.
-    pub(crate) fn open_chosen(host: &dyn Host, gpus: &[String]) -> Result<Vec<Arc<Self>>> {
-        let settings = Settings::read(host)?;
+    /// Opens the ports that the settings choose, best first: at least one. Among equals, the nearest to
+    /// the GPUs at those PCI addresses is best.
+    pub(crate) fn open_chosen(
+        host: &Arc<dyn Host>,
+        settings: &Settings,
+        gpus: &[String],
+    ) -> Result<Vec<Arc<Self>>> {
         let (mut devices, mut ports, mut problems) = (Vec::new(), Vec::new(), Vec::new());
         for device in Device::open_all().map_err(|cause| no_device(&cause.to_string()))? {
             match device.map(|device| (device.ports(), device)) {
                 Ok((Ok(found), device)) => {
                     ports.extend(found);
-                    devices.push(device);
+                    devices.push(Arc::new(Monitor::new(device, host.clone())));
                 }
                 Ok((Err(cause), device)) => {
                     problems.push(format!("{} cannot be queried: {cause}", device.name()))
@@ -43,10 +50,14 @@ impl Port {
                 problems.join("; ")
             }));
         }
+        let namespace =
+            Namespace::current().context(ErrorKind::Unusable, "listing the network interfaces")?;
+        ports.iter_mut().for_each(|port| namespace.drop_foreign_gids(port));
+        sort_by_address(&mut ports, "/sys".as_ref());
         if settings.devices.is_none() {
             sort_by_nearness(&mut ports, gpus, "/sys".as_ref());
         }
-        let chosen = choose(&ports, &settings, host.address()).map_err(|error| {
+        let chosen = choose(&ports, settings, host.address()).map_err(|error| {
             error.kind.because([&[error.message], problems.as_slice()].concat().join("; "))
         })?;
         let open = |choice: Choice| {
@@ -54,13 +65,19 @@ impl Port {
             let address = Address::from(&choice);
             host.log(
                 Level::Debug,
-                &format!("verbs uses {port}: {address}, GID index {}, MTU {mtu}", gid.index),
+                &format!("verbs may use {port}: {address}, GID index {}, MTU {mtu}", gid.index),
             );
-            let device = devices.iter().find(|it| it.name() == port.device).expect("a port has its device");
-            let domain = Domain::new(device).context(ErrorKind::Unusable, &format!("opening {port}"))?;
-            Ok(Arc::new(Self { choice, domain, settings: settings.clone() }))
+            let monitor =
+                devices.iter().find(|it| it.device.name() == port.device).expect("a port has its device");
+            let domain = Domain::new(&monitor.device, settings.is_relaxed);
+            let domain = domain.context(ErrorKind::Unusable, &format!("opening {port}"))?;
+            Ok(Arc::new(Self { choice, domain, monitor: monitor.clone(), settings: settings.clone() }))
         };
         chosen.into_iter().map(open).collect()
+    }
+
+    pub(crate) fn down_since(&self) -> Option<Instant> {
+        self.monitor.down_since(self.choice.port.number)
     }
 
     pub(crate) fn queue_depth(&self) -> u32 {
@@ -72,7 +89,7 @@ impl Port {
     }
 
     pub(crate) fn new_domain(&self) -> Result<Arc<Domain>> {
-        self.made("a protection domain", Domain::new(self.domain.device()))
+        self.made("a protection domain", Domain::new(self.domain.device(), self.settings.is_relaxed))
     }
 
     pub(crate) fn new_completion_queue(&self, capacity: u32) -> Result<CompletionQueue> {

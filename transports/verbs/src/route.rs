@@ -1,18 +1,23 @@
-//! The way from one of our ports to one of the peer's.
+//! Which of our ports to try with which of the peer's, and the way from one to the other.
 
 use std::fmt::{self, Display};
 use std::net::Ipv6Addr;
 
+use serde::{Deserialize, Serialize};
 use tfwire_api::{ErrorKind, Result};
 
 use crate::select::{Choice, Fabric};
 use crate::settings::Settings;
+use crate::wire::{Offer, Plan};
 
 /// Reads under way on one queue pair. More would not fill a wire that these leave idle.
 const MAX_READS: u8 = 16;
+/// A plan that fails takes two seconds, and all must fit the core's timeout. One network must not take them all.
+const MAX_PLANS: usize = 5;
+const MAX_PLANS_ON_A_NETWORK: usize = 3;
 
 /// What a peer needs to know of a port.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Address {
     pub fabric: Fabric,
     pub lid: u16,
@@ -20,6 +25,37 @@ pub(crate) struct Address {
     pub needs_grh: bool,
     pub mtu: u16,
     pub reads_served: u8,
+}
+
+impl Address {
+    /// Packets pass only between ports that agree in this.
+    fn network(&self) -> (Fabric, bool) {
+        (self.fabric, self.gid.to_canonical().is_ipv4())
+    }
+}
+
+/// What the dialer tries, in order. There is at least one, if only to give an error.
+pub(crate) fn plans(dialer: &Offer, listener: &Offer) -> Vec<Plan> {
+    let mut plans = Vec::new();
+    if dialer.is_striped && listener.is_striped {
+        // The first rail carries the messages, so each plan leaves out those that could not.
+        let rails = dialer.ports.len().min(listener.ports.len()) as u8;
+        plans.extend((0..rails).map(|first| (first..rails).map(|rail| [rail; 2]).collect()));
+    } else {
+        for network in dialer.ports.iter().map(Address::network) {
+            let [ours, theirs] = [dialer, listener].map(|offer| {
+                let like = (0..).zip(&offer.ports).filter(|(_, port)| port.network() == network);
+                like.map(|(index, _)| index).collect::<Vec<u8>>()
+            });
+            for rank in 0..MAX_PLANS_ON_A_NETWORK {
+                let pick = |ports: &[u8]| ports.get(rank).or(ports.last()).copied();
+                let plan = pick(&ours).zip(pick(&theirs)).map(|pair| vec![pair.into()]);
+                plans.extend(plan.filter(|plan| !plans.contains(plan)));
+            }
+        }
+    }
+    plans.truncate(MAX_PLANS);
+    if plans.is_empty() { vec![vec![[0, 0]]] } else { plans }
 }
 
 impl From<&Choice> for Address {
@@ -68,8 +104,7 @@ impl Route {
     /// Fails where no packet could pass. Whether one does, only a probe can tell.
     pub(crate) fn new(from: &Choice, to: &Address, settings: &Settings) -> Result<Self> {
         let here = Address::from(from);
-        let kind = |address: &Address| (address.fabric, address.gid.to_canonical().is_ipv4());
-        if kind(&here) != kind(to) {
+        if here.network() != to.network() {
             return Err(ErrorKind::Unreachable.because(format!(
                 "{} is on {here} and the peer on {to}; match them with RDMA_DEVICE and RDMA_GID_INDEX",
                 from.port
@@ -122,6 +157,27 @@ mod tests {
         assert!(
             route(infiniband(1), PortInfo { needs_grh: true, ..infiniband(2) }).unwrap().global.is_some()
         );
+    }
+
+    #[test]
+    fn plans_pair_like_networks_and_then_go_down_the_ranks() {
+        let address = |letter| {
+            let port = if letter == 'i' { infiniband(1) } else { roce("a", 1, &["::ffff:192.0.2.1"]) };
+            Address::from(&choose(&[port], &read("").unwrap(), Ipv6Addr::LOCALHOST.into()).unwrap()[0])
+        };
+        let offer = |ports: &str| Offer {
+            is_striped: ports.starts_with('+'),
+            ports: ports.trim_start_matches('+').chars().map(address).collect(),
+        };
+        for (dialer, listener, expected) in [
+            ("ir", "r", "[[[1, 0]]]"),
+            ("rr", "r", "[[[0, 0]], [[1, 0]]]"),
+            ("iiiir", "iiiir", "[[[0, 0]], [[1, 1]], [[2, 2]], [[4, 4]]]"),
+            ("+rr", "+rrr", "[[[0, 0], [1, 1]], [[1, 1]]]"),
+            ("i", "r", "[[[0, 0]]]"),
+        ] {
+            assert_eq!(format!("{:?}", plans(&offer(dialer), &offer(listener))), expected);
+        }
     }
 
     #[test]

@@ -1,14 +1,17 @@
 //! Which ports and GIDs to use. It works on descriptions, so its tests need no device.
 
+use std::cmp::Reverse;
 use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv6Addr};
 
+use serde::{Deserialize, Serialize};
 use tfwire_api::{Error, ErrorKind, Result};
 
 use crate::settings::{Devices, Settings};
 use crate::wire::MAX_RAILS;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// Best first: beside InfiniBand, Ethernet is mostly there for management.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Fabric {
     InfiniBand,
     Roce,
@@ -43,6 +46,8 @@ pub(crate) struct PortInfo {
     pub number: u8,
     pub is_active: bool,
     pub fabric: Fabric,
+    /// In Mb/s.
+    pub speed: u32,
     pub lid: u16,
     /// Whether packets need GIDs even on InfiniBand, as those of a virtual function do.
     pub needs_grh: bool,
@@ -64,7 +69,8 @@ pub(crate) struct Choice {
     pub mtu: u16,
 }
 
-/// The ports to use, at least one. `home` is the endpoint's own address.
+/// The ports that may be used, best first and at least one. Equals keep their order. `home` is the
+/// endpoint's own address.
 pub(crate) fn choose(ports: &[PortInfo], settings: &Settings, home: IpAddr) -> Result<Vec<Choice>> {
     // Every suitable port with this device and number, or why there is none.
     let suitable = |device: Option<&str>, number: Option<u8>| {
@@ -77,12 +83,14 @@ pub(crate) fn choose(ports: &[PortInfo], settings: &Settings, home: IpAddr) -> R
                 }
             }
         }
+        chosen.sort_by_key(|Choice { port, gid, .. }| {
+            (port.fabric, rank(gid, home) >= LINK_LOCAL, Reverse(port.speed))
+        });
         if chosen.is_empty() { Err(none_suits(ports, settings, &reasons)) } else { Ok(chosen) }
     };
     let number = settings.port.as_ref().map(|given| given.value);
     match settings.devices.as_ref().map(|given| &given.value) {
-        None => Ok(vec![suitable(None, number)?.swap_remove(0)]),
-        Some(Devices::All) => Ok(suitable(None, number)?.into_iter().take(MAX_RAILS).collect()),
+        None | Some(Devices::All) => Ok(suitable(None, number)?.into_iter().take(MAX_RAILS).collect()),
         Some(Devices::Listed(listed)) => listed
             .iter()
             .map(|(name, port)| Ok(suitable(Some(name), port.or(number))?.swap_remove(0)))
@@ -132,12 +140,15 @@ fn fit(port: &PortInfo, settings: &Settings, home: IpAddr) -> std::result::Resul
     Ok(Choice { port: port.clone(), gid: *gid, mtu })
 }
 
+/// The rank from which a GID passes no router.
+const LINK_LOCAL: u8 = 3;
+
 /// Orders GIDs by how likely a peer is to reach them.
 fn rank(gid: &Gid, home: IpAddr) -> u8 {
     match gid.address.to_canonical() {
         _ if !gid.is_roce_v2 => 4,
-        IpAddr::V4(address) if address.is_link_local() => 3,
-        IpAddr::V6(address) if address.is_unicast_link_local() => 3,
+        IpAddr::V4(address) if address.is_link_local() => LINK_LOCAL,
+        IpAddr::V6(address) if address.is_unicast_link_local() => LINK_LOCAL,
         address if address == home.to_canonical() => 0,
         IpAddr::V4(_) => 1,
         IpAddr::V6(_) => 2,
@@ -159,6 +170,7 @@ pub(crate) mod tests {
             number,
             is_active: true,
             fabric: Fabric::Roce,
+            speed: 25_000,
             lid: 0,
             needs_grh: false,
             gids: gids.collect(),
@@ -195,15 +207,27 @@ pub(crate) mod tests {
     #[test]
     fn ports_follow_the_settings() {
         for (words, expected) in [
-            ("", "a:2 gid 3"),
+            ("", "a:2 gid 3, b:1 gid 3"),
             ("RDMA_DEVICE=b", "b:1 gid 3"),
             ("RDMA_DEVICE_PORT=1", "b:1 gid 3"),
             ("RDMA_DEVICE=all", "a:2 gid 3, b:1 gid 3"),
             ("RDMA_DEVICE=b,a:2 RDMA_DEVICE_PORT=1", "b:1 gid 3, a:2 gid 3"),
-            ("RDMA_GID_INDEX=0 RDMA_MTU=1024", "a:2 gid 0"),
+            ("RDMA_GID_INDEX=0 RDMA_MTU=1024", "a:2 gid 0, b:1 gid 0"),
         ] {
             assert_eq!(chosen(&machine(), words).unwrap(), expected, "{words}");
         }
+    }
+
+    #[test]
+    fn infiniband_comes_first_and_then_the_fastest_port_with_an_address() {
+        let ethernet = |name, address, speed| PortInfo { speed, ..roce(name, 1, &[address]) };
+        let ports = [
+            ethernet("bare", "fe80::1", 400_000),
+            ethernet("slow", "::ffff:192.0.2.9", 10_000),
+            ethernet("fast", "::ffff:192.0.2.1", 100_000),
+            infiniband(1),
+        ];
+        assert_eq!(chosen(&ports, "").unwrap(), "ib:1 gid 0, fast:1 gid 1, slow:1 gid 1, bare:1 gid 1");
     }
 
     #[test]

@@ -1,8 +1,10 @@
-//! The `RDMA_*` variables of tensorflow/networking, whose code and README spell six differently.
+//! The `RDMA_*` variables of tensorflow/networking, whose code and README spell six differently,
+//! and tfwire's own.
 
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
+use std::time::Duration;
 
 use tfwire_api::{Context, ErrorKind, Host, Result, Setting};
 
@@ -26,10 +28,10 @@ const DEVICE: Variable = variable(
     "RDMA_DEVICE",
     None,
     "",
-    "The devices to stripe over, as NAME[:PORT],... or `all`; unset, the first active port is used.",
+    "The devices to stripe over, as NAME[:PORT],... or `all`; unset, the best port that reaches the peer.",
 );
 const PORT: Variable =
-    variable("RDMA_DEVICE_PORT", None, "", "The port of each device, from 1; unset, its first active one.");
+    variable("RDMA_DEVICE_PORT", None, "", "The port of each device, from 1; unset, its best one.");
 const GID_INDEX: Variable = variable(
     "RDMA_GID_INDEX",
     None,
@@ -47,8 +49,8 @@ const QUEUE_DEPTH: Variable = variable(
 const TIMEOUT: Variable = variable(
     "RDMA_TIMEOUT",
     Some("RDMA_QP_TIMEOUT"),
-    "14",
-    "A packet is sent again after 4.096 us times two to this power; 0 means never.",
+    "",
+    "A packet is sent again after 4.096 us times two to this power; unset, the retries outlast TFWIRE_PEER_TIMEOUT.",
 );
 const RETRIES: Variable =
     variable("RDMA_RETRY_CNT", Some("RDMA_QP_RETRY_COUNT"), "7", "How often a packet is sent again, 0 to 7.");
@@ -61,6 +63,20 @@ const MTU: Variable = variable(
 );
 const TRAFFIC_CLASS: Variable =
     variable("RDMA_TRAFFIC_CLASS", None, "0", "The traffic class, 0 to 255: on RoCE v2, DSCP times four.");
+const RELAXED_ORDERING: Variable = variable(
+    "TFWIRE_VERBS_RELAXED_ORDERING",
+    None,
+    "1",
+    "Let the card reorder its writes on PCI, which is faster in many virtual machines.",
+);
+const COPY_LIMIT: Variable = variable(
+    "TFWIRE_VERBS_COPY_LIMIT",
+    None,
+    "",
+    "Tensors up to this size are copied through registered rings; unset, 1MiB, or all where pinning harms a fork.",
+);
+/// The core's.
+const PEER_TIMEOUT: Variable = variable("TFWIRE_PEER_TIMEOUT", None, "15s", "");
 
 /// Every variable, in every spelling.
 pub(crate) fn declared() -> Vec<Setting> {
@@ -75,6 +91,8 @@ pub(crate) fn declared() -> Vec<Setting> {
         SERVICE_LEVEL,
         MTU,
         TRAFFIC_CLASS,
+        RELAXED_ORDERING,
+        COPY_LIMIT,
     ];
     let spellings = |Variable { setting, alias }| {
         let help = format!("Another name for {}.", setting.name).into();
@@ -115,10 +133,16 @@ pub(crate) struct Settings {
     pub retries: u8,
     pub service_level: u8,
     pub traffic_class: u8,
+    pub is_relaxed: bool,
+    pub copy_limit: Option<usize>,
+    pub peer_timeout: Duration,
 }
 
 impl Settings {
     pub(crate) fn read(host: &dyn Host) -> Result<Self> {
+        let peer_timeout = PEER_TIMEOUT.read(host, |text| Ok(Setting::parse_duration(text)?))?;
+        let (peer_timeout, retries) = (peer_timeout.unwrap_or_default().value, RETRIES.number(host, 0..=7)?);
+        let is_relaxed = RELAXED_ORDERING.read(host, |text| Ok(Setting::parse_switch(text)?))?;
         Ok(Self {
             devices: DEVICE.read(host, devices)?,
             port: PORT.read(host, within(1..=u8::MAX))?,
@@ -126,12 +150,23 @@ impl Settings {
             partition: PARTITION.read(host, within(0..=u16::MAX))?.unwrap_or_default(),
             mtu: MTU.read(host, mtu)?,
             queue_depth: QUEUE_DEPTH.number(host, 4..=u32::MAX)?,
-            timeout: TIMEOUT.number(host, 0..=31)?,
-            retries: RETRIES.number(host, 0..=7)?,
+            timeout: TIMEOUT
+                .read(host, within(0..=31))?
+                .map_or(outlasting(peer_timeout, retries), |it| it.value),
+            retries,
             service_level: SERVICE_LEVEL.number(host, 0..=15)?,
             traffic_class: TRAFFIC_CLASS.number(host, 0..=u8::MAX)?,
+            is_relaxed: is_relaxed.unwrap_or_default().value,
+            copy_limit: COPY_LIMIT.read(host, |text| Ok(Setting::parse_size(text)?))?.map(|it| it.value),
+            peer_timeout,
         })
     }
+}
+
+/// The least timeout at which the last of so many retries comes after `time`.
+fn outlasting(time: Duration, retries: u8) -> u8 {
+    let last_retry = |power: u8| Duration::from_nanos(4096 << power) * retries.max(1).into();
+    (1..31).find(|&power| last_retry(power) >= time).unwrap_or(31)
 }
 
 type Parsed<T> = std::result::Result<T, String>;
@@ -188,7 +223,7 @@ fn mtu(text: &str) -> Parsed<u16> {
 }
 
 fn devices(text: &str) -> Parsed<Devices> {
-    if text == "all" {
+    if text.eq_ignore_ascii_case("all") {
         return Ok(Devices::All);
     }
     let entry = |entry: &str| {
@@ -232,8 +267,11 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn the_defaults_are_those_of_tensorflow_networking() {
-        assert_eq!(numbers(""), (0, 1024, 14, 7, 0, None));
+    fn the_defaults_are_those_of_tensorflow_networking_but_for_the_timeout() {
+        assert_eq!(numbers(""), (0, 1024, 19, 7, 0, None));
+        for (words, timeout) in [("", 22), ("RDMA_RETRY_CNT=1", 25), ("RDMA_TIMEOUT=14", 14)] {
+            assert_eq!(numbers(&format!("TFWIRE_PEER_TIMEOUT=2min {words}")).2, timeout);
+        }
     }
 
     #[test]

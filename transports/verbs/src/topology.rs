@@ -1,4 +1,4 @@
-//! How far a card is from a GPU. Behind one PCI switch they talk at full speed; across sockets, hardly at all.
+//! Where a card is, and how far from a GPU. Behind one PCI switch they talk at full speed; across sockets, hardly at all.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -26,6 +26,18 @@ impl Place {
     }
 }
 
+fn card(port: &PortInfo, sysfs: &Path) -> Option<Place> {
+    Place::of(&sysfs.join("class/infiniband").join(&port.device).join("device"))
+}
+
+/// Sorts by PCI address. That is alike on like machines, and neither the library's order nor the names are.
+pub(crate) fn sort_by_address(ports: &mut [PortInfo], sysfs: &Path) {
+    ports.sort_by_cached_key(|port| {
+        let address = card(port, sysfs).and_then(|card| Some(card.path.file_name()?.to_owned()));
+        (address.is_none(), address, port.device.clone(), port.number)
+    });
+}
+
 /// Puts the ports that are nearest to the GPUs at those PCI addresses first. Equals keep their order.
 pub(crate) fn sort_by_nearness(ports: &mut [PortInfo], gpus: &[String], sysfs: &Path) {
     let gpus: Vec<_> =
@@ -34,8 +46,7 @@ pub(crate) fn sort_by_nearness(ports: &mut [PortInfo], gpus: &[String], sysfs: &
         return;
     }
     ports.sort_by_cached_key(|port| {
-        let card = Place::of(&sysfs.join("class/infiniband").join(&port.device).join("device"));
-        card.map_or(usize::MAX, |card| gpus.iter().map(|gpu| card.distance(gpu)).sum())
+        card(port, sysfs).map_or(usize::MAX, |card| gpus.iter().map(|gpu| card.distance(gpu)).sum())
     });
 }
 
@@ -52,9 +63,9 @@ mod tests {
         for (link, place, numa_node) in [
             ("bus/pci/devices/g0", "pci0/port/switch/down0/g0", "0"),
             ("bus/pci/devices/g1", "pci8/port/switch/down0/g1", "1"),
-            ("class/infiniband/far/device", "pci9/card", "1"),
-            ("class/infiniband/socket/device", "pci1/port/switch/down0/card", "0"),
-            ("class/infiniband/switch/device", "pci0/port/switch/down1/card", "0"),
+            ("class/infiniband/far/device", "pci9/0000:90:00.0", "1"),
+            ("class/infiniband/socket/device", "pci1/port/switch/down0/0000:13:00.0", "0"),
+            ("class/infiniband/switch/device", "pci0/port/switch/down1/0000:a4:00.0", "0"),
         ] {
             let (link, place) = (sysfs.join(link), sysfs.join("devices").join(place));
             [&place, link.parent().unwrap()].iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
@@ -67,7 +78,10 @@ mod tests {
             ports.map(|port| port.device).join(" ")
         };
         let orders = ["g0", "g1", "unknown"].map(order);
+        let mut ports = ["software", "far", "switch", "socket"].map(|name| roce(name, 1, &[]));
+        sort_by_address(&mut ports, &sysfs);
         fs::remove_dir_all(&sysfs).unwrap();
+        assert_eq!(ports.map(|port| port.device), ["socket", "far", "switch", "software"]);
         assert_eq!(
             orders,
             ["switch socket far software", "far socket switch software", "software far socket switch"]

@@ -4,9 +4,10 @@ use std::collections::{HashMap, VecDeque};
 
 use tfwire_api::{Access, Completion, Error, ErrorKind, OpId, Result, Segment};
 
+use crate::exposures::RemoteBlocks;
 use crate::ibv::Rights;
-use crate::pins::Pins;
 use crate::rail::{Outcome, Piece, Rail};
+use crate::registration::Registrar;
 use crate::wire::Key;
 
 /// Less than this is not worth a rail of its own.
@@ -29,6 +30,9 @@ struct Transfer {
 pub(crate) struct Transfers {
     open: HashMap<OpId, Transfer>,
     queue: VecDeque<Piece>,
+    blocks: RemoteBlocks,
+    /// Pieces whose block the peer has yet to register.
+    parked: Vec<Piece>,
     /// The next piece cannot be registered until one under way gives its pages back.
     awaits_pages: bool,
 }
@@ -42,6 +46,14 @@ impl Transfers {
         self.queue.push_back(Piece { id, offset: 0, len: local.len });
     }
 
+    /// Changes what is known of the peer's blocks.
+    pub(crate) fn update(&mut self, change: impl FnOnce(&mut RemoteBlocks)) {
+        change(&mut self.blocks);
+        while let Some(piece) = self.parked.pop() {
+            self.queue.push_front(piece);
+        }
+    }
+
     /// Whether `issue` would get anywhere.
     pub(crate) fn has_work(&self, rails: &[Rail]) -> bool {
         !self.queue.is_empty()
@@ -53,7 +65,7 @@ impl Transfers {
     pub(crate) fn issue(
         &mut self,
         rails: &mut [Rail],
-        pins: &Pins,
+        registrar: &Registrar,
         completed: &mut Vec<Completion>,
     ) -> Result<bool> {
         let mut turns = 0;
@@ -62,7 +74,7 @@ impl Transfers {
             && let Some(rest) = self.queue.pop_front()
         {
             turns += 1;
-            if let Some(outcome) = self.issue_start_of(rest, rails, pins)? {
+            if let Some(outcome) = self.issue_start_of(rest, rails, registrar)? {
                 self.settle(rest, outcome, completed);
             }
         }
@@ -70,12 +82,29 @@ impl Transfers {
     }
 
     /// Issues a piece and queues what is left, or else says what has become of all of `rest`.
-    fn issue_start_of(&mut self, rest: Piece, rails: &mut [Rail], pins: &Pins) -> Result<Option<Outcome>> {
+    fn issue_start_of(
+        &mut self,
+        rest: Piece,
+        rails: &mut [Rail],
+        registrar: &Registrar,
+    ) -> Result<Option<Outcome>> {
         let Transfer { access, local, remote, .. } = &self.open[&rest.id];
         let remote = match remote {
             Ok(_) if rest.len == 0 => return Ok(Some(Outcome::Moved)),
             Ok(remote) => remote,
             Err(error) => return Ok(Some(Outcome::Failed(error.clone()))),
+        };
+        let address = remote.address + rest.offset as u64;
+        let (keys, reach) = match self.blocks.find(&remote.regions, address) {
+            Ok(Some(found)) if found.0.len() == rails.len() => found,
+            Ok(Some(_)) => {
+                return Ok(Some(Outcome::Failed(ErrorKind::Refused.because("the key is another link's"))));
+            }
+            Ok(None) => {
+                self.parked.push(rest);
+                return Ok(None);
+            }
+            Err(error) => return Ok(Some(Outcome::Failed(error))),
         };
         let ready = rails.iter().filter(|rail| rail.is_ready()).count();
         let is_busy = rails.iter().any(|rail| rail.load() > 0);
@@ -85,10 +114,10 @@ impl Transfers {
         };
 
         let most = piece_len(local.len, ready, rail.port.choice.port.limits.message);
-        let wanted = local.slice(rest.offset, rest.len.min(most));
+        let wanted = local.slice(rest.offset, rest.len.min(most).min(reach as usize));
         let rights = if *access == Access::Read { Rights::LocalWrite } else { Rights::None };
         // SAFETY: `post` was promised the memory.
-        let region = match unsafe { pins.local(&rail.port.domain, wanted, rights) } {
+        let region = match unsafe { registrar.local(&rail.port.domain, wanted, rights) } {
             Ok(region) => region,
             Err(_) if is_busy => {
                 self.awaits_pages = true;
@@ -96,12 +125,12 @@ impl Transfers {
                 return Ok(None);
             }
             Err(refusal) => {
-                pins.warn_of_staging(wanted, &refusal);
+                registrar.warn_of_staging(wanted, &refusal);
                 return Ok(Some(Outcome::Failed(refusal)));
             }
         };
         let memory = region.clip(wanted);
-        let there = (remote.address + rest.offset as u64, remote.by_rail[index]);
+        let there = (address, keys[index]);
         // SAFETY: `post` was promised the memory, and completes only after this piece.
         unsafe { rail.issue(Piece { len: memory.len, ..rest }, *access, (region, memory), there) }?;
         if memory.len < rest.len {

@@ -1,33 +1,86 @@
-//! What two links tell each other: offers, keys, and the word that comes with every send.
+//! What two links tell each other: offers, the steps of the handshake, keys, signals and headers.
 
 use arrayvec::ArrayVec;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::route::Address;
-use crate::select::Fabric;
 use crate::settings::is_mtu;
 
 /// Changes with any format in this file, and with the size of a slot or a probe.
-const VERSION: u8 = 1;
-/// A [`Header`] has four bits for the rail.
+const VERSION: u8 = 2;
 pub(crate) const MAX_RAILS: usize = 16;
 /// Packet sequence numbers have 24 bits.
 pub(crate) const PSN_MASK: u32 = (1 << 24) - 1;
+/// The longest [`Signal`].
+pub(crate) const MAX_SIGNAL: usize = 128;
 
-#[derive(Clone, Debug, PartialEq)]
+/// A region's remote key on each rail.
+pub(crate) type RailKeys = ArrayVec<u32, MAX_RAILS>;
+
+pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("it is plain data")
+}
+
+/// Takes only all of `bytes`.
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    match postcard::take_from_bytes(bytes) {
+        Ok((value, [])) => Some(value),
+        _ => None,
+    }
+}
+
+/// The ports that one side has, best first.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Offer {
+    /// Whether it would use all at once, and not just the first that works.
+    pub is_striped: bool,
+    pub ports: ArrayVec<Address, MAX_RAILS>,
+}
+
+impl Offer {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        encode(&(VERSION, self))
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        let (VERSION, offer) = decode::<(u8, Self)>(bytes)? else { return None };
+        (!offer.ports.is_empty() && offer.ports.iter().all(|port| is_mtu(port.mtu))).then_some(offer)
+    }
+}
+
+/// For each rail, the places of its two ports in the dialer's offer and in the listener's.
+pub(crate) type Plan = Vec<[u8; 2]>;
+
+/// A step of the [handshake](crate::handshake).
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Step {
+    Try(Plan, Endpoints),
+    Ready(Endpoints),
+    Failed(String),
+    Accept,
+}
+
+/// What one side has made for a plan.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Endpoints {
     /// The first packet sequence number of each queue pair.
     pub psn: u32,
-    /// The queue pair for messages, which is on the port of the first rail.
-    pub mailbox: u32,
-    /// How many fragments may be sent before credit comes back.
-    pub window: u16,
-    /// At least one.
+    /// It is on the port of the first rail.
+    pub channel: ChannelOffer,
     pub rails: Vec<RailOffer>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct ChannelOffer {
+    pub pair: u32,
+    pub slots: u16,
+    pub ring_address: u64,
+    pub ring_key: u32,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct RailOffer {
-    pub address: Address,
     pub requester: u32,
     pub responder: u32,
     /// Some zeros to read as a probe.
@@ -35,82 +88,26 @@ pub(crate) struct RailOffer {
     pub beacon_key: u32,
 }
 
-impl Offer {
-    pub(crate) fn encode(&self) -> Vec<u8> {
-        let mut bytes = vec![VERSION, self.rails.len() as u8];
-        bytes.extend(self.psn.to_le_bytes());
-        bytes.extend(self.mailbox.to_le_bytes());
-        bytes.extend(self.window.to_le_bytes());
-        for rail in &self.rails {
-            let Address { fabric, lid, gid, needs_grh, mtu, reads_served } = rail.address;
-            bytes.extend([(fabric == Fabric::Roce).into(), needs_grh.into(), reads_served]);
-            bytes.extend(lid.to_le_bytes());
-            bytes.extend(gid.octets());
-            bytes.extend(mtu.to_le_bytes());
-            bytes.extend(rail.requester.to_le_bytes());
-            bytes.extend(rail.responder.to_le_bytes());
-            bytes.extend(rail.beacon_address.to_le_bytes());
-            bytes.extend(rail.beacon_key.to_le_bytes());
-        }
-        bytes
-    }
-
-    pub(crate) fn decode(mut bytes: &[u8]) -> Option<Self> {
-        let rest = &mut bytes;
-        let [VERSION, rails] = take(rest)? else { return None };
-        let offer = Self {
-            psn: u32::from_le_bytes(take(rest)?),
-            mailbox: u32::from_le_bytes(take(rest)?),
-            window: u16::from_le_bytes(take(rest)?),
-            rails: (0..rails).map(|_| RailOffer::decode(rest)).collect::<Option<_>>()?,
-        };
-        (rest.is_empty() && offer.window > 0 && rails > 0).then_some(offer)
-    }
-}
-
-impl RailOffer {
-    fn decode(rest: &mut &[u8]) -> Option<Self> {
-        let [is_roce, needs_grh, reads_served] = take(rest)?;
-        Some(Self {
-            address: Address {
-                fabric: if is_roce != 0 { Fabric::Roce } else { Fabric::InfiniBand },
-                needs_grh: needs_grh != 0,
-                reads_served,
-                lid: u16::from_le_bytes(take(rest)?),
-                gid: take::<16>(rest)?.into(),
-                mtu: take(rest).map(u16::from_le_bytes).filter(|&mtu| is_mtu(mtu))?,
-            },
-            requester: u32::from_le_bytes(take(rest)?),
-            responder: u32::from_le_bytes(take(rest)?),
-            beacon_address: u64::from_le_bytes(take(rest)?),
-            beacon_key: u32::from_le_bytes(take(rest)?),
-        })
-    }
-}
-
-/// Exposed memory, and its remote key on each rail.
-#[derive(Clone, Debug, PartialEq)]
+/// Exposed memory.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Key {
+    #[serde(with = "postcard::fixint::le")]
     pub address: u64,
+    #[serde(with = "postcard::fixint::le")]
     pub len: u64,
-    pub by_rail: ArrayVec<u32, MAX_RAILS>,
+    pub regions: Regions,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Regions {
+    Whole(RailKeys),
+    /// The exposure with this id is registered block by block, and a signal tells of each.
+    InBlocks(u64),
 }
 
 impl Key {
-    pub(crate) fn encode(&self) -> Vec<u8> {
-        let range = [self.address, self.len].into_iter().flat_map(u64::to_le_bytes);
-        range.chain(self.by_rail.iter().flat_map(|key| key.to_le_bytes())).collect()
-    }
-
-    /// Decodes the key of a link with so many `rails`.
-    pub(crate) fn decode(mut bytes: &[u8], rails: usize) -> Option<Self> {
-        let rest = &mut bytes;
-        let key = Self {
-            address: u64::from_le_bytes(take(rest)?),
-            len: u64::from_le_bytes(take(rest)?),
-            by_rail: (0..rails).map(|_| take(rest).map(u32::from_le_bytes)).collect::<Option<_>>()?,
-        };
-        (rest.is_empty() && key.address.checked_add(key.len).is_some()).then_some(key)
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        decode::<Self>(bytes).filter(|key| key.address.checked_add(key.len).is_some())
     }
 
     /// The key to `len` bytes at `offset`, if they are all inside.
@@ -118,87 +115,98 @@ impl Key {
         if len > self.len.checked_sub(offset)? {
             return None;
         }
-        Some(Self { address: self.address + offset, len, by_rail: self.by_rail })
+        Some(Self { address: self.address + offset, len, ..self })
     }
 }
 
-/// The immediate data of a send: four bits of kind, four of rail and 24 of value.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Header {
-    /// A part of a message, and credit for the other direction.
-    Fragment {
-        is_last: bool,
-        credits: u16,
-    },
-    /// Credit alone.
-    Credit(u16),
-    Signal(Signal),
-}
-
-/// The two steps that mend a rail after a failed read or write.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// What the two ends of a link say to each other, ahead of any message.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Signal {
-    /// Reset your responder, and expect my packets from this number on.
+    /// A read or write has failed. Make a new responder for this requester, whose packets start at `psn`.
     Reopen {
         rail: u8,
+        requester: u32,
         psn: u32,
     },
     Reopened {
         rail: u8,
+        responder: u32,
     },
+    /// The sender will use this rail no more.
+    Retired {
+        rail: u8,
+    },
+    /// The next block of an exposure ends at this address. Without keys, it and the rest were refused.
+    Registered {
+        id: u64,
+        end: u64,
+        keys: Option<RailKeys>,
+    },
+    Withdrawn {
+        id: u64,
+    },
+}
+
+impl Signal {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        encode(self)
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        decode(bytes)
+    }
+}
+
+/// The immediate data of a send or a write: three bits of kind, twelve of credits and 17 of length.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Header {
+    /// A part of a message is in the ring. The credits are for the other direction.
+    Fragment { len: usize, is_last: bool, credits: u16 },
+    /// Credit alone.
+    Credit(u16),
+    /// A [`Signal`] is in the receive's buffer.
+    Signal,
 }
 
 impl Header {
     pub(crate) fn encode(self) -> u32 {
-        let (kind, rail, value) = match self {
-            Self::Fragment { is_last: false, credits } => (1, 0, credits.into()),
-            Self::Fragment { is_last: true, credits } => (2, 0, credits.into()),
-            Self::Credit(credits) => (3, 0, credits.into()),
-            Self::Signal(Signal::Reopen { rail, psn }) => (4, rail, psn),
-            Self::Signal(Signal::Reopened { rail }) => (5, rail, 0),
+        let (kind, credits, len) = match self {
+            Self::Fragment { len, is_last, credits } => (1 + u32::from(is_last), credits, len),
+            Self::Credit(credits) => (3, credits, 0),
+            Self::Signal => (4, 0, 0),
         };
-        kind << 28 | u32::from(rail) << 24 | value
+        kind << 29 | u32::from(credits) << 17 | len as u32
     }
 
     pub(crate) fn decode(word: u32) -> Option<Self> {
-        let (kind, rail, value) = (word >> 28, (word >> 24) as u8 & 0xf, word & PSN_MASK);
+        let (kind, credits, len) = (word >> 29, (word >> 17) as u16 & 0xfff, word as usize & 0x1_ffff);
         Some(match kind {
-            1 | 2 => Self::Fragment { is_last: kind == 2, credits: value.try_into().ok()? },
-            3 => Self::Credit(value.try_into().ok()?),
-            4 => Self::Signal(Signal::Reopen { rail, psn: value }),
-            5 => Self::Signal(Signal::Reopened { rail }),
+            1 | 2 => Self::Fragment { len, is_last: kind == 2, credits },
+            3 => Self::Credit(credits),
+            4 => Self::Signal,
             _ => return None,
         })
     }
 }
 
-fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
-    let (taken, left) = rest.split_first_chunk()?;
-    *rest = left;
-    Some(*taken)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::select::Fabric;
 
     #[test]
     fn an_offer_is_taken_only_whole_and_sane() {
         let gid = "2001:db8::1".parse().unwrap();
         let address =
             Address { fabric: Fabric::Roce, lid: 1, gid, needs_grh: true, mtu: 512, reads_served: 2 };
-        let rail = RailOffer { address, requester: 3, responder: 4, beacon_address: 5 << 40, beacon_key: 6 };
-        let offer = Offer { psn: 7, mailbox: 8, window: 9, rails: vec![rail; 2] };
-        let bytes = offer.encode();
-        assert_eq!(Offer::decode(&bytes).as_ref(), Some(&offer));
+        let offer = |ports: &[Address]| Offer { is_striped: true, ports: ports.try_into().unwrap() };
+        let bytes = offer(&[address; 2]).encode();
+        assert_eq!(Offer::decode(&bytes), Some(offer(&[address; 2])));
         assert!((0..bytes.len()).all(|len| Offer::decode(&bytes[..len]).is_none()));
-
-        let odd_mtu = RailOffer { address: Address { mtu: 0, ..address }, ..rail };
         for damaged in [
             [&[VERSION + 1], &bytes[1..]].concat(),
-            Offer { window: 0, ..offer.clone() }.encode(),
-            Offer { rails: vec![], ..offer }.encode(),
-            Offer { rails: vec![odd_mtu], ..offer }.encode(),
+            offer(&[]).encode(),
+            offer(&[Address { mtu: 0, ..address }]).encode(),
         ] {
             assert_eq!(Offer::decode(&damaged), None);
         }
@@ -206,10 +214,9 @@ mod tests {
 
     #[test]
     fn a_key_narrows_only_within_its_range() {
-        let key = Key { address: 1 << 40, len: 5 << 30, by_rail: [1, 2].into_iter().collect() };
-        let decoded = [1, 2, 3].map(|rails| Key::decode(&key.encode(), rails));
-        assert_eq!(decoded, [None, Some(key.clone()), None]);
-        assert_eq!(Key::decode(&Key { len: u64::MAX, ..key.clone() }.encode(), 2), None);
+        let key = Key { address: 1 << 40, len: 5 << 30, regions: Regions::InBlocks(7) };
+        assert_eq!(Key::decode(&encode(&key)), Some(key.clone()));
+        assert_eq!(Key::decode(&encode(&Key { len: u64::MAX, ..key.clone() })), None);
 
         let narrowed = |offset, len| key.clone().narrow(offset, len).map(|part| part.address - key.address);
         assert_eq!(narrowed(key.len - 1, 1), Some(key.len - 1));
@@ -217,17 +224,20 @@ mod tests {
     }
 
     #[test]
-    fn headers_keep_their_largest_values() {
-        let rail = MAX_RAILS as u8 - 1;
+    fn headers_and_signals_keep_their_largest_values() {
         for header in [
-            Header::Fragment { is_last: false, credits: u16::MAX },
-            Header::Fragment { is_last: true, credits: 0 },
-            Header::Credit(u16::MAX),
-            Header::Signal(Signal::Reopen { rail, psn: PSN_MASK }),
-            Header::Signal(Signal::Reopened { rail }),
+            Header::Fragment { len: 64 << 10, is_last: false, credits: 4095 },
+            Header::Fragment { len: 0, is_last: true, credits: 0 },
+            Header::Credit(4095),
+            Header::Signal,
         ] {
             assert_eq!(Header::decode(header.encode()), Some(header));
         }
         assert_eq!([0, u32::MAX].map(Header::decode), [None; 2]);
+
+        let signal =
+            Signal::Registered { id: u64::MAX, end: u64::MAX, keys: Some([u32::MAX; MAX_RAILS].into()) };
+        assert!(signal.encode().len() <= MAX_SIGNAL);
+        assert_eq!(Signal::decode(&signal.encode()), Some(signal));
     }
 }

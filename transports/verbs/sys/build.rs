@@ -14,7 +14,8 @@ const FUNCTIONS: &[&str] = &[
     "ibv_(create|destroy)_(comp_channel|cq|qp)",
     "ibv_(get|free)_device_list",
     "ibv_(open|close|query)_device",
-    "ibv_(reg|reg_dmabuf|dereg)_mr",
+    "ibv_(get|ack)_async_event",
+    "ibv_reg_mr_iova2|ibv_(reg|reg_dmabuf|dereg)_mr",
     "ibv_(poll|req_notify)_cq|ibv_get_cq_event|ibv_ack_cq_events|ibv_wc_status_str",
     "ibv_fork_init|ibv_is_fork_initialized",
     "ibv_modify_qp|ibv_post_(send|recv)",
@@ -42,7 +43,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bitfield_enum(FLAGS)
         // Constants, since a driver may report a number that the header does not list.
         .constified_enum_module(
-            "ibv_(gid_type|mtu|port_state|qp_state|qp_type|transport_type|wc_status|wr_opcode)",
+            "ibv_(event_type|gid_type|mtu|port_state|qp_state|qp_type|transport_type|wc_status|wr_opcode)",
         )
         .prepend_enum_name(false)
         .generate_comments(false)

@@ -62,13 +62,19 @@ unsafe fn register(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_reg_mr(domain: Pointer, data: Pointer, len: usize, access: c_int) -> Pointer {
-    type Register = unsafe extern "C" fn(Pointer, Pointer, usize, c_int) -> Pointer;
+unsafe extern "C" fn ibv_reg_mr_iova2(
+    domain: Pointer,
+    data: Pointer,
+    len: usize,
+    iova: u64,
+    access: c_int,
+) -> Pointer {
+    type Register = unsafe extern "C" fn(Pointer, Pointer, usize, u64, c_int) -> Pointer;
     // SAFETY: the arguments are passed on.
     unsafe {
         match on_gpu(data.addr()) {
-            Ok(_) => register("peer memory", domain, data.addr(), len, data.addr() as u64, access),
-            Err(_) => real::<Register>(VERBS, c"ibv_reg_mr")(domain, data, len, access),
+            Ok(_) => register("peer memory", domain, data.addr(), len, iova, access),
+            Err(_) => real::<Register>(VERBS, c"ibv_reg_mr_iova2")(domain, data, len, iova, access),
         }
     }
 }

@@ -18,7 +18,7 @@ const BATCH: usize = 32;
 pub(crate) struct Done {
     /// As it was posted.
     pub tag: u64,
-    /// Once a request has failed, its queue pair carries nothing until it is reset.
+    /// Once a request has failed, its queue pair carries nothing any more.
     pub status: Result<(), Fault>,
     /// Of a receive: the bytes that arrived.
     pub len: usize,

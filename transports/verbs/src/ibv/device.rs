@@ -1,8 +1,9 @@
 use std::ffi::CStr;
 use std::net::Ipv6Addr;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::{Arc, Once};
-use std::{io, mem, slice};
+use std::{env, io, mem, slice};
 
 use tfwire_verbs_sys::*;
 
@@ -12,7 +13,18 @@ use crate::select::{Fabric, Gid, Limits, PortInfo};
 /// The most GIDs in use on one device. The kernel's answer must stay under 64 KiB.
 const MAX_GIDS: usize = 2000;
 
-/// An open RDMA device.
+/// Work requests that are kept out of a queue's depth, for probes and credit.
+const RESERVED_REQUESTS: i32 = 16;
+
+/// What a device reports by itself.
+pub(crate) enum Event {
+    PortDown(u8),
+    PortActive(u8),
+    DeviceFailed,
+    Other,
+}
+
+/// An open RDMA device. Its descriptor can be read when it has an event.
 pub(crate) struct Device {
     context: NonNull<ibv_context>,
     name: String,
@@ -49,9 +61,29 @@ impl Device {
         }
         survive_forks();
         // SAFETY: by the caller.
-        match created(unsafe { ibv_open_device(device) }) {
-            Ok(context) => Ok(Arc::new(Self { context, name })),
-            Err(cause) => Err(io::Error::other(format!("{name} cannot be opened: {cause}"))),
+        let opened = created(unsafe { ibv_open_device(device) }).and_then(|context| {
+            let device = Self { context, name: name.clone() };
+            rustix::io::ioctl_fionbio(&device, true)?;
+            Ok(Arc::new(device))
+        });
+        opened.map_err(|cause| io::Error::other(format!("{name} cannot be opened: {cause}")))
+    }
+
+    /// Takes and acknowledges an event, if there is one.
+    pub(crate) fn next_event(&self) -> Option<Event> {
+        // SAFETY: zeros are valid in this plain struct, and the context is open. An event of a port has its
+        // number in the union.
+        unsafe {
+            let mut raw: ibv_async_event = mem::zeroed();
+            checked(ibv_get_async_event(self.context(), &mut raw)).ok()?;
+            let event = match raw.event_type {
+                ibv_event_type::IBV_EVENT_PORT_ERR => Event::PortDown(raw.element.port_num as u8),
+                ibv_event_type::IBV_EVENT_PORT_ACTIVE => Event::PortActive(raw.element.port_num as u8),
+                ibv_event_type::IBV_EVENT_DEVICE_FATAL => Event::DeviceFailed,
+                _ => Event::Other,
+            };
+            ibv_ack_async_event(&mut raw);
+            Some(event)
         }
     }
 
@@ -86,6 +118,7 @@ impl Device {
                 } else {
                     Fabric::InfiniBand
                 },
+                speed: speed(port.active_speed, port.active_width),
                 lid: port.lid,
                 needs_grh: u32::from(port.flags) & IB_UVERBS_QPF_GRH_REQUIRED != 0,
                 gids: gids
@@ -98,7 +131,7 @@ impl Device {
                     partition_keys: port.pkey_tbl_len,
                     message: port.max_msg_sz as usize,
                     // A completion queue serves two work queues at most.
-                    queue_depth: device.max_qp_wr.min(device.max_cqe / 2) as u32,
+                    queue_depth: (device.max_qp_wr.min(device.max_cqe / 2) - RESERVED_REQUESTS).max(4) as u32,
                     reads_issued: device.max_qp_init_rd_atom.try_into().unwrap_or(u8::MAX),
                     reads_served: device.max_qp_rd_atom.try_into().unwrap_or(u8::MAX),
                 },
@@ -127,11 +160,33 @@ impl Device {
     }
 }
 
+/// In Mb/s. The library reports a lane's speed and the number of lanes, each as a bit.
+fn speed(lane: u8, width: u8) -> u32 {
+    let lookup = |table: &[u32], bit: u8| table.get(bit.trailing_zeros() as usize).copied().unwrap_or(0);
+    lookup(&[2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000], lane)
+        * lookup(&[1, 4, 8, 12, 2], width)
+}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context keeps its descriptor open until `drop`.
+        unsafe { BorrowedFd::borrow_raw(self.context.as_ref().async_fd) }
+    }
+}
+
 impl Drop for Device {
     fn drop(&mut self) {
         // SAFETY: whatever was made from the context held this device.
         unsafe { ibv_close_device(self.context()) };
     }
+}
+
+/// Whether a forked child gets the pages of registered memory. On an older kernel, or if the user asks for
+/// that, the library keeps them from it, together with whatever else lies in those pages.
+pub(crate) fn children_inherit_regions() -> bool {
+    let is_asked_for = ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| env::var_os(name).is_some());
+    // SAFETY: it takes no arguments.
+    !is_asked_for && unsafe { ibv_is_fork_initialized() } == IBV_FORK_UNNEEDED
 }
 
 /// Where the kernel does not copy pinned pages at a fork, the parent's next store would move it to a

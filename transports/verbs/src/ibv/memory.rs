@@ -13,6 +13,8 @@ use super::{Device, created};
 pub(crate) struct Domain {
     raw: NonNull<ibv_pd>,
     device: Arc<Device>,
+    /// Whether its regions have relaxed ordering. A completion still means that the bytes are there.
+    is_relaxed: bool,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -21,10 +23,10 @@ unsafe impl Send for Domain {}
 unsafe impl Sync for Domain {}
 
 impl Domain {
-    pub(crate) fn new(device: &Arc<Device>) -> io::Result<Arc<Self>> {
+    pub(crate) fn new(device: &Arc<Device>, is_relaxed: bool) -> io::Result<Arc<Self>> {
         // SAFETY: the context is open.
         let raw = created(unsafe { ibv_alloc_pd(device.context()) })?;
-        Ok(Arc::new(Self { raw, device: device.clone() }))
+        Ok(Arc::new(Self { raw, device: device.clone(), is_relaxed }))
     }
 
     pub(crate) fn device(&self) -> &Arc<Device> {
@@ -65,7 +67,7 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Rights {
-    fn flags(self) -> i32 {
+    fn flags(self, domain: &Domain) -> u32 {
         use ibv_access_flags as Flag;
         let flags = match self {
             Self::None => Flag(0),
@@ -73,7 +75,8 @@ impl Rights {
             Self::RemoteRead => Flag::IBV_ACCESS_REMOTE_READ,
             Self::RemoteWrite => Flag::IBV_ACCESS_REMOTE_WRITE | Flag::IBV_ACCESS_LOCAL_WRITE,
         };
-        flags.0 as i32
+        // The library drops the flag where the kernel does not know it.
+        flags.0 | if domain.is_relaxed { Flag::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 }
     }
 }
 
@@ -81,9 +84,11 @@ impl Region {
     /// # Safety
     /// `memory` stays valid, and open to what `rights` allow, for as long as a key of it can be used.
     pub(crate) unsafe fn new(domain: &Arc<Domain>, memory: Segment, rights: Rights) -> io::Result<Self> {
+        let (address, flags) = (memory.data.expose_provenance() as u64, rights.flags(domain));
         // SAFETY: by the caller.
-        let raw =
-            created(unsafe { ibv_reg_mr(domain.raw(), memory.data.cast(), memory.len, rights.flags()) })?;
+        let raw = created(unsafe {
+            ibv_reg_mr_iova2(domain.raw(), memory.data.cast(), memory.len, address, flags)
+        })?;
         Ok(Self { raw, memory, _domain: domain.clone() })
     }
 
@@ -98,9 +103,9 @@ impl Region {
         rights: Rights,
     ) -> io::Result<Self> {
         let (address, fd) = (memory.data.expose_provenance() as u64, file.fd.as_raw_fd());
+        let flags = rights.flags(domain) as i32;
         // SAFETY: by the caller.
-        let raw =
-            unsafe { ibv_reg_dmabuf_mr(domain.raw(), file.offset, memory.len, address, fd, rights.flags()) };
+        let raw = unsafe { ibv_reg_dmabuf_mr(domain.raw(), file.offset, memory.len, address, fd, flags) };
         Ok(Self { raw: created(raw)?, memory, _domain: domain.clone() })
     }
 

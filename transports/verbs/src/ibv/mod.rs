@@ -10,9 +10,9 @@ use std::io;
 use std::ptr::NonNull;
 
 pub(crate) use completion::{CompletionQueue, Done, Fault};
-pub(crate) use device::Device;
+pub(crate) use device::{Device, Event, children_inherit_regions};
 pub(crate) use memory::{Domain, Region, Rights};
-pub(crate) use queue_pair::{QueuePair, Role, Work};
+pub(crate) use queue_pair::{QueuePair, Role, SETUP_TRIES, Work};
 
 /// The result of a verb that returns an object, or null with `errno` set.
 fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {

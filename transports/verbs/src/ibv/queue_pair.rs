@@ -1,6 +1,7 @@
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::{io, mem};
+use std::time::Duration;
+use std::{io, mem, thread};
 
 use rustix::io::Errno;
 use tfwire_api::Segment;
@@ -17,23 +18,40 @@ const RNR_RETRY_FOREVER: u8 = 7;
 /// ...every 0.64 ms.
 const RNR_TIMER: u8 = 12;
 const HOP_LIMIT: u8 = 255;
+/// On RoCE, connecting times out if the peer's MAC address is not found within a second, as happens when a
+/// large job starts. It is tried this often, with this pause.
+pub(crate) const SETUP_TRIES: u32 = 5;
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 /// What a queue pair is for.
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
-    /// Sends and receives, up to `depth` of each.
+    /// Sends and receives, up to `depth` of each, and writes to the peer's ring.
     Messages { depth: u32 },
     /// Issues up to `depth` reads and writes.
     Requester { depth: u32 },
-    /// Serves the peer's reads and writes. No other role lets the peer name memory.
+    /// Serves the peer's reads and writes.
     Responder,
 }
 
 /// A request for the send queue. Memory is a part of a region.
 pub(crate) enum Work<'a> {
-    Send { from: (&'a Region, Segment), immediate: u32 },
-    Read { into: (&'a Region, Segment), address: u64, key: u32 },
-    Write { from: (&'a Region, Segment), address: u64, key: u32 },
+    Send {
+        from: (&'a Region, Segment),
+        immediate: u32,
+    },
+    Read {
+        into: (&'a Region, Segment),
+        address: u64,
+        key: u32,
+    },
+    /// With an immediate, it completes a receive at the peer.
+    Write {
+        from: (&'a Region, Segment),
+        address: u64,
+        key: u32,
+        immediate: Option<u32>,
+    },
 }
 
 /// A reliable, connected queue pair.
@@ -107,12 +125,13 @@ impl QueuePair {
     }
 
     /// Connects to queue pair `peer`. The packets of each direction are numbered from a given start.
+    /// It may block for a second in each of its `tries`.
     pub(crate) fn connect(
         &mut self,
         route: &Route,
         peer: u32,
-        our_psn: u32,
-        their_psn: u32,
+        (our_psn, their_psn): (u32, u32),
+        tries: u32,
     ) -> io::Result<()> {
         let receiving = Mask::IBV_QP_AV
             | Mask::IBV_QP_PATH_MTU
@@ -120,7 +139,7 @@ impl QueuePair {
             | Mask::IBV_QP_RQ_PSN
             | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
             | Mask::IBV_QP_MIN_RNR_TIMER;
-        self.enter(ibv_qp_state::IBV_QPS_RTR, receiving, |it| {
+        let describe_path = |it: &mut ibv_qp_attr| {
             it.path_mtu = route.mtu.ilog2() - 7;
             it.dest_qp_num = peer;
             it.rq_psn = their_psn;
@@ -139,7 +158,16 @@ impl QueuePair {
                     traffic_class: global.traffic_class,
                 };
             }
-        })?;
+        };
+        for tried in 1.. {
+            match self.enter(ibv_qp_state::IBV_QPS_RTR, receiving, describe_path) {
+                Err(error) if error.kind() == io::ErrorKind::TimedOut && tried < tries => {
+                    thread::sleep(RETRY_PAUSE)
+                }
+                Err(error) => return Err(error),
+                Ok(()) => break,
+            }
+        }
         let sending = Mask::IBV_QP_SQ_PSN
             | Mask::IBV_QP_TIMEOUT
             | Mask::IBV_QP_RETRY_CNT
@@ -152,12 +180,6 @@ impl QueuePair {
             it.rnr_retry = RNR_RETRY_FOREVER;
             it.max_rd_atomic = route.reads_issued;
         })
-    }
-
-    /// Drops all work and the connection. Completions of that work may still turn up.
-    pub(crate) fn reset(&mut self) -> io::Result<()> {
-        self.enter(ibv_qp_state::IBV_QPS_RESET, Mask(0), |_| {})?;
-        self.initialise()
     }
 
     /// Destroys it, and says whether that is done: whether the device has stopped working for it.
@@ -180,9 +202,6 @@ impl QueuePair {
             Work::Send { from, immediate } => {
                 request.opcode = ibv_wr_opcode::IBV_WR_SEND_WITH_IMM;
                 request.__bindgen_anon_1.imm_data = immediate.to_be();
-                if from.1.len <= self.inline {
-                    request.send_flags = ibv_send_flags::IBV_SEND_INLINE.0;
-                }
                 from
             }
             Work::Read { into, address, key } => {
@@ -191,8 +210,12 @@ impl QueuePair {
                 request.wr.rdma.rkey = key;
                 into
             }
-            Work::Write { from, address, key } => {
-                request.opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE;
+            Work::Write { from, address, key, immediate } => {
+                request.opcode = match immediate {
+                    Some(_) => ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM,
+                    None => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+                };
+                request.__bindgen_anon_1.imm_data = immediate.unwrap_or(0).to_be();
                 request.wr.rdma.remote_addr = address;
                 request.wr.rdma.rkey = key;
                 from
@@ -200,7 +223,10 @@ impl QueuePair {
         };
         let mut entry = region.entry(memory);
         request.wr_id = tag;
-        request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+        request.send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
+        if (1..=self.inline).contains(&memory.len) {
+            request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+        }
         request.sg_list = &mut entry;
         // Some devices take an entry of length 0 to mean 2 GiB.
         request.num_sge = (memory.len > 0).into();
@@ -222,10 +248,12 @@ impl QueuePair {
         self.enter(ibv_qp_state::IBV_QPS_INIT, fields, |it| {
             it.port_num = self.port;
             it.pkey_index = self.partition;
-            if let Role::Responder = self.role {
-                use ibv_access_flags as Flag;
-                it.qp_access_flags = (Flag::IBV_ACCESS_REMOTE_READ | Flag::IBV_ACCESS_REMOTE_WRITE).0;
-            }
+            use ibv_access_flags as Flag;
+            it.qp_access_flags = match self.role {
+                Role::Messages { .. } => Flag::IBV_ACCESS_REMOTE_WRITE.0,
+                Role::Requester { .. } => 0,
+                Role::Responder => (Flag::IBV_ACCESS_REMOTE_READ | Flag::IBV_ACCESS_REMOTE_WRITE).0,
+            };
         })
     }
 

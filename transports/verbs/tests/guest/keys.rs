@@ -67,8 +67,7 @@ fn a_key_gives_only_the_access_that_was_granted() {
 
 #[test]
 fn a_closed_link_takes_no_writes() {
-    // rxe takes the default of 7 retries to mean for ever.
-    let (mut pair, memory) = (Pair::with(&["RDMA_RETRY_CNT=2"]), Pages::borrowed(4096));
+    let (mut pair, memory) = (Pair::with(&["RDMA_TIMEOUT=14", "RDMA_RETRY_CNT=2"]), Pages::borrowed(4096));
     let key = pair.expose(memory, Access::Write).unwrap().key;
     assert!(pair.owner.close());
     pair.post(Op::Write { from: Pages::borrowed(4096).filled(1).0, key: &key, offset: 0 });

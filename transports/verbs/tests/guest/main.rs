@@ -1,5 +1,6 @@
 //! The tests that need RDMA devices: rxe0 and rxe1, in the guest that test.sh starts.
 
+mod cards;
 mod keys;
 mod ports;
 mod registration;
@@ -13,7 +14,7 @@ use tfwire_verbs::Verbs;
 
 /// The emulated device moves some 30 MB/s.
 fn one_sided(rig: Rig) -> Rig {
-    rig.reads().writes().large(3 << 20)
+    rig.setting("TFWIRE_VERBS_COPY_LIMIT", "0").reads().writes().large(3 << 20)
 }
 
 conformance!(direct, one_sided(Rig::new(Verbs)));
@@ -23,8 +24,7 @@ conformance!(shallow_queues, one_sided(Rig::new(Verbs)).setting("RDMA_QUEUE_DEPT
 
 #[test]
 fn messages_that_arrived_outlive_a_failed_queue_pair() {
-    // Soft-RoCE takes the default, 7, to mean for ever.
-    let (mut leaving, mut staying) = Rig::new(Verbs).setting("RDMA_RETRY_CNT", "6").pair();
+    let (mut leaving, mut staying) = Rig::new(Verbs).setting("RDMA_TIMEOUT", "14").pair();
     (0..3).for_each(|index| leaving.send_now(&[index]));
     drop(leaving);
     let unanswered = staying.send(&[&Memory::zeroed(8)]);

@@ -1,16 +1,15 @@
 //! Which devices carry the packets, and what happens when one carries none.
 
 use std::process::Command;
-use std::task::Waker;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use tfwire_api::{Access, ErrorKind, Side};
+use tfwire_api::{Access, ErrorKind, Op};
 
 use crate::rig::{MIB, Node, Pages, Pair, eventually};
 
 /// The packets that rxe0 and rxe1 take in during a read of 4 MiB.
-fn packets_of_a_read(user: &[&str], owner: &[&str]) -> [usize; 2] {
+pub(crate) fn packets_of_a_read(user: &[&str], owner: &[&str]) -> [usize; 2] {
     let counted = |device| -> usize {
         let counters = format!("/sys/class/infiniband/rxe{device}/ports/1/hw_counters");
         fs::write(format!("{counters}/lifespan"), "0").unwrap();
@@ -60,43 +59,17 @@ fn a_setting_that_the_machine_cannot_meet_is_named() {
 }
 
 #[test]
-fn a_link_connects_only_once_packets_flow() {
+fn either_side_waits_for_one_that_is_slow_to_connect() {
     let node = Node::new(&["RDMA_TIMEOUT=10", "RDMA_RETRY_CNT=1"]);
-    let (mut early, mut late) = (node.link().unwrap(), node.link().unwrap());
-    early.connect(&late.offer().unwrap(), None).unwrap();
-    // Far longer than the device itself tries.
-    for _ in 0..50 {
-        assert_eq!(early.is_connected(), Ok(false));
-        thread::sleep(Duration::from_millis(4));
-    }
-    late.connect(&early.offer().unwrap(), None).unwrap();
-    eventually(|| (early.is_connected().unwrap() & late.is_connected().unwrap()).then_some(()));
-}
-
-#[test]
-fn a_listener_waits_for_a_dialer_that_is_slow_to_connect() {
-    let node = Node::new(&[]);
-    let mut listener = node.transport.link(Side::Listener, Waker::noop().clone()).unwrap();
-    let mut dialer = node.link().unwrap();
-    listener.connect(&dialer.offer().unwrap(), None).unwrap();
-    // Longer than a dialer tries.
-    let resumed = Instant::now() + Duration::from_secs(5);
+    let mut pairs = [(); 2].map(|()| Pair::unconnected(&node, &node).unwrap());
+    assert_eq!(pairs[1].user.is_connected(), Ok(false));
+    // Longer than a probe may take.
+    let resumed = Instant::now() + Duration::from_millis(2500);
     while Instant::now() < resumed {
-        assert_eq!(listener.is_connected(), Ok(false));
+        assert_eq!([pairs[0].user.is_connected(), pairs[1].owner.is_connected()], [Ok(false), Ok(false)]);
         thread::sleep(Duration::from_millis(4));
     }
-    dialer.connect(&listener.offer().unwrap(), None).unwrap();
-    eventually(|| (listener.is_connected().unwrap() & dialer.is_connected().unwrap()).then_some(()));
-}
-
-#[test]
-fn a_peer_that_never_answers_is_unreachable() {
-    let node = Node::new(&[]);
-    let (mut link, mut silent) = (node.link().unwrap(), node.link().unwrap());
-    link.connect(&silent.offer().unwrap(), None).unwrap();
-    let error = eventually(|| link.is_connected().map(|is_connected| assert!(!is_connected)).err());
-    assert_eq!(error.kind, ErrorKind::Unreachable);
-    assert!(error.message.starts_with("rxe0:1 (RoCE 192.0.2.1) does not reach RoCE 192.0.2.1"), "{error}");
+    pairs.iter_mut().for_each(|pair| pair.connect().unwrap());
 }
 
 /// A third device, rxe2, for a test to break.
@@ -132,13 +105,77 @@ fn a_link_outlives_its_second_port() {
     pair.assert_reads_work(MIB);
 
     assert!(shell("ip link set rdma2 down"));
-    let key = pair.expose(Pages::borrowed(4 * MIB), Access::Read).unwrap().key;
-    assert_eq!(pair.read(Pages::borrowed(4 * MIB), &key).unwrap_err().kind, ErrorKind::Refused);
-    pair.assert_messages_work(MIB);
-    pair.assert_reads_work(4 * MIB);
     eventually(|| {
         pair.turn();
         user.logged("without one port: rxe2:1").pop()
     });
+    assert_eq!(user.logged("the port rxe2:1 has gone down").len(), 1);
+    pair.assert_messages_work(MIB);
     pair.assert_reads_work(4 * MIB);
+}
+
+#[test]
+fn a_first_port_that_stays_down_is_named_and_no_longer_offered() {
+    let _spare = Spare::new();
+    let node = Node::new(&["RDMA_DEVICE=rxe2", "TFWIRE_PEER_TIMEOUT=500ms"]);
+    let mut pair = Pair::new(&node, &node);
+    assert!(shell("ip link set rdma2 down"));
+    let error = eventually(|| pair.user.arm().err());
+    assert_eq!(error.message, "the port rxe2:1 has been down for 500ms (TFWIRE_PEER_TIMEOUT)");
+    assert_eq!(Pair::try_new(&node, &node).err().unwrap().message, "every port is down: rxe2:1");
+}
+
+/// Two further devices, rxe2 and rxe3, at the ends of a cable. Their packets pass through the kernel's IP.
+struct Cable;
+
+impl Cable {
+    fn new() -> Self {
+        assert!(shell("ip link add rdma2 mtu 9000 type veth peer name rdma3 mtu 9000"));
+        let cable = Self;
+        assert!(shell(
+            "for end in 2 3; do ip address add 203.0.113.$end/24 dev rdma$end && ip link set rdma$end up && \
+             rdma link add rxe$end type rxe netdev rdma$end || exit; done"
+        ));
+        cable.pass_packets(true);
+        cable
+    }
+
+    /// Both ends are this machine's, so they hear each other only if they accept its own addresses.
+    fn pass_packets(&self, passes: bool) {
+        for end in ["rdma2", "rdma3"] {
+            let folder = format!("/proc/sys/net/ipv4/conf/{end}");
+            fs::write(format!("{folder}/accept_local"), if passes { "1" } else { "0" }).unwrap();
+        }
+    }
+}
+
+impl Drop for Cable {
+    fn drop(&mut self) {
+        shell("rdma link delete rxe2; rdma link delete rxe3; ip link delete rdma2");
+    }
+}
+
+#[test]
+fn two_seconds_without_a_packet_fail_nothing() {
+    let cable = Cable::new();
+    let [user, owner] = ["RDMA_DEVICE=rxe2", "RDMA_DEVICE=rxe3"].map(|device| Node::new(&[device]));
+    let (mut pair, source) = (Pair::new(&user, &owner), Pages::borrowed(2 * MIB).filled(1));
+    let (key, targets) =
+        (pair.expose(source, Access::Read).unwrap().key, [(); 2].map(|()| Pages::borrowed(2 * MIB)));
+    // SAFETY: pages are never freed.
+    unsafe { pair.owner.post(0, Op::Send(&[source.0])) }.unwrap();
+    let receive = pair.post(Op::Recv(&[targets[0].0]));
+    pair.turn();
+
+    cable.pass_packets(false);
+    let read = pair.post(Op::Read { into: targets[1].0, key: &key, offset: 0 });
+    let restored = Instant::now() + Duration::from_secs(2);
+    while Instant::now() < restored {
+        pair.turn();
+        thread::sleep(Duration::from_millis(5));
+    }
+    assert!(targets[1].is_zero(), "packets passed");
+    cable.pass_packets(true);
+    assert_eq!([receive, read].map(|id| pair.wait(id)), [Ok(2 * MIB), Ok(2 * MIB)]);
+    assert!(targets.iter().all(|target| target.bytes() == source.bytes()));
 }

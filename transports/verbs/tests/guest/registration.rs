@@ -99,6 +99,8 @@ fn a_reader_works_within_its_limit_or_refuses() {
     let user = Node::new(&[]);
     let (mut pair, source) = (Pair::new(&user, &Node::new(&[])), Pages::borrowed(4 * MIB).filled(1));
     let key = pair.expose(source, Access::Read).unwrap().key;
+    // By the end of this, all of the source is pinned.
+    assert_eq!(pair.read(Pages::borrowed(4 * MIB), &key), Ok(4 * MIB));
     for target in [Pages::borrowed(4 * MIB), user.pooled(4 * MIB)] {
         let too_low = Limit::new(pinned() + MIB / 2);
         assert_eq!(pair.read(target, &key).unwrap_err().kind, ErrorKind::Refused);
@@ -125,10 +127,9 @@ fn the_cache_makes_way_at_the_limit() {
 #[test]
 fn a_limit_too_low_for_a_link_is_named_with_the_size() {
     let (node, _limit) = (Node::new(&[]), Limit::new(16 << 10));
-    let error = node.link().err().unwrap();
-    assert_eq!(error.kind, ErrorKind::Unusable);
+    let error = Pair::try_new(&node, &node).err().unwrap();
     assert!(
-        error.message.contains("49152 bytes") && error.message.contains("limit is 16384 bytes"),
+        error.message.contains("register 16384 bytes") && error.message.contains("limit is 16384 bytes"),
         "{error}"
     );
     assert_eq!(pinned(), 0);

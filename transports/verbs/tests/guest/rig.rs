@@ -1,6 +1,7 @@
 //! Both ends of a link on one thread, over memory whose pages a test can replace.
 
 use std::collections::HashMap;
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -43,11 +44,12 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    /// Opens the transport with `NAME=VALUE` settings.
+    /// Opens the transport with `NAME=VALUE` settings. Unless they say otherwise, it exposes any size.
     pub(crate) fn try_new(settings: &[&str]) -> Result<Self> {
         become_subject_to_memlock();
         let pairs = settings.iter().map(|setting| setting.split_once('=').unwrap());
-        let host = pairs.fold(Rig::new(Verbs), |rig, (name, value)| rig.setting(name, value)).host();
+        let rig = Rig::new(Verbs).setting("TFWIRE_VERBS_COPY_LIMIT", "0");
+        let host = pairs.fold(rig, |rig, (name, value)| rig.setting(name, value)).host();
         Ok(Self { transport: Verbs.open(host.clone())?, host })
     }
 
@@ -55,8 +57,8 @@ impl Node {
         Self::try_new(settings).unwrap()
     }
 
-    pub(crate) fn link(&self) -> Result<Box<dyn Link>> {
-        self.transport.link(Side::Dialer, Waker::noop().clone())
+    pub(crate) fn link(&self, side: Side) -> Result<Box<dyn Link>> {
+        self.transport.link(side, Waker::noop().clone())
     }
 
     /// Zeros that this node may cache a registration of.
@@ -114,12 +116,32 @@ pub(crate) struct Pair {
 }
 
 impl Pair {
+    /// The user dials.
+    pub(crate) fn try_new(user: &Node, owner: &Node) -> Result<Self> {
+        let mut pair = Self::unconnected(user, owner)?;
+        pair.connect()?;
+        Ok(pair)
+    }
+
     pub(crate) fn new(user: &Node, owner: &Node) -> Self {
-        let (mut user, mut owner) = (user.link().unwrap(), owner.link().unwrap());
-        user.connect(&owner.offer().unwrap(), None).unwrap();
-        owner.connect(&user.offer().unwrap(), None).unwrap();
-        eventually(|| (user.is_connected().unwrap() & owner.is_connected().unwrap()).then_some(()));
-        Self { user, owner, posted: 0, completed: HashMap::new() }
+        Self::try_new(user, owner).unwrap()
+    }
+
+    /// Each end has the other's offer and its socket, and has not been driven.
+    pub(crate) fn unconnected(user: &Node, owner: &Node) -> Result<Self> {
+        let (mut user, mut owner) = (user.link(Side::Dialer)?, owner.link(Side::Listener)?);
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let sockets =
+            [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0];
+        let [dialed, accepted] = sockets.map(|socket| socket.set_nonblocking(true).ok().and(Some(socket)));
+        user.connect(&owner.offer()?, dialed)?;
+        owner.connect(&user.offer()?, accepted)?;
+        Ok(Self { user, owner, posted: 0, completed: HashMap::new() })
+    }
+
+    pub(crate) fn connect(&mut self) -> Result<()> {
+        let mut step = || Ok(self.user.is_connected()? & self.owner.is_connected()?);
+        eventually(|| step().map(|is_connected| is_connected.then_some(())).transpose())
     }
 
     /// Between two nodes with the same settings.

@@ -8,6 +8,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 use tfwire_api::sync::Mutex;
 use tfwire_api::{
@@ -35,11 +36,13 @@ struct Block {
 }
 
 /// Registers memory for all the links of one transport.
-pub(crate) struct Pins {
+pub(crate) struct Registrar {
     pub host: Arc<dyn Host>,
     /// `None` once nobody is left to report the end of an allocation.
     cache: Mutex<Option<HashMap<Block, Arc<Region>>>>,
     has_warned: AtomicBool,
+    /// Host memory up to this size is not exposed. Without a limit, none but the rings is ever registered.
+    copy_limit: Option<usize>,
     gpu: Option<GpuDirect>,
 }
 
@@ -47,34 +50,53 @@ pub(crate) struct Pins {
 pub(crate) struct Pinned {
     // Dropped first.
     pub region: Region,
-    staging: Staging,
+    memory: Segment,
+    _staging: Staging,
 }
 
 impl Pinned {
     pub(crate) fn memory(&self) -> Segment {
-        self.staging.segment()
+        self.memory
     }
 }
 
-impl Pins {
-    pub(crate) fn new(host: Arc<dyn Host>, gpu: Option<GpuDirect>) -> Self {
-        Self { host, cache: Mutex::new(Some(HashMap::new())), has_warned: AtomicBool::new(false), gpu }
+impl Registrar {
+    pub(crate) fn new(host: Arc<dyn Host>, copy_limit: Option<usize>, gpu: Option<GpuDirect>) -> Self {
+        let cache = Mutex::new(Some(HashMap::new()));
+        Self { host, cache, has_warned: AtomicBool::new(false), copy_limit, gpu }
+    }
+
+    pub(crate) fn pins_host_memory(&self) -> bool {
+        self.copy_limit.is_some()
     }
 
     /// The memory that it tries to register.
     pub(crate) fn kinds(&self) -> MemoryKinds {
-        if self.gpu.is_some() { MemoryKinds::HOST.with(MemoryKind::Cuda) } else { MemoryKinds::HOST }
+        let host = if self.pins_host_memory() { MemoryKinds::HOST } else { MemoryKinds::NONE };
+        if self.gpu.is_some() { host.with(MemoryKind::Cuda) } else { host }
+    }
+
+    /// Whether registering `memory` for one transfer costs less than copying it.
+    pub(crate) fn exposes(&self, memory: Segment) -> bool {
+        match memory.kind {
+            MemoryKind::Host => self.copy_limit.is_some_and(|limit| memory.len > limit),
+            kind => self.kinds().contains(kind),
+        }
     }
 
     /// Takes `len` bytes from the pool, wipes what tensors have left there, and registers them.
+    ///
+    /// They share no page with anything else, since a forked child may not inherit registered pages.
     pub(crate) fn allocate(&self, domain: &Arc<Domain>, len: usize, rights: Rights) -> Result<Pinned> {
-        let staging = Staging::new(&self.host, len)?;
+        let staging = Staging::new(&self.host, len.next_multiple_of(page_size()) + page_size())?;
+        let memory = staging.segment().slice(staging.segment().data.align_offset(page_size()), len);
         // SAFETY: the memory is ours, and outlives the region.
         let region = unsafe {
-            staging.segment().data.write_bytes(0, len);
-            self.register(domain, staging.segment(), rights)
+            memory.data.write_bytes(0, len);
+            self.register(domain, memory, rights)
         };
-        Ok(Pinned { region: region.map_err(|error| Error { kind: ErrorKind::Unusable, ..error })?, staging })
+        let region = region.map_err(|error| Error { kind: ErrorKind::Unusable, ..error })?;
+        Ok(Pinned { region, memory, _staging: staging })
     }
 
     /// Registers exactly `memory`. At the limit, idle cached regions make way.
@@ -186,7 +208,7 @@ impl Pins {
         if memory.kind == MemoryKind::Host && !self.has_warned.swap(true, Ordering::Relaxed) {
             self.host.log(
                 Level::Warn,
-                &format!("verbs copies tensors through small buffers, which is slower: {refusal}"),
+                &format!("verbs copies large tensors through its rings, which is slower: {refusal}"),
             );
         }
     }
