@@ -2,13 +2,14 @@
 //! ranks fail in the same round, and none is left waiting.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tfwire::{Code, Pool, Result};
-use tfwire_collectives::Group;
+use tfwire_collectives::{Collective, Group};
 
-use crate::parcels::Parcels;
+use crate::messages::Messages;
 use crate::{Place, Workers};
 
 /// One rank's part in a call that all ranks of a group make. Its methods wait for the others.
@@ -47,24 +48,50 @@ impl<'a> Exchange<'a> {
         Place { rank: self.group.rank(), size: self.group.size() }
     }
 
-    /// Gives each rank its parcel, and returns theirs. `pack` may make something to keep, too.
-    pub(crate) fn trade<T>(
+    /// Gives each rank its message, and returns theirs. `pack` may make something to keep, too.
+    pub(crate) fn all_to_all<T>(
         &self,
         round: &str,
-        pack: impl FnOnce() -> Result<(Parcels, T)>,
-    ) -> Result<(Parcels, T)> {
+        pack: impl FnOnce() -> Result<(Messages, T)>,
+    ) -> Result<(Messages, T)> {
+        let (collective, kept) = self.prepare(round, pack)?;
+        Ok((Messages::open(self.group.run_unless(collective, self.is_cancelled)?)?, kept?))
+    }
+
+    /// As [`all_to_all`](Self::all_to_all), and calls `work` while the messages are on their way. It cannot
+    /// be cancelled.
+    pub(crate) fn all_to_all_during<T>(
+        &self,
+        round: &str,
+        pack: impl FnOnce() -> Result<(Messages, T)>,
+        work: impl FnOnce(&mut T),
+    ) -> Result<(Messages, T)> {
+        let (collective, mut kept) = self.prepare(round, pack)?;
+        let request = self.group.submit([collective], Some(Duration::ZERO))?;
+        if let Ok(kept) = &mut kept {
+            work(kept);
+        }
+        request.wait(None);
+        Ok((Messages::open(request.take(0)?)?, kept?))
+    }
+
+    /// The collective that carries what `pack` makes, or else its error.
+    fn prepare<T>(
+        &self,
+        round: &str,
+        pack: impl FnOnce() -> Result<(Messages, T)>,
+    ) -> Result<(Collective, Result<T>)> {
         let packed = catch_unwind(AssertUnwindSafe(pack));
-        let (parcels, kept) = match packed.unwrap_or_else(|_| Err(Code::Internal.because("tfwire panicked")))
+        let (messages, kept) = match packed.unwrap_or_else(|_| Err(Code::Internal.because("tfwire panicked")))
         {
-            Ok((parcels, kept)) => (parcels, Ok(kept)),
+            Ok((messages, kept)) => (messages, Ok(kept)),
             Err(error) => {
-                let parcels = Parcels::of_error(self.pool, &error, self.group.size());
-                (parcels.inspect_err(|_| self.group.abort(error.clone()))?, Err(error))
+                let messages = Messages::of_error(self.pool, &error, self.group.size());
+                (messages.inspect_err(|_| self.group.abort(error.clone()))?, Err(error))
             }
         };
-        let collective = parcels.into_collective(format!("{}: {round}", self.name));
-        let collective = if self.is_blocking { collective.blocking() } else { collective };
-        Ok((Parcels::open(self.group.run_unless(collective, self.is_cancelled)?)?, kept?))
+        let collective = messages.into_collective(format!("{}: {round}", self.name));
+        Ok((if self.is_blocking { collective.blocking() } else { collective }, kept))
     }
 
     /// Tells every rank the first thing that `work` makes, and returns what all have told.
@@ -73,11 +100,11 @@ impl<'a> Exchange<'a> {
         round: &str,
         work: impl FnOnce() -> Result<(M, T)>,
     ) -> Result<(Vec<M>, T)> {
-        let (parcels, kept) = self.trade(round, || {
+        let (messages, kept) = self.all_to_all(round, || {
             let (message, kept) = work()?;
-            Ok((Parcels::of(self.pool, (0..self.group.size()).map(|_| &message))?, kept))
+            Ok((Messages::of(self.pool, (0..self.group.size()).map(|_| &message))?, kept))
         })?;
-        Ok((parcels.messages()?, kept))
+        Ok((messages.decode()?, kept))
     }
 
     /// Succeeds if `work` does at every rank.

@@ -5,8 +5,9 @@ use std::str::FromStr;
 
 use tfwire::{Buffer, Error, Pool, Result};
 
-use crate::matrix::floats;
-use crate::{Place, Placement, Workers, invalid};
+use crate::matrix::array;
+use crate::values::AsValues;
+use crate::{Place, Placement, ValuesMut, Workers, f16, invalid};
 
 /// As text: "random", "uniform", "normal", "zeros", "ones" or a number.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,19 +53,96 @@ impl Initializer {
     /// A rank's shard of a static table, made with no second copy.
     pub fn shard(
         self,
+        shape: [usize; 2],
+        placement: Placement,
+        place: Place,
+        pool: &Pool,
+        workers: &Workers,
+    ) -> Result<Buffer> {
+        Sampler::from(self).shard(shape, false, placement, place, pool, workers)
+    }
+}
+
+/// An [`Initializer`] that also has normal distributions of any mean and deviation.
+#[derive(Clone, Copy, Debug)]
+pub struct Sampler {
+    law: Law,
+    pub(crate) seed: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Law {
+    Constant(f32),
+    Uniform {
+        low: f32,
+        high: f32,
+    },
+    /// A value is drawn again if it is `limit` deviations or more from the mean.
+    Normal {
+        mean: f32,
+        deviation: f32,
+        limit: f32,
+    },
+}
+
+impl From<Initializer> for Sampler {
+    fn from(Initializer { distribution, seed }: Initializer) -> Self {
+        let law = match distribution {
+            Distribution::Constant(value) => Law::Constant(value),
+            Distribution::Uniform(low, high) => Law::Uniform { low, high },
+            Distribution::Normal => Law::Normal { mean: 0.0, deviation: 1.0, limit: f32::INFINITY },
+        };
+        Self { law, seed }
+    }
+}
+
+impl Sampler {
+    /// `text` is that of a [`Distribution`], "uniform(LOW, HIGH)", "normal(MEAN, DEVIATION)", or
+    /// "truncated_normal(MEAN, DEVIATION)", which stays within two deviations.
+    pub fn parse(text: &str, seed: u64) -> Result<Self> {
+        let number = |text: &str| text.trim().parse().ok().filter(|it: &f32| it.is_finite());
+        let call = || {
+            let (name, arguments) = text.strip_suffix(')')?.split_once('(')?;
+            let (first, second) = arguments.split_once(',')?;
+            Some((name, number(first)?, number(second)?))
+        };
+        let law = match call() {
+            Some(("uniform", low, high)) => Law::Uniform { low, high },
+            Some(("normal", mean, deviation)) => Law::Normal { mean, deviation, limit: f32::INFINITY },
+            Some(("truncated_normal", mean, deviation)) => Law::Normal { mean, deviation, limit: 2.0 },
+            _ => return Ok(Initializer { distribution: text.parse()?, seed }.into()),
+        };
+        Ok(Self { law, seed })
+    }
+
+    /// As [`Initializer::shard`], in either precision.
+    pub fn shard(
+        self,
         [count, dimension]: [usize; 2],
+        is_float16: bool,
         placement: Placement,
         place: Place,
         pool: &Pool,
         workers: &Workers,
     ) -> Result<Buffer> {
         let rows = placement.ids(count, place).len();
-        let mut buffer = floats(pool, rows, dimension)?;
-        let values: &mut [f32] = bytemuck::cast_slice_mut(&mut buffer);
-        let (len, share) = (values.len(), rows.div_ceil(workers.shares(values.len())));
-        workers.run(len, values.chunks_mut((share * dimension).max(1)).enumerate(), |(index, part)| {
-            let ids = placement.ids(count, place).skip(index * share);
-            part.chunks_mut(dimension).zip(ids).for_each(|(row, id)| self.fill(id, row));
+        let mut buffer = if is_float16 {
+            array::<f16>(pool, rows, dimension)
+        } else {
+            array::<f32>(pool, rows, dimension)
+        }?;
+        let values = match is_float16 {
+            true => ValuesMut::Float16(bytemuck::cast_slice_mut(&mut buffer)),
+            false => ValuesMut::Float32(bytemuck::cast_slice_mut(&mut buffer)),
+        };
+        let len = values.as_values().len();
+        let share = rows.div_ceil(workers.shares(len));
+        let parts = values.chunks((share * dimension).max(1));
+        workers.run(len, parts.into_iter().enumerate(), |(index, mut part)| {
+            let mut scratch = Vec::new();
+            for (row, id) in placement.ids(count, place).skip(index * share).take(share).enumerate() {
+                part.edit(row * dimension..(row + 1) * dimension, &mut scratch, |row| self.fill(id, row));
+            }
         });
         Ok(buffer)
     }
@@ -73,16 +151,26 @@ impl Initializer {
         let mut state = mix(mix(self.seed) ^ id as u64);
         let mut unit = || {
             state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
-            (mix(state) >> 40) as f32 / (1 << 24) as f32
+            to_unit(mix(state))
         };
-        match self.distribution {
-            Distribution::Constant(value) => row.fill(value),
-            Distribution::Uniform(low, high) => row.fill_with(|| low + (high - low) * unit()),
-            Distribution::Normal => {
-                row.fill_with(|| (-2.0 * (1.0 - unit()).ln()).sqrt() * (TAU * unit()).cos())
-            }
+        match self.law {
+            Law::Constant(value) => row.fill(value),
+            Law::Uniform { low, high } => row.fill_with(|| low + (high - low) * unit()),
+            Law::Normal { mean, deviation, limit } => row.fill_with(|| {
+                loop {
+                    let standard = (-2.0 * (1.0 - unit()).ln()).sqrt() * (TAU * unit()).cos();
+                    if standard.abs() < limit {
+                        return mean + deviation * standard;
+                    }
+                }
+            }),
         }
     }
+}
+
+/// Random bits as a number from 0 to below 1.
+pub(crate) fn to_unit(bits: u64) -> f32 {
+    (bits >> 40) as f32 / (1 << 24) as f32
 }
 
 /// SplitMix64's last step: each bit of the result depends on every bit of `x`.

@@ -27,22 +27,29 @@ mod initializer;
 mod lookup;
 mod matrix;
 mod memory;
-mod parcels;
+mod messages;
 mod placement;
+mod planes;
 mod prefetch;
+mod raw_array;
+mod rule;
 mod shard_lock;
 mod table;
 mod update;
+mod values;
 mod workers;
 
 pub use dump::{Slot, Stored, load_share};
-pub use dynamic::{DynamicOptions, DynamicTable};
+pub use dynamic::{DynamicConfig, DynamicOptions, DynamicTable, Evicted, RandomState, UnknownKeys};
 pub use exchange::Exchange;
-pub use initializer::{Distribution, Initializer};
-pub use lookup::{Batch, Combiner, Found, Gradient, Samples};
+pub use half::f16;
+pub use initializer::{Distribution, Initializer, Sampler};
+pub use lookup::{Batch, Combiner, Found, Gradient, Lookup, LookupOptions, PooledGradient, Samples};
 pub use placement::{Place, Placement};
+pub use rule::Rule;
 pub use table::{Rows, Table};
 pub use update::Update;
+pub use values::{Values, ValuesMut};
 pub use workers::Workers;
 
 /// The error for an argument that cannot be.

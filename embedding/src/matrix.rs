@@ -3,27 +3,35 @@
 use std::ops::Range;
 
 use multiversion::multiversion;
-use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use tfwire::{Buffer, Code, Pool, Result};
 
-use crate::Workers;
-use crate::prefetch::{AHEAD, prefetch};
+use crate::initializer::mix;
+use crate::prefetch::AHEAD;
+use crate::rule::add_scaled;
+use crate::{Values, Workers, raw_array};
 
-/// Room for rows of floats, with any contents.
-pub(crate) fn floats(pool: &Pool, rows: usize, dimension: usize) -> Result<Buffer> {
-    let len = rows.checked_mul(dimension).and_then(|len| len.checked_mul(size_of::<f32>()));
+/// Room for rows of `T`, with any contents.
+pub(crate) fn array<T>(pool: &Pool, rows: usize, dimension: usize) -> Result<Buffer> {
+    let len = rows.checked_mul(dimension).and_then(|len| len.checked_mul(size_of::<T>()));
     let too_large = || Code::ResourceExhausted.because(format!("no memory for {rows} x {dimension} floats"));
     pool.take(len.ok_or_else(too_large)?)
+}
+
+pub(crate) fn floats(pool: &Pool, rows: usize, dimension: usize) -> Result<Buffer> {
+    array::<f32>(pool, rows, dimension)
 }
 
 /// In compressed rows. It has fewer than 2³² entries.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Matrix {
     /// Where each row's entries end.
+    #[serde(with = "raw_array")]
     pub(crate) ends: Vec<u32>,
+    #[serde(with = "raw_array")]
     pub(crate) columns: Vec<i64>,
     /// Empty if all are 1.
+    #[serde(with = "raw_array")]
     pub(crate) weights: Vec<f32>,
 }
 
@@ -41,9 +49,47 @@ impl Matrix {
         row.checked_sub(1).map_or(0, |before| self.ends[before] as usize)
     }
 
-    /// Ends the row that the latest entries are in.
-    pub(crate) fn end_row(&mut self) {
-        self.ends.push(self.columns.len() as u32);
+    pub(crate) fn entries(&self, row: usize) -> Range<usize> {
+        self.start(row)..self.ends[row] as usize
+    }
+
+    #[inline(always)]
+    pub(crate) fn weight(&self, entry: usize) -> f32 {
+        self.weights.get(entry).copied().unwrap_or(1.0)
+    }
+
+    pub(crate) fn row_of_each_entry(&self) -> Vec<u32> {
+        // Rows are short and of any length, so a loop over each would be mispredicted.
+        let mut rows = vec![0; self.columns.len() + 1];
+        for &end in &self.ends {
+            rows[end as usize] += 1;
+        }
+        rows.pop();
+        let mut row = 0;
+        for ended in &mut rows {
+            row += *ended;
+            *ended = row;
+        }
+        rows
+    }
+
+    /// Drops the entries of other columns. The rows all stay.
+    pub(crate) fn retain(&mut self, is_kept: impl Fn(i64) -> bool) {
+        let (mut start, mut kept) = (0, 0);
+        for end in &mut self.ends {
+            for entry in start..*end as usize {
+                if is_kept(self.columns[entry]) {
+                    self.columns[kept] = self.columns[entry];
+                    if !self.weights.is_empty() {
+                        self.weights[kept] = self.weights[entry];
+                    }
+                    kept += 1;
+                }
+            }
+            (start, *end) = (*end as usize, kept as u32);
+        }
+        self.columns.truncate(kept);
+        self.weights.truncate(kept);
     }
 
     /// Puts the rows of `other` below its own.
@@ -66,17 +112,24 @@ impl Matrix {
     /// `limit`, it gives up and changes nothing.
     pub(crate) fn compact(&mut self, limit: usize) -> Option<Vec<i64>> {
         let room = self.columns.len().min(limit) + 1;
-        let mut numbers = FxHashMap::with_capacity_and_hasher(room, Default::default());
+        // Linear probing, in four bytes an entry: a map of pairs would not fit in the core's own cache.
+        let len = (3 * room).next_power_of_two();
+        let (mut marks, shift) = (vec![0u32; len], u64::BITS - len.trailing_zeros());
         let mut distinct = Vec::with_capacity(room);
         let mut renumbered = Vec::with_capacity(self.columns.len());
         for &column in &self.columns {
-            renumbered.push(*numbers.entry(column).or_insert_with(|| {
-                distinct.push(column);
-                distinct.len() as i64 - 1
-            }));
-            if distinct.len() > limit {
-                return None;
+            let mut at = (mix(column as u64) >> shift) as usize;
+            while marks[at] != 0 && distinct[marks[at] as usize - 1] != column {
+                at = (at + 1) & (len - 1);
             }
+            if marks[at] == 0 {
+                if distinct.len() == limit {
+                    return None;
+                }
+                distinct.push(column);
+                marks[at] = distinct.len() as u32;
+            }
+            renumbered.push(i64::from(marks[at] - 1));
         }
         self.columns = renumbered;
         Some(distinct)
@@ -93,27 +146,19 @@ impl Matrix {
         self.columns.iter().for_each(|&column| next[column as usize] += 1);
         next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
         let (mut columns, mut weights) = (vec![0; self.columns.len()], vec![0.0; self.weights.len()]);
-        for row in 0..self.rows() {
-            for entry in self.start(row)..self.ends[row] as usize {
-                let at = &mut next[self.columns[entry] as usize];
-                columns[*at as usize] = row as i64;
-                if let Some(&weight) = self.weights.get(entry) {
-                    weights[*at as usize] = weight;
-                }
-                *at += 1;
+        for (entry, row) in self.row_of_each_entry().into_iter().enumerate() {
+            let at = &mut next[self.columns[entry] as usize];
+            columns[*at as usize] = row.into();
+            if let Some(&weight) = self.weights.get(entry) {
+                weights[*at as usize] = weight;
             }
+            *at += 1;
         }
         Self { ends: next, columns, weights }
     }
 
-    /// Fills `out` with some rows of the product with a dense matrix, whose rows `source` gives.
-    pub(crate) fn multiply<'a>(
-        &self,
-        rows: Range<usize>,
-        source: &(impl Fn(usize) -> &'a [f32] + Sync),
-        out: &mut [f32],
-        workers: &Workers,
-    ) {
+    /// Fills `out` with some rows of the product with `source`, which has a row for each column.
+    pub(crate) fn multiply(&self, rows: Range<usize>, source: Values, out: &mut [f32], workers: &Workers) {
         if out.is_empty() {
             return;
         }
@@ -124,31 +169,37 @@ impl Matrix {
             sum_rows(self, rows.start + index * share, source, dimension, part);
         });
     }
+
+    /// Adds up the rows of `source`, one for each of its own, into a row for each of its `width` columns.
+    pub(crate) fn multiply_transposed(
+        &self,
+        width: usize,
+        source: Values,
+        out: &mut [f32],
+        workers: &Workers,
+    ) {
+        self.transposed(width).multiply(0..width, source, out, workers);
+    }
 }
 
 #[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
-fn sum_rows<'a, F: Fn(usize) -> &'a [f32]>(
-    matrix: &Matrix,
-    first: usize,
-    source: &F,
-    dimension: usize,
-    out: &mut [f32],
-) {
-    let mut start = matrix.start(first);
+fn sum_rows(matrix: &Matrix, first: usize, source: Values, dimension: usize, out: &mut [f32]) {
+    let range_of = |column: i64| column as usize * dimension..(column as usize + 1) * dimension;
+    let (mut start, mut scratch) = (matrix.start(first), Vec::new());
     for (sum, &end) in out.chunks_exact_mut(dimension).zip(&matrix.ends[first..]) {
         if start == end as usize {
             sum.fill(0.0);
         }
         for entry in start..end as usize {
             if let Some(&later) = matrix.columns.get(entry + AHEAD) {
-                prefetch(source(later as usize));
+                source.prefetch(range_of(later));
             }
-            let weight = matrix.weights.get(entry).copied().unwrap_or(1.0);
-            let pairs = sum.iter_mut().zip(source(matrix.columns[entry] as usize));
+            let (weight, row) =
+                (matrix.weight(entry), source.get(range_of(matrix.columns[entry]), &mut scratch));
             if entry == start {
-                pairs.for_each(|(sum, value)| *sum = weight * value);
+                sum.iter_mut().zip(row).for_each(|(sum, value)| *sum = weight * value);
             } else {
-                pairs.for_each(|(sum, value)| *sum += weight * value);
+                add_scaled(sum, weight, row);
             }
         }
         start = end as usize;

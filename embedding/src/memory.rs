@@ -3,6 +3,7 @@
 use tfwire::{Code, Result};
 
 /// Makes room for `more` elements.
+#[inline]
 pub(crate) fn reserve<T>(vector: &mut Vec<T>, more: usize) -> Result<()> {
     vector.try_reserve(more).map_err(|_| {
         let bytes = more.saturating_mul(size_of::<T>());

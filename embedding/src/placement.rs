@@ -21,16 +21,24 @@ pub enum Placement {
 }
 
 impl Placement {
+    #[inline]
     pub(crate) fn owner(self, id: i64, ranks: usize) -> usize {
         match self {
+            // This is done for each id, and a division is slow.
+            Self::Distributed if ranks.is_power_of_two() => id as usize & (ranks - 1),
             Self::Distributed => id.rem_euclid(ranks as i64) as usize,
             Self::Localized(owner) => owner,
         }
     }
 
-    /// The distance between the ids of neighbouring rows in a shard.
-    pub(crate) fn stride(self, ranks: usize) -> i64 {
-        if self == Self::Distributed { ranks as i64 } else { 1 }
+    /// Where the owner of a static table's id has it in its shard.
+    #[inline]
+    pub(crate) fn row(self, id: i64, ranks: usize) -> usize {
+        match self {
+            Self::Distributed if ranks.is_power_of_two() => id as usize >> ranks.trailing_zeros(),
+            Self::Distributed => id as usize / ranks,
+            Self::Localized(_) => id as usize,
+        }
     }
 
     /// The ids of a static table that a rank has, in the order of its shard.

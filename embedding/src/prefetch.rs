@@ -5,7 +5,7 @@ const CACHE_LINE: usize = 64;
 const MOST_BYTES: usize = 512;
 
 /// How many rows ahead keeps the memory busy.
-pub(crate) const AHEAD: usize = 12;
+pub(crate) const AHEAD: usize = 20;
 
 #[inline(always)]
 pub(crate) fn prefetch<T>(values: &[T]) {

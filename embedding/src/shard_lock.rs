@@ -5,18 +5,19 @@
 
 use tfwire::api::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use crate::Values;
 use crate::initializer::mix;
 
 static LOCKS: [RwLock<()>; 256] = [const { RwLock::new(()) }; 256];
 
-fn lock_of(shard: &[f32]) -> &'static RwLock<()> {
-    &LOCKS[mix(shard.as_ptr().addr() as u64) as usize % LOCKS.len()]
+fn lock_of(shard: Values) -> &'static RwLock<()> {
+    &LOCKS[mix(shard.address() as u64) as usize % LOCKS.len()]
 }
 
-pub(crate) fn read(shard: &[f32]) -> RwLockReadGuard<'static, ()> {
+pub(crate) fn read(shard: Values) -> RwLockReadGuard<'static, ()> {
     lock_of(shard).read()
 }
 
-pub(crate) fn write(shard: &[f32]) -> RwLockWriteGuard<'static, ()> {
+pub(crate) fn write(shard: Values) -> RwLockWriteGuard<'static, ()> {
     lock_of(shard).write()
 }

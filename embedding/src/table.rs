@@ -1,14 +1,16 @@
 //! One rank's view of a table.
 
 use std::fmt;
-use std::ops::{Deref, RangeInclusive};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use tfwire::{Code, Error, Result};
 
-use crate::{DynamicTable, Place, Placement, invalid};
+use crate::values::AsValues;
+use crate::{DynamicTable, Place, Placement, Values, ValuesMut, invalid};
 
-/// A table of float32 rows. `Shard` is `&[f32]`, or `&mut [f32]` where it is to be written.
+/// A table. `Shard` is `&[f32]`, or `&mut [f32]` where it is to be written. With [`Values`] and
+/// [`ValuesMut`] in their place it may be float16 too.
 #[derive(Clone)]
 pub struct Table<'a, Shard = &'a [f32]> {
     /// The same at every rank.
@@ -35,9 +37,69 @@ pub enum Rows<Shard> {
     Dynamic(Arc<DynamicTable>),
 }
 
-impl<Shard: Deref<Target = [f32]>> Table<'_, Shard> {
+impl Rows<&[f32]> {
+    pub(crate) fn as_float32(&self) -> Rows<Values<'_>> {
+        match self {
+            Self::Static { count, shard } => Rows::Static { count: *count, shard: Values::Float32(shard) },
+            Self::Dynamic(table) => Rows::Dynamic(table.clone()),
+        }
+    }
+}
+
+impl Rows<&mut [f32]> {
+    pub(crate) fn as_float32_mut(&mut self) -> Rows<ValuesMut<'_>> {
+        match self {
+            Self::Static { count, shard } => Rows::Static { count: *count, shard: ValuesMut::Float32(shard) },
+            Self::Dynamic(table) => Rows::Dynamic(table.clone()),
+        }
+    }
+}
+
+impl<Shard> Rows<Shard> {
+    pub(crate) fn is_float16(&self) -> bool
+    where
+        Shard: AsValues,
+    {
+        match self {
+            Self::Static { shard, .. } => matches!(shard.as_values(), Values::Float16(_)),
+            Self::Dynamic(table) => table.is_float16(),
+        }
+    }
+}
+
+impl Rows<ValuesMut<'_>> {
+    /// Whether `slot` is float32, and has a row for each of these.
+    pub(crate) fn has_slot(&self, slot: &Rows<ValuesMut>) -> bool {
+        match (self, slot) {
+            (Self::Static { shard, .. }, Rows::Static { shard: ValuesMut::Float32(values), .. }) => {
+                shard.as_values().len() == values.len()
+            }
+            (Self::Dynamic(table), Rows::Dynamic(slot)) => table.has_slot(slot),
+            _ => false,
+        }
+    }
+}
+
+impl Table<'_> {
+    pub(crate) fn as_float32(&self) -> Table<'_, Values<'_>> {
+        let Self { name, dimension, placement, .. } = *self;
+        Table { name, dimension, placement, rows: self.rows.as_float32() }
+    }
+}
+
+impl Table<'_, &mut [f32]> {
+    pub(crate) fn as_float32_mut(&mut self) -> Table<'_, ValuesMut<'_>> {
+        let Self { name, dimension, placement, .. } = *self;
+        Table { name, dimension, placement, rows: self.rows.as_float32_mut() }
+    }
+}
+
+impl<Shard> Table<'_, Shard> {
     /// That `rows`, its own or an optimizer's for it, are what this rank should have.
-    pub(crate) fn check(&self, rows: &Rows<Shard>, place: Place) -> Result<()> {
+    pub(crate) fn check(&self, rows: &Rows<Shard>, place: Place) -> Result<()>
+    where
+        Shard: AsValues,
+    {
         let Place { rank, size } = place;
         if self.dimension == 0 {
             return Err(self.refuse("its rows are empty"));
@@ -48,14 +110,14 @@ impl<Shard: Deref<Target = [f32]>> Table<'_, Shard> {
         match (rows, &self.rows) {
             (Rows::Static { shard, .. }, &Rows::Static { count, .. }) => {
                 let due = self.placement.ids(count, place).len().saturating_mul(self.dimension);
+                let (name, len) = (self.name, shard.as_values().len());
                 let problem = || {
-                    let (name, len) = (self.name, shard.len());
                     Code::FailedPrecondition.because(format!(
                         "table {name:?} has {len} values here, and rank {rank} of {size} needs {due}: it is \
                          not initialized, could not be copied for lack of memory, or was made in another job"
                     ))
                 };
-                (shard.len() == due).then_some(()).ok_or_else(problem)
+                (len == due).then_some(()).ok_or_else(problem)
             }
             (Rows::Dynamic(table), Rows::Dynamic(_)) if table.dimension() == self.dimension => Ok(()),
             _ => Err(self.refuse("its rows are of another kind or dimension than it is")),
@@ -72,12 +134,11 @@ impl<Shard: Deref<Target = [f32]>> Table<'_, Shard> {
 
     pub(crate) fn check_ids(&self, ids: &[i64]) -> Result<()> {
         let valid = self.valid_ids();
-        let Some(id) = ids.iter().find(|id| !valid.contains(id)) else { return Ok(()) };
-        Err(self.refuse(format!("id {id} is not in [{}, {})", valid.start(), valid.end() + 1)))
+        let (least, most) = valid.into_inner();
+        let Some(id) = ids.iter().find(|&&id| id < least || id > most) else { return Ok(()) };
+        Err(self.refuse(format!("id {id} is not in [{least}, {})", most + 1)))
     }
-}
 
-impl<Shard> Table<'_, Shard> {
     pub(crate) fn refuse(&self, problem: impl fmt::Display) -> Error {
         invalid(format!("table {:?}: {problem}", self.name))
     }

@@ -1,10 +1,12 @@
 //! Writing to a rank's own rows.
 
-use multiversion::multiversion;
-use tfwire::Result;
+use tfwire::{Pool, Result};
 
-use crate::prefetch::{AHEAD, prefetch};
-use crate::{Rows, Table, Workers, shard_lock};
+use crate::dynamic::Access;
+use crate::planes::{Planes, Slots, Target, edit_rows};
+use crate::rule::add_scaled;
+use crate::values::{AsValues, ValuesMut};
+use crate::{Gradient, PooledGradient, Rows, Rule, Table, Workers, shard_lock};
 
 /// What becomes of a row. A key that is given twice is updated twice, in order.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,7 +25,7 @@ impl Update {
     #[inline(always)]
     pub(crate) fn apply(self, row: &mut [f32], values: &[f32]) {
         match self {
-            Self::Add(scale) => row.iter_mut().zip(values).for_each(|(it, value)| *it += scale * value),
+            Self::Add(scale) => add_scaled(row, scale, values),
             _ => row.copy_from_slice(values),
         }
     }
@@ -39,42 +41,188 @@ impl Table<'_, &mut [f32]> {
         values: &[f32],
         workers: &Workers,
     ) -> Result<()> {
-        let dimension = self.dimension;
-        if dimension == 0 || indices.len().checked_mul(dimension) != Some(values.len()) {
-            let (rows, len) = (indices.len(), values.len());
-            return Err(self.refuse(format!("{len} values do not make {rows} rows of {dimension}")));
-        }
-        let shard = match &mut self.rows {
-            Rows::Static { shard, .. } => shard,
-            Rows::Dynamic(table) => {
-                let table = table.clone();
-                self.check_ids(indices)?;
-                return table.update(update, indices, values, workers);
-            }
-        };
-        let rows = shard.len() / dimension;
-        if let Some(index) = indices.iter().find(|&&index| index as usize >= rows) {
-            return Err(self.refuse(format!("row {index} is not among the {rows} of this rank's shard")));
-        }
-        let _lock = shard_lock::write(shard);
-        // Each thread has a part of the shard, so that no row has two writers.
-        let share = rows.div_ceil(workers.shares(values.len())).max(1);
-        workers.run(values.len(), shard.chunks_mut(share * dimension).enumerate(), |(number, part)| {
-            let (first, rows) = (number * share, part.len() / dimension);
-            let within = indices.iter().map(|&index| (index as usize).wrapping_sub(first));
-            let own: Vec<_> = within.zip(values.chunks(dimension)).filter(|it| it.0 < rows).collect();
-            update_rows(update, part, dimension, &own);
-        });
-        Ok(())
+        self.as_float32_mut().write(update, indices, values, workers)
     }
 }
 
-#[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
-fn update_rows(update: Update, rows: &mut [f32], dimension: usize, changes: &[(usize, &[f32])]) {
-    for (at, &(row, values)) in changes.iter().enumerate() {
-        if let Some((later, _)) = changes.get(at + AHEAD) {
-            prefetch(&rows[later * dimension..][..dimension]);
+impl Table<'_, ValuesMut<'_>> {
+    /// As [`update`](Table::update), for either precision.
+    pub fn write(
+        &mut self,
+        update: Update,
+        indices: &[i64],
+        values: &[f32],
+        workers: &Workers,
+    ) -> Result<()> {
+        self.check_len(indices, values)?;
+        if let Rows::Dynamic(table) = &self.rows {
+            self.check_ids(indices)?;
+            return table.update(update, indices, values, workers);
         }
-        update.apply(&mut rows[row * dimension..][..dimension], values);
+        let dimension = self.dimension;
+        self.edit(
+            &mut [],
+            Access::Present,
+            indices,
+            workers,
+            #[inline(always)]
+            |at, row, _| {
+                update.apply(row, &values[at * dimension..][..dimension]);
+            },
+        )
     }
+
+    /// Adds `scale` times a gradient, without merging it first. A dynamic table skips keys that it lacks.
+    pub fn add_gradient(
+        &mut self,
+        scale: f32,
+        gradient: PooledGradient,
+        pool: &Pool,
+        workers: &Workers,
+    ) -> Result<()> {
+        let dimension = self.dimension;
+        if gradient.dimension != dimension {
+            return Err(
+                self.refuse(format!("its rows have {dimension}, and the gradient's {}", gradient.dimension))
+            );
+        }
+        if self.rows.is_float16() {
+            // Each addition would be rounded.
+            let Gradient { indices, values } = gradient.merge(pool, workers)?;
+            return self.write(Update::Add(scale), &indices, bytemuck::cast_slice(&values), workers);
+        }
+        let (matrix, bags) = (&gradient.matrix, gradient.matrix.row_of_each_entry());
+        self.edit(
+            &mut [],
+            Access::Present,
+            &matrix.columns,
+            workers,
+            #[inline(always)]
+            |entry, row, _| {
+                let vector = &gradient.vectors[bags[entry] as usize * dimension..][..dimension];
+                add_scaled(row, scale * matrix.weight(entry), vector);
+            },
+        )
+    }
+
+    /// Takes an optimizer's step on distinct rows, each of which first loses the part `decay` of itself.
+    ///
+    /// The `slots` are float32, and of the table's kind. A dynamic table takes the keys that it lacks.
+    pub fn step(
+        &mut self,
+        rule: Rule,
+        decay: f32,
+        slots: &mut [Rows<ValuesMut>],
+        indices: &[i64],
+        gradient: &[f32],
+        workers: &Workers,
+    ) -> Result<()> {
+        self.check_len(indices, gradient)?;
+        if slots.len() != rule.slots() {
+            return Err(self.refuse(format!("{rule:?} has {} slots, and not {}", rule.slots(), slots.len())));
+        }
+        let dimension = self.dimension;
+        self.edit(
+            slots,
+            Access::Inserting,
+            indices,
+            workers,
+            #[inline(always)]
+            |at, row, slots| {
+                if decay != 0.0 {
+                    row.iter_mut().for_each(|value| *value -= *value * decay);
+                }
+                rule.apply(row, slots, &gradient[at * dimension..][..dimension]);
+            },
+        )
+    }
+
+    fn check_len(&self, indices: &[i64], values: &[f32]) -> Result<()> {
+        let (rows, dimension, len) = (indices.len(), self.dimension, values.len());
+        if dimension == 0 || rows.checked_mul(dimension) != Some(len) {
+            return Err(self.refuse(format!("{len} values do not make {rows} rows of {dimension}")));
+        }
+        Ok(())
+    }
+
+    /// Calls `action` with the position, the row and the slots of each index, or fails before any call.
+    fn edit(
+        &mut self,
+        slots: &mut [Rows<ValuesMut>],
+        access: Access,
+        indices: &[i64],
+        workers: &Workers,
+        action: impl Fn(usize, &mut [f32], Slots) + Sync,
+    ) -> Result<()> {
+        if !slots.iter().all(|slot| self.rows.has_slot(slot)) {
+            return Err(self.refuse("a slot is not float32, or has other rows than the table"));
+        }
+        self.check_indices(indices)?;
+        match &mut self.rows {
+            Rows::Static { shard, .. } => {
+                let mut arrays = slots.iter_mut().filter_map(|slot| match slot {
+                    Rows::Static { shard: ValuesMut::Float32(values), .. } => Some(&mut **values),
+                    _ => None,
+                });
+                let slots = std::array::from_fn(|_| arrays.next().unwrap_or_default());
+                let planes = Planes { dimension: self.dimension, table: shard.reborrow(), slots };
+                edit_shard(planes, indices, workers, action);
+                Ok(())
+            }
+            Rows::Dynamic(table) => {
+                let slots = slots.iter().filter_map(|slot| match slot {
+                    Rows::Dynamic(slot) => Some(&**slot),
+                    Rows::Static { .. } => None,
+                });
+                table.edit(slots, access, indices, workers, action)
+            }
+        }
+    }
+
+    fn check_indices(&self, indices: &[i64]) -> Result<()> {
+        let rows = match &self.rows {
+            Rows::Static { shard, .. } => shard.as_values().len() / self.dimension,
+            Rows::Dynamic(table) if table.dimension() == self.dimension => return self.check_ids(indices),
+            Rows::Dynamic(_) => return Err(self.refuse("its rows are of another dimension than it is")),
+        };
+        match indices.iter().find(|&&index| index as usize >= rows) {
+            Some(index) => {
+                Err(self.refuse(format!("row {index} is not among the {rows} of this rank's shard")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// Each thread has a part of the shard, so that no row has two writers.
+fn edit_shard(
+    Planes { dimension, table, slots }: Planes,
+    indices: &[i64],
+    workers: &Workers,
+    action: impl Fn(usize, &mut [f32], Slots) + Sync,
+) {
+    let _lock = shard_lock::write(table.as_values());
+    let work = indices.len() * dimension;
+    let share = (table.as_values().len() / dimension).div_ceil(workers.shares(work)).max(1);
+    let mut slots = slots.map(|slot| slot.chunks_mut(share * dimension));
+    let parts = table.chunks(share * dimension).into_iter().map(|table| Planes {
+        dimension,
+        table,
+        slots: slots.each_mut().map(|chunks| chunks.next().unwrap_or_default()),
+    });
+    workers.run(work, parts.enumerate(), |(number, part)| {
+        let mut targets = Vec::with_capacity(indices.len());
+        for (position, &index) in indices.iter().enumerate() {
+            let row = (index as usize).wrapping_sub(number * share);
+            if row < share {
+                targets.push(Target { row, position });
+            }
+        }
+        edit_rows(
+            part,
+            &targets,
+            #[inline(always)]
+            |position, row, slots| action(position, row, slots),
+        );
+    });
 }

@@ -11,6 +11,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// As the `dynamic` of a `tfwire_table`: it is static, and its `shard` points to float16 values.
+#define TFWIRE_STATIC_FLOAT16 -1
+
 // A `timeout_us` that never passes.
 #define TFWIRE_FOREVER 18446744073709551615ull
 
@@ -203,7 +206,8 @@ typedef struct tfwire_table {
   size_t dimension;
   // The rank that has all rows. If it is negative, id k belongs to rank k mod N.
   int64_t owner;
-  // The number of a dynamic table, or 0 for a static one, which the next three describe.
+  // The number of a dynamic table, or else 0 or `TFWIRE_STATIC_FLOAT16` for a static one, which the next
+  // three describe.
   int64_t dynamic;
   // The rows of all ranks together.
   size_t rows;
@@ -237,11 +241,38 @@ typedef struct tfwire_memory {
 
 // A row's first values, which depend only on this and its id.
 typedef struct tfwire_initializer {
-  // "random" (within 0.05 of 0), "uniform" (from 0 to 1), "normal", "zeros", "ones" or a number.
+  // "random" (within 0.05 of 0), "uniform" (from 0 to 1), "normal", "zeros", "ones" or a number. Except for
+  // a slot, also "uniform(LOW, HIGH)", "normal(MEAN, DEVIATION)" or "truncated_normal(MEAN, DEVIATION)".
   const char *distribution;
   // Another gives other values.
   uint64_t seed;
 } tfwire_initializer;
+
+// What a dynamic table is made with.
+typedef struct tfwire_dynamic_options {
+  // The length of a row.
+  size_t dimension;
+  // For a new key.
+  struct tfwire_initializer initializer;
+  // Unless it is 0, a key beyond so many evicts the one that was read or inserted longest ago.
+  size_t capacity;
+  // Whether lookups refuse wider ids, and dumps have 32-bit keys.
+  bool has_int32_keys;
+  // Whether it stores its rows as float16. They are given and taken as floats all the same.
+  bool is_float16;
+  // Whether it notes when each row was last written, for `tfwire_dynamic_keys`.
+  bool tracks_changes;
+  // The chance that a lookup with the filter inserts a new key.
+  float admission;
+} tfwire_dynamic_options;
+
+// All that decides which keys a dynamic table's filter will admit, and what new rows will hold.
+typedef struct tfwire_random_state {
+  // That of its initializer.
+  uint64_t seed;
+  // The lookups that have used its filter.
+  uint64_t draws;
+} tfwire_random_state;
 
 // A run of floats.
 typedef struct tfwire_floats {
@@ -273,6 +304,23 @@ typedef struct tfwire_batch {
   // "sum", "mean" or "sqrtn".
   const char *combiner;
 } tfwire_batch;
+
+// What else a lookup in one table can be told.
+typedef struct tfwire_lookup_options {
+  // For the keys that a dynamic table lacks: "insert"; "filter", which inserts each with the table's
+  // chance of admission; or "zeros", with which the lookup changes nothing. A key that is not inserted
+  // gives zeros and gets no gradient.
+  const char *unknown_keys;
+  // Whether there is a `padding`.
+  bool has_padding;
+  // An id that stands for none: it has no row, and does not count in a mean.
+  int64_t padding;
+  // 0, or if the ids were floats, the least magnitude at which their type confuses integers. Such an id
+  // is refused.
+  uint64_t float_limit;
+  // Null, or a batch with the layout that the weights came in. One unlike that of the ids is refused.
+  const struct tfwire_batch *weights_layout;
+} tfwire_lookup_options;
 
 // Takes a peer's request for `key`, which is valid during the call.
 //
@@ -607,6 +655,10 @@ tfwire_status tfwire_dynamic_new(size_t dimension,
                                  bool has_int32_keys,
                                  int64_t *dynamic);
 
+// As `tfwire_dynamic_new`, with further options.
+tfwire_status tfwire_dynamic_new_with(const struct tfwire_dynamic_options *options,
+                                      int64_t *dynamic);
+
 // Makes a dynamic table for an optimizer's state, whose keys come and go with those of `dynamic`.
 tfwire_status tfwire_dynamic_new_slot(int64_t dynamic,
                                       struct tfwire_initializer initializer,
@@ -614,6 +666,15 @@ tfwire_status tfwire_dynamic_new_slot(int64_t dynamic,
 
 // Gives the number of keys.
 tfwire_status tfwire_dynamic_count(int64_t dynamic, size_t *count);
+
+// Gives what must be saved beside the rows, if a table is to go on exactly as this one would.
+tfwire_status tfwire_dynamic_random_state(int64_t dynamic, struct tfwire_random_state *state);
+
+// Sets that.
+tfwire_status tfwire_dynamic_set_random_state(int64_t dynamic, struct tfwire_random_state state);
+
+// Frees a dynamic table, once the calls that use it have returned. Any other number is ignored.
+void tfwire_dynamic_free(int64_t dynamic);
 
 // Fills `values` with a row for each key. A key that is missing is inserted.
 tfwire_status tfwire_dynamic_read(int64_t dynamic,
@@ -627,8 +688,28 @@ tfwire_status tfwire_dynamic_export(int64_t dynamic,
                                     struct tfwire_memory *keys,
                                     struct tfwire_memory *values);
 
-// Frees a dynamic table, once the calls that use it have returned. Any other number is ignored.
-void tfwire_dynamic_free(int64_t dynamic);
+// As `tfwire_dynamic_read`, but it changes nothing. A key that is missing gives the row that it would get.
+tfwire_status tfwire_dynamic_peek(int64_t dynamic,
+                                  const int64_t *keys,
+                                  size_t keys_len,
+                                  float *values,
+                                  size_t values_len);
+
+// As `tfwire_dynamic_read`, and gives the int64 keys that this has evicted, with a row of floats for each.
+tfwire_status tfwire_dynamic_read_and_evict(int64_t dynamic,
+                                            const int64_t *keys,
+                                            size_t keys_len,
+                                            float *values,
+                                            size_t values_len,
+                                            struct tfwire_memory *evicted_keys,
+                                            struct tfwire_memory *evicted_values);
+
+// Gives keys as int64. If `since` is 0, those are all, in an order that keeps their turns to be evicted.
+//
+// Otherwise they are those whose rows were last written at that many nanoseconds of Unix time, or later.
+tfwire_status tfwire_dynamic_keys(int64_t dynamic,
+                                  uint64_t since,
+                                  struct tfwire_memory *keys);
 
 // Looks up a batch in each of `count` tables. The ranks give the same tables, and batches of any sizes.
 //
@@ -639,6 +720,15 @@ tfwire_status tfwire_tables_lookup(const struct tfwire_exchange *exchange,
                                    size_t count,
                                    struct tfwire_memory *vectors,
                                    struct tfwire_memory *trace);
+
+// As `tfwire_tables_lookup`, with `options` for each table unless that is null.
+tfwire_status tfwire_tables_lookup_with(const struct tfwire_exchange *exchange,
+                                        const struct tfwire_table *tables,
+                                        const struct tfwire_batch *batches,
+                                        const struct tfwire_lookup_options *options,
+                                        size_t count,
+                                        struct tfwire_memory *vectors,
+                                        struct tfwire_memory *trace);
 
 // Takes the gradients of a lookup's `count` results back to the owners of the rows.
 //
@@ -651,6 +741,20 @@ tfwire_status tfwire_tables_gradient(const struct tfwire_exchange *exchange,
                                      struct tfwire_memory *indices,
                                      struct tfwire_memory *values);
 
+// As `tfwire_tables_gradient`, but each table's gradient stays as it arrives: a vector for each bag of ids.
+//
+// `tfwire_gradient_merge` and `tfwire_table_add_gradient` take those bytes, aligned as they are.
+tfwire_status tfwire_tables_send_gradient(const struct tfwire_exchange *exchange,
+                                          struct tfwire_bytes trace,
+                                          const struct tfwire_floats *upstream,
+                                          size_t count,
+                                          struct tfwire_memory *gradients);
+
+// Turns a result of `tfwire_tables_send_gradient` into those of `tfwire_tables_gradient`.
+tfwire_status tfwire_gradient_merge(struct tfwire_bytes gradient,
+                                    struct tfwire_memory *indices,
+                                    struct tfwire_memory *values);
+
 // Makes the shard that `rank`, of `size` ranks, has of a static table. The rest is as in `tfwire_table`.
 tfwire_status tfwire_table_make_shard(size_t rows,
                                       size_t dimension,
@@ -659,6 +763,15 @@ tfwire_status tfwire_table_make_shard(size_t rows,
                                       size_t size,
                                       struct tfwire_initializer initializer,
                                       struct tfwire_memory *shard);
+
+// As `tfwire_table_make_shard`, in float16.
+tfwire_status tfwire_table_make_float16_shard(size_t rows,
+                                              size_t dimension,
+                                              int64_t owner,
+                                              size_t rank,
+                                              size_t size,
+                                              struct tfwire_initializer initializer,
+                                              struct tfwire_memory *shard);
 
 // Updates this rank's rows at `indices`, which are rows of the shard or a dynamic table's keys.
 //
@@ -671,6 +784,30 @@ tfwire_status tfwire_table_update(const struct tfwire_table *table,
                                   size_t indices_len,
                                   const float *values,
                                   size_t values_len);
+
+// Adds `scale` times one of the results of `tfwire_tables_send_gradient`. A key that is missing is skipped.
+tfwire_status tfwire_table_add_gradient(const struct tfwire_table *table,
+                                        float scale,
+                                        struct tfwire_bytes gradient);
+
+// Takes an optimizer's step on the distinct rows at `indices`. A key that is missing is inserted.
+//
+// `tables` is the table and then its float32 slots, `count` in all. The `parameters` are the part of a row
+// that decays first, the learning rate, and the rule's own:
+//
+// | `rule` | Slots | Its own parameters |
+// |---|---|---|
+// | "sgd" | | |
+// | "momentum", "nesterov" | The velocity | The momentum |
+// | "adagrad" | The sum of squares | epsilon |
+// | "adam", whose rate includes the correction for bias | m, v | 1 - beta1, 1 - beta2, epsilon |
+tfwire_status tfwire_table_step(const struct tfwire_table *tables,
+                                size_t count,
+                                const char *rule,
+                                struct tfwire_floats parameters,
+                                const int64_t *indices,
+                                size_t indices_len,
+                                struct tfwire_floats gradient);
 
 // Opens an endpoint.
 //

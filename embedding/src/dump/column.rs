@@ -40,11 +40,11 @@ impl Column {
         let Some(number) = contents.number_in(&start) else {
             return Err(damaged(&path, "it does not have the header of a table's file of that name"));
         };
-        // No checksum covers the header, but tfwire writes only one.
+        // No checksum covers the header, but tfwire writes only these.
         let is_as_written = |manifest: &Manifest| match (contents, manifest.key_type) {
             (Contents::Keys, Some(key_type)) => number as u32 == key_type,
             (Contents::Keys, None) => number != Number::Uint32,
-            _ => number == Number::Float32,
+            _ => matches!(number, Number::Float32 | Number::Float16),
         };
         if manifest.is_some_and(|it| !is_as_written(it) || start != contents.header(number)) {
             return Err(damaged(&path, "its header is damaged, or it is from another dump"));

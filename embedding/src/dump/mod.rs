@@ -4,6 +4,7 @@ mod column;
 mod folder;
 mod header;
 mod manifest;
+mod meta_info;
 mod part;
 mod read;
 mod source;
@@ -11,13 +12,13 @@ mod url;
 mod write;
 
 use std::collections::HashMap;
-use std::ops::Deref;
 
 use tfwire::Result;
 
-use self::header::Contents;
+use self::header::{Contents, Number};
 pub use self::read::load_share;
-use crate::{Place, Rows, Table, invalid};
+use crate::values::AsValues;
+use crate::{Place, Placement, Rows, Table, Values, ValuesMut, invalid};
 
 /// About as many bytes are read or written at a time.
 const CHUNK: usize = 1 << 20;
@@ -42,6 +43,28 @@ pub struct Slot<'a, Shard = &'a [f32]> {
     pub rows: Rows<Shard>,
 }
 
+impl Stored<'_> {
+    fn as_float32(&self) -> Stored<'_, Values<'_>> {
+        let slots = self.slots.iter().map(|it| Slot {
+            optimizer: it.optimizer,
+            name: it.name,
+            rows: it.rows.as_float32(),
+        });
+        Stored { table: self.table.as_float32(), slots: slots.collect() }
+    }
+}
+
+impl Stored<'_, &mut [f32]> {
+    fn as_float32_mut(&mut self) -> Stored<'_, ValuesMut<'_>> {
+        let slots = self.slots.iter_mut().map(|it| Slot {
+            optimizer: it.optimizer,
+            name: it.name,
+            rows: it.rows.as_float32_mut(),
+        });
+        Stored { table: self.table.as_float32_mut(), slots: slots.collect() }
+    }
+}
+
 impl<'a, Shard> Stored<'a, Shard> {
     fn file(&self, suffix: &str) -> String {
         format!("{}-{suffix}", plain(self.table.name))
@@ -61,6 +84,20 @@ impl<'a, Shard> Stored<'a, Shard> {
         [&self.table.rows].into_iter().chain(self.slots.iter().map(|slot| &slot.rows))
     }
 
+    /// The type that is written in each file.
+    fn numbers(&self) -> Vec<Number>
+    where
+        Shard: AsValues,
+    {
+        let key = match (&self.table.rows, self.table.placement) {
+            (Rows::Dynamic(table), _) if table.has_int32_keys() => Number::Int32,
+            (Rows::Static { .. }, Placement::Localized(_)) => Number::Uint64,
+            _ => Number::Int64,
+        };
+        let values = self.planes().map(|it| if it.is_float16() { Number::Float16 } else { Number::Float32 });
+        [key].into_iter().chain(values).collect()
+    }
+
     fn rows_in_chunk(&self) -> usize {
         (CHUNK / size_of::<f32>() / self.table.dimension).clamp(1, MOST_ROWS)
     }
@@ -71,7 +108,7 @@ fn plain(name: &str) -> String {
 }
 
 /// Checks the tables, and says what the ranks must agree on.
-fn describe<Shard: Deref<Target = [f32]>>(tables: &[Stored<Shard>], place: Place) -> Result<String> {
+fn describe<Shard: AsValues>(tables: &[Stored<Shard>], place: Place) -> Result<String> {
     let (mut owners, mut descriptions) = (HashMap::new(), Vec::new());
     for stored in tables {
         stored.planes().try_for_each(|rows| stored.table.check(rows, place))?;
@@ -84,7 +121,7 @@ fn describe<Shard: Deref<Target = [f32]>>(tables: &[Stored<Shard>], place: Place
             }
         }
         let slots: Vec<_> = stored.slots.iter().map(|it| format!("{}-{}", it.optimizer, it.name)).collect();
-        descriptions.push(format!("{} with the slots {slots:?}", stored.table));
+        descriptions.push(format!("{} with the slots {slots:?}, as {:?}", stored.table, stored.numbers()));
     }
     Ok(descriptions.join(", "))
 }

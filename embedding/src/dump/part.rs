@@ -8,7 +8,8 @@ use crc32fast::Hasher;
 use tfwire::Result;
 
 use super::folder::failed;
-use super::header;
+use super::header::{self, Number};
+use crate::f16;
 
 /// Of one rank's part of a file: its CRC-32 and its bytes.
 pub(super) type Checksum = (u32, u64);
@@ -34,8 +35,16 @@ impl Part {
         self.file.write_all(bytes).map_err(failed("write", &self.path))
     }
 
-    /// It leaves `values` in the file's byte order.
-    pub(super) fn add_floats(&mut self, values: &mut [f32]) -> Result<()> {
+    /// It uses `values` for the file's bytes.
+    pub(super) fn add_floats(&mut self, values: &mut [f32], number: Number) -> Result<()> {
+        if number == Number::Float16 {
+            let len = values.len();
+            for at in 0..len {
+                let bits = f16::from_f32(values[at]).to_bits().to_le();
+                bytemuck::cast_slice_mut::<_, u16>(values)[at] = bits;
+            }
+            return self.add(&bytemuck::cast_slice(values)[..len * number.size()]);
+        }
         let words: &mut [u32] = bytemuck::cast_slice_mut(values);
         for word in &mut *words {
             *word = word.to_le();

@@ -11,7 +11,7 @@ use super::manifest::names_crc32;
 use super::source::{Source, Target};
 use super::{CHUNK, Stored, describe};
 use crate::memory::with_capacity;
-use crate::{Exchange, Place, Workers};
+use crate::{Exchange, Place, ValuesMut, Workers};
 
 impl Exchange<'_> {
     /// Fills the tables from a dump by any number of ranks, and returns the first table's notes.
@@ -19,6 +19,11 @@ impl Exchange<'_> {
     /// A static table needs each of its rows once. A dynamic one keeps the keys that the dump lacks, as far
     /// as its capacity allows, and must be able to hold those of the dump. The ranks may read copies of it.
     pub fn load(&self, folder: &Path, tables: &mut [Stored<&mut [f32]>]) -> Result<String> {
+        self.load_values(folder, &mut tables.iter_mut().map(Stored::as_float32_mut).collect::<Vec<_>>())
+    }
+
+    /// As [`load`](Self::load), for tables of either precision, whichever the dump has.
+    pub fn load_values(&self, folder: &Path, tables: &mut [Stored<ValuesMut>]) -> Result<String> {
         let place = self.place();
         let (found, checked) = self.share("load", || {
             let description = describe(tables, place)?;
@@ -47,6 +52,7 @@ pub fn load_share(
     place: Place,
     workers: &Workers,
 ) -> Result<String> {
+    let tables = &mut tables.iter_mut().map(Stored::as_float32_mut).collect::<Vec<_>>();
     describe(tables, place)?;
     Checked::open(folder, tables, place)?.fill(tables, place, workers)
 }

@@ -12,9 +12,10 @@ use super::header::Contents;
 use super::manifest::Manifest;
 use crate::dynamic::KeyCounts;
 use crate::memory::{with_capacity, zeros};
-use crate::{DynamicTable, Place, Placement, Rows, Table, Update, Workers, shard_lock};
+use crate::values::AsValues;
+use crate::{DynamicTable, Place, Placement, Rows, Table, Update, ValuesMut, Workers, shard_lock};
 
-pub(super) type Target<'a, 'b> = Stored<'a, &'b mut [f32]>;
+pub(super) type Target<'a, 'b> = Stored<'a, ValuesMut<'b>>;
 
 /// The files of one table, whose sizes fit each other.
 pub(super) struct Source {
@@ -85,7 +86,9 @@ impl Source {
     /// Checks that the table can take the keys, and has a dynamic one take the memory for them.
     pub(super) fn check_keys(&self, stored: &Target, place: Place) -> Result<()> {
         match &stored.table.rows {
-            Rows::Static { count, shard } => self.check_static_keys(stored, *count, shard.len(), place),
+            Rows::Static { count, shard } => {
+                self.check_static_keys(stored, *count, shard.as_values().len(), place)
+            }
             Rows::Dynamic(table) => self.reserve_dynamic_keys(stored, table, place),
         }
     }
@@ -99,11 +102,10 @@ impl Source {
                 self.rows
             )));
         }
-        let stride = table.placement.stride(place.size);
         let mut seen: Vec<u64> = zeros((shard_len / table.dimension).div_ceil(64))?;
         for chunk in self.chunks(stored) {
             for key in self.own_keys(stored, chunk, place)?.0 {
-                let row = (key / stride) as usize;
+                let row = table.placement.row(key, place.size);
                 let (word, bit) = (&mut seen[row / 64], 1 << (row % 64));
                 if *word & bit != 0 {
                     return Err(damaged(path, format!("it has the key {key} twice")));
@@ -127,7 +129,6 @@ impl Source {
 
     pub(super) fn fill(&self, stored: &mut Target, place: Place, workers: &Workers) -> Result<()> {
         let Table { dimension, placement, .. } = stored.table;
-        let stride = placement.stride(place.size);
         for chunk in self.chunks(stored) {
             let (keys, positions) = self.own_keys(stored, chunk.clone(), place)?;
             if keys.is_empty() {
@@ -142,9 +143,9 @@ impl Source {
                 }
                 match rows {
                     Rows::Static { shard, .. } => {
-                        let _lock = shard_lock::write(shard);
+                        let _lock = shard_lock::write(shard.as_values());
                         for (key, row) in keys.iter().zip(values.chunks(dimension)) {
-                            shard[(key / stride) as usize * dimension..][..dimension].copy_from_slice(row);
+                            shard.copy_from(placement.row(*key, place.size) * dimension, row);
                         }
                     }
                     Rows::Dynamic(table) => table.update(Update::Insert, &keys, &values, workers)?,

@@ -6,17 +6,19 @@ use std::path::Path;
 use tfwire::{Code, Result};
 
 use super::folder::{Folder, write_new};
-use super::header::{Contents, Number};
+use super::header::Number;
 use super::manifest::{DumpId, Manifest, VERSION, names_crc32};
 use super::part::{Checksum, Part, combine};
-use super::{MOST_ROWS, Stored, describe};
+use super::{MOST_ROWS, Stored, describe, meta_info};
 use crate::memory::{with_capacity, zeros};
-use crate::{Exchange, Placement, Rows, shard_lock};
+use crate::{Exchange, Rows, Values, shard_lock};
+
+type Source<'a> = Stored<'a, Values<'a>>;
 
 /// What a rank knows once all have agreed on a dump.
 struct Plan<'a> {
     folder: Folder<'a>,
-    tables: &'a [Stored<'a>],
+    tables: &'a [Source<'a>],
     notes: &'a str,
     /// By table: this rank's keys, if it is dynamic.
     keys: Vec<Vec<i64>>,
@@ -36,11 +38,16 @@ impl Exchange<'_> {
     /// Their files are replaced all at once or not at all, even if a rank dies. Other files stay, and it is
     /// an error if one would be replaced that belongs to a table of another name.
     pub fn dump(&self, folder: &Path, tables: &[Stored], notes: &str) -> Result<()> {
+        self.dump_values(folder, &tables.iter().map(Stored::as_float32).collect::<Vec<_>>(), notes)
+    }
+
+    /// As [`dump`](Self::dump), for tables of either precision. Each is written in its own.
+    pub fn dump_values(&self, folder: &Path, tables: &[Stored<Values>], notes: &str) -> Result<()> {
         let place = self.place();
         let (shared, (folder, keys)) = self.share("dump", || {
             let (description, folder) = (describe(tables, place)?, Folder::new(folder)?);
             let keys = tables.iter().map(|stored| self.dynamic_keys(stored)).collect::<Result<Vec<_>>>()?;
-            let count = |(stored, keys): (&Stored, &Vec<i64>)| match stored.table.rows {
+            let count = |(stored, keys): (&Source, &Vec<i64>)| match stored.table.rows {
                 Rows::Static { count, .. } => stored.table.placement.ids(count, place).len() as u64,
                 Rows::Dynamic(_) => keys.len() as u64,
             };
@@ -58,7 +65,7 @@ impl Exchange<'_> {
     }
 
     /// Those that this rank owns, rising. Any other was only read or assigned locally, and no lookup sees it.
-    fn dynamic_keys(&self, stored: &Stored) -> Result<Vec<i64>> {
+    fn dynamic_keys(&self, stored: &Source) -> Result<Vec<i64>> {
         let (Rows::Dynamic(table), place) = (&stored.table.rows, self.place()) else { return Ok(Vec::new()) };
         let mut keys = table.try_keys()?;
         keys.retain(|&key| stored.table.placement.owner(key, place.size) == place.rank);
@@ -85,7 +92,8 @@ impl Exchange<'_> {
         let (files, first_row) = (stored.files(), plan.rows_before(place.rank, at));
         let open = |name, row_len: usize| Part::open(plan.folder.draft(name), first_row * row_len as u64);
 
-        let key_size = key_number(stored).size();
+        let numbers = stored.numbers();
+        let key_size = numbers[0].size();
         let mut part = open(&files[0].0, key_size)?;
         match stored.table.rows {
             Rows::Static { count, .. } => {
@@ -94,26 +102,33 @@ impl Exchange<'_> {
             Rows::Dynamic(_) => write_keys(&mut part, keys.iter().copied(), key_size)?,
         }
         let mut checksums = vec![part.finish()?];
-        for (rows, (name, _)) in stored.planes().zip(&files[1..]) {
-            let mut part = open(name, stored.table.dimension.saturating_mul(size_of::<f32>()))?;
-            self.write_rows(&mut part, stored, rows, keys)?;
+        for ((rows, (name, _)), &number) in stored.planes().zip(&files[1..]).zip(&numbers[1..]) {
+            let mut part = open(name, stored.table.dimension.saturating_mul(number.size()))?;
+            self.write_rows(&mut part, stored, rows, number, keys)?;
             checksums.push(part.finish()?);
         }
         Ok(checksums)
     }
 
     /// By way of a copy, so that the checksum fits the file even if another thread changes the rows.
-    fn write_rows(&self, part: &mut Part, stored: &Stored, rows: &Rows<&[f32]>, keys: &[i64]) -> Result<()> {
+    fn write_rows(
+        &self,
+        part: &mut Part,
+        stored: &Source,
+        rows: &Rows<Values>,
+        number: Number,
+        keys: &[i64],
+    ) -> Result<()> {
         let (chunk, dimension) = (stored.rows_in_chunk(), stored.table.dimension);
         match rows {
             Rows::Static { shard, .. } => {
                 let mut buffer = zeros(shard.len().min(chunk * dimension))?;
-                for values in shard.chunks(chunk * dimension) {
-                    let copy = &mut buffer[..values.len()];
-                    let lock = shard_lock::read(shard);
-                    copy.copy_from_slice(values);
+                for start in (0..shard.len()).step_by(chunk * dimension) {
+                    let copy = &mut buffer[..(shard.len() - start).min(chunk * dimension)];
+                    let lock = shard_lock::read(*shard);
+                    shard.copy_to(start, copy);
                     drop(lock);
-                    part.add_floats(copy)?;
+                    part.add_floats(copy, number)?;
                 }
             }
             Rows::Dynamic(table) => {
@@ -121,19 +136,11 @@ impl Exchange<'_> {
                 for keys in keys.chunks(chunk) {
                     let copy = &mut buffer[..keys.len() * dimension];
                     table.peek(keys, copy, self.workers)?;
-                    part.add_floats(copy)?;
+                    part.add_floats(copy, number)?;
                 }
             }
         }
         Ok(())
-    }
-}
-
-fn key_number(stored: &Stored) -> Number {
-    match (&stored.table.rows, stored.table.placement) {
-        (Rows::Dynamic(table), _) if table.has_int32_keys() => Number::Int32,
-        (Rows::Static { .. }, Placement::Localized(_)) => Number::Uint64,
-        _ => Number::Int64,
     }
 }
 
@@ -160,8 +167,7 @@ fn begin(plan: &Plan) -> Result<u64> {
                 plan.folder.current(&stored.file("weight")).display()
             )));
         }
-        for (name, contents) in stored.files() {
-            let number = if contents == Contents::Keys { key_number(stored) } else { Number::Float32 };
+        for ((name, contents), number) in stored.files().into_iter().zip(stored.numbers()) {
             write_new(&plan.folder.draft(&name), &contents.header(number))?;
         }
     }
@@ -169,7 +175,7 @@ fn begin(plan: &Plan) -> Result<u64> {
 }
 
 /// The manifest that a dump of this table replaces. One that is damaged counts as none.
-fn last_manifest(folder: Folder, stored: &Stored) -> Result<Option<Manifest>> {
+fn last_manifest(folder: Folder, stored: &Source) -> Result<Option<Manifest>> {
     match Manifest::read(&folder.current(&stored.file("manifest"))) {
         Err(error) if matches!(error.code, Code::DataLoss | Code::FailedPrecondition) => Ok(None),
         read => read,
@@ -188,6 +194,9 @@ fn commit(plan: &Plan, checksums: &[Vec<Vec<Checksum>>]) -> Result<()> {
             }
         }
     }
+    let rows = |at| plan.rows_before(checksums.len(), at);
+    let entries = plan.tables.iter().enumerate().map(|(at, stored)| meta_info::Entry::of(stored, rows(at)));
+    meta_info::write(plan.folder, entries.collect())?;
     plan.folder.commit()?;
     for name in stale {
         // The manifests no longer list it, so one that stays does no harm.
@@ -206,7 +215,7 @@ fn manifests(plan: &Plan, checksums: &[Vec<Vec<Checksum>>]) -> Vec<Manifest> {
             table: Some(stored.table.name.to_owned()),
             rows: plan.rows_before(checksums.len(), at),
             dimension: stored.table.dimension,
-            key_type: Some(key_number(stored) as u32),
+            key_type: Some(stored.numbers()[0] as u32),
             crc32: Default::default(),
             notes: plan.notes.to_owned(),
             dump: None,

@@ -57,7 +57,7 @@ impl DynamicTable {
                 continue;
             }
             let (keys, parts) = (counts.iter().sum::<usize>(), self.stripes.len());
-            let problem = match self.options.capacity {
+            let problem = match self.config.capacity {
                 Some(capacity) if keys > capacity => format!("its capacity is {capacity}"),
                 _ => format!("{count} fall into one of its {parts} parts, whose capacity is {room}"),
             };

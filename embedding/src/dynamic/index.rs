@@ -32,8 +32,9 @@ impl Index {
         self.len
     }
 
-    pub(super) fn keys(&self) -> impl Iterator<Item = i64> {
-        self.entries.iter().filter(|entry| entry.mark != 0).map(|entry| entry.key)
+    /// Each key with its row.
+    pub(super) fn entries(&self) -> impl Iterator<Item = (i64, usize)> {
+        self.entries.iter().filter(|entry| entry.mark != 0).map(|entry| (entry.key, entry.mark as usize - 1))
     }
 
     pub(super) fn prefetch(&self, key: i64) {

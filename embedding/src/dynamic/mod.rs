@@ -2,22 +2,30 @@
 
 mod arena;
 mod capacity;
+mod config;
 mod index;
+mod plane;
+mod read;
 mod recency;
 mod stripe;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use tfwire::api::sync::Mutex;
-use tfwire::{Buffer, Pool, Result};
+use tfwire::{Code, Result};
 
 pub(crate) use self::capacity::KeyCounts;
-use self::stripe::{Access, Stripe};
+pub use self::config::{DynamicConfig, DynamicOptions};
+use self::plane::Plane;
+pub use self::read::{Evicted, UnknownKeys};
+pub(crate) use self::stripe::Access;
+use self::stripe::{Stripe, Visit};
 use crate::initializer::mix;
-use crate::matrix::floats;
-use crate::memory::{reserve, with_capacity, zeros};
-use crate::{Initializer, Update, Workers, invalid};
+use crate::memory::{reserve, with_capacity};
+use crate::planes::Slots;
+use crate::{Initializer, Sampler, Update, Workers, invalid};
 
 const STRIPES: usize = 16;
 /// Each stripe evicts for itself. From this capacity on they fill evenly, to within a few in a hundred.
@@ -25,60 +33,99 @@ const STRIPED_FROM: usize = 1 << 16;
 /// The keys that are sorted into stripes at a time.
 const BATCH: usize = 1 << 16;
 
-/// What a [`DynamicTable`] is made with.
-#[derive(Clone, Copy, Debug)]
-pub struct DynamicOptions {
-    /// The length of a row.
-    pub dimension: usize,
-    /// For a key that is read for the first time, or again after it was evicted.
-    pub initializer: Initializer,
-    /// The most keys. Beyond that, a new one evicts the one that was read or inserted longest ago.
-    pub capacity: Option<usize>,
-    /// Whether lookups refuse wider ids, and dumps have 32-bit keys.
-    pub has_int32_keys: bool,
+/// All that decides which keys a table's filter will admit, and what new rows will hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RandomState {
+    /// That of its initializer.
+    pub seed: u64,
+    /// The lookups that have used its filter.
+    pub draws: u64,
 }
 
 /// One rank's rows of a table that takes any id.
 pub struct DynamicTable {
-    options: DynamicOptions,
+    config: DynamicConfig,
     stripes: Arc<[Mutex<Stripe>]>,
     plane: u64,
+    is_slot: bool,
+    seed: AtomicU64,
+    draws: AtomicU64,
 }
 
 impl DynamicTable {
     /// An empty table.
     pub fn new(options: DynamicOptions) -> Result<Self> {
-        let DynamicOptions { dimension, capacity, .. } = options;
+        Self::with_config(options.into())
+    }
+
+    /// As [`new`](Self::new), with further options.
+    pub fn with_config(config: DynamicConfig) -> Result<Self> {
+        let DynamicConfig { dimension, capacity, tracks_changes, admission, .. } = config;
         if dimension == 0 || capacity == Some(0) {
             return Err(invalid("a dynamic table's dimension and capacity must be at least 1"));
         }
+        if !(0.0..=1.0).contains(&admission) {
+            return Err(invalid(format!(
+                "a filter admits keys with a chance from 0 to 1, and not {admission}"
+            )));
+        }
         let count = if capacity.is_some_and(|it| it < STRIPED_FROM) { 1 } else { STRIPES };
         let share = |number| capacity.map(|it| it / count + usize::from(number < it % count));
-        Self::in_stripes(
-            options,
-            (0..count).map(|it| Mutex::new(Stripe::new(dimension, share(it)))).collect(),
-        )
+        let stripes = (0..count).map(|it| Mutex::new(Stripe::new(dimension, share(it), tracks_changes)));
+        Self::in_stripes(config, stripes.collect(), false)
     }
 
-    /// A table for an optimizer's state, which always has this one's keys: they come and go in both.
+    /// A float32 table for an optimizer's state, which always has this one's keys: they come and go in both.
     pub fn slot(&self, initializer: Initializer) -> Result<Self> {
-        Self::in_stripes(DynamicOptions { initializer, ..self.options }, self.stripes.clone())
+        let config = DynamicConfig { sampler: initializer.into(), is_float16: false, ..self.config };
+        Self::in_stripes(config, self.stripes.clone(), true)
     }
 
-    fn in_stripes(options: DynamicOptions, stripes: Arc<[Mutex<Stripe>]>) -> Result<Self> {
+    fn in_stripes(config: DynamicConfig, stripes: Arc<[Mutex<Stripe>]>, is_slot: bool) -> Result<Self> {
         static PLANES: AtomicU64 = AtomicU64::new(0);
-        let table = Self { options, stripes, plane: PLANES.fetch_add(1, Ordering::Relaxed) };
-        table.stripes.iter().try_for_each(|it| it.lock().add_plane(table.plane, options.initializer))?;
+        let (plane, seed) = (PLANES.fetch_add(1, Ordering::Relaxed), config.sampler.seed.into());
+        let table = Self { config, stripes, plane, is_slot, seed, draws: 0.into() };
+        for stripe in table.stripes.iter() {
+            stripe
+                .lock()
+                .add_plane(plane, Plane::new(config.dimension, config.is_float16, config.sampler))?;
+        }
         Ok(table)
     }
 
     /// The length of a row.
     pub fn dimension(&self) -> usize {
-        self.options.dimension
+        self.config.dimension
     }
 
     pub(crate) fn has_int32_keys(&self) -> bool {
-        self.options.has_int32_keys
+        self.config.has_int32_keys
+    }
+
+    pub(crate) fn is_float16(&self) -> bool {
+        self.config.is_float16
+    }
+
+    pub(crate) fn has_slot(&self, slot: &Self) -> bool {
+        Arc::ptr_eq(&self.stripes, &slot.stripes) && slot.is_slot && slot.plane != self.plane
+    }
+
+    /// To be saved with the rows.
+    pub fn random_state(&self) -> RandomState {
+        RandomState { seed: self.seed.load(Ordering::Relaxed), draws: self.draws.load(Ordering::Relaxed) }
+    }
+
+    /// Has it go on as the table would that had this state.
+    pub fn set_random_state(&self, RandomState { seed, draws }: RandomState) {
+        self.seed.store(seed, Ordering::Relaxed);
+        self.draws.store(draws, Ordering::Relaxed);
+        self.stripes.iter().for_each(|stripe| stripe.lock().plane(self.plane).sampler.seed = seed);
+    }
+
+    fn sampler(&self) -> Sampler {
+        let mut sampler = self.config.sampler;
+        sampler.seed = self.seed.load(Ordering::Relaxed);
+        sampler
     }
 
     /// The number of keys.
@@ -94,44 +141,29 @@ impl DynamicTable {
     }
 
     /// As [`keys`](Self::keys), with an error if there is no memory for them.
-    pub(crate) fn try_keys(&self) -> Result<Vec<i64>> {
-        let mut keys = with_capacity(self.count())?;
+    ///
+    /// A table of the same capacity that is given them in this order will evict them as this one will.
+    pub fn try_keys(&self) -> Result<Vec<i64>> {
+        self.collect_keys(self.count(), Stripe::list_keys)
+    }
+
+    /// The keys whose rows were inserted or written at `time` or later. The table must track its changes.
+    pub fn keys_changed_since(&self, time: SystemTime) -> Result<Vec<i64>> {
+        if !self.config.tracks_changes {
+            return Err(Code::FailedPrecondition.because("the dynamic table does not track its changes"));
+        }
+        self.collect_keys(0, |stripe, keys| stripe.list_keys_changed_since(time, keys))
+    }
+
+    fn collect_keys(&self, expected: usize, list: impl Fn(&Stripe, &mut Vec<i64>)) -> Result<Vec<i64>> {
+        let mut keys = with_capacity(expected)?;
         for stripe in self.stripes.iter() {
             let stripe = stripe.lock();
             // Another thread may have added some.
             reserve(&mut keys, stripe.len())?;
-            stripe.list_keys(&mut keys);
+            list(&stripe, &mut keys);
         }
         Ok(keys)
-    }
-
-    /// The keys, and a float32 row for each.
-    pub fn export(&self, pool: &Pool, workers: &Workers) -> Result<(Vec<i64>, Buffer)> {
-        let keys = self.try_keys()?;
-        let mut rows = floats(pool, keys.len(), self.dimension())?;
-        self.peek(&keys, bytemuck::cast_slice_mut(&mut rows), workers)?;
-        Ok((keys, rows))
-    }
-
-    /// Fills `out` with the keys' rows. A key that is missing is inserted.
-    pub fn read(&self, keys: &[i64], out: &mut [f32], workers: &Workers) -> Result<()> {
-        self.check_len(keys, out)?;
-        let rows = out.chunks_exact_mut(self.dimension());
-        self.visit(Access::Inserting, keys, rows, workers, |row, out| out.copy_from_slice(row))
-    }
-
-    /// As [`read`](Self::read), but it changes nothing. A key that another thread has evicted since it was
-    /// listed gives the row that it would get.
-    pub(crate) fn peek(&self, keys: &[i64], out: &mut [f32], workers: &Workers) -> Result<()> {
-        let mut are_found: Vec<bool> = zeros(keys.len())?;
-        let rows = out.chunks_exact_mut(self.dimension()).zip(&mut are_found);
-        self.visit(Access::Present, keys, rows, workers, |row, (out, is_found)| {
-            out.copy_from_slice(row);
-            **is_found = true;
-        })?;
-        let missing = out.chunks_exact_mut(self.dimension()).zip(keys).zip(are_found).filter(|it| !it.1);
-        missing.for_each(|((out, &key), _)| self.options.initializer.fill(key, out));
-        Ok(())
     }
 
     /// Updates the keys' rows with those of `values`.
@@ -144,8 +176,31 @@ impl DynamicTable {
             }
         }
         let access = if update == Update::Insert { Access::Inserting } else { Access::Present };
-        let rows = values.chunks_exact(self.dimension());
-        self.visit(access, keys, rows, workers, |row, values| update.apply(row, values))
+        let dimension = self.dimension();
+        self.edit([].into_iter(), access, keys, workers, |at, row, _| {
+            update.apply(row, &values[at * dimension..][..dimension]);
+        })
+    }
+
+    /// Lets `action` change each key's row and slots. It is told the key's position too.
+    pub(crate) fn edit<'a>(
+        &self,
+        mut slots: impl Iterator<Item = &'a Self>,
+        access: Access,
+        keys: &[i64],
+        workers: &Workers,
+        action: impl Fn(usize, &mut [f32], Slots) + Sync,
+    ) -> Result<()> {
+        let slots = std::array::from_fn(|_| slots.next().map(|slot| slot.plane));
+        let visit = Visit { slots, writes: !self.is_slot, ..self.reading(access) };
+        self.visit(
+            visit,
+            keys,
+            0..,
+            workers,
+            #[inline(always)]
+            |&mut position, row, slots| action(position, row, slots),
+        )
     }
 
     fn check_len(&self, keys: &[i64], values: &[f32]) -> Result<()> {
@@ -158,14 +213,14 @@ impl DynamicTable {
         mix(key as u64) as usize & (self.stripes.len() - 1)
     }
 
-    /// Calls `action` with each key's row and item. The stripes are shared out among the workers.
+    /// Calls `action` with each key's item, row and slots. The stripes are shared out among the workers.
     fn visit<T: Send>(
         &self,
-        access: Access,
+        visit: Visit,
         keys: &[i64],
         mut items: impl Iterator<Item = T>,
         workers: &Workers,
-        action: impl Fn(&mut [f32], &mut T) + Sync,
+        action: impl Fn(&mut T, &mut [f32], Slots) + Sync,
     ) -> Result<()> {
         let (failure, room) = (OnceLock::new(), keys.len().min(BATCH) / self.stripes.len() * 9 / 8);
         let mut sorted = self.stripes.iter().map(|_| with_capacity(room)).collect::<Result<Vec<_>>>()?;
@@ -177,7 +232,7 @@ impl DynamicTable {
             }
             let jobs = self.stripes.iter().zip(&mut sorted).filter(|(_, items)| !items.is_empty());
             workers.run(keys.len() * self.dimension(), jobs, |(stripe, items)| {
-                let visited = stripe.lock().visit(self.plane, access, items, &action);
+                let visited = stripe.lock().visit(visit, items, &action);
                 let _ = visited.map_err(|error| failure.set(error));
                 items.clear();
             });

@@ -1,10 +1,12 @@
 //! The ids that a rank's samples have in one table.
 
+use std::ops::Range;
 use std::str::FromStr;
 
 use tfwire::{Error, Result};
 
-use crate::invalid;
+use crate::matrix::Matrix;
+use crate::{UnknownKeys, invalid};
 
 /// How the rows of a sample's ids become one vector. Where the divisor is zero, so is the vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,9 +69,26 @@ pub struct Batch<'a> {
     pub combiner: Combiner,
 }
 
+/// What else a lookup in one table can be told.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct LookupOptions<'a> {
+    /// What a dynamic table does with the keys that it lacks. The ranks must agree on it.
+    pub unknown_keys: UnknownKeys,
+    /// An id that stands for none: it has no row, and does not count in a mean.
+    pub padding: Option<i64>,
+    /// If the ids were floats: the least magnitude at which their type confuses integers. Such an id is refused.
+    pub float_limit: Option<u64>,
+    /// Whose the weights are, if they came in a layout of their own. It must be that of the ids.
+    pub weight_samples: Option<Samples<'a>>,
+}
+
+/// What is wrong with a batch.
+type Checked<T> = std::result::Result<T, String>;
+
 impl Batch<'_> {
-    /// Where each sample's ids end, or what is wrong with the batch.
-    pub(super) fn ends(&self) -> std::result::Result<Vec<usize>, String> {
+    /// Checks it, and gives it a row for each sample, with the ids as columns.
+    pub(super) fn to_matrix(self, options: &LookupOptions) -> Checked<Matrix> {
         let (len, count) = (self.ids.len(), self.samples.count());
         if u32::try_from(len.max(count)).is_err() {
             return Err(format!("{len} ids in {count} samples are too many for one lookup"));
@@ -77,9 +96,35 @@ impl Batch<'_> {
         if let Some(weights) = self.weights.filter(|weights| weights.len() != len) {
             return Err(format!("there are {} weights for {len} ids", weights.len()));
         }
-        match self.samples {
+        let ends = self.samples.ends(len)?;
+        if let Some(of_weights) = options.weight_samples {
+            let aligned = self.samples.check_aligned(&ends, of_weights, len);
+            aligned.map_err(|problem| format!("the weights do not line up with the ids: {problem}"))?;
+        }
+        let mut matrix =
+            Matrix { ends, columns: self.ids.to_vec(), weights: self.weights.unwrap_or_default().to_vec() };
+        if let Some(limit) = options.float_limit
+            && self.ids.iter().any(|id| id.unsigned_abs() >= limit)
+        {
+            return Err(format!(
+                "its ids came as floats, which tell only the whole numbers below {limit} apart, and one is not \
+                 among those. Give it integers, as by keras.Input(..., dtype=\"int64\")"
+            ));
+        }
+        if let Some(padding) = options.padding {
+            matrix.retain(|id| id != padding);
+        }
+        Ok(matrix)
+    }
+}
+
+impl Samples<'_> {
+    /// Where each sample's ids end, if there are `len` in all.
+    fn ends(self, len: usize) -> Checked<Vec<u32>> {
+        let count = self.count();
+        match self {
             Samples::Splits(splits @ [0, ends @ ..]) if splits.is_sorted() && splits[count] == len as i64 => {
-                Ok(ends.iter().map(|&end| end as usize).collect())
+                Ok(ends.iter().map(|&end| end as u32).collect())
             }
             Samples::Splits(_) => Err(format!("the row splits do not rise from 0 to the {len} ids")),
             Samples::Coordinates { pairs, .. } if pairs.len() != 2 * len => {
@@ -95,23 +140,42 @@ impl Batch<'_> {
                     if (sample as usize) < ends.len() {
                         return Err(format!("the ids are out of order at sample {sample}"));
                     }
-                    ends.resize(sample as usize, at);
+                    ends.resize(sample as usize, at as u32);
                 }
-                ends.resize(count, len);
+                ends.resize(count, len as u32);
                 Ok(ends)
             }
         }
     }
 
-    /// The factor for the weighted sum of these ids' rows.
-    pub(super) fn scale(&self, ids: std::ops::Range<usize>) -> f32 {
-        let total = |power| {
-            self.weights.map_or(ids.len() as f32, |it| it[ids.clone()].iter().map(|it| it.powi(power)).sum())
+    /// That `weights` has each of `len` entries where this has. `ends` are its own.
+    fn check_aligned(self, ends: &[u32], weights: Samples, len: usize) -> Checked<()> {
+        if weights.count() != ends.len() {
+            return Err(format!("they are for {} samples, and the ids for {}", weights.count(), ends.len()));
+        }
+        if let Some(sample) = weights.ends(len)?.iter().zip(ends).position(|(own, due)| own != due) {
+            return Err(format!("sample {sample} has another number of them"));
+        }
+        if let (Self::Coordinates { pairs: due, .. }, Samples::Coordinates { pairs, .. }) = (self, weights)
+            && let Some((own, due)) = pairs.chunks(2).zip(due.chunks(2)).find(|(own, due)| own != due)
+        {
+            return Err(format!("one is at {own:?}, and its id at {due:?}"));
+        }
+        Ok(())
+    }
+}
+
+impl Combiner {
+    /// The factor for the weighted sum of the rows at these entries.
+    pub(super) fn scale(self, weights: &[f32], entries: Range<usize>) -> f32 {
+        let total = |power| match weights {
+            [] => entries.len() as f32,
+            _ => weights[entries.clone()].iter().map(|it| it.powi(power)).sum(),
         };
-        let divisor = match self.combiner {
-            Combiner::Sum => 1.0,
-            Combiner::Mean => total(1),
-            Combiner::SqrtN => total(2).sqrt(),
+        let divisor = match self {
+            Self::Sum => 1.0,
+            Self::Mean => total(1),
+            Self::SqrtN => total(2).sqrt(),
         };
         if divisor == 0.0 { 0.0 } else { divisor.recip() }
     }

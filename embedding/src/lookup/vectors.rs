@@ -1,12 +1,15 @@
 //! The vectors that travel between this rank and the others. The lookup and its gradient move the same
-//! ones, in opposite directions.
+//! ones, in opposite directions. Those from a rank to itself are made where they are needed.
 
+use std::ops::Range;
+
+use bytemuck::cast_slice_mut;
 use serde::{Deserialize, Serialize};
 use tfwire::{Buffer, Code, Result};
 
-use crate::Exchange;
-use crate::matrix::{Matrix, floats};
-use crate::parcels::Parcels;
+use crate::matrix::Matrix;
+use crate::messages::Messages;
+use crate::{Exchange, Values};
 
 /// Those of one table.
 #[derive(Serialize, Deserialize)]
@@ -15,82 +18,99 @@ pub(super) struct Vectors {
     /// A row for each vector. The columns are samples where they are asked for, and the table's rows
     /// where they are served.
     pub(super) matrix: Matrix,
-    /// How many there are for each rank.
-    counts: Vec<usize>,
+    /// Where each rank's rows start, and where the last ends.
+    starts: Vec<usize>,
 }
 
 impl Vectors {
     pub(super) fn new(dimension: usize) -> Self {
-        Self { dimension, matrix: Matrix::default(), counts: Vec::new() }
+        Self { dimension, matrix: Matrix::default(), starts: vec![0] }
     }
 
     pub(super) fn add_rank(&mut self, rows: &Matrix) -> Result<()> {
-        self.counts.push(rows.rows());
-        self.matrix.append(rows)
+        self.matrix.append(rows)?;
+        self.starts.push(self.matrix.rows());
+        Ok(())
     }
 
-    /// In floats.
-    fn len(&self, rank: usize) -> usize {
-        self.counts[rank] * self.dimension
+    /// Of all ranks' vectors.
+    pub(super) fn bytes(&self) -> usize {
+        self.matrix.rows() * self.dimension * size_of::<f32>()
     }
 
-    /// Adds up the `received` vectors into a row for each of the matrix's `width` columns.
-    pub(super) fn gather(&self, received: &[&[f32]], width: usize, exchange: &Exchange) -> Result<Buffer> {
-        let mut sums = floats(exchange.pool, width, self.dimension)?;
-        let out = bytemuck::cast_slice_mut(&mut sums);
-        self.matrix.transposed(width).multiply(0..width, &|vector| received[vector], out, exchange.workers);
-        Ok(sums)
+    /// Where a rank's vectors are among those.
+    fn bytes_of(&self, rank: usize) -> Range<usize> {
+        let len = self.dimension * size_of::<f32>();
+        self.starts[rank] * len..self.starts[rank + 1] * len
+    }
+
+    /// Makes a rank's vectors from `source`, which has a row for each of the matrix's columns.
+    fn make(&self, rank: usize, source: Values, out: &mut [u8], exchange: &Exchange) {
+        let rows = self.starts[rank]..self.starts[rank + 1];
+        self.matrix.multiply(rows, source, cast_slice_mut(out), exchange.workers);
+    }
+
+    /// Makes this rank's own vectors in `buffer`, which is laid out for `incoming`.
+    pub(super) fn keep_own(&self, source: Values, incoming: &Self, buffer: &mut [u8], exchange: &Exchange) {
+        let rank = exchange.place().rank;
+        self.make(rank, source, &mut buffer[incoming.bytes_of(rank)], exchange);
     }
 }
 
-/// Parcels that are filled with vectors, a table at a time.
+/// Messages for the other ranks that are filled with vectors, a table at a time.
 pub(super) struct Packer {
-    parcels: Parcels,
-    /// The floats in each so far.
+    messages: Messages,
+    /// The bytes in each so far.
     filled: Vec<usize>,
 }
 
 impl Packer {
     pub(super) fn new(tables: &[Vectors], exchange: &Exchange) -> Result<Self> {
-        let ranks = exchange.place().size;
-        let len = |rank| tables.iter().map(|it| it.len(rank) * size_of::<f32>()).sum();
-        Ok(Self { parcels: Parcels::new(exchange.pool, (0..ranks).map(len))?, filled: vec![0; ranks] })
+        let place = exchange.place();
+        let lens = (0..place.size).map(|rank| if rank == place.rank { 0 } else { message_len(tables, rank) });
+        Ok(Self { messages: Messages::new(exchange.pool, lens)?, filled: vec![0; place.size] })
     }
 
-    /// Makes the next table's vectors from `source`, which has a row for each of its matrix's columns.
-    pub(super) fn pack(&mut self, vectors: &Vectors, source: &[f32], exchange: &Exchange) {
-        let (mut first, dimension) = (0, vectors.dimension);
-        let row = |column: usize| &source[column * dimension..][..dimension];
-        for (rank, filled) in self.filled.iter_mut().enumerate() {
-            let parcel: &mut [f32] = bytemuck::cast_slice_mut(self.parcels.get_mut(rank));
-            let (out, end) = (&mut parcel[*filled..][..vectors.len(rank)], first + vectors.counts[rank]);
-            vectors.matrix.multiply(first..end, &row, out, exchange.workers);
-            (first, *filled) = (end, *filled + out.len());
+    /// Makes the next table's vectors from `source`.
+    pub(super) fn pack(&mut self, vectors: &Vectors, source: Values, exchange: &Exchange) {
+        for rank in other_ranks(exchange) {
+            let out = &mut self.messages.get_mut(rank)[self.filled[rank]..][..vectors.bytes_of(rank).len()];
+            vectors.make(rank, source, out, exchange);
+            self.filled[rank] += out.len();
         }
     }
 
-    pub(super) fn finish(self) -> Parcels {
-        self.parcels
+    pub(super) fn finish(self) -> Messages {
+        self.messages
     }
 }
 
-/// For each table, its vectors in the order of its matrix's rows.
-pub(super) fn unpack<'a>(
-    parcels: &'a Parcels,
+/// Puts the other ranks' vectors into each table's buffer, in the order of its matrix's rows.
+pub(super) fn unpack(
+    messages: &Messages,
     tables: &[Vectors],
-    ranks: usize,
-) -> Result<Vec<Vec<&'a [f32]>>> {
-    let mut found: Vec<_> = tables.iter().map(|it| Vec::with_capacity(it.matrix.rows())).collect();
-    for rank in 0..ranks {
-        let due: usize = tables.iter().map(|it| it.len(rank)).sum();
-        let parcel = bytemuck::try_cast_slice(parcels.get(rank)).ok().filter(|it: &&[f32]| it.len() == due);
-        let other = || Code::FailedPrecondition.because(format!("rank {rank} is at another lookup"));
-        let mut rest = parcel.ok_or_else(other)?;
-        for (vectors, found) in tables.iter().zip(&mut found) {
+    buffers: &mut [Buffer],
+    exchange: &Exchange,
+) -> Result<()> {
+    for rank in other_ranks(exchange) {
+        let mut rest = messages.get(rank);
+        if rest.len() != message_len(tables, rank) {
+            return Err(Code::FailedPrecondition.because(format!("rank {rank} is at another lookup")));
+        }
+        for (vectors, buffer) in tables.iter().zip(&mut *buffers) {
             let own;
-            (own, rest) = rest.split_at(vectors.len(rank));
-            found.extend(own.chunks_exact(vectors.dimension));
+            (own, rest) = rest.split_at(vectors.bytes_of(rank).len());
+            buffer[vectors.bytes_of(rank)].copy_from_slice(own);
         }
     }
-    Ok(found)
+    Ok(())
+}
+
+fn message_len(tables: &[Vectors], rank: usize) -> usize {
+    tables.iter().map(|it| it.bytes_of(rank).len()).sum()
+}
+
+fn other_ranks(exchange: &Exchange) -> impl Iterator<Item = usize> + use<> {
+    let place = exchange.place();
+    (0..place.size).filter(move |&rank| rank != place.rank)
 }

@@ -51,6 +51,10 @@ fn sample() -> TempDir {
     folder
 }
 
+fn whole_listing() -> Vec<String> {
+    ["meta_info"].into_iter().chain(FILES).map(String::from).collect()
+}
+
 fn listing(folder: &Path) -> Vec<String> {
     let mut names: Vec<_> =
         fs::read_dir(folder).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
@@ -75,7 +79,7 @@ fn the_stored_sample_of_version_1_loads_on_any_ranks_into_either_kind() {
 fn a_dump_is_the_sample_of_the_current_version() {
     let folder = TempDir::new().unwrap();
     dump(folder.path(), 0.0, true);
-    assert_eq!(listing(folder.path()), FILES);
+    assert_eq!(listing(folder.path()), whole_listing());
     for name in FILES {
         assert_eq!(
             fs::read(folder.path().join(name)).unwrap(),
@@ -99,7 +103,7 @@ fn a_crash_at_any_step_leaves_the_old_dump_or_the_new_one() {
         }
         assert_eq!(load(path).unwrap(), rows(0..5, if moved.is_some() { 100.0 } else { 0.0 }));
         dump(path, 200.0, true);
-        assert_eq!((load(path).unwrap(), listing(path)), (rows(0..5, 200.0), FILES.map(String::from).into()));
+        assert_eq!((load(path).unwrap(), listing(path)), (rows(0..5, 200.0), whole_listing()));
     }
 }
 
@@ -108,7 +112,7 @@ fn a_dump_drops_the_tables_old_slots_and_keeps_other_files() {
     let folder = sample();
     fs::write(folder.path().join("dense.index"), "").unwrap();
     dump(folder.path(), 1.0, false);
-    assert_eq!(listing(folder.path()), ["dense.index", "t_0-key", "t_0-manifest", "t_0-weight"]);
+    assert_eq!(listing(folder.path()), ["dense.index", "meta_info", "t_0-key", "t_0-manifest", "t_0-weight"]);
     assert_eq!(load(folder.path()).unwrap_err().code, Code::NotFound);
 }
 

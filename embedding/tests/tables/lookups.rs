@@ -4,7 +4,7 @@ use bytemuck::cast_slice;
 use tfwire::{Code, Pool};
 use tfwire_embedding::*;
 
-use crate::harness::{alone, dynamic, on_ranks, read};
+use crate::harness::{alone, constant, dynamic, on_ranks, read};
 
 const ROWS: usize = 5000;
 const DIMENSION: usize = 67;
@@ -151,4 +151,45 @@ fn a_static_update_adds_repeated_rows_and_refuses_others_whole() {
         assert!(table.update(Update::Overwrite, &[0, bad], &[0.0; 2], &alone()).is_err());
     }
     assert_eq!(shard, [28572, 28572, 28572, 28571, 28571, 28571, 28571].map(|uses| -2.0 * uses as f32));
+}
+
+#[test]
+fn a_pooled_gradient_adds_what_the_merged_one_does() {
+    on_ranks(3, 2, |exchange, place| {
+        let (workers, pool, placement) = (Workers::new(2).unwrap(), Pool::new(0), Placement::Distributed);
+        let Given { ids, splits, weights, upstream } = given(place.rank);
+        let samples = Samples::Splits(&splits);
+        let batch = Batch { ids: &ids, samples, weights: Some(&weights), combiner: Combiner::Mean };
+        let mut pooled = vec![0.0; (place.rank..ROWS).step_by(3).len() * DIMENSION];
+        let mut merged = pooled.clone();
+        fn table<Shard>(placement: Placement, shard: Shard) -> Table<'static, Shard> {
+            Table { name: "t", dimension: DIMENSION, placement, rows: Rows::Static { count: ROWS, shard } }
+        }
+        let found = exchange.lookup(&[(table(placement, &pooled[..]), batch)]).unwrap();
+        let bytes = exchange.send_gradient(&found.trace, &[&upstream]).unwrap().remove(0);
+        let gradient = || PooledGradient::from_bytes(&bytes).unwrap();
+        table(placement, ValuesMut::Float32(&mut pooled))
+            .add_gradient(-2.0, gradient(), &pool, &workers)
+            .unwrap();
+        let Gradient { indices, values } = gradient().merge(&pool, &workers).unwrap();
+        table(placement, &mut merged[..])
+            .update(Update::Add(-2.0), &indices, cast_slice(&values), &workers)
+            .unwrap();
+        assert!(merged.iter().any(|&it| it != 0.0));
+        assert_close(&pooled, &merged);
+        assert!(PooledGradient::from_bytes(&bytes[..bytes.len() - 1]).is_err());
+    });
+}
+
+#[test]
+fn a_new_key_does_not_evict_one_that_its_own_batch_needs() {
+    on_ranks(1, 1, |exchange, _| {
+        let table = dynamic(1, constant(0.0), Some(2));
+        table.update(Update::Insert, &[1, 2], &[10.0, 20.0], &alone()).unwrap();
+        let rows = Rows::Dynamic(table);
+        let table = Table { name: "t", dimension: 1, placement: Placement::Distributed, rows };
+        let batch =
+            Batch { ids: &[3, 1], samples: Samples::Splits(&[0, 2]), weights: None, combiner: Combiner::Sum };
+        assert_eq!(cast_slice::<_, f32>(&exchange.lookup(&[(table, batch)]).unwrap().vectors[0]), [10.0]);
+    });
 }

@@ -62,7 +62,7 @@ pub unsafe extern "C" fn tfwire_tables_dump(
     // SAFETY: the caller passes an exchange, tables and a string, or null.
     guard(|| unsafe {
         let ((folder, tables), notes) = (dump.read(|it| it.read())?, text(notes, "notes")?);
-        with_exchange(exchange, |it| it.dump(folder, &tables, notes))
+        with_exchange(exchange, |it| it.dump_values(folder, &tables, notes))
     })
 }
 
@@ -78,7 +78,9 @@ pub unsafe extern "C" fn tfwire_tables_load(
     // SAFETY: the caller passes an exchange, tables that nothing else uses and a place for the result, or null.
     guard(|| unsafe {
         let ((folder, mut tables), out) = (dump.read(|it| it.read_mut())?, output(notes, "notes")?);
-        out.write(pooled(with_exchange(exchange, |it| it.load(folder, &mut tables))?.as_bytes())?.into());
+        out.write(
+            pooled(with_exchange(exchange, |it| it.load_values(folder, &mut tables))?.as_bytes())?.into(),
+        );
         Ok(())
     })
 }

@@ -7,13 +7,10 @@ use std::sync::Arc;
 
 use tfwire::api::sync::RwLock;
 use tfwire::{Code, Result};
-use tfwire_embedding::{DynamicOptions, DynamicTable, Initializer};
+use tfwire_embedding::{DynamicConfig, DynamicTable, Initializer, Sampler};
 
-use super::exchange::workers;
-use super::memory::{array_mut, pooled};
-use crate::pointer::{array, output, text};
-use crate::runtime::runtime;
-use crate::{guard, tfwire_memory, tfwire_status};
+use crate::pointer::{borrow, output, text};
+use crate::{guard, tfwire_status};
 
 static TABLES: RwLock<BTreeMap<i64, Arc<DynamicTable>>> = RwLock::new(BTreeMap::new());
 
@@ -21,7 +18,8 @@ static TABLES: RwLock<BTreeMap<i64, Arc<DynamicTable>>> = RwLock::new(BTreeMap::
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct tfwire_initializer {
-    /// "random" (within 0.05 of 0), "uniform" (from 0 to 1), "normal", "zeros", "ones" or a number.
+    /// "random" (within 0.05 of 0), "uniform" (from 0 to 1), "normal", "zeros", "ones" or a number. Except for
+    /// a slot, also "uniform(LOW, HIGH)", "normal(MEAN, DEVIATION)" or "truncated_normal(MEAN, DEVIATION)".
     pub distribution: *const c_char,
     /// Another gives other values.
     pub seed: u64,
@@ -30,11 +28,39 @@ pub struct tfwire_initializer {
 impl tfwire_initializer {
     /// # Safety
     /// Its pointer is null or a string.
-    pub(super) unsafe fn read(self) -> Result<Initializer> {
+    pub(super) unsafe fn read(self) -> Result<Sampler> {
         // SAFETY: by the caller.
-        let distribution = unsafe { text(self.distribution, "distribution") }?.parse()?;
-        Ok(Initializer { distribution, seed: self.seed })
+        Sampler::parse(unsafe { text(self.distribution, "distribution") }?, self.seed)
     }
+}
+
+/// What a dynamic table is made with.
+#[repr(C)]
+pub struct tfwire_dynamic_options {
+    /// The length of a row.
+    pub dimension: usize,
+    /// For a new key.
+    pub initializer: tfwire_initializer,
+    /// Unless it is 0, a key beyond so many evicts the one that was read or inserted longest ago.
+    pub capacity: usize,
+    /// Whether lookups refuse wider ids, and dumps have 32-bit keys.
+    pub has_int32_keys: bool,
+    /// Whether it stores its rows as float16. They are given and taken as floats all the same.
+    pub is_float16: bool,
+    /// Whether it notes when each row was last written, for `tfwire_dynamic_keys`.
+    pub tracks_changes: bool,
+    /// The chance that a lookup with the filter inserts a new key.
+    pub admission: f32,
+}
+
+/// All that decides which keys a dynamic table's filter will admit, and what new rows will hold.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct tfwire_random_state {
+    /// That of its initializer.
+    pub seed: u64,
+    /// The lookups that have used its filter.
+    pub draws: u64,
 }
 
 pub(super) fn find(number: i64) -> Result<Arc<DynamicTable>> {
@@ -60,16 +86,38 @@ pub unsafe extern "C" fn tfwire_dynamic_new(
     has_int32_keys: bool,
     dynamic: *mut i64,
 ) -> tfwire_status {
+    let options = tfwire_dynamic_options {
+        dimension,
+        initializer,
+        capacity,
+        has_int32_keys,
+        is_float16: false,
+        tracks_changes: false,
+        admission: 1.0,
+    };
+    // SAFETY: the caller passes a string and a place for the result, or null.
+    unsafe { tfwire_dynamic_new_with(&options, dynamic) }
+}
+
+/// As `tfwire_dynamic_new`, with further options.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_dynamic_new_with(
+    options: *const tfwire_dynamic_options,
+    dynamic: *mut i64,
+) -> tfwire_status {
     guard(|| {
-        // SAFETY: the caller passes a string and a place for the result, or null.
-        let (initializer, out) = unsafe { (initializer.read()?, output(dynamic, "dynamic")?) };
-        let capacity = (capacity > 0).then_some(capacity);
-        out.write(enrol(DynamicTable::new(DynamicOptions {
-            dimension,
-            initializer,
-            capacity,
-            has_int32_keys,
-        })?));
+        // SAFETY: the caller passes options that have a string, and a place for the result, or null.
+        let (options, sampler, out) = unsafe {
+            let options = borrow(options, "options")?;
+            (options, options.initializer.read()?, output(dynamic, "dynamic")?)
+        };
+        let mut config = DynamicConfig::new(options.dimension, sampler);
+        config.capacity = (options.capacity > 0).then_some(options.capacity);
+        config.has_int32_keys = options.has_int32_keys;
+        config.is_float16 = options.is_float16;
+        config.tracks_changes = options.tracks_changes;
+        config.admission = options.admission;
+        out.write(enrol(DynamicTable::with_config(config)?));
         Ok(())
     })
 }
@@ -83,7 +131,9 @@ pub unsafe extern "C" fn tfwire_dynamic_new_slot(
 ) -> tfwire_status {
     guard(|| {
         // SAFETY: the caller passes a string and a place for the result, or null.
-        let (initializer, out) = unsafe { (initializer.read()?, output(slot, "slot")?) };
+        let (distribution, out) =
+            unsafe { (text(initializer.distribution, "distribution")?, output(slot, "slot")?) };
+        let initializer = Initializer { distribution: distribution.parse()?, seed: initializer.seed };
         out.write(enrol(find(dynamic)?.slot(initializer)?));
         Ok(())
     })
@@ -99,36 +149,26 @@ pub unsafe extern "C" fn tfwire_dynamic_count(dynamic: i64, count: *mut usize) -
     })
 }
 
-/// Fills `values` with a row for each key. A key that is missing is inserted.
+/// Gives what must be saved beside the rows, if a table is to go on exactly as this one would.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn tfwire_dynamic_read(
+pub unsafe extern "C" fn tfwire_dynamic_random_state(
     dynamic: i64,
-    keys: *const i64,
-    keys_len: usize,
-    values: *mut f32,
-    values_len: usize,
+    state: *mut tfwire_random_state,
 ) -> tfwire_status {
     guard(|| {
-        // SAFETY: the caller passes arrays of those lengths, or null.
-        let (keys, out) =
-            unsafe { (array(keys, keys_len, "keys")?, array_mut(values, values_len, "values")?) };
-        find(dynamic)?.read(keys, out, workers()?)
+        let tfwire_embedding::RandomState { seed, draws } = find(dynamic)?.random_state();
+        // SAFETY: the caller passes a place for the result, or null.
+        unsafe { output(state, "state") }?.write(tfwire_random_state { seed, draws });
+        Ok(())
     })
 }
 
-/// Gives all keys as int64, in no set order, and a row of floats for each.
+/// Sets that.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn tfwire_dynamic_export(
-    dynamic: i64,
-    keys: *mut tfwire_memory,
-    values: *mut tfwire_memory,
-) -> tfwire_status {
+pub extern "C" fn tfwire_dynamic_set_random_state(dynamic: i64, state: tfwire_random_state) -> tfwire_status {
     guard(|| {
-        // SAFETY: the caller passes places for the results, or null.
-        let out = unsafe { (output(keys, "keys")?, output(values, "values")?) };
-        let (keys, values) = find(dynamic)?.export(runtime()?.pool(), workers()?)?;
-        out.0.write(pooled(bytemuck::cast_slice(&keys))?.into());
-        out.1.write(values.into());
+        find(dynamic)?
+            .set_random_state(tfwire_embedding::RandomState { seed: state.seed, draws: state.draws });
         Ok(())
     })
 }

@@ -2,14 +2,18 @@
 
 mod dump;
 mod dynamic;
+mod dynamic_read;
 mod exchange;
 mod lookup;
 mod memory;
 mod table;
+mod update;
 
 pub use dump::*;
 pub use dynamic::*;
+pub use dynamic_read::*;
 pub use exchange::*;
 pub use lookup::*;
 pub use memory::*;
 pub use table::*;
+pub use update::*;

@@ -1,14 +1,17 @@
 use std::ffi::c_char;
 
 use tfwire::{Code, Result};
-use tfwire_embedding::{Place, Placement, Rows, Table, Update};
+use tfwire_embedding::{Place, Placement, Rows, Table, Values, ValuesMut, f16};
 
 use super::dynamic;
 use super::exchange::workers;
 use super::memory::array_mut;
-use crate::pointer::{array, borrow, output, text};
+use crate::pointer::{array, output, text};
 use crate::runtime::runtime;
 use crate::{guard, tfwire_initializer, tfwire_memory, tfwire_status};
+
+/// As the `dynamic` of a `tfwire_table`: it is static, and its `shard` points to float16 values.
+pub const TFWIRE_STATIC_FLOAT16: i64 = -1;
 
 /// One rank's view of a table of floats.
 #[repr(C)]
@@ -19,7 +22,8 @@ pub struct tfwire_table {
     pub dimension: usize,
     /// The rank that has all rows. If it is negative, id k belongs to rank k mod N.
     pub owner: i64,
-    /// The number of a dynamic table, or 0 for a static one, which the next three describe.
+    /// The number of a dynamic table, or else 0 or `TFWIRE_STATIC_FLOAT16` for a static one, which the next
+    /// three describe.
     pub dynamic: i64,
     /// The rows of all ranks together.
     pub rows: usize,
@@ -32,21 +36,35 @@ pub struct tfwire_table {
 impl tfwire_table {
     /// # Safety
     /// Its pointers are null or as their fields say, during `'a`.
-    pub(super) unsafe fn read<'a>(&self) -> Result<Table<'a>> {
+    pub(super) unsafe fn read<'a>(&self) -> Result<Table<'a, Values<'a>>> {
         // SAFETY: by the caller.
-        unsafe { self.with(array(self.shard, self.shard_len, "shard")?) }
+        unsafe {
+            self.with(match self.dynamic {
+                TFWIRE_STATIC_FLOAT16 => {
+                    Values::Float16(array(self.shard.cast::<f16>(), self.shard_len, "shard")?)
+                }
+                _ => Values::Float32(array(self.shard, self.shard_len, "shard")?),
+            })
+        }
     }
 
     /// # Safety
     /// As for [`read`](Self::read), and nothing else uses the shard.
-    pub(super) unsafe fn read_mut<'a>(&self) -> Result<Table<'a, &'a mut [f32]>> {
+    pub(super) unsafe fn read_mut<'a>(&self) -> Result<Table<'a, ValuesMut<'a>>> {
         // SAFETY: by the caller.
-        unsafe { self.with(array_mut(self.shard, self.shard_len, "shard")?) }
+        unsafe {
+            self.with(match self.dynamic {
+                TFWIRE_STATIC_FLOAT16 => {
+                    ValuesMut::Float16(array_mut(self.shard.cast(), self.shard_len, "shard")?)
+                }
+                _ => ValuesMut::Float32(array_mut(self.shard, self.shard_len, "shard")?),
+            })
+        }
     }
 
     unsafe fn with<'a, Shard>(&self, shard: Shard) -> Result<Table<'a, Shard>> {
         let rows = match self.dynamic {
-            0 => Rows::Static { count: self.rows, shard },
+            0 | TFWIRE_STATIC_FLOAT16 => Rows::Static { count: self.rows, shard },
             number => Rows::Dynamic(dynamic::find(number)?),
         };
         // SAFETY: as for `read`.
@@ -70,49 +88,43 @@ pub unsafe extern "C" fn tfwire_table_make_shard(
     initializer: tfwire_initializer,
     shard: *mut tfwire_memory,
 ) -> tfwire_status {
-    guard(|| {
-        // SAFETY: the caller passes a string and a place for the result, or null.
-        let (initializer, out) = unsafe { (initializer.read()?, output(shard, "shard")?) };
-        if rank >= size {
-            return Err(Code::InvalidArgument.because(format!("there is no rank {rank} among {size}")));
-        }
-        let (place, pool) = (Place { rank, size }, runtime()?.pool());
-        out.write(initializer.shard([rows, dimension], placement(owner), place, pool, workers()?)?.into());
-        Ok(())
-    })
+    // SAFETY: the caller passes a string and a place for the result, or null.
+    guard(|| unsafe { make_shard([rows, dimension], false, owner, Place { rank, size }, initializer, shard) })
 }
 
-/// Updates this rank's rows at `indices`, which are rows of the shard or a dynamic table's keys.
-///
-/// `how` is "add", which adds `scale` times the values, or "overwrite"; these skip a key that is missing.
-/// "insert" takes such a key, and "replace" also drops all the others.
+/// As `tfwire_table_make_shard`, in float16.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn tfwire_table_update(
-    table: *const tfwire_table,
-    how: *const c_char,
-    scale: f32,
-    indices: *const i64,
-    indices_len: usize,
-    values: *const f32,
-    values_len: usize,
+pub unsafe extern "C" fn tfwire_table_make_float16_shard(
+    rows: usize,
+    dimension: usize,
+    owner: i64,
+    rank: usize,
+    size: usize,
+    initializer: tfwire_initializer,
+    shard: *mut tfwire_memory,
 ) -> tfwire_status {
-    guard(|| {
-        // SAFETY: the caller passes a table, a string and arrays of those lengths, or null.
-        let (mut table, how, indices, values) = unsafe {
-            (
-                borrow(table, "table")?.read_mut()?,
-                text(how, "how")?,
-                array(indices, indices_len, "indices")?,
-                array(values, values_len, "values")?,
-            )
-        };
-        let update = match how {
-            "add" => Update::Add(scale),
-            "overwrite" => Update::Overwrite,
-            "insert" => Update::Insert,
-            "replace" => Update::Replace,
-            _ => return Err(Code::InvalidArgument.because(format!("there is no update {how:?}"))),
-        };
-        table.update(update, indices, values, workers()?)
-    })
+    // SAFETY: the caller passes a string and a place for the result, or null.
+    guard(|| unsafe { make_shard([rows, dimension], true, owner, Place { rank, size }, initializer, shard) })
+}
+
+/// # Safety
+/// The initializer has a string, and `shard` is a place for the result, or they are null.
+unsafe fn make_shard(
+    shape: [usize; 2],
+    is_float16: bool,
+    owner: i64,
+    place: Place,
+    initializer: tfwire_initializer,
+    shard: *mut tfwire_memory,
+) -> Result<()> {
+    // SAFETY: by the caller.
+    let (sampler, out) = unsafe { (initializer.read()?, output(shard, "shard")?) };
+    let Place { rank, size } = place;
+    if rank >= size {
+        return Err(Code::InvalidArgument.because(format!("there is no rank {rank} among {size}")));
+    }
+    out.write(
+        sampler.shard(shape, is_float16, placement(owner), place, runtime()?.pool(), workers()?)?.into(),
+    );
+    Ok(())
 }

@@ -15,53 +15,84 @@ using tensorflow::OpKernelConstruction;
 using tensorflow::OpKernelContext;
 using tensorflow::Tensor;
 
-tfwire_floats Floats(const Tensor& tensor) {
-  return {static_cast<const float*>(tensor.data()), static_cast<size_t>(tensor.NumElements())};
+// Says which of `values` belong to which sample. The layout is a ragged tensor's row splits, a
+// sparse tensor's indices with its dense shape, or a scalar if `values` has a row for each sample.
+// Then its splits are made in `splits`.
+void SetLayout(const Tensor& values, const Tensor& layout, const Tensor& dense_shape,
+               std::vector<int64_t>& splits, tfwire_batch& batch) {
+  batch.has_coordinates = dense_shape.NumElements() > 0;
+  batch.samples = batch.has_coordinates ? dense_shape.unaligned_flat<int64_t>()(0) : 0;
+  batch.layout = layout.unaligned_flat<int64_t>().data();
+  batch.layout_len = layout.NumElements();
+  if (layout.dims() > 0) return;
+  const int64_t width = values.dims() > 1 ? values.dim_size(1) : 1;
+  splits.resize(values.dims() > 0 ? values.dim_size(0) + 1 : 0);
+  for (size_t i = 0; i < splits.size(); ++i) splits[i] = i * width;
+  batch.layout = splits.data();
+  batch.layout_len = splits.size();
 }
 
-// A layout is a ragged tensor's row splits, or a sparse tensor's indices with its dense shape.
-// Scalar weights mean none. Python sets the shapes, since it knows the batch.
+// Scalar weights mean none, and a plain vector of them has the layout of the ids. The attributes
+// are those of `tfwire_lookup_options`. Python sets the shapes, since it knows the batch.
 TFWIRE_TABLES_OP("TfwireLookup")
     .Input("ids: N * int64")
     .Input("layouts: N * int64")
     .Input("dense_shapes: N * int64")
     .Input("weights: N * float")
+    .Input("weight_layouts: N * int64")
+    .Input("weight_dense_shapes: N * int64")
     .Output("vectors: N * float")
     .Output("trace: uint8")
     .Attr("combiners: list({'sum', 'mean', 'sqrtn'})")
+    .Attr("unknown_keys: list({'insert', 'filter', 'zeros'})")
+    .Attr("have_padding: list(bool)")
+    .Attr("paddings: list(int)")
+    .Attr("float_limits: list(int)")
     .TFWIRE_EXCHANGE.SetShapeFn(tensorflow::shape_inference::UnknownShape);
 
 class LookupOp final : public ExchangeOp {
  public:
   explicit LookupOp(OpKernelConstruction* c) : ExchangeOp(c), tables_(c) {
-    OP_REQUIRES_OK(c, c->GetAttr("combiners", &combiners_));
-    combiners_.resize(tables_.size());
+    const auto read = [&](const char* name, auto& list) {
+      OP_REQUIRES_OK(c, c->GetAttr(name, &list));
+      list.resize(tables_.size());
+    };
+    read("combiners", combiners_);
+    read("unknown_keys", unknown_keys_);
+    read("have_padding", have_padding_);
+    read("paddings", paddings_);
+    read("float_limits", float_limits_);
   }
 
  private:
   tfwire_status Exchange(OpKernelContext* c, const tfwire_exchange& exchange) override {
     const int count = tables_.size();
-    std::vector<tfwire_batch> batches(count);
+    // The second halves are for the weights' layouts.
+    std::vector<tfwire_batch> batches(2 * count);
+    std::vector<std::vector<int64_t>> splits(2 * count);
+    std::vector<tfwire_lookup_options> options(count);
     for (int i = 0; i < count; ++i) {
-      const auto ids = c->input(count + i).unaligned_flat<int64_t>();
-      const auto layout = c->input(2 * count + i).unaligned_flat<int64_t>();
-      const auto dense_shape = c->input(3 * count + i).unaligned_flat<int64_t>();
-      const Tensor& weights = c->input(4 * count + i);
+      const auto input = [&](int list) -> const Tensor& { return c->input(list * count + i); };
+      const Tensor &ids = input(1), &weights = input(4);
       tfwire_batch& batch = batches[i];
-      batch.ids = ids.data();
-      batch.ids_len = ids.size();
-      batch.has_coordinates = dense_shape.size() > 0;
-      batch.layout = layout.data();
-      batch.layout_len = layout.size();
-      batch.samples = batch.has_coordinates ? dense_shape(0) : 0;
+      batch.ids = ids.unaligned_flat<int64_t>().data();
+      batch.ids_len = ids.NumElements();
+      SetLayout(ids, input(2), input(3), splits[i], batch);
       batch.is_weighted = weights.dims() > 0;
       batch.weights = Floats(weights);
       batch.combiner = combiners_[i].c_str();
+      options[i] = {unknown_keys_[i].c_str(), have_padding_[i], paddings_[i],
+                    static_cast<uint64_t>(float_limits_[i]), nullptr};
+      if (weights.dims() > 1 || input(5).dims() > 0) {
+        SetLayout(weights, input(5), input(6), splits[count + i], batches[count + i]);
+        options[i].weights_layout = &batches[count + i];
+      }
     }
     const HeldTables held = tables_.Hold(c);
     std::vector<tfwire_memory> found(count + 1);
-    const tfwire_status status = tfwire_tables_lookup(&exchange, held.views.data(), batches.data(),
-                                                      count, found.data(), &found[count]);
+    const tfwire_status status =
+        tfwire_tables_lookup_with(&exchange, held.views.data(), batches.data(), options.data(),
+                                  count, found.data(), &found[count]);
     for (int i = 0; status == TFWIRE_OK && i <= count; ++i) {
       Yield(c, i, found[i], i < count ? held.views[i].dimension : 0);
     }
@@ -69,17 +100,18 @@ class LookupOp final : public ExchangeOp {
   }
 
   const Tables tables_;
-  std::vector<std::string> combiners_;
+  std::vector<std::string> combiners_, unknown_keys_;
+  std::vector<bool> have_padding_;
+  std::vector<int64_t> paddings_, float_limits_;
 };
 
 REGISTER_KERNEL_BUILDER(Name("TfwireLookup").Device(tensorflow::DEVICE_CPU), LookupOp);
 
-// The values come flat.
+// Each table's gradient is as `tfwire_tables_send_gradient` gives it.
 REGISTER_OP("TfwireLookupGradient")
     .Input("upstream: N * float")
     .Input("trace: uint8")
-    .Output("indices: N * int64")
-    .Output("values: N * float")
+    .Output("gradients: N * uint8")
     .Attr("N: int >= 1")
     .SetIsStateful()
     .TFWIRE_EXCHANGE.SetShapeFn(tensorflow::shape_inference::UnknownShape);
@@ -93,11 +125,10 @@ class LookupGradientOp final : public ExchangeOp {
     const int count = c->num_inputs() - 1;
     std::vector<tfwire_floats> upstream;
     for (int i = 0; i < count; ++i) upstream.push_back(Floats(c->input(i)));
-    std::vector<tfwire_memory> found(2 * count);
-    const tfwire_status status =
-        tfwire_tables_gradient(&exchange, Lend(c->input(count).tensor_data()), upstream.data(),
-                               count, found.data(), &found[count]);
-    for (int i = 0; status == TFWIRE_OK && i < 2 * count; ++i) Yield(c, i, found[i]);
+    std::vector<tfwire_memory> found(count);
+    const tfwire_status status = tfwire_tables_send_gradient(
+        &exchange, Lend(c->input(count).tensor_data()), upstream.data(), count, found.data());
+    for (int i = 0; status == TFWIRE_OK && i < count; ++i) Yield(c, i, found[i]);
     return status;
   }
 };

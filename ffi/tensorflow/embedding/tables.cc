@@ -17,9 +17,10 @@ namespace {
 
 // As TensorFlow's own sparse ops do it: from now on dense reads copy, and rows change in place.
 // The caller holds the variable's mutex.
-tensorflow::Tensor SparseAccess(tensorflow::OpKernelContext* c, tensorflow::Var& variable) {
+tensorflow::Tensor SparseAccess(tensorflow::OpKernelContext* c, tensorflow::Var& variable,
+                                tensorflow::DataType dtype) {
   tensorflow::Tensor& tensor = *variable.tensor();
-  if (!variable.is_initialized || tensor.dtype() != tensorflow::DT_FLOAT) return {};
+  if (!variable.is_initialized || tensor.dtype() != dtype) return {};
   if (!variable.copy_on_read_mode && !tensor.RefCountIsOne()) {
     tensorflow::Tensor copy(tensor.dtype(), tensor.shape());
     if (!copy.IsInitialized()) {
@@ -48,39 +49,51 @@ Tables::Tables(tensorflow::OpKernelConstruction* c) {
     OP_REQUIRES(c, size() == count && list->size() == names_.size(),
                 absl::InvalidArgumentError(absl::StrCat("each table needs names and ", name)));
   }
+  OP_REQUIRES_OK(c, c->GetAttr("dtypes", &dtypes_));
+  dtypes_.resize(count, tensorflow::DT_FLOAT);
 }
 
 HeldTables Tables::Hold(tensorflow::OpKernelContext* c) const {
   HeldTables held;
+  held.views.resize(size());
   for (int i = 0; i < size(); ++i) Add(c, i, held);
   return held;
 }
 
-absl::Status Tables::UseFirst(tensorflow::OpKernelContext* c,
-                              absl::FunctionRef<absl::Status(const tfwire_table&)> use) const {
+absl::Status Tables::Use(
+    tensorflow::OpKernelContext* c,
+    absl::FunctionRef<absl::Status(absl::Span<const tfwire_table>)> use) const {
   HeldTables held;
+  held.views.resize(size());
+  for (int i = 1; i < size(); ++i) Add(c, i, held);
   const VariableLock lock = Add(c, 0, held);
-  return use(held.views[0]);
+  return use(held.views);
 }
 
 Tables::VariableLock Tables::Add(tensorflow::OpKernelContext* c, int i, HeldTables& held) const {
-  tfwire_table& view = held.views.emplace_back();
+  tfwire_table& view = held.views[i];
   view.name = names_[i].c_str();
   view.dimension = dimensions_[i];
   view.owner = owners_[i];
-  view.dynamic = dynamics_[i];
+  const bool is_static_half = dynamics_[i] == 0 && dtypes_[i] == tensorflow::DT_HALF;
+  view.dynamic = is_static_half ? TFWIRE_STATIC_FLOAT16 : dynamics_[i];
   view.rows = rows_[i];
   const auto handle = c->input(i).unaligned_flat<tensorflow::ResourceHandle>();
   tensorflow::core::RefCountPtr<tensorflow::Var> variable;
-  if (view.dynamic != 0 || handle.size() != 1 || !LookupResource(c, handle(0), &variable).ok()) {
+  if (dynamics_[i] != 0 || handle.size() != 1 || !LookupResource(c, handle(0), &variable).ok()) {
     return {};
   }
   VariableLock lock(*variable->mu());
-  const tensorflow::Tensor& shard = held.shards.emplace_back(SparseAccess(c, *variable));
+  const tensorflow::Tensor& shard =
+      held.shards.emplace_back(SparseAccess(c, *variable, dtypes_[i]));
   view.shard = static_cast<float*>(shard.data());
   view.shard_len = shard.NumElements();
   held.variables.push_back(std::move(variable));
   return lock;
+}
+
+tfwire_floats Floats(const tensorflow::Tensor& tensor) {
+  return {static_cast<const float*>(tensor.data()), static_cast<size_t>(tensor.NumElements())};
 }
 
 void Yield(tensorflow::OpKernelContext* c, int output, const tfwire_memory& memory,

@@ -8,6 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_var.h"
 #include "tfwire.h"
@@ -15,15 +16,16 @@
 // An op's first inputs are its tables' variables, which these attributes describe as in
 // `tfwire_table`. A dynamic table's variable is empty, and only orders the ops and takes the
 // gradient.
-#define TFWIRE_TABLES_OP(name)       \
-  REGISTER_OP(name)                  \
-      .Input("tables: N * resource") \
-      .Attr("N: int >= 1")           \
-      .Attr("names: list(string)")   \
-      .Attr("dimensions: list(int)") \
-      .Attr("owners: list(int)")     \
-      .Attr("dynamics: list(int)")   \
-      .Attr("rows: list(int)")       \
+#define TFWIRE_TABLES_OP(name)             \
+  REGISTER_OP(name)                        \
+      .Input("tables: N * resource")       \
+      .Attr("N: int >= 1")                 \
+      .Attr("names: list(string)")         \
+      .Attr("dimensions: list(int)")       \
+      .Attr("owners: list(int)")           \
+      .Attr("dynamics: list(int)")         \
+      .Attr("rows: list(int)")             \
+      .Attr("dtypes: list({float, half})") \
       .SetIsStateful()
 
 namespace tfwire::embedding {
@@ -45,10 +47,10 @@ class Tables {
   // A variable that is not initialized gives an empty shard, which libtfwire reports to all ranks.
   HeldTables Hold(tensorflow::OpKernelContext* c) const;
 
-  // Calls `use` with the first table, whose variable no other op changes meanwhile. It must not
+  // Calls `use` with the tables, while no other op changes the first one's variable. It must not
   // wait for another rank.
-  absl::Status UseFirst(tensorflow::OpKernelContext* c,
-                        absl::FunctionRef<absl::Status(const tfwire_table&)> use) const;
+  absl::Status Use(tensorflow::OpKernelContext* c,
+                   absl::FunctionRef<absl::Status(absl::Span<const tfwire_table>)> use) const;
 
  private:
   // TensorFlow deprecates the type, and still has it in every variable.
@@ -57,12 +59,15 @@ class Tables {
   using VariableLock = std::unique_lock<tensorflow::mutex>;
 #pragma GCC diagnostic pop
 
-  // Adds a table to `held`. A static one's variable stays locked while the result lives.
+  // Fills in a table of `held`. A static one's variable stays locked while the result lives.
   VariableLock Add(tensorflow::OpKernelContext* c, int i, HeldTables& held) const;
 
   std::vector<std::string> names_;
   std::vector<int64_t> dimensions_, owners_, dynamics_, rows_;
+  tensorflow::DataTypeVector dtypes_;
 };
+
+tfwire_floats Floats(const tensorflow::Tensor& tensor);
 
 // Makes `memory` an output: a vector, or a matrix if there is a `dimension`.
 void Yield(tensorflow::OpKernelContext* c, int output, const tfwire_memory& memory,

@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
+use postcard::ser_flavors::Size;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tfwire::{ALIGNMENT, Buffer, Code, Error, Pool, Result};
 use tfwire_collectives::{Collective, DType, Operation, Outcome};
 
-/// Parcels are whole blocks, so that the vectors in them are aligned. The first has the label.
+/// Messages are whole blocks, so that the vectors in them are aligned. The first has the label.
 const BLOCK: usize = ALIGNMENT;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -19,30 +20,33 @@ struct Label {
     len: u64,
 }
 
-pub(crate) struct Parcels {
+pub(crate) struct Messages {
     buffer: Buffer,
     contents: Vec<Range<usize>>,
 }
 
-impl Parcels {
+impl Messages {
     /// With contents of these lengths, which are yet to be written.
     pub(crate) fn new(pool: &Pool, lens: impl Iterator<Item = usize>) -> Result<Self> {
         Self::labelled(pool, 0, lens)
     }
 
     pub(crate) fn of(pool: &Pool, messages: impl Iterator<Item = impl Serialize>) -> Result<Self> {
-        let messages = messages.map(|it| encode(&it)).collect::<Result<Vec<_>>>()?;
-        let mut parcels = Self::new(pool, messages.iter().map(Vec::len))?;
-        messages.iter().enumerate().for_each(|(rank, it)| parcels.get_mut(rank).copy_from_slice(it));
-        Ok(parcels)
+        let contents: Vec<_> = messages.collect();
+        let lens = contents.iter().map(encoded_len).collect::<Result<Vec<_>>>()?;
+        let mut messages = Self::new(pool, lens.into_iter())?;
+        for (rank, content) in contents.iter().enumerate() {
+            encode_into(content, messages.get_mut(rank))?;
+        }
+        Ok(messages)
     }
 
     /// The same error for every rank.
     pub(crate) fn of_error(pool: &Pool, error: &Error, ranks: usize) -> Result<Self> {
         let message = error.message.as_bytes();
-        let mut parcels = Self::labelled(pool, error.code as u64, (0..ranks).map(|_| message.len()))?;
-        (0..ranks).for_each(|rank| parcels.get_mut(rank).copy_from_slice(message));
-        Ok(parcels)
+        let mut messages = Self::labelled(pool, error.code as u64, (0..ranks).map(|_| message.len()))?;
+        (0..ranks).for_each(|rank| messages.get_mut(rank).copy_from_slice(message));
+        Ok(messages)
     }
 
     fn labelled(pool: &Pool, code: u64, lens: impl Iterator<Item = usize>) -> Result<Self> {
@@ -96,7 +100,7 @@ impl Parcels {
         &mut self.buffer[self.contents[rank].clone()]
     }
 
-    pub(crate) fn messages<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+    pub(crate) fn decode<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         let decode = |rank| {
             postcard::from_bytes(self.get(rank)).map_err(|cause| {
                 Code::FailedPrecondition.because(format!("cannot read what rank {rank} has sent: {cause}"))
@@ -107,5 +111,17 @@ impl Parcels {
 }
 
 pub(crate) fn encode(message: &impl Serialize) -> Result<Vec<u8>> {
-    postcard::to_stdvec(message).map_err(|cause| Code::Internal.because(cause.to_string()))
+    postcard::to_extend(message, Vec::with_capacity(encoded_len(message)?)).map_err(unencodable)
+}
+
+pub(crate) fn encoded_len(message: &impl Serialize) -> Result<usize> {
+    postcard::serialize_with_flavor(message, Size::default()).map_err(unencodable)
+}
+
+pub(crate) fn encode_into(message: &impl Serialize, out: &mut [u8]) -> Result<()> {
+    postcard::to_slice(message, out).map(drop).map_err(unencodable)
+}
+
+fn unencodable(cause: postcard::Error) -> Error {
+    Code::Internal.because(cause.to_string())
 }

@@ -1,0 +1,166 @@
+//! The ways to read a dynamic table, which differ in what becomes of a key that it lacks.
+
+use std::sync::atomic::Ordering;
+
+use tfwire::api::sync::Mutex;
+use tfwire::{Buffer, Pool, Result};
+
+use super::DynamicTable;
+use super::stripe::{Access, Visit};
+use crate::Workers;
+use crate::initializer::{mix, to_unit};
+use crate::matrix::floats;
+use crate::memory::{with_capacity, zeros};
+
+/// What a lookup does with the keys that a dynamic table lacks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum UnknownKeys {
+    /// It inserts them.
+    #[default]
+    Insert,
+    /// It inserts each with the table's [chance](super::DynamicConfig::admission), so that rare keys seldom
+    /// take room. The others give zeros, and get no gradient.
+    Filter,
+    /// They give zeros, and get no gradient. The lookup changes nothing, not even the order of eviction.
+    Zeros,
+}
+
+/// The keys that have made room for others.
+#[derive(Debug, Default)]
+pub struct Evicted {
+    /// In no set order.
+    pub keys: Vec<i64>,
+    /// The row that each had.
+    pub rows: Vec<f32>,
+}
+
+impl DynamicTable {
+    /// The keys, and a float32 row for each.
+    pub fn export(&self, pool: &Pool, workers: &Workers) -> Result<(Vec<i64>, Buffer)> {
+        let keys = self.try_keys()?;
+        let mut rows = floats(pool, keys.len(), self.dimension())?;
+        self.peek(&keys, bytemuck::cast_slice_mut(&mut rows), workers)?;
+        Ok((keys, rows))
+    }
+
+    /// Fills `out` with the keys' rows. A key that is missing is inserted.
+    pub fn read(&self, keys: &[i64], out: &mut [f32], workers: &Workers) -> Result<()> {
+        self.check_len(keys, out)?;
+        self.copy_rows(self.reading(Access::Inserting), keys, out.chunks_exact_mut(self.dimension()), workers)
+    }
+
+    /// As [`read`](Self::read), but it changes nothing. A key that is missing gives the row that it would get.
+    pub fn peek(&self, keys: &[i64], out: &mut [f32], workers: &Workers) -> Result<()> {
+        self.check_len(keys, out)?;
+        let (are_found, sampler) = (self.read_present(Access::Present, keys, out, workers)?, self.sampler());
+        for ((out, &key), is_found) in out.chunks_exact_mut(self.dimension()).zip(keys).zip(are_found) {
+            if !is_found {
+                sampler.fill(key, out);
+            }
+        }
+        Ok(())
+    }
+
+    /// As [`read`](Self::read), and returns what that has evicted. Those of `keys` go last.
+    pub fn read_and_evict(&self, keys: &[i64], out: &mut [f32], workers: &Workers) -> Result<Evicted> {
+        self.check_len(keys, out)?;
+        let mut are_found = self.read_present(Access::Using, keys, out, workers)?;
+        // Room for the most that can go, so that nothing fails once one has.
+        let most = self.config.capacity.map_or(0, |_| are_found.iter().filter(|&&it| !it).count());
+        let evicted =
+            Mutex::new(Evicted { keys: with_capacity(most)?, rows: with_capacity(most * self.dimension())? });
+        let keep = |key, row: &[f32]| {
+            let mut evicted = evicted.lock();
+            evicted.keys.push(key);
+            evicted.rows.extend_from_slice(row);
+        };
+        let visit = Visit { on_eviction: Some(&keep), ..self.reading(Access::Inserting) };
+        self.admit(visit, keys, &mut are_found, |_| true, out, workers)?;
+        Ok(std::mem::take(&mut evicted.lock()))
+    }
+
+    /// Fills `out` for a lookup of distinct keys, and says which of them have rows.
+    pub(crate) fn look_up(
+        &self,
+        keys: &[i64],
+        unknown: UnknownKeys,
+        out: &mut [f32],
+        workers: &Workers,
+    ) -> Result<Vec<bool>> {
+        if unknown == UnknownKeys::Insert && self.config.capacity.is_none() {
+            self.read(keys, out, workers)?;
+            return Ok(vec![true; keys.len()]);
+        }
+        // The known keys first, so that no new one evicts a trained row that this very batch needs.
+        let access = if unknown == UnknownKeys::Zeros { Access::Present } else { Access::Using };
+        let mut have_rows = self.read_present(access, keys, out, workers)?;
+        let draw = self.draws.fetch_add(u64::from(unknown == UnknownKeys::Filter), Ordering::Relaxed);
+        // It depends on no rank's share of the keys, so any number of ranks admits the same.
+        let salt = mix(mix(!self.sampler().seed) ^ draw);
+        let is_admitted = |key: i64| match unknown {
+            UnknownKeys::Insert => true,
+            UnknownKeys::Filter => to_unit(mix(salt ^ mix(key as u64))) < self.config.admission,
+            UnknownKeys::Zeros => false,
+        };
+        self.admit(self.reading(Access::Inserting), keys, &mut have_rows, is_admitted, out, workers)?;
+        Ok(have_rows)
+    }
+
+    /// Fills in the rows of the keys that it has, and says which those are.
+    fn read_present(
+        &self,
+        access: Access,
+        keys: &[i64],
+        out: &mut [f32],
+        workers: &Workers,
+    ) -> Result<Vec<bool>> {
+        let mut are_found: Vec<bool> = zeros(keys.len())?;
+        let rows = out.chunks_exact_mut(self.dimension()).zip(&mut are_found);
+        self.visit(self.reading(access), keys, rows, workers, |(out, is_found), row, _| {
+            out.copy_from_slice(row);
+            **is_found = true;
+        })?;
+        Ok(are_found)
+    }
+
+    /// Fills in the other rows: by inserting their keys, or else with zeros.
+    fn admit(
+        &self,
+        visit: Visit,
+        keys: &[i64],
+        have_rows: &mut [bool],
+        is_admitted: impl Fn(i64) -> bool,
+        out: &mut [f32],
+        workers: &Workers,
+    ) -> Result<()> {
+        let (mut new_keys, mut new_rows) = (Vec::new(), Vec::new());
+        for ((out, &key), has_row) in out.chunks_exact_mut(self.dimension()).zip(keys).zip(have_rows) {
+            if *has_row {
+                continue;
+            }
+            *has_row = is_admitted(key);
+            if *has_row {
+                new_keys.push(key);
+                new_rows.push(out);
+            } else {
+                out.fill(0.0);
+            }
+        }
+        self.copy_rows(visit, &new_keys, new_rows.into_iter(), workers)
+    }
+
+    fn copy_rows<'a>(
+        &self,
+        visit: Visit,
+        keys: &[i64],
+        out: impl Iterator<Item = &'a mut [f32]>,
+        workers: &Workers,
+    ) -> Result<()> {
+        self.visit(visit, keys, out, workers, |out, row, _| out.copy_from_slice(row))
+    }
+
+    pub(super) fn reading(&self, access: Access) -> Visit<'static> {
+        Visit { plane: self.plane, slots: Default::default(), access, writes: false, on_eviction: None }
+    }
+}
