@@ -16,8 +16,10 @@ from typing import Any, TypeVar
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
+from tensorflow.python.checkpoint import util as checkpoint_util
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.data.util import structure
+from tensorflow.python.distribute import input_lib
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import resource_variable_ops
@@ -239,6 +241,25 @@ def set_static_shape(variable: Any, shape: Sequence[int | None]) -> None:
     variable._shape = tf.TensorShape(shape)
 
 
+def wrap_checkpoint_write(wrapper: Function) -> None:
+    """It gets the checkpoint and the prefix of its files first, from `save` as from `write`."""
+    wrap(tf.train.Checkpoint, "_write", wrapper)
+
+
+def wrap_search_for_slots(wrapper: Function) -> None:
+    """Where a checkpoint asks every object for `get_slot_names`."""
+    wrap(checkpoint_util, "serialize_slot_variables", wrapper)
+
+
+def unique_id(variable: Any) -> Any:
+    return variable._unique_id
+
+
+def track(owner: Any, name: str, child: Any) -> None:
+    """Has a checkpoint of `owner` hold `child`."""
+    owner._track_trackable(child, name, overwrite=True)
+
+
 # Strategies
 
 
@@ -325,6 +346,77 @@ def wrap_gradient_sum(optimizer_class: type, wrapper: Function) -> None:
     wrap(optimizer_class, "_all_reduce_sum_gradients", wrapper)
 
 
+def wrap_update(optimizer_class: type, around_update: Function, around_clipping: Function) -> None:
+    """Of Keras 3. The first gets gradients and variables, and within it the second only the gradients."""
+    wrap(optimizer_class, "_backend_apply_gradients", around_update)
+    wrap(optimizer_class, "_clip_gradients", around_clipping)
+
+
+def wrap_unscaling(loss_scaling_class: type, wrapper: Function) -> None:
+    wrap(loss_scaling_class, "_unscale_grads", wrapper)
+
+
+def wrap_step_functions(model_class: type, wrapper: Function) -> None:
+    """Where Keras 3 makes a function of an iterator from `train_step` or `test_step`."""
+    wrap(model_class, "_make_function", wrapper)
+
+
+def wrap_input_conversion(wrapper: Function) -> None:
+    """Where a functional model of Keras 3 casts a flat list of tensors to the types of its `inputs`."""
+    wrap(sys.modules["keras.src.models.functional"].Functional, "_convert_inputs_to_tensors", wrapper)
+
+
+def wrap_model_files(around_save: Function, around_load: Function) -> None:
+    """Of Keras 3. The first gets the model and the path, for every format."""
+    saving = sys.modules["keras.src.saving.saving_lib"]
+    wrap(saving, "save_model", around_save)
+    wrap(saving, "save_weights_only", around_save)
+    wrap(sys.modules["keras.src.legacy.saving.legacy_h5_format"], "save_model_to_hdf5", around_save)
+    wrap(saving, "load_model", around_load)
+
+
+def layers_with_input(sequential: Any) -> list[Any]:
+    """The very list, which starts with its InputLayer if it has one."""
+    layers: list[Any] = sequential._layers
+    return layers
+
+
+def training_argument() -> bool | None:
+    """That of the layers of Keras 3 that are being called."""
+    state = sys.modules["keras.src.backend.common.global_state"]
+    call = state.get_global_attribute("current_call_ctx")
+    return None if call is None else call.get_value("training")
+
+
+def epoch_iterator_class() -> Any:
+    return sys.modules["keras.src.backend.tensorflow.trainer"].TFEpochIterator
+
+
+def executions_of(epoch: Any) -> Iterator[Any]:
+    """The first and last step of each, and the iterator of the batches."""
+    executions: Iterator[Any] = epoch._epoch_iterator
+    return executions
+
+
+def empty_batch(epoch: Any, example: Any) -> Any:
+    """One of no rows that is like `example` or, if that is None, like those of the epoch's dataset."""
+
+    def like(value: Any) -> Any:
+        spec = value if example is None else structure.type_spec_from_value(value)
+        if not isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec):
+            return None if example is None else value
+        if isinstance(spec, tf.TensorSpec) and spec.shape.rank:
+            return tf.zeros([0, *(1 if it is None else it for it in spec.shape[1:])], spec.dtype)
+        if isinstance(spec, tf.SparseTensorSpec):
+            shape = [0, *(1 if it is None else it for it in spec.shape[1:])]
+            return tf.SparseTensor(tf.zeros([0, len(shape)], tf.int64), tf.zeros([0], spec.dtype), shape)
+        return input_lib._dummy_tensor_fn(spec)
+
+    return tf.nest.map_structure(
+        like, epoch._distributed_dataset.element_spec if example is None else example
+    )
+
+
 def move_backups(backup: Any, folder: str) -> None:
     """Has a BackupAndRestore of Keras 3 use another folder."""
     moved = sys.modules["keras"].callbacks.BackupAndRestore(folder)
@@ -376,10 +468,15 @@ def built_for(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables) if is_keras3_optimizer(optimizer) else []
 
 
+def trained(variable: Any) -> Any:
+    """The TensorFlow variable, or the table that it stands for in an `OptimizerWrapper`."""
+    return unwrapped(getattr(variable, "_tfwire_table", variable))
+
+
 def has_state_for(optimizer: Any, variable: Any) -> bool:
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     if is_keras3_optimizer(optimizer):
-        return any(variable is known for known in optimizer._trainable_variables)
+        return any(unwrapped(variable) is trained(known) for known in optimizer._trainable_variables)
     if is_legacy_optimizer(optimizer):
         return bool(slots_of(optimizer, variable))
     return optimizer._var_key(variable) in getattr(optimizer, "_index_dict", ())
@@ -394,6 +491,37 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
             optimizer._create_all_weights(variables)
         elif not (optimizer.built if is_keras3_optimizer(optimizer) else getattr(optimizer, "_built", False)):
             optimizer.build(variables)
+
+
+def extend(optimizer: Any, other: Any) -> None:
+    """Gives an optimizer of Keras 3 the variables, and their state, that another like it was built for."""
+    count, known = len(other._trainable_variables), len(optimizer._trainable_variables)
+    for name, value in vars(other).items():
+        if name == "_trainable_variables_indices":
+            optimizer._trainable_variables_indices.update({key: known + at for key, at in value.items()})
+        elif name.startswith("_self_") or name in ("_variables", "_tracked"):
+            continue
+        elif isinstance(value, dict):
+            getattr(optimizer, name).update(value)
+        elif isinstance(value, list) and len(value) == count:
+            getattr(optimizer, name).extend(value)
+    tracked, names = {id(it) for it in optimizer.variables}, {it.name for it in optimizer.variables}
+    for variable in other.variables:
+        # A scalar of a known name is the count of steps, or the like, and stays as it is.
+        if id(variable) not in tracked and (variable.shape.rank or variable.name not in names):
+            optimizer._track_variable(variable)
+
+
+def decays(optimizer: Any, variable: Any) -> bool:
+    """Whether a built optimizer of Keras 3 applies weight decay to it."""
+    return bool(optimizer.weight_decay and optimizer._use_weight_decay(variable))
+
+
+def copy_exclusions(optimizer: Any, source: Any) -> None:
+    """Those from weight decay, which no config has."""
+    vars(optimizer).update(
+        {name: it for name, it in vars(source).items() if name.startswith("_exclude_from_")}
+    )
 
 
 def step_counter(optimizer: Any) -> Any:
@@ -446,11 +574,15 @@ def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
     if not is_keras3_optimizer(optimizer):
         parts = [(it._shared_name.rpartition(f"/{variable._shared_name}"), it) for it in alike]
         return {head.rpartition("/")[2]: it for (head, found, tail), it in parts if found and not tail}
-    for known in optimizer._trainable_variables:
-        if unwrapped(known) is variable:
-            start = getattr(known, "path", known.name.replace(":", "_")).replace("/", "_") + "_"
-            return {it.name.removeprefix(start): it.value for it in alike if it.name.startswith(start)}
-    return {}
+    starts = {
+        id(unwrapped(it)): getattr(it, "path", it.name.replace(":", "_")).replace("/", "_") + "_"
+        for it in optimizer._trainable_variables
+    }
+    if (start := starts.get(id(variable))) is None:
+        return {}
+    longer = tuple(it for it in starts.values() if it != start and it.startswith(start))
+    own = [it for it in alike if it.name.startswith(start) and not it.name.startswith(longer)]
+    return {it.name.removeprefix(start): it.value for it in own}
 
 
 def forget_state(optimizer: Any) -> None:

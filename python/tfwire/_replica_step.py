@@ -1,20 +1,16 @@
-"""What Keras 3 does differently inside a step of `tfwire.distribute`'s strategy, and only there.
+"""What Keras 3 does differently inside a step of `tfwire.distribute`'s strategy, and only there."""
 
-A worker's loss is the mean over its own rows, as in one process. The loss of the whole batch is the sum of
-those, each times its worker's *share* of the rows, and so is the gradient.
-"""
-
-import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
-from tfwire import _batch_norm, _private
+from tfwire import _batch_norm, _private, _shares
+from tfwire._context import setting
 
 Tensor: TypeAlias = Any
 Function = Callable[..., Any]
@@ -54,8 +50,8 @@ def model_of(function: Function) -> Any:
 
 def wrap(function: Function, *, is_of_model: bool) -> Function:
     def run_step(*arguments: Any, **options: Any) -> Any:
-        step = _Step(_share_of(_rows_of((arguments, options))) if is_of_model else None)
-        with _setting(_step, step):
+        step = _Step(_shares.share_of(_shares.rows_of((arguments, options)), _sum) if is_of_model else None)
+        with setting(_step, step):
             result = function(*arguments, **options)
         statistics = [it for layer in step.normalized_alone.values() for it in layer.non_trainable_weights]
         for variable, mean in zip(statistics, _weighted_sum(statistics, step.share), strict=True):
@@ -77,32 +73,8 @@ def patch_keras() -> None:
     _private.wrap_symbolic_build(keras.Model, _build)
 
 
-@contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-def _rows_of(batch: Any) -> Tensor:
-    tensors = [it for it in tf.nest.flatten(batch) if tf.is_tensor(it) and it.shape.rank != 0]
-    if not tensors:
-        raise ValueError(
-            "tfwire's strategy cannot tell how many rows a batch has: it holds no tensor with rows"
-        )
-    first = tensors[0]
-    return first.nrows() if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]
-
-
 def _sum(value: Any) -> Any:
     return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, value)
-
-
-def _share_of(count: Tensor) -> Tensor:
-    count = tf.stop_gradient(tf.cast(count, tf.float64))
-    return tf.math.divide_no_nan(count, _sum(count))
 
 
 def _weighted(value: Tensor, weight: Tensor) -> Tensor:
@@ -154,30 +126,11 @@ def _next_seed(original: Function, generator: Any, *arguments: Any, **options: A
 def _reduce_loss(
     original: Function, values: Tensor, sample_weight: Tensor = None, mask: Tensor = None, **options: Any
 ) -> Tensor:
-    """Scales a loss that is no mean over the rows, so that it can be weighted by them all the same."""
     loss, step = original(values, sample_weight=sample_weight, mask=mask, **options), _step.get()
     reduction = options.get("reduction", "sum_over_batch_size")
     if step is None or step.share is None or reduction in (None, "none"):
         return loss
-    weights = [
-        it
-        for it in (mask, sample_weight if reduction == "mean_with_sample_weight" else None)
-        if it is not None
-    ]
-    if reduction == "sum":
-        part = tf.constant(1, tf.float64)
-    elif weights:
-        # Transposed, so that a weight for each row broadcasts over the row.
-        part = _share_of(tf.reduce_sum(functools.reduce(tf.multiply, map(_transposed_floats, weights))))
-    else:
-        part = step.share
-    # Keras leaves the losses of no rows unreduced.
-    loss = tf.reduce_sum(loss)
-    return loss if part is step.share else loss * tf.cast(tf.math.divide_no_nan(part, step.share), loss.dtype)
-
-
-def _transposed_floats(weights: Tensor) -> Tensor:
-    return tf.transpose(tf.cast(weights, tf.float32))
+    return _shares.as_mean_over_rows(loss, reduction, mask, sample_weight, step.share, _sum)
 
 
 def _moments(layer: Any, inputs: Tensor, axes: list[int], mask: Tensor) -> list[Tensor] | None:
@@ -198,5 +151,5 @@ def _moments(layer: Any, inputs: Tensor, axes: list[int], mask: Tensor) -> list[
 
 
 def _build(original: Function, *arguments: Any, **options: Any) -> None:
-    with _setting(_is_building, True):
+    with setting(_is_building, True):
         original(*arguments, **options)

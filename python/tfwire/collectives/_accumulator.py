@@ -5,7 +5,25 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfwire import _private
 from tfwire.collectives._kernel import Tensor
+from tfwire.collectives._shards import is_sharded, values_of, with_values
+
+
+class DenseSum:
+    """Of a variable's gradients. A table makes its own, with the same methods, which stays sparse."""
+
+    def __init__(self, variable: Any) -> None:
+        self.total = _zeros(variable.shape, tf.as_dtype(variable.dtype).base_dtype)
+
+    def add(self, gradient: Tensor) -> Any:
+        return self.total.assign_add(tf.convert_to_tensor(gradient), read_value=False)
+
+    def read(self) -> Tensor:
+        return self.total.read_value()
+
+    def clear(self) -> Any:
+        return self.total.assign(tf.zeros_like(self.total), read_value=False)
 
 
 class Accumulator:
@@ -32,18 +50,15 @@ class Accumulator:
     ) -> Any:
         """Calls `apply` with the sums if this pass is the last of its round, and else `skip`."""
         pairs = list(zip(gradients, variables, strict=True))
-        sums = [None if gradient is None else self._sum_for(variable) for gradient, variable in pairs]
-        added = [
-            it.assign_add(tf.convert_to_tensor(g))
-            for it, g in zip(sums, gradients, strict=True)
-            if it is not None
-        ]
+        sums = [None if gradient is None else self.sum_for(variable) for gradient, variable in pairs]
+        added = [it.add(gradient) for it, gradient in zip(sums, gradients, strict=True) if it is not None]
 
         def finish_round() -> Any:
-            totals = [None if it is None else it * self._scale for it in sums]
-            with tf.control_dependencies([it for it in totals if it is not None]):
+            totals = [None if it is None else it.read() for it in sums]
+            totals = [None if it is None else with_values(it, values_of(it) * self._scale) for it in totals]
+            with tf.control_dependencies([values_of(it) for it in totals if it is not None]):
                 applied = apply(totals)
-                cleared = [it.assign(tf.zeros_like(it)) for it in sums if it is not None]
+                cleared = [it.clear() for it in sums if it is not None]
             with tf.control_dependencies(
                 [applied, *cleared] if isinstance(applied, tf.Operation) else cleared
             ):
@@ -58,13 +73,21 @@ class Accumulator:
             is_last = tf.equal(count.assign_add(1) % self._passes, 0)
         return tf.cond(is_last, finish_round, go_on)
 
-    def _sum_for(self, variable: Any) -> Any:
+    def sum_for(self, variable: Any) -> Any:
+        variable = _private.unwrapped(variable)
         if id(variable) not in self._sums:
             self._sums[id(variable)] = (
                 variable,
-                _zeros(variable.shape, tf.as_dtype(variable.dtype).base_dtype),
+                variable._new_sum() if is_sharded(variable) else DenseSum(variable),
             )
         return self._sums[id(variable)][1]
+
+    def clear(self) -> None:
+        for _, total in self._sums.values():
+            total.clear()
+
+    def is_within_round(self) -> bool:
+        return bool(self.counter().numpy() % self._passes)
 
 
 def _zeros(shape: Any, dtype: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfwire.collectives import _backups
+from tfwire.collectives import _backups, _lockstep, _table_callbacks
 from tfwire.collectives._fit import Fit
 
 Logs = dict[str, Any] | None
@@ -50,9 +50,8 @@ class FitCallback(Callback):
 
 def share_a_fit(model: Any, callbacks: list[FitCallback]) -> Fit:
     root = next((it.root_rank for it in callbacks if hasattr(it, "root_rank")), None)
-    fit = Fit(
-        model, root, any(it._averages_metrics for it in callbacks), all(it._checks_sync for it in callbacks)
-    )
+    checks_sync = bool(callbacks) and all(it._checks_sync for it in callbacks)
+    fit = Fit(model, root, any(it._averages_metrics for it in callbacks), checks_sync)
     for callback in callbacks:
         callback._shared_fit = fit
     return fit
@@ -61,7 +60,8 @@ def share_a_fit(model: Any, callbacks: list[FitCallback]) -> Fit:
 def set_model(original: Callable[..., None], callbacks: Any, model: Any) -> None:
     """Wraps that of Keras's CallbackList."""
     original(callbacks, model)
-    if model is not None and any(isinstance(it, FitCallback) for it in callbacks.callbacks):
+    has_ours = any(isinstance(it, FitCallback) for it in callbacks.callbacks)
+    if model is not None and (has_ours or _lockstep.is_needed(model)):
         if not isinstance(callbacks, _Hooks):
             plain: Any = type(callbacks)
             callbacks.__class__ = _with_hooks(plain)
@@ -91,6 +91,8 @@ class _Hooks:
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self.start_fit()
+        if _lockstep.is_needed(self.model) and _table_callbacks.check(self.model, self.callbacks):
+            self._fit.average_metrics()
         self._fit.begin_training(getattr(self, "params", {}).get("steps"))
         self._plain().on_train_begin(logs)
         self._fit.broadcast(if_different=True)

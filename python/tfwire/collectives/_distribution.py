@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tfwire import _private
+from tfwire._context import setting
+from tfwire.collectives import _clipping
 from tfwire.collectives._accumulator import Accumulator
 from tfwire.collectives._gradients import Reducer
 from tfwire.collectives._kernel import Tensor
-from tfwire.collectives._shards import is_sharded, refuse_decisions_by_all_gradients
+from tfwire.collectives._shards import is_sharded
 
 Apply = Callable[[list[Tensor], list[Any]], Any]
 
@@ -61,8 +63,7 @@ class Distribution:
     ) -> Any:
         if _are_reduced.get():
             return apply(gradients, variables)
-        if any(map(is_sharded, variables)):
-            refuse_decisions_by_all_gradients(optimizer)
+        gradients = self.reducer.own_part(gradients, variables)
         known = _private.built_for(optimizer)
         if self.reducer.missing_as_zero:
             given = {id(_private.unwrapped(it)) for it in variables}
@@ -72,11 +73,10 @@ class Distribution:
 
         def reduce_and_apply(own: Sequence[Tensor]) -> Any:
             reduced = self.reducer.reduce(own, variables, known)
-            token = _are_reduced.set(True)
-            try:
+            if not _private.is_keras3_optimizer(optimizer) and any(map(is_sharded, variables)):
+                reduced = _clipping.clip_tables(optimizer, reduced, variables)
+            with setting(_are_reduced, True):
                 return apply(reduced, variables)
-            finally:
-                _are_reduced.reset(token)
 
         def count_pass() -> Any:
             if not self.counts_every_pass:

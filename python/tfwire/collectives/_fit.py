@@ -9,7 +9,6 @@ import numpy as np
 
 from tfwire import _private
 from tfwire.collectives import _guard, _metrics, _models, _ops
-from tfwire.collectives._distribution import distribution_of
 from tfwire.collectives._metrics import Phase
 from tfwire.collectives._state import gather_by_rank
 from tfwire.collectives._sync import by_place, differences
@@ -45,7 +44,10 @@ class Fit:
             self._guard = None
         self._checks_after_batch = all(is_long for _, is_long in found.values())
         if self._guard is not None:
-            self._guard.check_start()
+            self._guard.check_vocabularies()
+
+    def average_metrics(self) -> None:
+        self._averages_metrics = True
 
     def broadcast(self, *, if_different: bool = False) -> None:
         """Starts every rank from the latest backup that any has restored, or else from the root."""
@@ -105,7 +107,7 @@ class Fit:
         # Local passes, rates and momentum change without any collective.
         own = (*self._batches[::-1], _models.local_passes(self.model))
         progress = gather_by_rank(own, "batches of the epoch", process_set)
-        is_reduced = any(map(distribution_of, _models.optimizers_of(self.model).values()))
+        is_reduced = bool(_models.distributions_of(self.model))
         if missed or (is_reduced and len(set(progress.values())) > 1):
             source = max(progress, key=lambda giver: (progress[giver], giver == process_set.ranks[last]))
             _models.copy_state(self.model, source, process_set if is_subset else global_process_set)
@@ -146,10 +148,7 @@ class Fit:
         self._weights_copied = len(self.model.weights)
 
     def _differs(self) -> bool:
-        own = [it for it in self.model.weights if _models.is_own(it)]
-        variables = [it for it in self.model.weights if not _models.is_own(it)]
-        for optimizer in _models.optimizers_of(self.model).values():
-            variables += [*_models.state_of(optimizer, own), *_models.rate_of(optimizer)]
+        variables = _models.shared_state(self.model, _models.optimizers_of(self.model).values())
         values = by_place(_models.read(variables))
         return bool(differences(values, "state at the start", global_process_set))
 

@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from tfwire import _private
-from tfwire.collectives import _identity, _kernel, _ops
+from tfwire.collectives import _identity, _kernel, _ops, _weighting
 from tfwire.collectives._identity import Names, quoted
 from tfwire.collectives._kernel import Tensor
-from tfwire.collectives._ops import Average, Compression, Compressor, Reduction
+from tfwire.collectives._ops import Average, Compression, Compressor, Reduction, Sum
 from tfwire.collectives._shards import is_sharded
 from tfwire.collectives._world import ProcessSet, global_process_set
 
@@ -24,7 +24,7 @@ _COMPLAINT = (
 
 @dataclass
 class Reducer:
-    """How gradients are reduced. But for `missing_as_zero`, the names are Horovod's."""
+    """How gradients are reduced. The names are Horovod's, where it has the option."""
 
     compression: Compressor = Compression.none
     sparse_as_dense: bool = False
@@ -33,6 +33,7 @@ class Reducer:
     process_set: ProcessSet = global_process_set
     scale_local_gradients: bool = True
     missing_as_zero: bool = False
+    weight_by_samples: bool = False
     use_generic_names: bool = False
     name: str | None = None
     # Gradients are grouped by their size, and reduced on the CPU.
@@ -44,6 +45,12 @@ class Reducer:
 
     def __post_init__(self) -> None:
         self.op = _ops.as_reduction(self.op or Average)
+        if self.weight_by_samples:
+            if self.op not in (Average, Sum) or self.process_set is not global_process_set:
+                raise ValueError(
+                    "weight_by_samples adds up the gradients of all ranks: give no op or process_set"
+                )
+            self.op, self.scale_local_gradients = Sum, False
         if self.gradient_predivide_factor != 1 and self.op is not Average:
             raise ValueError("gradient_predivide_factor needs op=Average")
 
@@ -83,6 +90,13 @@ class Reducer:
         for index, total in self._exchange(shared, names, variables).items():
             reduced[index] = total
         return reduced
+
+    def own_part(self, gradients: Sequence[Tensor], variables: Sequence[Any]) -> list[Tensor]:
+        """What this rank gives of the gradients of one backward pass."""
+        if self.weight_by_samples:
+            _weighting.check_loss_is_weighted()
+        pairs = zip(gradients, variables, strict=True)
+        return [it if it is None or is_sharded(of) else _weighting.zero_without_rows(it) for it, of in pairs]
 
     def misses(self, variable: Any) -> bool:
         """Whether it gets a gradient of zero if it has none."""

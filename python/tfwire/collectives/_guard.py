@@ -47,11 +47,22 @@ class Guard:
         self._model, self._has_broadcast = model, has_broadcast
         self._has_warned = self._has_mended = False
 
-    def check_start(self) -> None:
-        process_set = _models.process_set_of(self._model)
-        is_reduced = any(map(distribution_of, _models.optimizers_of(self._model).values()))
-        if process_set.included():
-            self._check_vocabularies(process_set, is_reduced and self._model.built)
+    def check_vocabularies(self) -> None:
+        process_set, model = _models.process_set_of(self._model), self._model
+        if not process_set.included():
+            return
+        # A rank's own table may well have a vocabulary of its own.
+        is_shared = (
+            model.built and _models.distributions_of(model) and not any(map(_models.is_own, model.weights))
+        )
+        own = _models.vocabularies(model) if is_shared and tf.executing_eagerly() else {}
+        found = differences({key: it for key, (_, it) in own.items()}, "vocabularies", process_set)
+        for difference in found[:1]:
+            name = own[difference.key][0] if difference.key in own else "a layer"
+            raise out_of_sync(
+                f"what {name} has learnt differs between {difference}. Adapt it to the same data at every "
+                "rank. If that is meant, set TFWIRE_CHECK_SYNC=0"
+            )
 
     def check(self, epoch: int) -> None:
         """Raises at every rank if what is trained together differs by more than rounding."""
@@ -95,20 +106,6 @@ class Guard:
         changers = [giver for giver, (has_changed, _) in found.items() if has_changed]
         if changers and len({it for _, it in found.values()}) > 1:
             _models.copy([it for it in weights if not _models.is_own(it)], changers[0], process_set)
-
-    def _check_vocabularies(self, process_set: ProcessSet, is_reduced: bool) -> None:
-        # A rank's own table may well have a vocabulary of its own.
-        is_shared = (
-            is_reduced and not any(map(_models.is_own, self._model.weights)) and tf.executing_eagerly()
-        )
-        own = _models.vocabularies(self._model) if is_shared else {}
-        found = differences({key: it for key, (_, it) in own.items()}, "vocabularies", process_set)
-        for difference in found[:1]:
-            name = own[difference.key][0] if difference.key in own else "a layer"
-            raise out_of_sync(
-                f"what {name} has learnt differs between {difference}. Adapt it to the same data at every "
-                "rank. If that is meant, set TFWIRE_CHECK_SYNC=0"
-            )
 
     def _items(self, process_set: ProcessSet) -> dict[Any, _Item]:
         weights = self._model.weights if self._model.built else []

@@ -10,10 +10,11 @@ from typing import Any
 import tensorflow as tf
 
 from tfwire import _batch_norm, _private
-from tfwire.collectives import _callback_list, _ops
+from tfwire._context import setting
+from tfwire.collectives import _callback_list, _clipping, _lockstep, _ops, _weighting
 from tfwire.collectives._distribution import distribution_of
 from tfwire.collectives._kernel import Tensor
-from tfwire.collectives._models import optimizers_of, process_set_of
+from tfwire.collectives._models import distributions_of, process_set_of
 from tfwire.collectives._world import ProcessSet, global_process_set, is_initialized
 
 # The ranks that share the batch of the step that is being traced or run, or None if this one trains alone.
@@ -51,6 +52,8 @@ def _patch(package: ModuleType) -> None:
     _private.wrap_moments(package, _moments)
     loss_scaling = package.mixed_precision.LossScaleOptimizer
     if package.__name__ == "keras":
+        for module in (_clipping, _lockstep, _weighting):
+            module.patch(package)
         _private.wrap(loss_scaling, "apply", functools.partial(_reduce_before_loss_scaling, "apply"))
     else:
         for kind in loss_scaling.__subclasses__():
@@ -72,7 +75,7 @@ def _make_train_function(original: Callable[..., Any], model: Any, force: bool =
     """Traces anew if an optimizer has been wrapped since."""
     wrapping, traced_with = vars(model).get("_tfwire_traced", (0, ()))
     if wrapping != _last_wrapping:
-        current = tuple(it for it in map(distribution_of, optimizers_of(model).values()) if it is not None)
+        current = tuple(distributions_of(model))
         force = force or list(map(id, current)) != list(map(id, traced_with))
         vars(model)["_tfwire_traced"] = (_last_wrapping, current)
     before = model.train_function
@@ -81,15 +84,12 @@ def _make_train_function(original: Callable[..., Any], model: Any, force: bool =
         return result
 
     is_custom = not type(model).train_step.__module__.startswith(("keras.", "tf_keras."))
-    is_alone = not is_custom and not any(map(distribution_of, optimizers_of(model).values()))
+    is_alone = not is_custom and not distributions_of(model)
     sharers, step = None if is_alone else process_set_of(model), model.train_function
 
     def train_function(*arguments: Any) -> Any:
-        token = _batch_sharers.set(sharers)
-        try:
+        with setting(_batch_sharers, sharers):
             return step(*arguments)
-        finally:
-            _batch_sharers.reset(token)
 
     model.train_function = train_function
     return train_function

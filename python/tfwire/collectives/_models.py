@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfwire import _private
 from tfwire.collectives import _ops
-from tfwire.collectives._distribution import distribution_of
+from tfwire.collectives._distribution import Distribution, distribution_of
 from tfwire.collectives._identity import is_local, reduced_in
 from tfwire.collectives._shards import is_sharded
 from tfwire.collectives._state import broadcast_variables, gather_by_rank
@@ -36,6 +36,11 @@ def optimizers_of(model: Any) -> dict[str, Any]:
     return dict(entry for key, entry in found.items() if key not in inner)
 
 
+def distributions_of(model: Any) -> list[Distribution]:
+    """Those of its optimizers that reduce their gradients."""
+    return [it for it in map(distribution_of, optimizers_of(model).values()) if it is not None]
+
+
 def _optimizer_classes(package: Any) -> list[type]:
     legacy = [package.optimizers.legacy.Optimizer] if package.__name__ == "tf_keras" else []
     return [package.optimizers.Optimizer, *legacy]
@@ -58,8 +63,7 @@ def is_own(variable: Any) -> bool:
 
 def process_set_of(model: Any) -> ProcessSet:
     """The ranks that train it together."""
-    distributions = [it for it in map(distribution_of, optimizers_of(model).values()) if it is not None]
-    sets = [it.reducer.process_set for it in distributions]
+    sets = [it.reducer.process_set for it in distributions_of(model)]
     if not sets and model.built:
         sets = [it for it in map(reduced_in, model.trainable_weights) if it is not None]
     return sets[0] if len({tuple(it.ranks) for it in sets}) == 1 else global_process_set
@@ -67,8 +71,7 @@ def process_set_of(model: Any) -> ProcessSet:
 
 def local_passes(model: Any) -> int:
     """The backward passes that its optimizers have accumulated, which take no collective."""
-    distributions = filter(None, map(distribution_of, optimizers_of(model).values()))
-    counters = [it.accumulator.counter() for it in distributions if it.accumulator is not None]
+    counters = [it.accumulator.counter() for it in distributions_of(model) if it.accumulator is not None]
     return int(sum(read(counters))) if counters else 0
 
 
@@ -92,6 +95,15 @@ def state_of(optimizer: Any, left_out: Iterable[Any]) -> list[Any]:
     return variables + _private.loss_scale_variables(optimizer)
 
 
+def shared_state(model: Any, optimizers: Iterable[Any]) -> list[Any]:
+    """The weights, and these optimizers' variables, that are to be the same at every rank."""
+    own = [it for it in model.weights if is_own(it)]
+    variables = [it for it in model.weights if not is_own(it)]
+    for optimizer in optimizers:
+        variables += [*state_of(optimizer, own), *rate_of(optimizer)]
+    return variables
+
+
 def copy_state(model: Any, root: int, process_set: ProcessSet = global_process_set) -> None:
     """Gives every rank the weights and the optimizers' state of `root`, but for what is its own."""
     optimizers, weights = optimizers_of(model), model.weights
@@ -106,17 +118,18 @@ def copy_state(model: Any, root: int, process_set: ProcessSet = global_process_s
             "the model has other weights, or none, at some ranks. If one may have no batch, build the model "
             "before fit"
         )
-    own = [it for it in weights if is_own(it)]
-    variables = [it for it in weights if not is_own(it)]
-    for place in of_ranks[root]:
-        if all(place in it for it in of_ranks.values()):
-            optimizer = optimizers[place]
-            # Only some may have loaded a checkpoint, or have taken a step.
-            indices = next((it[place] for it in [of_ranks[root], *of_ranks.values()] if it[place]), [])
-            if indices or _private.is_legacy_optimizer(optimizer):
-                _private.build(optimizer, [weights[index] for index in indices])
-            variables += [*state_of(optimizer, own), *rate_of(optimizer)]
-    copy(variables, root, process_set)
+    places = [place for place in of_ranks[root] if all(place in it for it in of_ranks.values())]
+    for place in places:
+        # Only some may have loaded a checkpoint, or have taken a step.
+        indices = next((it[place] for it in [of_ranks[root], *of_ranks.values()] if it[place]), [])
+        if indices or _private.is_legacy_optimizer(optimizers[place]):
+            _private.build(optimizers[place], [weights[index] for index in indices])
+    copy(shared_state(model, [optimizers[it] for it in places]), root, process_set)
+    refresh_constants(model)
+
+
+def refresh_constants(model: Any) -> None:
+    """After its weights have been assigned."""
     for layer in _adapted_layers(model):
         # Normalization keeps constants beside its weights.
         if layer.weights and hasattr(layer, "adapt_mean") and tf.executing_eagerly():

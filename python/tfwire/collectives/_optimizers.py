@@ -39,8 +39,9 @@ def DistributedOptimizer(
         **options: `op` (Average), `compression`, `sparse_as_dense`, `gradient_predivide_factor`,
             `process_set`, and `scale_local_gradients`, which divides those by the size of the set.
             With `missing_as_zero` the ranks may use different variables in a step, and with
-            `use_generic_names` variables are matched by their order alone. Horovod's other options,
-            `use_locking` too, are accepted and ignored.
+            `use_generic_names` variables are matched by their order alone. With `weight_by_samples`, each
+            sample counts equally in `fit` of Keras 3, however the ranks share a batch, for embedding tables
+            too. Horovod's other options, `use_locking` too, are accepted and ignored.
     """
     if backward_passes_per_step < 1:
         raise ValueError(f"backward_passes_per_step is {backward_passes_per_step}, and the least is 1")

@@ -26,8 +26,11 @@ class DistributedGradientTape:
     ) -> Any:
         """As `tf.GradientTape.gradient`. `use_generic_names` matches the sources by their order alone."""
         gradients = self._tape.gradient(target, sources, *arguments, **options)
-        flat = tf.nest.flatten(gradients), tf.nest.flatten(sources)
-        return tf.nest.pack_sequence_as(gradients, self._reducer.reduce(*flat, by_order=use_generic_names))
+        variables = tf.nest.flatten(sources)
+        own = self._reducer.own_part(tf.nest.flatten(gradients), variables)
+        return tf.nest.pack_sequence_as(
+            gradients, self._reducer.reduce(own, variables, by_order=use_generic_names)
+        )
 
     def get_local_and_global_gradients(
         self, target: Tensor, sources: Iterable[Any], *arguments: Any, **options: Any

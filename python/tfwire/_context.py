@@ -1,0 +1,17 @@
+"""Setting a context variable for a block."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
