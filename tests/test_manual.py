@@ -128,9 +128,19 @@ def test_a_program_on_two_ranks(reader, example, expected):
 
 @slow
 def test_tables_train_and_resume(reader):
-    (train,), (save,) = blocks("embedding.md", "Embedding tables"), blocks("embedding.md", "Saving")
+    (train,), (save,) = (
+        blocks("embedding.md", "Embedding tables"),
+        blocks("embedding-saving.md", "Checkpoints"),
+    )
     printed = reader("tfwire run -n 2 example.py\n" * 2, example=f"{train}{save}print('from step', step)")
     assert re.findall(r"from step (\d)", printed) == ["0", "0", "1", "1"]
+
+
+@slow
+def test_tables_in_keras_resume_on_other_ranks(reader):
+    (example,) = blocks("embedding-keras.md", "Embedding tables in Keras")
+    printed = reader("tfwire run -n 2 example.py; tfwire run -n 3 example.py; ls served", example=example)
+    assert "Epoch 4/4" in printed and "saved_model.pb" in printed
 
 
 @slow

@@ -38,7 +38,7 @@ def load_copies(folder):
         assert kind == "FailedPreconditionError" and f"{folder / other} at rank 2" in message
 
     own = shutil.copytree(folder / "later", folder / str(hvd.rank()))
-    for path in sorted(own.iterdir()):
+    for path in sorted(own.glob("*-*")):
         whole = path.read_bytes()
         if is_last:
             path.write_bytes(whole[:-5] + bytes([whole[-5] ^ 1]) + whole[-4:])

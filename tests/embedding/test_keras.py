@@ -1,8 +1,4 @@
-"""The Keras layer, and the example."""
-
-import subprocess
-import sys
-from pathlib import Path
+"""The Keras layer, beside whole tables."""
 
 import keras
 import numpy as np
@@ -17,9 +13,6 @@ from tables import (
     assert_close,
     batch,
 )
-
-ROOT = Path(__file__).parents[2]
-
 
 FIT_IDS = np.random.default_rng(0).integers(0, ROWS, (6, 3, 4, 3))
 FIT_TARGETS = np.random.default_rng(1).normal(size=(6, 3, 4, 1)).astype("float32")
@@ -102,39 +95,3 @@ def use_the_layer_on_ragged_ids():
 
 def test_the_layer_takes_ragged_and_sparse_ids(ranks):
     ranks(2)(use_the_layer_on_ragged_ids)
-
-
-def fit_unequally():
-    model = keras.Sequential([sok.Embedding(ROWS, 1, "sum", name="a")])
-    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
-    data = tf.data.Dataset.from_tensor_slices((FIT_IDS[:, 0], FIT_TARGETS[:, 0])).take(2 + hvd.rank())
-    try:
-        model.fit(data, callbacks=[hvd.callbacks.MetricAverageCallback()], verbose=0)
-    except tf.errors.OpError as error:
-        hvd.shutdown()
-        return error.message
-
-
-def test_a_rank_that_runs_out_of_batches_is_named(ranks):
-    assert "rank 0 joined" in ranks(2)(fit_unequally)[1]
-
-
-@pytest.mark.slow
-def test_the_example_resumes_on_another_number_of_ranks(tmp_path):
-    def last_loss(folder, *jobs):
-        for size, epochs in jobs:
-            command = [
-                sys.executable,
-                "-m",
-                "tfwire",
-                "run",
-                "-n",
-                str(size),
-                ROOT / "examples/recommender.py",
-            ]
-            output = subprocess.check_output([*command, folder, f"--epochs={epochs}"], text=True)
-        return [float(line.split()[-1]) for line in output.splitlines() if "loss" in line]
-
-    straight, resumed = last_loss(tmp_path / "a", (1, 4)), last_loss(tmp_path / "b", (2, 2), (3, 4))
-    assert straight[-1] < 0.8 * straight[0]
-    np.testing.assert_allclose(resumed, straight[2:], atol=2e-3)

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 import tfwire
 import tfwire.collectives as hvd
@@ -60,8 +61,8 @@ def test_dense_ids_give_their_rows(ranks, kind):
 
 def bytes_sent_for(ids):
     table = sok.Variable(shape=[30_000, 64], initializer="ones")
-    hvd.barrier()
     before = tfwire.stats()["shm"]["bytes_received"]
+    hvd.barrier()
     assert np.all(sok.lookup_sparse(table, ids if hvd.rank() == 1 else ids[:0]) == 1)
     return tfwire.stats()["shm"]["bytes_received"] - before
 
@@ -135,7 +136,9 @@ def refuse_bad_arguments():
         "jit_compile=False": tf.function(lambda: sok.lookup_sparse(table, ids), jit_compile=True),
         "use_ema": lambda: sok.OptimizerWrapper(adam(use_ema=True)),
         "one constant": lambda: sok.OptimizerWrapper(keras.optimizers.Adafactor()).apply_gradients(slices),
-        "global_clipnorm": lambda: hvd.DistributedOptimizer(adam(global_clipnorm=1)).apply_gradients(slices),
+        "global_clipnorm": lambda: hvd.DistributedOptimizer(
+            tf_keras.optimizers.Adam(global_clipnorm=1)
+        ).apply_gradients(slices),
         "set already": lambda: sok.set_comm_tool("horovod"),
         "not 'nccl'": lambda: sok.init("nccl"),
     }.items():

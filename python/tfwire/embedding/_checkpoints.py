@@ -4,16 +4,14 @@ import os
 import re
 import secrets
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import tfwire.collectives as hvd
 from tfwire._library import Error, say
-from tfwire.embedding import _manifests
+from tfwire.embedding import _manifests, _shard_saves
+from tfwire.embedding._attempts import attempt, together
 from tfwire.embedding._folders import folder_at
 from tfwire.embedding._saves import Inventory, Save
-
-T = TypeVar("T")
 
 
 class CheckpointManager:
@@ -43,12 +41,12 @@ class CheckpointManager:
         steps, save_id = [it[0] for it in calls], calls[0][1]
         if set(steps) != {step} or step < 0:
             raise ValueError(f"the ranks must save one step, from 0 up, and are at {steps}")
-        inventory = Inventory(_together("list", self._folder.names))
+        inventory = Inventory(together("list", self._folder.names))
         save = inventory.new_save(step)
         # If a rank dies in this, the new files stay: another may have seen all succeed, and be deleting.
-        _, failure = _attempt("write", lambda: self._write(save, save_id, inventory.leftovers))
+        _, failure = attempt("write", lambda: self._write(save, save_id, inventory.leftovers))
         obsolete = [save] if failure else inventory.superseded_by(save, self._max_to_keep, self._damaged)
-        _, undeleted = _attempt("delete", lambda: self._delete(obsolete))
+        _, undeleted = attempt("delete", lambda: self._delete(obsolete))
         if undeleted:
             say(undeleted)
         if failure:
@@ -64,7 +62,7 @@ class CheckpointManager:
                 Also if the step does not fit the checkpoint's objects, and then some may have.
         """
         problems: list[str] = []
-        for save in reversed(Inventory(_together("list", self._folder.names)).saves):
+        for save in reversed(Inventory(together("list", self._folder.names)).saves):
             if problem := self._find_damage(save):
                 self._damaged.add(save)
                 problems.append(f"step {save.step} is damaged or unfinished: {problem}")
@@ -86,7 +84,8 @@ class CheckpointManager:
         # They may be what fills the disk.
         self._delete(leftovers)
         self._folder.write(save.marker, "")
-        self._checkpoint.write(self._folder.path(save.prefix))
+        with _shard_saves.agreed():
+            self._checkpoint.write(self._folder.path(save.prefix))
         _manifests.write(self._folder, save, hvd.rank(), save_id)
 
     def _delete(self, saves: list[Save]) -> None:
@@ -97,7 +96,7 @@ class CheckpointManager:
                 self._folder.remove(file)
 
     def _find_damage(self, save: Save) -> str | None:
-        ids, failure = _attempt("verify", lambda: _manifests.verify(self._folder, save, hvd.rank()))
+        ids, failure = attempt("verify", lambda: _manifests.verify(self._folder, save, hvd.rank()))
         if failure:
             return failure
         odd = [rank for rank, it in enumerate(ids) if it != ids[0]]
@@ -107,16 +106,16 @@ class CheckpointManager:
         def read() -> None:
             self._checkpoint.read(self._folder.path(save.prefix)).assert_existing_objects_matched()
 
-        if failure := _attempt("read", read)[1]:
+        if failure := attempt("read", read)[1]:
             raise Error(f"step {save.step} is whole, but has been restored only in part: {failure}")
 
     def _refuse_other_ranks_checkpoints(self) -> None:
-        for rank, folders in enumerate(_together("list", self._folders_with_saves)):
+        for rank, folders in enumerate(together("list", self._folders_with_saves)):
             for owner, size in folders:
                 if size != hvd.size():
                     raise Error(
                         f"{self._directory.name} has checkpoints of {size} ranks, and this job has "
-                        f"{hvd.size()}: to change their number, use dump and load"
+                        f"{hvd.size()}: to change their number, use save and restore, or dump and load"
                     )
                 raise Error(
                     f"{self._directory.name} has checkpoints of rank {owner} at rank {rank}, and none at "
@@ -131,22 +130,3 @@ class CheckpointManager:
             for it in filter(None, found)
             if Inventory([self._directory.child(it[0]).names()]).saves
         ]
-
-
-def _attempt(doing: str, work: Callable[[], T]) -> tuple[list[T], str | None]:
-    """What `work` gives at each rank, and the first failure if there is any."""
-    own: tuple[Any, str | None]
-    try:
-        own = work(), None
-    except Exception as cause:
-        own = None, f"rank {hvd.rank()} cannot {doing} its checkpoints: {str(cause) or type(cause).__name__}"
-    outcomes: list[tuple[Any, str | None]] = hvd.allgather_object(own, name=f"{doing} checkpoints")
-    return [result for result, _ in outcomes], next((failure for _, failure in outcomes if failure), None)
-
-
-def _together(doing: str, work: Callable[[], T]) -> list[T]:
-    """What `work` gives at each rank. If it fails at any, this fails at all."""
-    results, failure = _attempt(doing, work)
-    if failure:
-        raise Error(failure)
-    return results

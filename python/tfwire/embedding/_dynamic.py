@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import secrets
 import weakref
 from typing import Any, NoReturn
 
@@ -13,7 +12,8 @@ import tfwire.collectives as hvd
 from tfwire import _library
 from tfwire._private import unwrapped, variable_accessed
 from tfwire.collectives._kernel import Tensor
-from tfwire.embedding._table import Table, as_ids, check_float32, owner_in, run
+from tfwire.embedding import _initializers
+from tfwire.embedding._table import Table, View, as_ids, as_table, owner_in, run, storage_type
 
 _numbers = itertools.count()
 # They tune a hash table on a GPU.
@@ -25,20 +25,39 @@ class _Initializer(ctypes.Structure):
     _fields_ = (("distribution", ctypes.c_char_p), ("seed", ctypes.c_uint64))
 
 
+class _Options(ctypes.Structure):
+    _fields_ = (
+        ("dimension", ctypes.c_size_t),
+        ("initializer", _Initializer),
+        ("capacity", ctypes.c_size_t),
+        ("has_int32_keys", ctypes.c_bool),
+        ("is_float16", ctypes.c_bool),
+        ("tracks_changes", ctypes.c_bool),
+        ("admission", ctypes.c_float),
+    )
+
+
+class _RandomState(ctypes.Structure):
+    _fields_ = (("seed", ctypes.c_uint64), ("draws", ctypes.c_uint64))
+
+
 class DynamicVariable(Table):
-    """A hash table of float32 rows. Reading a key that is missing inserts it.
+    """A hash table of float32 or float16 rows. Reading a key that is missing inserts it.
 
     It needs `SGD` or `OptimizerWrapper` to be trained. Its own methods act on this rank's rows only.
 
     Args:
         initializer: "random" (the default, within 0.05 of 0), "uniform" (from 0 to 1), "normal", "zeros",
-            "ones" or a number.
+            "ones", a number, or a constant, uniform or normal initializer of Keras.
         var_type: "hbm" or "hybrid". Both are in host memory; in the second, "random" means "normal".
         key_type: int64, the default, or int32.
         mode: "distributed", the default, puts key k on rank k mod N. "localized:K" puts all on rank K.
         max_capacity: the most keys at one rank. Beyond that, a new key evicts the one that was used
             longest ago, with its optimizer's state.
         seed: with it, a key's first row is the same in every run and on any number of ranks.
+        filter_ratio: the chance that a lookup with `use_low_frequency_filter` inserts a new key.
+        track_changes: whether it notes when each row was written, for `incremental_model_dump`. That takes 8
+            bytes a key. A "hybrid" table always does.
     """
 
     def __init__(
@@ -56,10 +75,12 @@ class DynamicVariable(Table):
         max_capacity: int | None = None,
         evict_strategy: str = "kLru",
         seed: int | None = None,
+        filter_ratio: float = 0.5,
+        track_changes: bool = False,
         _slot_of: "DynamicVariable | None" = None,
         **tuning: Any,
     ) -> None:
-        check_float32(dtype)
+        dtype = storage_type(dtype)
         self._key_type, self._backend_type = tf.as_dtype(key_type or tf.int64), var_type or "hbm"
         if unknown := sorted(set(tuning) - _IGNORED):
             raise TypeError(f"DynamicVariable has no argument {unknown[0]!r}")
@@ -74,43 +95,38 @@ class DynamicVariable(Table):
             raise ValueError(f"dimension ({dimension}) and max_capacity ({max_capacity}) must be at least 1")
         self._dimension, self._owner, self._mode = int(dimension), owner_in(mode), mode
         self._config = tuning | ({"max_capacity": max_capacity} if max_capacity else {})
-        first_rows = _Initializer(self._spell(initializer), secrets.randbits(64) if seed is None else seed)
         self._is_slot = _slot_of is not None
-        self._dynamic = self._create(first_rows, max_capacity or 0, _slot_of)
+        self._tracks_changes = track_changes or self._backend_type == "hybrid"
+        options = _Options(
+            self._dimension,
+            self._first_rows(initializer, seed),
+            max_capacity or 0,
+            self._key_type == tf.int32,
+            dtype == tf.float16,
+            self._tracks_changes,
+            filter_ratio,
+        )
+        self._dynamic = _create(options, _slot_of)
         # Not at exit, when another thread may be in an op and the memory goes anyway.
         weakref.finalize(
             self, _library.load().tfwire_dynamic_free, ctypes.c_int64(self._dynamic)
         ).atexit = False
         with tf.init_scope(), tf.device("CPU:0"):
             super().__init__(
-                tf.zeros([0, dimension]),
+                tf.zeros([0, dimension], dtype),
                 trainable,
                 name=name or f"sok_dynamic_Variable_{next(_numbers)}",
                 constraint=constraint,
                 shape=[None, dimension],
             )
 
-    def _spell(self, initializer: Any) -> bytes:
-        if initializer is None or isinstance(initializer, str):
-            is_normal = self._backend_type == "hybrid" and initializer in (None, "", "random")
-            return b"normal" if is_normal else (initializer or "").encode()
-        if callable(initializer) or np.size(initializer) != 1:
-            raise TypeError(
-                f"a dynamic table's initializer is a string or one number, and not {initializer!r}"
-            )
-        return repr(float(np.ravel(initializer)[0])).encode()
-
-    def _create(self, initializer: _Initializer, capacity: int, slot_of: "DynamicVariable | None") -> int:
-        library, number, size = _library.load(), ctypes.c_int64(), ctypes.c_size_t
-        if slot_of is None:
-            is_narrow = ctypes.c_bool(self._key_type == tf.int32)
-            arguments = (size(self._dimension), initializer, size(capacity), is_narrow)
-            status = library.tfwire_dynamic_new(*arguments, ctypes.byref(number))
-        else:
-            parent = ctypes.c_int64(slot_of._dynamic)
-            status = library.tfwire_dynamic_new_slot(parent, initializer, ctypes.byref(number))
-        _library.check(status)
-        return number.value
+    def _first_rows(self, initializer: Any, seed: int | None) -> _Initializer:
+        if initializer is None or (isinstance(initializer, str) and initializer in ("", "random")):
+            initializer = "normal" if self._backend_type == "hybrid" else "random"
+        # It has no number of rows, on which some initializers depend.
+        shape = (self._dimension, self._dimension)
+        distribution, seed = _initializers.spell(_initializers.resolve(initializer, seed), shape, seed)
+        return _Initializer(distribution.encode(), seed)
 
     @property
     def size(self) -> Tensor:
@@ -125,7 +141,7 @@ class DynamicVariable(Table):
     @property
     def handle_dtype(self) -> Any:
         """The type of the values."""
-        return tf.float32
+        return self.dtype
 
     @property
     def backend_type(self) -> str:
@@ -150,10 +166,14 @@ class DynamicVariable(Table):
     def sparse_read(self, indices: Tensor, name: str | None = None) -> Tensor:
         """The rows of these keys, at this rank."""
         variable_accessed(self)
+        return tf.cast(self._read("read", indices, name)[0], self.dtype)
+
+    def _read(self, how: str, indices: Tensor, name: str | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """As `TfwireDynamicRead`."""
         keys = as_ids(indices)
-        rows = run("dynamic_read", [self], keys=keys, name=name)
+        rows, evicted_keys, evicted_rows = run("dynamic_read", [self], keys=keys, how=how, name=name)
         rows.set_shape(keys.shape.concatenate([self._dimension]))
-        return rows
+        return rows, evicted_keys, evicted_rows
 
     def scatter_add(self, sparse_delta: Any, use_locking: bool = False, name: str | None = None) -> Any:
         """Adds `IndexedSlices` to the keys that are there."""
@@ -178,6 +198,44 @@ class DynamicVariable(Table):
         values.set_shape([None, self._dimension])
         return keys, values
 
+    def _own_keys(self) -> np.ndarray:
+        """In an order that keeps their turns to be evicted."""
+        return self._own(run("dynamic_keys", [self], since=0).numpy())
+
+    def _own(self, keys: np.ndarray) -> np.ndarray:
+        """Any other key was only read or assigned locally, and no lookup sees it."""
+        rank, size = self._place()
+        return np.asarray(keys[self._owners(keys, size) == rank])
+
+    def _changes(self, since: int) -> tuple[Tensor, Tensor]:
+        """The own keys that were written since then, and their rows. It runs eagerly, in graph mode too."""
+        # A session's variable has no eager handle, and the ops need only the table's number.
+        view = View(self, tf.Variable(tf.zeros([0], self.dtype)))
+        keys = self._own(run("dynamic_keys", [view], since=since).numpy())
+        rows = run("dynamic_read", [view], keys=keys, how="peek")[0]
+        return tf.cast(keys, self._key_type), tf.cast(rows, self.dtype)
+
+    def _clear(self) -> Any:
+        return self._update("replace", tf.zeros([0], tf.int64), tf.zeros([0, self._dimension]))
+
+    def _random_state(self) -> list[int]:
+        state, number = _RandomState(), ctypes.c_int64(self._dynamic)
+        _library.check(_library.load().tfwire_dynamic_random_state(number, ctypes.byref(state)))
+        return [state.seed, state.draws]
+
+    def _set_random_state(self, state: Any) -> None:
+        given, number = _RandomState(*map(int, state)), ctypes.c_int64(self._dynamic)
+        _library.check(_library.load().tfwire_dynamic_set_random_state(number, given))
+
+    def _save_to(self, store: Any, prefix: str = "") -> None:
+        super()._save_to(store, prefix)
+        store[f"{prefix}random state"] = np.array(self._random_state(), np.uint64)
+
+    def _load_from(self, store: Any, prefix: str = "") -> None:
+        super()._load_from(store, prefix)
+        if f"{prefix}random state" in store.keys():  # noqa: SIM118
+            self._set_random_state(store[f"{prefix}random state"])
+
     def _place(self) -> tuple[int, int]:
         return (hvd.rank(), hvd.size()) if hvd.is_initialized() else (0, 1)
 
@@ -187,7 +245,7 @@ class DynamicVariable(Table):
 
     def _serialize_to_tensors(self) -> dict[str, Any]:
         keys, values = self._export()
-        return {"keys": keys, "values": values, "layout": tf.constant(self._layout(), tf.int64)}
+        return {"keys": keys, "values": values, "layout": self._layout_to_save()}
 
     def _restore_from_tensors(self, restored_tensors: dict[str, Tensor]) -> Any:
         with tf.control_dependencies([self._check_layout(restored_tensors["layout"])]):
@@ -208,6 +266,37 @@ class DynamicVariable(Table):
         return f"<DynamicVariable {self.name!r} dimension={self._dimension}>"
 
 
+def _create(options: _Options, slot_of: DynamicVariable | None) -> int:
+    library, number = _library.load(), ctypes.c_int64()
+    if slot_of is None:
+        status = library.tfwire_dynamic_new_with(ctypes.byref(options), ctypes.byref(number))
+    else:
+        parent = ctypes.c_int64(slot_of._dynamic)
+        status = library.tfwire_dynamic_new_slot(parent, options.initializer, ctypes.byref(number))
+    _library.check(status)
+    return number.value
+
+
+def as_dynamic(variable: Any) -> DynamicVariable:
+    table = as_table(variable)
+    if not isinstance(table, DynamicVariable):
+        raise TypeError(f"expected a dynamic table, and {table.name!r} is static")
+    return table
+
+
+def sparse_read_and_evict(
+    var: Any, indices: Tensor, name: str | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """This rank's rows for keys of a dynamic table, and the keys and rows that made room for new ones."""
+    table = as_dynamic(var)
+    variable_accessed(table)
+    rows, keys, evicted = table._read("evict", indices, name)
+    keys.set_shape([None])
+    evicted.set_shape([None, table.dimension])
+    evicted = tf.stop_gradient(tf.cast(evicted, table.dtype))
+    return tf.cast(rows, table.dtype), tf.cast(keys, table.key_type), evicted
+
+
 def assign(var: Any, indices: Tensor, values: Tensor) -> Any:
     """Inserts or overwrites rows of a dynamic table, at this rank. It ignores any other variable."""
     table = unwrapped(var)
@@ -220,14 +309,14 @@ def export(var: Any) -> tuple[Tensor, Tensor] | None:
     if not isinstance(table, DynamicVariable):
         return None
     keys, values = table._export()
-    return tf.cast(keys, table.key_type), values
+    return tf.cast(keys, table.key_type), tf.cast(values, table.dtype)
 
 
 @tf.RegisterGradient("TfwireDynamicRead")  # type: ignore[untyped-decorator]
-def _gradient(op: Any, upstream: Tensor) -> list[Any]:
-    values = tf.reshape(upstream, [-1, op.get_attr("dimensions")[0]])
+def _gradient(op: Any, upstream: Tensor, *unused: Tensor) -> list[Any]:
+    values = tf.cast(tf.reshape(upstream, [-1, op.get_attr("dimensions")[0]]), op.get_attr("dtypes")[0])
     return [tf.IndexedSlices(values, tf.reshape(op.inputs[1], [-1])), None]
 
 
-for _op in ("TfwireDynamicExport", "TfwireDynamicCount", "TfwireMakeShard"):
+for _op in ("TfwireDynamicExport", "TfwireDynamicCount", "TfwireDynamicKeys", "TfwireMakeShard"):
     tf.no_gradient(_op)

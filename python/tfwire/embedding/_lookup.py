@@ -1,30 +1,34 @@
 """Looking ids up at their owners, and the gradient's way back."""
 
+import contextvars
 import numbers
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from tfwire import _shim
+from tfwire import _private, _shim
 from tfwire._private import variable_accessed, variable_shape
+from tfwire.collectives import _lockstep
 from tfwire.collectives._kernel import Tensor
+from tfwire.collectives._shards import mark_merged
+from tfwire.embedding._queries import Query, combiner_named, parts_of
 from tfwire.embedding._table import as_ids, as_table, listed, matching, run
 
-_COMBINERS = {"sum": "sum", "mean": "mean", "average": "mean", "sqrtn": "sqrtn"}
-
-
-class _Batch(NamedTuple):
-    """As `TfwireLookup` takes it."""
-
-    ids: Tensor
-    layout: Tensor
-    dense_shape: Tensor
-    weights: Tensor
-    samples: int | None
+# While a model is traced for serving: by each table's id, the whole table that answers for it.
+stand_ins = contextvars.ContextVar[dict[int, Any] | None]("stand_ins", default=None)
 
 
 def lookup_sparse(
-    params: Any, sp_ids: Any, *more: Any, sp_weights: Any = None, combiners: Any = None, hotness: Any = None
+    params: Any,
+    sp_ids: Any,
+    *more: Any,
+    sp_weights: Any = None,
+    combiners: Any = None,
+    hotness: Any = None,
+    training: bool | None = None,
+    use_low_frequency_filter: bool = False,
+    padding_id: Any = None,
 ) -> Any:
     """Pools the rows of each sample's ids, as `tf.nn.embedding_lookup_sparse` does on a whole table.
 
@@ -40,9 +44,15 @@ def lookup_sparse(
         sp_weights: like the ids, or None for ones. They get no gradient.
         combiners: "sum", "mean" (the default) or "sqrtn".
         hotness: ignored.
+        training: with False, a dynamic table is only read, and a key that it lacks gives zeros. That is the
+            default within `evaluate`, `predict` and a layer that is called with `training=False`.
+        use_low_frequency_filter: a dynamic table inserts a new key only with the chance `filter_ratio`.
+            Until then the key gives zeros.
+        padding_id: an id that stands for none, and does not count in a mean.
 
     Raises:
-        tf.errors.InvalidArgumentError: at every rank, if any has an id that a static table lacks.
+        tf.errors.InvalidArgumentError: at every rank, if any has an id that a static table lacks, or
+            weights that do not line up with its ids.
     """
     if len(more) > 2:
         raise TypeError(f"lookup_sparse takes up to 4 positional arguments, and got {len(more) + 2}")
@@ -54,68 +64,74 @@ def lookup_sparse(
     tables = [as_table(it) for it in listed(params)]
 
     def for_each(name: str, values: Any) -> list[Any]:
-        if values is None or isinstance(values, str):
+        if values is None or isinstance(values, str | numbers.Integral):
             return [values] * len(tables)
         if len(listed(values)) != len(tables):
             raise RuntimeError(f"there are {len(tables)} tables, and {len(listed(values))} {name}")
         return listed(values)
 
-    batches = list(map(_batch, for_each("sp_ids", sp_ids), for_each("sp_weights", sp_weights)))
-    for table in tables:
-        variable_accessed(table)
+    unknown = unknown_keys(training, use_low_frequency_filter)
+    given = [for_each("sp_ids", sp_ids), for_each("sp_weights", sp_weights)]
+    given += [for_each("combiners", combiners), for_each("padding_id", padding_id)]
+    queries = []
+    for table, ids, weights, combiner, padding in zip(tables, *given, strict=True):
+        ids = ids if isinstance(ids, tf.SparseTensor | tf.RaggedTensor) else as_ids(ids)
+        if ids.shape.rank not in (2, None):
+            raise ValueError(f"sp_ids have a row of ids for each sample, and not the shape {ids.shape}")
+        queries.append(Query(table, ids, weights, combiner_named(combiner), unknown, padding))
+    vectors = [tf.cast(it, table.dtype) for it, table in zip(answer(queries), tables, strict=True)]
+    return vectors if isinstance(sp_ids, list | tuple) else vectors[0]
+
+
+def all2all_dense_embedding(param: Any, indices: Tensor, *, training: bool | None = None) -> Tensor:
+    """The row of each id, as `tf.nn.embedding_lookup` gives it on a whole table of any kind.
+
+    `training` is as for `lookup_sparse`.
+    """
+    table = as_table(param)
+    (rows,) = answer([Query(table, as_ids(indices), unknown_keys=unknown_keys(training))])
+    return tf.cast(rows, table.dtype)
+
+
+def unknown_keys(training: bool | None, is_filtered: bool = False) -> str:
+    """As in `tfwire_lookup_options`."""
+    if training is None:
+        training = not _lockstep.is_inferring() and _private.training_argument() is not False
+    return "zeros" if not training else "filter" if is_filtered else "insert"
+
+
+def answer(queries: Sequence[Query]) -> list[Tensor]:
+    """Their float32 results, by one exchange."""
+    if (whole := stand_ins.get()) is not None:
+        if missing := [it.table.name for it in queries if id(it.table) not in whole]:
+            raise ValueError(
+                f"the model looks ids up in table {missing[0]!r}, which none of its layers holds"
+            )
+        return [it.shaped(whole[id(it.table)]._pooled(it)) for it in queries]
+    for query in queries:
+        variable_accessed(query.table)
+    ids, weights = [parts_of(it.bags()) for it in queries], [it.weight_parts() for it in queries]
     vectors, _ = run(
         "lookup",
-        tables,
-        ids=[it.ids for it in batches],
-        layouts=[it.layout for it in batches],
-        dense_shapes=[it.dense_shape for it in batches],
-        weights=[it.weights for it in batches],
-        combiners=[combiner_named(it) for it in for_each("combiners", combiners)],
+        [it.table for it in queries],
+        ids=[as_ids(it.values) for it in ids],
+        layouts=[it.layout for it in ids],
+        dense_shapes=[it.dense_shape for it in ids],
+        weights=[it.values for it in weights],
+        weight_layouts=[it.layout for it in weights],
+        weight_dense_shapes=[it.dense_shape for it in weights],
+        combiners=[it.combiner or "sum" for it in queries],
+        unknown_keys=[it.unknown_keys for it in queries],
+        have_padding=[it.padding is not None for it in queries],
+        paddings=[int(it.padding or 0) for it in queries],
+        float_limits=[it.float_limit for it in queries],
         **matching("lookup"),
     )
-    for found, table, batch in zip(vectors, tables, batches, strict=True):
-        found.set_shape([batch.samples, table.dimension])
-    return list(vectors) if isinstance(sp_ids, list | tuple) else vectors[0]
-
-
-def all2all_dense_embedding(param: Any, indices: Tensor) -> Tensor:
-    """The row of each id, as `tf.nn.embedding_lookup` gives it on a whole table of any kind."""
-    ids = as_ids(indices)
-    rows = lookup_sparse(param, tf.reshape(ids, [-1, 1]), combiners="sum")
-    shaped = tf.reshape(rows, tf.concat([tf.shape(ids), rows.shape[1:]], 0))
-    shaped.set_shape(ids.shape.concatenate(rows.shape[1:]))
-    return shaped
-
-
-def combiner_named(name: str | None) -> str:
-    if (found := _COMBINERS.get("mean" if name is None else str(name).lower())) is None:
-        raise ValueError(f'the combiner is "sum", "mean" or "sqrtn", and not {name!r}')
-    return found
+    return [query.shaped(it) for query, it in zip(queries, vectors, strict=True)]
 
 
 def _are_all(values: Any, kind: type) -> bool:
     return all(isinstance(it, kind) for it in listed(values))
-
-
-def _batch(ids: Any, weights: Any) -> _Batch:
-    ids = ids if isinstance(ids, tf.SparseTensor | tf.RaggedTensor) else as_ids(ids)
-    if ids.shape.rank not in (2, None):
-        raise ValueError(f"sp_ids have a row of ids for each sample, and not the shape {ids.shape}")
-    dense_shape = tf.constant([], tf.int64)
-    if isinstance(ids, tf.SparseTensor):
-        layout, dense_shape = ids.indices, ids.dense_shape
-    elif isinstance(ids, tf.RaggedTensor):
-        layout = tf.cast(ids.row_splits, tf.int64)
-    else:
-        shape = tf.shape(ids, tf.int64)
-        layout = tf.range(shape[0] + 1) * shape[1]
-    weights = 1.0 if weights is None else tf.reshape(tf.cast(_values(weights), tf.float32), [-1])
-    samples = tf.compat.dimension_value(ids.shape[0])
-    return _Batch(as_ids(_values(ids)), layout, dense_shape, tf.convert_to_tensor(weights), samples)
-
-
-def _values(tensor: Any) -> Tensor:
-    return tensor.values if isinstance(tensor, tf.SparseTensor | tf.RaggedTensor) else tensor
 
 
 @tf.RegisterGradient("TfwireLookup")  # type: ignore[untyped-decorator]
@@ -125,11 +141,14 @@ def _gradient(op: Any, *upstream: Tensor) -> list[Any]:
         tf.zeros_like(y) if dy is None else tf.convert_to_tensor(dy)
         for y, dy in zip(vectors, upstream, strict=False)
     ]
-    found = _shim.load().tfwire_lookup_gradient(dense, trace, **matching("lookup_gradient"))
+    ops = _shim.load()
     gradients: list[Any] = [None] * len(op.inputs)
-    for index, (indices, values) in enumerate(zip(*found, strict=True)):
+    dimensions, dynamics, dtypes = (op.get_attr(it) for it in ("dimensions", "dynamics", "dtypes"))
+    for index, pooled in enumerate(ops.tfwire_lookup_gradient(dense, trace, **matching("lookup_gradient"))):
+        indices, values = ops.tfwire_merge_gradient(pooled, dimension=dimensions[index])
         indices.set_shape([None])
-        values = tf.reshape(values, [-1, op.get_attr("dimensions")[index]])
-        shape = None if op.get_attr("dynamics")[index] else variable_shape(op.inputs[index])
-        gradients[index] = tf.IndexedSlices(values, indices, shape)
+        values.set_shape([None, dimensions[index]])
+        shape = None if dynamics[index] else variable_shape(op.inputs[index])
+        gradient = tf.IndexedSlices(tf.cast(values, dtypes[index]), indices, shape)
+        gradients[index] = mark_merged(gradient, pooled)
     return gradients

@@ -24,7 +24,12 @@ def write(folder: Folder, save: Save, rank: int, save_id: str) -> None:
         "serial": save.serial,
         "crc32": {it: _file_checksum(folder, it) for it in files},
     }
-    folder.write(save.manifest, json.dumps(fields | {"manifest_crc32": _checksum(fields)}, indent=2) + "\n")
+    write_json(folder, save.manifest, fields)
+
+
+def write_json(folder: Folder, file: str, fields: dict[str, Any]) -> None:
+    """With a checksum of its own."""
+    folder.write(file, json.dumps(fields | {"manifest_crc32": _checksum(fields)}, indent=2) + "\n")
 
 
 def verify(folder: Folder, save: Save, rank: int) -> str | None:
@@ -36,7 +41,7 @@ def verify(folder: Folder, save: Save, rank: int) -> str | None:
     if not save.serial:
         _read_every_tensor(folder, save)
         return None
-    fields = _read(folder, save.manifest)
+    fields = read_json(folder, save.manifest, "tfwire_checkpoint_version", _VERSION)
     if (fields["rank"], fields["serial"]) != (rank, save.serial) or save.index not in fields["crc32"]:
         raise Error(f"{folder.name}/{save.manifest} is from another rank or another save")
     for file, checksum in fields["crc32"].items():
@@ -49,17 +54,16 @@ def verify(folder: Folder, save: Save, rank: int) -> str | None:
     return str(fields["id"])
 
 
-def _read(folder: Folder, file: str) -> dict[str, Any]:
+def read_json(folder: Folder, file: str, version_field: str, latest: int) -> dict[str, Any]:
     try:
-        # A manifest is far shorter than one chunk.
-        fields = dict(json.loads(next(folder.read(file), b"")))
-        is_whole = fields.pop("manifest_crc32") == _checksum(fields)
+        fields = dict(json.loads(b"".join(folder.read(file))))
+        is_whole = fields.pop("manifest_crc32") == _checksum(fields) and version_field in fields
     except (ValueError, TypeError, KeyError):
         is_whole = False
     if not is_whole:
         raise Error(f"{folder.name}/{file} is damaged")
-    if (version := fields["tfwire_checkpoint_version"]) > _VERSION:
-        raise Error(f"{folder.name}/{file} has version {version}, and this tfwire reads up to {_VERSION}")
+    if (version := fields[version_field]) > latest:
+        raise Error(f"{folder.name}/{file} has version {version}, and this tfwire reads up to {latest}")
     return fields
 
 

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from tfwire._private import unwrapped
 from tfwire.collectives._kernel import Tensor
-from tfwire.collectives._shards import is_sharded
+from tfwire.collectives._shards import is_sharded, pooled_form
+from tfwire.embedding._table import run
 
 
 class SGD:
@@ -34,9 +35,16 @@ class SGD:
         return None if tf.executing_eagerly() else tf.group(steps, name=name)
 
     def _apply(self, gradient: Tensor, variable: Any) -> Any:
-        rate = tf.cast(self._lr, variable.dtype)
-        if not isinstance(gradient, tf.IndexedSlices):
-            return variable.assign_sub(rate * gradient, read_value=False)
-        if is_sharded(variable):
-            return variable._update("add", gradient.indices, gradient.values, -rate)
-        return variable.scatter_sub(tf.IndexedSlices(rate * gradient.values, gradient.indices)).op
+        if not is_sharded(variable) or not isinstance(gradient, tf.IndexedSlices):
+            return _descend(variable, gradient, tf.cast(self._lr, variable.dtype))
+        scale = -tf.cast(self._lr, tf.float32)
+        # A graph then drops the merging, which writes a row for each id.
+        if not tf.executing_eagerly() and (pooled := pooled_form(gradient)) is not None:
+            return run("add_gradient", [variable], gradient=pooled, scale=scale)
+        return variable._update("add", gradient.indices, gradient.values, scale)
+
+
+def _descend(variable: Any, gradient: Tensor, rate: Tensor) -> Any:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return variable.assign_sub(rate * gradient, read_value=False)
+    return variable.scatter_sub(tf.IndexedSlices(rate * gradient.values, gradient.indices)).op

@@ -1,7 +1,6 @@
 """Tables with a fixed number of rows. A rank's shard is an ordinary variable."""
 
 import itertools
-import secrets
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,8 @@ import tensorflow as tf
 
 from tfwire import _shim
 from tfwire.collectives._kernel import Tensor
-from tfwire.embedding import communication
-from tfwire.embedding._table import DISTRIBUTED, Table, check_float32, owner_in
+from tfwire.embedding import _initializers, communication
+from tfwire.embedding._table import DISTRIBUTED, Table, owner_in, storage_type
 
 _numbers = itertools.count()
 _POSITIONAL = [
@@ -21,15 +20,15 @@ _POSITIONAL = [
 
 
 def Variable(*args: Any, mode: str | None = None, **kwargs: Any) -> "StaticTable":
-    """A table of float32 rows, for the ids from 0 to below their number.
+    """A table of float32 or float16 rows, for the ids from 0 to below their number.
 
     Give either the whole table, the same at every rank, or its `shape` and an `initializer`.
 
     Args:
         mode: "distributed", the default, puts row k on rank k mod N. "localized:K" puts all on rank K.
-        **kwargs: those of `tf.Variable`, and two more. `initializer` is a function of `shape` and `dtype`,
-            called for this rank's shard, or a string as for `DynamicVariable`. A string needs no memory
-            beside the shard, and with a `seed` gives the same table on any number of ranks.
+        **kwargs: those of `tf.Variable`, and two more. `initializer` is a string as for `DynamicVariable` or
+            an initializer of Keras, which with a `seed` give the same table on any number of ranks. Any other
+            function of `shape` and `dtype` is called at each rank, for its shard.
     """
     owner = owner_in(mode)
     if owner == DISTRIBUTED:
@@ -54,7 +53,7 @@ class StaticTable(Table):
         num_gpus: int | None = None,
         **options: Any,
     ) -> None:
-        check_float32(dtype)
+        dtype = storage_type(dtype)
         self._rank = communication.rank() if global_gpu_id is None else global_gpu_id
         self._ranks = communication.num_ranks() if num_gpus is None else num_gpus
         if owner >= self._ranks:
@@ -68,26 +67,30 @@ class StaticTable(Table):
             if shape.rank != 2 or not shape.is_fully_defined() or 0 in shape:
                 raise ValueError(f"a table's shape is its rows and their length, and not {shape}")
             self._owner, (self._rows, self._dimension) = owner, shape
-            shard = self._first_shard(whole, initializer, seed)
+            shard = self._first_shard(whole, _initializers.resolve(initializer, seed), seed, dtype)
             name = name or f"sok_static_Variable_{next(_numbers)}"
-            super().__init__(shard, name=name, dtype=tf.float32, **options)
+            super().__init__(shard, name=name, dtype=dtype, **options)
 
-    def _first_shard(self, whole: Any, initializer: Any, seed: int | None) -> Tensor:
+    def _first_shard(self, whole: Any, initializer: Any, seed: int | None, dtype: Any) -> Tensor:
         ids = self._ids(self._rank)
         shape = (len(ids), self._dimension)
+        if whole is None:
+            whole = _initializers.whole_table(initializer, (self._rows, self._dimension))
         if whole is not None:
-            shard = tf.cast(whole[ids.start : ids.stop : ids.step], tf.float32)
-        elif callable(initializer):
-            shard = tf.convert_to_tensor(initializer(shape=shape, dtype=tf.float32), tf.float32)
+            shard = tf.cast(whole[ids.start : ids.stop : ids.step], dtype)
+        elif callable(initializer) and not _initializers.is_of_keras(initializer):
+            shard = tf.cast(initializer(shape=shape, dtype=dtype), dtype)
         else:
+            distribution, seed = _initializers.spell(initializer, (self._rows, self._dimension), seed)
             shard = _shim.load().tfwire_make_shard(
                 rows=self._rows,
                 dimension=self._dimension,
                 owner=self._owner,
                 rank=self._rank,
                 size=self._ranks,
-                distribution=str(initializer),
-                random_seed=secrets.randbits(63) if seed is None else seed,
+                distribution=distribution,
+                random_seed=seed,
+                dtype=dtype,
             )
         shard.set_shape(shape)
         return shard
@@ -124,7 +127,7 @@ class StaticTable(Table):
         return StaticTable(self._owner, initializer=repr(value), name=name, trainable=False, **like)
 
     def _serialize_to_tensors(self) -> dict[str, Any]:
-        return {**super()._serialize_to_tensors(), "layout": tf.constant(self._layout(), tf.int64)}
+        return {**super()._serialize_to_tensors(), "layout": self._layout_to_save()}
 
     def _restore_from_tensors(self, restored_tensors: dict[str, Tensor]) -> Any:
         with tf.control_dependencies([self._check_layout(restored_tensors["layout"])]):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import tensorflow as tf
 
 from tfwire import _private, _shim
@@ -11,6 +12,7 @@ from tfwire._private import ResourceVariable, unwrapped
 from tfwire.collectives import _kernel
 from tfwire.collectives._kernel import Tensor
 from tfwire.collectives._shards import is_sharded
+from tfwire.embedding import _shard_saves
 
 DISTRIBUTED = -1
 
@@ -48,6 +50,9 @@ class Table(ResourceVariable):  # type: ignore[misc]
         """Where their owner keeps these ids."""
         return indices
 
+    def _owners(self, ids: np.ndarray, ranks: int) -> np.ndarray:
+        return ids % ranks if self._owner == DISTRIBUTED else np.full(ids.shape, self._owner)
+
     def _place(self) -> tuple[int, int]:
         """The rank whose part this is, and the number of ranks."""
         raise NotImplementedError
@@ -56,9 +61,15 @@ class Table(ResourceVariable):  # type: ignore[misc]
         """A table with the same rows, all filled with `value`, for an optimizer."""
         raise NotImplementedError
 
+    def _new_sum(self) -> Any:
+        """An empty sum of its gradients."""
+        from tfwire.embedding._sums import SparseSum
+
+        return SparseSum(self)
+
     def _update(self, how: str, indices: Tensor, values: Tensor, scale: Tensor = 1.0) -> Any:
         """As `tfwire_table_update`."""
-        indices, values = as_ids(indices), tf.convert_to_tensor(values, tf.float32)
+        indices, values = as_ids(indices), as_float32(values)
         values.shape[-1:].assert_is_compatible_with([self._dimension])
         arguments = {"indices": indices, "values": values, "scale": tf.cast(scale, tf.float32), "how": how}
         return run("table_update", [self], **arguments)
@@ -66,6 +77,10 @@ class Table(ResourceVariable):  # type: ignore[misc]
     def _layout(self) -> list[int]:
         """What a checkpoint of this part must share with it."""
         return [*self._place(), self._owner, self._rows, self._dimension]
+
+    def _layout_to_save(self) -> Tensor:
+        _shard_saves.check_checkpoint()
+        return tf.constant(self._layout(), tf.int64)
 
     def _check_layout(self, saved: Tensor) -> Any:
         def describe(rank: int, size: int, owner: int, rows: int, dimension: int) -> str:
@@ -76,7 +91,7 @@ class Table(ResourceVariable):  # type: ignore[misc]
         problem = (
             f"table {self.name!r} is the part of {describe(*own)}, and the checkpoint has that of "
             f"{'another' if found is None else describe(*found)}. Each rank needs its own checkpoint; "
-            "to change the number of ranks, use dump and load"
+            "to change the number of ranks, use save and restore of tfwire.embedding"
         )
         if found is not None and list(found) != own:
             raise ValueError(problem)
@@ -89,13 +104,31 @@ class Table(ResourceVariable):  # type: ignore[misc]
 
     def _load_from(self, store: Any, prefix: str = "") -> None:
         names = [it for it in store.keys() if it.startswith(prefix)]  # noqa: SIM118
-        self._restore_from_tensors({it.removeprefix(prefix): tf.constant(store[it][...]) for it in names})
+        tensors = {it.removeprefix(prefix): tf.constant(store[it][...]) for it in names}
+        if "layout" not in tensors:
+            raise ValueError(f"the file has no rows for table {self.name!r}")
+        self._restore_from_tensors(
+            {name: tf.cast(it, self.dtype) if it.dtype.is_floating else it for name, it in tensors.items()}
+        )
 
     def _export_to_saved_model_graph(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise NotImplementedError(f"table {self.name!r} is sharded: save what export_for_serving makes of it")
+        raise NotImplementedError(
+            f"table {self.name!r} is sharded: use export_model, or save what export_for_serving makes of it"
+        )
 
     def _copy_trackable_to_cpu(self, object_map: Any) -> NoReturn:
         raise NotImplementedError(f"table {self.name!r} cannot be checkpointed asynchronously")
+
+
+class View:
+    """A table as the ops take it, but with another variable: an ordinary optimizer's slot for it, say."""
+
+    def __init__(self, table: Table, variable: Any) -> None:
+        self._table, self._variable = table, variable
+        self.handle, self.dtype = variable.handle, variable.dtype
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._table, name)
 
 
 def owner_in(mode: str | None) -> int:
@@ -106,9 +139,15 @@ def owner_in(mode: str | None) -> int:
     raise RuntimeError(f'the mode is "distributed" or "localized:K", and not {mode!r}')
 
 
-def check_float32(dtype: Any) -> None:
-    if dtype is not None and tf.as_dtype(dtype) != tf.float32:
-        raise TypeError(f"tables hold float32, and not {tf.as_dtype(dtype).name}")
+def storage_type(dtype: Any) -> Any:
+    dtype = tf.as_dtype(dtype or tf.float32)
+    if dtype not in (tf.float32, tf.float16):
+        raise TypeError(f"tables hold float32 or float16, and not {dtype.name}")
+    return dtype
+
+
+def as_float32(values: Tensor) -> Tensor:
+    return tf.cast(tf.convert_to_tensor(values, dtype_hint=tf.float32), tf.float32)
 
 
 def as_table(variable: Any) -> Table:
@@ -136,7 +175,7 @@ def filter_variables(vars: Iterable[Any]) -> tuple[list[Any], list[Any]]:
     return [it for it in variables if is_sharded(it)], [it for it in variables if not is_sharded(it)]
 
 
-def run(op: str, tables: Sequence[Table], **arguments: Any) -> Any:
+def run(op: str, tables: Sequence[Table | View], **arguments: Any) -> Any:
     """Runs the op `tfwire_{op}` on tables."""
     _kernel.refuse_xla("embedding tables")
     return getattr(_shim.load(), f"tfwire_{op}")(
@@ -146,6 +185,7 @@ def run(op: str, tables: Sequence[Table], **arguments: Any) -> Any:
         owners=[it._owner for it in tables],
         dynamics=[it._dynamic for it in tables],
         rows=[it._rows for it in tables],
+        dtypes=[it.dtype.base_dtype for it in tables],
         **arguments,
     )
 
@@ -154,4 +194,6 @@ def matching(name: str) -> dict[str, Any]:
     """The attributes by which an op is matched with those of the other ranks."""
     if tf.executing_eagerly():
         return {"key": name, "is_keyed_by_iteration": False}
-    return {"key": "", "is_keyed_by_iteration": _private.is_in_v1_control_flow(), "name": name}
+    # Outside the name scope, which differs between a rank that has traced a model again and one that has not.
+    node = f"{_kernel.unique_name(name)}/"
+    return {"key": "", "is_keyed_by_iteration": _private.is_in_v1_control_flow(), "name": node}

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfwire import _private
 from tfwire.collectives._kernel import Tensor
 from tfwire.collectives._shards import is_sharded
+from tfwire.embedding import _legacy, _rules
 from tfwire.embedding._lazy import Windows
 
 
@@ -22,15 +23,23 @@ def OptimizerWrapper(optimizer: Any) -> Any:
         raise ValueError(
             "wrap a plain optimizer, as in hvd.DistributedOptimizer(OptimizerWrapper(optimizer))"
         )
-    for option in ("use_ema", "gradient_accumulation_steps", "inner_optimizer"):
-        if getattr(optimizer, option, None):
-            raise ValueError(f"OptimizerWrapper cannot take an optimizer with {option}")
+    if getattr(optimizer, "use_ema", None):
+        raise ValueError(
+            "OptimizerWrapper cannot take an optimizer with use_ema, which passes over every row"
+        )
+    if hasattr(optimizer, "inner_optimizer"):
+        raise ValueError("OptimizerWrapper cannot take an optimizer with an inner_optimizer: wrap that one")
     plain: Any = type(optimizer)
+    rule = None
 
     def subclass(mixin: type) -> Any:
+        if mixin is _Keras3:
+            _private.require(plain, "_is_excluded_from_weight_decay")
         if mixin is _WithSlots:
             _private.require(plain, "_create_slots", "_create_or_restore_slot_variable")
-        return type(plain)(plain.__name__, (mixin, plain), {"__module__": plain.__module__})
+        return type(plain)(
+            plain.__name__, (mixin, plain), {"__module__": plain.__module__, "_tfwire_lazy": True}
+        )
 
     with tf.init_scope():
         if _private.is_v1_optimizer(optimizer):
@@ -44,9 +53,13 @@ def OptimizerWrapper(optimizer: Any) -> Any:
             _private.share_rate(wrapper, optimizer)
             if mixin is _TfKeras:
                 wrapper.jit_compile = False  # It would compile for each number of rows.
+            elif mixin is _Keras3:
+                rule = _rules.rule_of(optimizer, plain.update_step)
+                _private.copy_exclusions(wrapper, optimizer)
+                _legacy.note_wrapper(optimizer, wrapper)
         else:
             raise TypeError(f"expected an optimizer of Keras or TensorFlow 1, and got {optimizer!r}")
-    wrapper._windows = Windows()
+    wrapper._windows = Windows(rule)
     return wrapper
 
 
@@ -69,7 +82,7 @@ class _Lazy:
         pairs = list(grads_and_vars)
         _private.build(self, [variable for _, variable in pairs])
         with tf.name_scope(name or "lazy"):
-            applied = self._windows.step(pairs, lambda seen: self._apply_plainly(seen, **options))
+            applied = self._windows.step(self, pairs, lambda seen: self._apply_plainly(seen, **options))
         if global_step is None:
             return applied
         with tf.control_dependencies([applied] if isinstance(applied, tf.Operation) else []):
@@ -117,7 +130,17 @@ class _Keras3(_TfKeras):
     def apply(self: Any, grads: Iterable[Tensor], trainable_variables: Iterable[Any] | None = None) -> None:
         variables = _private.built_for(self) if trainable_variables is None else list(trainable_variables)
         _private.build(self, variables)
-        self._windows.step(list(zip(grads, variables, strict=True)), self._apply_plainly)
+        known = {id(_private.trained(it)) for it in _private.built_for(self)}
+        if new := [it for it in variables if id(_private.trained(it)) not in known]:
+            self._windows.build(self, new, lambda seen: _legacy.extend(self, seen))
+        self._windows.step(self, list(zip(grads, variables, strict=True)), self._apply_plainly)
+
+    def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
+        if not self._windows.update_in_place(self, gradient, variable, learning_rate):
+            self._plain().update_step(gradient, variable, learning_rate)
+
+    def _is_excluded_from_weight_decay(self, variable: Any) -> Any:
+        return self._plain()._is_excluded_from_weight_decay(getattr(variable, "_tfwire_table", variable))
 
     def apply_gradients(
         self: Any,
@@ -137,12 +160,3 @@ class _Keras3(_TfKeras):
     def lr(self: Any) -> Any:
         """The learning rate."""
         return self.learning_rate
-
-    def save_own_variables(self, store: Any) -> None:
-        self._windows.save(store)
-        self._plain().save_own_variables(store)
-
-    def load_own_variables(self: Any, store: Any) -> None:
-        if self.built:
-            self._windows.load(store)
-        self._plain().load_own_variables({key: store[key] for key in store.keys() if key.isdigit()})  # noqa: SIM118

@@ -4,6 +4,7 @@ from typing import Any
 
 import tfwire.collectives as hvd
 from tfwire.collectives._kernel import Tensor
+from tfwire.embedding import _legacy
 
 _is_set_up = False
 
@@ -11,12 +12,14 @@ _is_set_up = False
 def init(comm_tool: str = "horovod", use_legacy_optimizer: bool = True) -> None:
     """Joins the job, as `tfwire.collectives.init` does. It may be called again.
 
-    `use_legacy_optimizer` is ignored, since `OptimizerWrapper` takes every kind of optimizer.
+    With `use_legacy_optimizer`, an optimizer of Keras 3 that trains tables takes further variables at any
+    time and has `get_slot`, as a legacy one does, and `tf.keras.optimizers.legacy` has Keras 3's own.
     """
     global _is_set_up
     if comm_tool != "horovod":
         raise ValueError(f'the communication tool is "horovod", which means tfwire, and not {comm_tool!r}')
     hvd.init()
+    _legacy.enable(use_legacy_optimizer)
     _is_set_up = True
 
 

@@ -1,0 +1,96 @@
+"""The changes to Keras 3 and to checkpoints. Each does nothing for a model without tables."""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfwire import _private
+from tfwire._context import setting
+from tfwire.embedding import _shard_saves
+from tfwire.embedding._layer import Embedding, EmbeddingCollection
+from tfwire.embedding._queries import from_floats, inexact_ids
+from tfwire.embedding._wrapper import OptimizerWrapper
+
+Function = Callable[..., Any]
+
+# In an optimizer's part of a file. tfwire 0.1.0 wrote only the tables' slots, whose keys start alike.
+_WRAPPED = "table optimizer"
+
+_is_loading_model = contextvars.ContextVar("is_loading_model", default=False)
+
+
+def patch() -> None:
+    _private.wrap(keras.Sequential, "build", _build_sequential)
+    _private.wrap_input_conversion(_convert_inputs)
+    _private.wrap_model_files(_shard_saves.around_model_save, _load_model)
+    _private.wrap_checkpoint_write(_shard_saves.around_checkpoint_write)
+    _private.wrap(keras.optimizers.Optimizer, "save_own_variables", _save_optimizer)
+    _private.wrap(keras.optimizers.Optimizer, "load_own_variables", _load_optimizer)
+
+
+def _build_sequential(original: Function, model: Any, input_shape: Any = None) -> Any:
+    """Keras would give it an input of floats."""
+    layers = _private.layers_with_input(model)
+    is_shape = isinstance(input_shape, tuple | list) and all(
+        it is None or isinstance(it, int) for it in input_shape
+    )
+    if is_shape and layers and isinstance(layers[0], Embedding):
+        layers.insert(0, keras.layers.InputLayer(batch_shape=tuple(input_shape), dtype="int64"))
+    return original(model, input_shape)
+
+
+def _convert_inputs(original: Function, model: Any, inputs: list[Any]) -> Any:
+    """Keras casts floats to an input of integers without a word, and makes float32 of float64 before."""
+    for given, due in zip(inputs, model.inputs, strict=False):
+        is_array = tf.is_tensor(given) or isinstance(given, np.ndarray)
+        is_cast = is_array and tf.as_dtype(given.dtype).is_floating and tf.as_dtype(due.dtype).is_integer
+        if is_cast and any(
+            isinstance(it, Embedding | EmbeddingCollection) for it in _private.layers_of(model)
+        ):
+            ids, limit = from_floats(given if tf.is_tensor(given) else tf.constant(given))
+            values = tf.nest.flatten(ids, expand_composites=True)[isinstance(ids, tf.SparseTensor)]
+            tf.debugging.assert_less(values, tf.constant(limit, tf.int64), inexact_ids(limit))
+    return original(model, inputs)
+
+
+def _load_model(original: Function, *arguments: Any, **options: Any) -> Any:
+    with setting(_is_loading_model, True):
+        return original(*arguments, **options)
+
+
+def _save_optimizer(original: Function, optimizer: Any, store: Any) -> None:
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if hasattr(inner, "_windows"):
+        store[_WRAPPED] = True
+        inner._windows.reset()
+        if inner is optimizer:
+            inner._windows.save(store)
+    original(optimizer, store)
+
+
+def _load_optimizer(original: Function, optimizer: Any, store: Any) -> None:
+    inner, keys = getattr(optimizer, "inner_optimizer", optimizer), list(store.keys())
+    was_wrapped = any(it.startswith("table ") for it in keys)
+    if was_wrapped and not hasattr(inner, "_windows"):
+        if not _is_loading_model.get():
+            raise ValueError("the file has the state of an OptimizerWrapper: compile the model with one")
+        _wrap_in_place(inner)
+    if not hasattr(inner, "_windows"):
+        return original(optimizer, store)  # type: ignore[no-any-return]
+    if inner is optimizer and inner.built and keys:
+        inner._windows.load(store)
+    original(optimizer, {key: store[key] for key in keys if key.isdigit()})
+    return None
+
+
+def _wrap_in_place(optimizer: Any) -> None:
+    """A file names the plain optimizer, so that is what Keras has made, and what the model refers to."""
+    wrapper, variables = OptimizerWrapper(optimizer), _private.built_for(optimizer)
+    object.__setattr__(optimizer, "__class__", type(wrapper))
+    object.__setattr__(optimizer, "__dict__", vars(wrapper))
+    if variables:
+        optimizer.build(variables)

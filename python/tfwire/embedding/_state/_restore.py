@@ -1,0 +1,281 @@
+"""Finding the last whole save, and dealing its rows out to their present owners.
+
+Each saved rank's part is read by one rank that sees it, so the folder need not be shared.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+import tfwire.collectives as hvd
+from tfwire import _private
+from tfwire._library import Error, say
+from tfwire.collectives import _models
+from tfwire.collectives._distribution import distribution_of
+from tfwire.embedding._attempts import attempt, each, together
+from tfwire.embedding._dynamic import DynamicVariable
+from tfwire.embedding._folders import Folder, folder_at
+from tfwire.embedding._state._contents import Contents, Named, TableState
+from tfwire.embedding._state._parts import DataFile, Entry, Progress, Save, bytes_of, entries_in
+
+Manifest = dict[str, Any]
+
+
+def restore(folder: str | os.PathLike[str], state: Any, step: int | None = None) -> int | None:
+    """Restores what `save` wrote last, on any number of ranks, and returns its step. All ranks call it.
+
+    If that save is damaged or unfinished, it says so and takes the one before. None means that the folder has
+    no save that was finished. Optimizers need not have been built.
+
+    Args:
+        state: as it was given to `save`. It may lack all the optimizers, as for serving.
+        step: the one to restore, if not the last.
+
+    Raises:
+        tfwire.Error: at every rank, if no save is whole, or the state does not fit it. No value has changed.
+    """
+    contents, source = Contents(state), folder_at(folder)
+    listings = together("list", source.names)
+    saves = [it for it in Save.among(listings) if step in (None, it.step)]
+    problems: list[str] = []
+    for save in reversed(saves):
+        reader = _Reader(source, save, listings)
+        if problem := reader.find_damage():
+            problems.append(f"step {save.step} is damaged or unfinished: {problem}")
+            continue
+        if problems:
+            say(f"restoring step {save.step}, because {'; '.join(problems)}")
+        reader.restore(contents)
+        return save.step
+    names = {name for listing in listings for name in listing}
+    # A crash in the very first save leaves no manifest, and nothing is lost by starting anew.
+    if any(it.serial > 1 or it.files("json") & names for it in saves):
+        raise Error(f"{source.name} has no whole save: {'; '.join(problems)}. To start anew, delete it")
+    if step is not None:
+        raise Error(f"{source.name} has no save of step {step}")
+    if foreign := sorted(it for it in names if it.startswith("rank-") or it.endswith(("-weight", ".index"))):
+        raise Error(f"{source.name} has no save, but {foreign[0]}: that is for CheckpointManager or load")
+    return None
+
+
+class _Reader:
+    def __init__(self, folder: Folder, save: Save, listings: list[list[str]]) -> None:
+        self._folder, self._save = folder, save
+        seen, size = [set(it) for it in listings], hvd.size()
+        # For each part, the rank that reads it, if any can.
+        self._readers: list[int | None] = []
+        for part in range(save.ranks):
+            files = {save.file(part, "data"), save.file(part, "json")}
+            ranks = (it % size for it in range(part, part + size))
+            self._readers.append(next((it for it in ranks if files <= seen[it]), None))
+        self._own = [part for part, reader in enumerate(self._readers) if reader == hvd.rank()]
+        self._manifests: dict[int, Manifest] = {}
+        self._files: dict[int, DataFile] = {}
+        self._first: Manifest = {}
+
+    def find_damage(self) -> str | None:
+        if None in self._readers:
+            files = self._save.file(self._readers.index(None), "{data,json}")
+            return f"no rank has both {self._folder.name}/{files}"
+        ids, failure = attempt("verify", self._verify)
+        if failure is None and len(set(itertools.chain(*ids))) > 1:
+            return "its files are from different saves"
+        return failure
+
+    def restore(self, contents: Contents) -> None:
+        self._first = hvd.broadcast_object(
+            _outline(self._manifests.get(0)), self._reader_of(0), name="outline"
+        )
+        dense, tables = each("restore", lambda: self._match(contents), f"step {self._save.step}")
+        with self._reading("restoring"):
+            dues = [self._check_capacity(at, it) for at, it in tables]
+            for at, variable in dense:
+                self._restore_dense(at, variable)
+            self._restore_dense_sums(contents)
+            for (at, table), due in zip(tables, dues, strict=True):
+                self._restore_table(at, table, due)
+        for model in contents.models:
+            _models.refresh_constants(model)
+
+    def _verify(self) -> list[str]:
+        self._manifests = {part: self._save.read_manifest(self._folder, part) for part in self._own}
+        with self._reading("checking"):
+            for part, manifest in self._manifests.items():
+                for entry in entries_in(manifest):
+                    self._files[part].get(entry)
+        return [it["id"] for it in self._manifests.values()]
+
+    @contextlib.contextmanager
+    def _reading(self, doing: str) -> Iterator[None]:
+        total = sum(map(bytes_of, entries_in(list(self._manifests.values()))))
+        progress = Progress(f"{doing} step {self._save.step}", total)
+        with contextlib.ExitStack() as stack:
+            for part in self._own:
+                file = DataFile(self._folder, self._save.file(part, "data"), "rb", progress)
+                self._files[part] = stack.enter_context(file)
+            yield
+
+    def _reader_of(self, part: int) -> int:
+        return self._readers[part] or 0
+
+    def _match(self, contents: Contents) -> tuple[list[tuple[int, Any]], list[tuple[int, TableState]]]:
+        """Builds the optimizers, and gives each dense variable and each table with its place in the save."""
+        first = self._first
+        contents.variables = _in_saved_order(contents.variables, first["variables"], "variables")
+        if contents.optimizers and [place for place, _ in contents.optimizers] != list(first["trained"]):
+            raise ValueError(f"it has the optimizers {list(first['trained'])}, and the state has others")
+        for place, optimizer in contents.optimizers:
+            if trained := first["trained"][place]:
+                _private.build(optimizer, [contents.variables[at][1] for at in trained])
+        if first["local"] and self._save.ranks != hvd.size():
+            raise ValueError(f"each of {self._save.ranks} ranks had its own {first['local'][0]!r}")
+
+        dense, tables = contents.dense(), contents.tables()
+        # The optimizers' variables come last.
+        names = first["names"] if contents.optimizers else first["names"][: len(dense)]
+        dense = _in_saved_order(dense, names, "variables, with those of the optimizers")
+        for at, (name, variable) in enumerate(dense):
+            if (saved := first["dense"][str(at)]["shape"]) != list(variable.shape):
+                raise ValueError(
+                    f"its {names[at]!r} has the shape {saved}, and {name!r} has {variable.shape}"
+                )
+        if len(tables) != len(first["tables"]):
+            raise ValueError(f"it has {len(first['tables'])} tables, and the state has {len(tables)}")
+        for (name, table), saved in zip(tables, first["tables"], strict=True):
+            for key, own in table.description().items():
+                if (contents.optimizers or key == "shape") and own != saved["description"][key]:
+                    raise ValueError(
+                        f"its {saved['name']!r} has the {key} {saved['description'][key]}, "
+                        f"and {name!r} has {own}"
+                    )
+        return list(enumerate(it for _, it in dense)), list(enumerate(it for _, it in tables))
+
+    def _check_capacity(self, at: int, state: TableState) -> int:
+        """Returns the rows that this rank is to get, if the table has a capacity."""
+        table = state.table
+        capacity = table.config_dict.get("max_capacity") if isinstance(table, DynamicVariable) else None
+        if table.target_gpu >= hvd.size():
+            raise Error(f"table {table.name!r} is on rank {table.target_gpu}, in a job of {hvd.size()} ranks")
+        if capacity is None:
+            return 0
+
+        def count() -> np.ndarray:
+            counts = np.zeros(hvd.size(), np.int64)
+            for part, chunk in self._chunks(at):
+                owners = table._owners(self._files[part].get(chunk["ids"]), hvd.size())
+                counts += np.bincount(owners, minlength=hvd.size())
+            return counts
+
+        counts = np.sum(together("read", count), 0)
+        if counts.max() > capacity:
+            raise Error(
+                f"step {self._save.step} has {counts.max()} keys for rank {counts.argmax()}, and the "
+                f"max_capacity of table {table.name!r} is {capacity}"
+            )
+        return int(counts[hvd.rank()])
+
+    def _chunks(self, at: int) -> list[tuple[int, dict[str, Entry]]]:
+        return [
+            (part, it)
+            for part, manifest in self._manifests.items()
+            for it in manifest["tables"][at]["chunks"]
+        ]
+
+    def _restore_dense(self, at: int, variable: Any) -> None:
+        """On as many ranks as have saved, each gets its own value back. Otherwise all get the first's."""
+
+        def read() -> dict[int, np.ndarray]:
+            parts = self._own if self._save.ranks == hvd.size() else [it for it in self._own if it == 0]
+            entries = {part: self._manifests[part]["dense"].get(str(at)) for part in parts}
+            return {part: self._files[part].get(it) for part, it in entries.items() if it}
+
+        values = {part: it for found in together("read", read) for part, it in found.items()}
+        variable.assign(tf.cast(values.get(hvd.rank(), values[0]), variable.dtype))
+
+    def _restore_dense_sums(self, contents: Contents) -> None:
+        for place, optimizer in contents.optimizers:
+            distribution = distribution_of(optimizer)
+            if distribution is None or distribution.accumulator is None:
+                continue
+            distribution.accumulator.clear()
+            # They are yet to be reduced, so only their sum, or their mean, counts.
+            factor = hvd.size() / self._save.ranks if distribution.reducer.op is hvd.Average else 1
+            for at in self._first["sums"].get(place, ()):
+                total = distribution.accumulator.sum_for(contents.variables[int(at)][1])
+                each("read", functools.partial(self._add_dense_sums, total, place, at, factor))
+
+    def _add_dense_sums(self, total: Any, place: str, at: str, factor: float) -> None:
+        for part, manifest in self._manifests.items():
+            total.add(self._files[part].get(manifest["sums"][place][at]) * factor)
+
+    def _restore_table(self, at: int, state: TableState, due: int) -> None:
+        table = state.table
+        own = {part: it["tables"][at]["random_state"] for part, it in self._manifests.items()}
+        random_states = {part: it for found in together("read", lambda: own) for part, it in found.items()}
+        if isinstance(table, DynamicVariable):
+            table._clear()
+            table._set_random_state(random_states[hvd.rank() % self._save.ranks])
+        for ids, planes in self._dealt(state, self._chunks(at), list(state.planes)):
+            each("restore", functools.partial(state.write, ids, planes))
+        for name, total in state.sums.items():
+            total.clear()
+            chunks = [(part, it["tables"][at]["sums"][name]) for part, it in self._manifests.items()]
+            for ids, planes in self._dealt(state, chunks, [name]):
+                each("restore", functools.partial(state.write_sum, name, ids, planes[name]))
+        if isinstance(table, DynamicVariable):
+            each("restore", functools.partial(_check_none_evicted, table, due))
+
+    def _dealt(
+        self, state: TableState, chunks: list[tuple[int, dict[str, Entry]]], planes: list[str]
+    ) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
+        """The ids and rows that come to this rank, in rounds of at most one chunk from each."""
+        table, size = state.table, hvd.size()
+
+        def read(number: int) -> tuple[np.ndarray, list[Any]]:
+            if number >= len(chunks):
+                empty = np.zeros([0, table.dimension], np.float32)
+                return np.zeros(size, np.int64), [np.zeros(0, np.int64), *[empty] * len(planes)]
+            part, chunk = chunks[number]
+            ids, *rows = (self._files[part].get(chunk[it]) for it in ["ids", *planes])
+            owners = table._owners(ids, size)
+            order = np.argsort(owners, kind="stable")
+            arrays = [ids[order], *(it[order].astype(np.float32, copy=False) for it in rows)]
+            return np.bincount(owners, minlength=size), arrays
+
+        for number in range(max(together("read", lambda: len(chunks)))):
+            splits, arrays = each("read", functools.partial(read, number))
+            ids, *rows = (hvd.alltoall(it, splits, name="restored rows")[0] for it in arrays)
+            yield ids.numpy(), dict(zip(planes, rows, strict=True))
+
+
+def _outline(manifest: Manifest | None) -> Manifest:
+    """Without the many chunks."""
+    if manifest is None:
+        return {}
+    return manifest | {
+        "tables": [{key: it[key] for key in ("name", "description")} for it in manifest["tables"]]
+    }
+
+
+def _in_saved_order(own: Named, saved: Sequence[str], what: str) -> Named:
+    """By name if the names are the same. Keras numbers those that it makes up, so otherwise by order."""
+    if len(own) != len(saved):
+        raise ValueError(f"it has {len(saved)} {what}, and the state has {len(own)}")
+    by_name = dict(own)
+    if len(by_name) == len(own) and by_name.keys() == set(saved):
+        return [(name, by_name[name]) for name in saved]
+    return own
+
+
+def _check_none_evicted(table: DynamicVariable, due: int) -> None:
+    if (count := int(table.size[0])) < due:
+        raise Error(
+            f"table {table.name!r} has kept only {count} of {due} keys, since a part of it was full: make it "
+            "anew with a larger max_capacity"
+        )
