@@ -1,6 +1,6 @@
-"""Measures sharded embedding tables in one run: a training step, a rank's memory, and a dynamic table.
+"""Measures sharded embedding tables in one run: a training step, `fit`, a rank's memory, and a dynamic table.
 
-Run it on a quiet machine. The arguments pick among step, memory and dynamic.
+Run it on a quiet machine. The arguments pick among step, fit, memory and dynamic.
 """
 
 import contextlib
@@ -22,6 +22,9 @@ from tfwire import _table, _tasks
 
 ROWS, DIMENSION, SAMPLES, IDS = 1_000_000, 64, 8192, 10
 RATE, TURNS, BATCHES = 0.01, 3, 8
+# The tables in `fit` have from 10 rows to each of these, evenly on a log scale.
+FIT_ROWS = (100_000, 1_000_000)
+FIT_TABLES, FIT_DIMENSION, FIT_SAMPLES, FIT_STEPS = 26, 16, 4096, 30
 Step = Callable[[], object]
 _steps: dict[str, Step] = {}
 
@@ -140,6 +143,20 @@ def at(tasks: Sequence[_tasks.Task], function: Callable[..., Any], *arguments: A
     return _tasks.results(tasks)[0]
 
 
+def compare(
+    title: str, jobs: Sequence[Sequence[_tasks.Task]], measure: Callable[[], dict[str, float]], ours: str
+) -> list[list[str]]:
+    """The jobs take turns."""
+    turns = defaultdict(list)
+    for _ in range(TURNS):
+        for tasks in jobs:
+            for name, seconds in at(tasks, measure).items():
+                turns[name].append(seconds)
+    medians = {name: statistics.median(it) for name, it in turns.items()}
+    rows = [[name, f"{it * 1e3:.2f} ms", f"{it / medians[ours]:.2f}x"] for name, it in medians.items()]
+    return [[title, "time", "of tfwire's"], *rows]
+
+
 def step() -> list[list[str]]:
     with (
         cluster("grpc", worker=1) as alone,
@@ -150,15 +167,62 @@ def step() -> list[list[str]]:
         at(ranks, prepare_sharded)
         at(servers, serve)
         at([chief], prepare_parameter_server)
-        turns = defaultdict(list)
-        for _ in range(TURNS):
-            for tasks in (alone, [chief], ranks):
-                for name, seconds in at(tasks, time_steps).items():
-                    turns[name].append(seconds)
-    ours = statistics.median(turns["tfwire"])
-    rows = [[f"a step of {SAMPLES} x {IDS} ids", "time", "of tfwire's"]]
-    medians = {name: statistics.median(it) for name, it in turns.items()}
-    return rows + [[name, f"{it * 1e3:.2f} ms", f"{it / ours:.2f}x"] for name, it in medians.items()]
+        return compare(f"a step of {SAMPLES} x {IDS} ids", [alone, [chief], ranks], time_steps, "tfwire")
+
+
+def prepare_fit(is_sharded: bool, most_rows: int) -> None:
+    """Each sample has one id in each table, by Zipf's law. Two dense layers follow."""
+    import keras
+    import tensorflow as tf
+
+    random, own = np.random.default_rng(0), slice(None)
+    inputs = {f"c{it:02}": keras.Input((), dtype="int64", name=f"c{it:02}") for it in range(FIT_TABLES)}
+    rows = dict(
+        zip(inputs, np.geomspace(10, most_rows, FIT_TABLES).round().astype(int).tolist(), strict=True)
+    )
+    if is_sharded:
+        import tfwire.collectives as hvd
+        import tfwire.embedding as sok
+
+        sok.init()
+        own = slice(hvd.rank(), None, hvd.size())
+        vectors = sok.EmbeddingCollection({it: sok.Embedding(rows[it], FIT_DIMENSION) for it in rows})(inputs)
+        adam = hvd.DistributedOptimizer(sok.OptimizerWrapper(keras.optimizers.Adam()), weight_by_samples=True)
+    else:
+        vectors = {it: keras.layers.Embedding(rows[it], FIT_DIMENSION)(inputs[it]) for it in rows}
+        adam = keras.optimizers.Adam()
+    hidden = keras.layers.Dense(64, "relu")(keras.layers.Concatenate()(list(vectors.values())))
+    model = keras.Model(inputs, keras.layers.Dense(1, "sigmoid")(hidden))
+    model.compile(adam, "binary_crossentropy")
+
+    shape = (FIT_STEPS, FIT_SAMPLES)
+    ids = {
+        it: random.permutation(count)[random.zipf(1.1, shape) % count][:, own] for it, count in rows.items()
+    }
+    batches = tf.data.Dataset.from_tensor_slices(
+        (ids, random.integers(0, 2, shape).astype("float32")[:, own])
+    )
+    name = "tfwire, two ranks" if is_sharded else "stock Keras, one process"
+    _steps[name] = lambda: model.fit(batches, shuffle=False, verbose=0)
+    _steps[name]()
+
+
+def time_fit() -> dict[str, float]:
+    ((name, epoch),), start = _steps.items(), time.perf_counter()
+    epoch()
+    return {name: (time.perf_counter() - start) / FIT_STEPS}
+
+
+def fit() -> list[list[str]]:
+    found = []
+    with cluster("grpc", worker=1) as alone, cluster("grpc+wire", worker=2) as ranks:
+        for most_rows in FIT_ROWS:
+            for task in [*alone, *ranks]:
+                task.start(prepare_fit, task in ranks, most_rows)
+            _tasks.results([*alone, *ranks])
+            title = f"fit, {FIT_TABLES} tables of up to {most_rows} rows"
+            found += compare(title, [alone, ranks], time_fit, "tfwire, two ranks")
+    return found
 
 
 def resident(field: str = "VmRSS") -> int:
@@ -241,7 +305,7 @@ def dynamic() -> list[list[str]]:
 
 
 def main() -> None:
-    parts = {it.__name__: it for it in (step, memory, dynamic)}
+    parts = {it.__name__: it for it in (step, fit, memory, dynamic)}
     for name in sys.argv[1:] or parts:
         print(_table.render(parts[name]()), end="\n\n", flush=True)
 
