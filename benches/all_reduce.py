@@ -141,7 +141,8 @@ def measure(way: str, network: str, python: str, sizes: list[int] = SIZES) -> li
         variables = _tasks.tf_config(cluster, "worker", rank, "grpc+tcp" if route else "grpc+wire")
         variables |= {"GLOO_SOCKET_IFNAME": "lo", "TFWIRE_LOG": "warn"}
         if route:
-            variables |= {"TFWIRE_HOST_ID": f"host{rank}", "TFWIRE_ADDRESS": route[1]}
+            variables["TFWIRE_HOST_ID"] = f"host{rank}"
+            variables["TF_CONFIG"] = variables["TF_CONFIG"].replace("127.0.0.1", route[1])
         ranks.append(subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE))
     printed = b"".join(rank.communicate()[0] for rank in ranks)
     assert not any(rank.returncode for rank in ranks), f"a rank of {way} has failed"
@@ -183,10 +184,9 @@ def main(torch_python: str | None = None) -> None:
 
 
 def on_a_long_link() -> None:
-    ways = ("In a tf.function", "Open MPI")
-    turns = [[measure(way, "Long", sys.executable, [32 << 20])[0] for way in ways] for _ in range(3)]
-    for way, seconds in zip(ways, zip(*turns, strict=True), strict=True):
-        print(f"{way}: 32 MiB in {statistics.median(seconds) * 1e3:.0f} ms")
+    for way in ("In a tf.function", "Open MPI"):
+        (seconds,) = measure(way, "Long", sys.executable, [32 << 20])
+        print(f"{way}: 32 MiB in {seconds * 1e3:.0f} ms", flush=True)
 
 
 if __name__ == "__main__":
@@ -194,7 +194,7 @@ if __name__ == "__main__":
         case ["--rank", *arguments]:
             run_rank(*arguments)
         case ["--long"]:
-            os.execv(DELAYED, [DELAYED, "--ms", "25", "--", sys.executable, __file__, "--delayed"])
+            os.execv(DELAYED, [str(DELAYED), "--ms", "25", "--", sys.executable, __file__, "--delayed"])
         case ["--delayed"]:
             on_a_long_link()
         case arguments:

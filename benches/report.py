@@ -40,18 +40,22 @@ def memcpy() -> float:
 
 
 def bare_socket() -> float:
-    """A request and its reply between two processes, into a buffer that is reused."""
-    buffer = np.ones(LARGE, "uint8").data
+    """A request and its reply between two processes, each on its own core, into a reused buffer."""
+    buffer, cores = np.ones(LARGE, "uint8").data, os.sched_getaffinity(0)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         if os.fork() == 0:
+            os.sched_setaffinity(0, [max(cores)])
             server = listener.accept()[0]
             while server.recv(1):
                 server.sendall(buffer)
             os._exit(0)
         with socket.create_connection(listener.getsockname()) as client:
-            return median_seconds(
+            os.sched_setaffinity(0, [min(cores)])
+            seconds = median_seconds(
                 lambda: (client.send(b"?"), client.recv_into(buffer, LARGE, socket.MSG_WAITALL))
             )
+    os.sched_setaffinity(0, cores)
+    return seconds
 
 
 def own_threads_seconds(pid: int) -> float:
