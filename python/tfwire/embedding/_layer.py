@@ -1,6 +1,5 @@
 """Layers of Keras 3 with sharded tables."""
 
-import dataclasses
 import inspect
 import random
 from collections.abc import Mapping
@@ -18,22 +17,26 @@ from tfwire.embedding._table import Table
 from tfwire.embedding._weights import weight_for
 
 
-@dataclasses.dataclass(frozen=True)
 class Feature:
-    """How an input of an `EmbeddingCollection` is looked up in the `table` of that name.
+    """How an input of an `EmbeddingCollection` is looked up."""
 
-    The other arguments are those of `Embedding`.
-    """
+    __slots__ = {
+        "combiner": "As for `Embedding`.",
+        "mask_zero": "As for `Embedding`.",
+        "padding_id": "As for `Embedding`.",
+        "table": "The name of one of the collection's tables.",
+    }
 
-    table: str
-    combiner: str | None = None
-    padding_id: int | None = None
-    mask_zero: bool = False
+    def __init__(
+        self, table: str, combiner: str | None = None, padding_id: int | None = None, mask_zero: bool = False
+    ) -> None:
+        if mask_zero and padding_id not in (None, 0):
+            raise ValueError(f"mask_zero makes 0 the padding, so padding_id cannot be {padding_id}")
+        self.table, self.combiner = table, combiner and combiner_named(combiner)
+        self.padding_id, self.mask_zero = padding_id, mask_zero
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "combiner", self.combiner and combiner_named(self.combiner))
-        if self.mask_zero and self.padding_id not in (None, 0):
-            raise ValueError(f"mask_zero makes 0 the padding, so padding_id cannot be {self.padding_id}")
+    def _config(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__slots__}
 
     def _masked_id(self) -> int | None:
         return 0 if self.mask_zero else self.padding_id
@@ -162,8 +165,9 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
     def load_own_variables(self, store: Any) -> None:
         self.table._load_from(store)
 
-    def _feature(self) -> Feature:
-        return Feature(self.name, self.combiner, self.padding_id, self.mask_zero)
+    def _feature(self, table: str = "") -> Feature:
+        """Its own options. Only a collection needs the name of the table."""
+        return Feature(table, self.combiner, self.padding_id, self.mask_zero)
 
     def _query(self, feature: Feature, inputs: Any, weights: Any, training: bool | None) -> Query:
         if not feature.combiner and (weights is not None or isinstance(inputs, tf.SparseTensor)):
@@ -211,7 +215,7 @@ class EmbeddingCollection(keras.layers.Layer):  # type: ignore[misc]
                 raise ValueError(
                     f"feature {name!r} is in the table {table!r}, which is not among {list(tables)}"
                 )
-            like_table = dataclasses.replace(tables[table]._feature(), table=table)
+            like_table = tables[table]._feature(table)
             self.features[name] = like_table if isinstance(given, str) else given
         for layer in self.tables.values():
             layer.trainable = layer.trainable and self.trainable
@@ -240,7 +244,7 @@ class EmbeddingCollection(keras.layers.Layer):  # type: ignore[misc]
 
     def get_config(self) -> dict[str, Any]:
         tables = [[name, keras.saving.serialize_keras_object(it)] for name, it in self.tables.items()]
-        features = [[name, dataclasses.asdict(it)] for name, it in self.features.items()]
+        features = [[name, it._config()] for name, it in self.features.items()]
         return {**super().get_config(), "tables": tables, "features": features}
 
     @classmethod
