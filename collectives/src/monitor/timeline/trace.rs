@@ -68,7 +68,7 @@ impl Renderer {
 
     /// Returns its thread id. Viewers take one that equals the process id for a main thread, and 0 for none.
     fn find_row(&mut self, start: Time, end: Time) -> usize {
-        const FIRST_ID: usize = 1 << 20;
+        const FIRST_ID: usize = 100_001;
         if let Some(row) = self.rows.iter().position(|&busy_until| busy_until <= start) {
             self.rows[row] = end;
             return FIRST_ID + row;
