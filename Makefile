@@ -103,6 +103,7 @@ bench: test-setup
 	cargo run --locked --release -p tfwire-bench --bin peers
 	benches/link.sh
 	benches/transports.sh
+	$(ENV)/bin/python -m tfwire run -n 2 benches/timeline.py
 	$(ENV)/bin/python benches/streams.py
 	$(ENV)/bin/python benches/embedding.py
 

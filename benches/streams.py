@@ -24,7 +24,8 @@ WARM_UP = 5
 STREAMS = {
     "tensorcom, from_generator": "generator",
     "tensorcom, StreamDataset": "zpull",
-    "Publisher, StreamDataset": "wire",
+    "Publisher.send, StreamDataset": "wire",
+    "Publisher.reserve, StreamDataset": "reserve",
 }
 SERVICES = {"tf.data service, grpc": "grpc", "tf.data service, wire": "wire"}
 
@@ -36,7 +37,21 @@ def images(shape: Shape) -> np.ndarray:
     return np.random.default_rng(0).random(shape).astype("float16")
 
 
+def reserve(address: str, shape: Shape, count: int) -> None:
+    """The filling is the producer's own work, so only the labels and the last batch are written."""
+    sender = tfwire.Publisher(f"wire://{address}")
+    _kept.append(sender)
+    last = images(shape)
+    for number in range(WARM_UP + count):
+        with sender.reserve([last, (shape[0], "int32")]) as (batch, labels):
+            labels[:] = number
+            if number == WARM_UP + count - 1:
+                batch[:] = last
+
+
 def send(way: str, address: str, shape: Shape, count: int) -> None:
+    if way == "reserve":
+        return reserve(address, shape, count)
     if way == "wire":
         sender: Any = tfwire.Publisher(f"wire://{address}")
     else:
@@ -65,7 +80,7 @@ def listen(way: str, address: str, shape: Shape) -> None:
             lambda: (tuple(connection.recv()) for _ in itertools.count()), output_signature=signature
         )
     else:
-        dataset = StreamDataset(f"{way}://{address}", signature)
+        dataset = StreamDataset(f"{'zpull' if way == 'zpull' else 'wire'}://{address}", signature)
     _kept.append(iter(dataset.prefetch(2)))
 
 

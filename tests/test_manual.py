@@ -151,6 +151,21 @@ def test_a_stream(reader):
 
 
 @slow
+def test_filling_in_place(reader):
+    (producer,), (_, trainer) = blocks("input.md", "Filling arrays in place"), blocks("input.md", "Input")
+    printed = reader("python producer.py & python trainer.py; wait $!", producer=producer, trainer=trainer)
+    assert re.findall(r"label (\d)", printed) == list("0123456789")
+
+
+@slow
+def test_epochs(reader):
+    producer, trainer = blocks("input.md", "Epochs")
+    command = "python producer.py & python producer.py & python trainer.py; wait"
+    printed = reader(command, producer=producer, trainer=trainer)
+    assert re.findall(r"epoch of (.*)", printed) == [str([epoch] * 20) for epoch in range(3)]
+
+
+@slow
 def test_the_vector_engine(reader, tmp_path):
     (example,) = blocks("transports/ve.md", "Run")
     variables = " ".join(f"{name}={value}" for name, value in Card.build(tmp_path).variables.items())

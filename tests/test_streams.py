@@ -98,7 +98,7 @@ def test_an_array_may_be_reused_at_once_and_one_received_is_the_readers_own(read
     assert [np.unique(array).tolist() for array in received] == [[number + 1] for number in range(10)]
     held = tfwire.pool_stats()["tensors"]
     del array, received
-    assert held - tfwire.pool_stats()["tensors"] >= 40 << 20
+    assert held - tfwire.pool_stats()["tensors"] >= (10 - reader.stats["shared"]) * 4 << 20
 
 
 @pytest.mark.parametrize(

@@ -26,12 +26,12 @@ def main() -> None:
     images, labels = load()
     padded, random = np.pad(images, [(0, 0), (0, 0), (1, 1)]), np.random.default_rng(0)
 
-    for _ in range(arguments.epochs):
-        # Closing ends the stream, and so the trainer's epoch.
-        with tfwire.Publisher(arguments.url) as publisher:
+    with tfwire.Publisher(arguments.url, epochs=True) as publisher:
+        for _ in range(arguments.epochs):
             for rows in random.permutation(TRAINING_ROWS).reshape(-1, BATCH):
                 shift = random.choice([0, 1, 1, 2])
                 publisher.send((padded[rows][:, :, shift : shift + 8], labels[rows]))
+            publisher.end_epoch()
 
 
 if __name__ == "__main__":

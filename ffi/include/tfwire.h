@@ -53,6 +53,9 @@ typedef struct tfwire_publisher tfwire_publisher;
 // A peer's request for a tensor.
 typedef struct tfwire_request tfwire_request;
 
+// An element that has room in a publisher's buffer, and has yet to be sent. It is for one thread at a time.
+typedef struct tfwire_reserved tfwire_reserved;
+
 // Decides for each of a framework's groups, alike at every rank, whether tfwire reaches all of it.
 // A group is known by a key that all its ranks use.
 typedef struct tfwire_rosters tfwire_rosters;
@@ -448,6 +451,9 @@ typedef struct tfwire_component {
   // Where it is in the element's lists and dicts, as JSON such as `[0,"image"]`.
   struct tfwire_bytes path;
   // A name such as `float32` or `string` or, to send, one of NumPy's type strings such as `>f4`.
+  //
+  // On `wire://`, `unsendable` stands for a value that is no tensor. Its items are one string, which a reader
+  // that wants this component gets as an error.
   struct tfwire_bytes dtype;
   // The number of dimensions.
   size_t rank;
@@ -1015,7 +1021,8 @@ const char *tfwire_version(void);
 // `{name: {"bytes_sent": …, …, "peers": {peer: {…}}, "fetch_seconds": {"p50": …, …}, "call_seconds": {…}}}`.
 //
 // Once a collective has ended there is also an entry `"collectives"`. It has carried nothing itself, and has
-// `"count"`, `"seconds"`, `"wait_seconds"` and `"waited_for": {rank: seconds}` as well.
+// `"count"`, `"seconds"`, `"wait_seconds"` and `"waited_for": {rank: seconds}` as well. Likewise `"streams"`, once
+// a stream has been used, with the sums of what `tfwire_publisher_stats` reports.
 tfwire_status tfwire_report_stats(char **json);
 
 // Reports the statistics and the pool's memory in Prometheus's text format.
@@ -1126,8 +1133,8 @@ tfwire_status tfwire_encode(const char *format,
 
 // Listens, or starts to connect. The readers may come later.
 //
-// `options` is `{"urls": […]}` with any of `bind`, `format`, `buffer_bytes` and `readers`, which mean
-// what they do in Python.
+// `options` is `{"urls": […]}` with any of `bind`, `format`, `buffer_bytes`, `readers`, `equal_shares` and
+// `epochs`, which mean what they do in Python.
 tfwire_status tfwire_publisher_open(const char *options,
                                     struct tfwire_publisher **publisher);
 
@@ -1135,11 +1142,18 @@ tfwire_status tfwire_publisher_open(const char *options,
 tfwire_status tfwire_publisher_urls(const struct tfwire_publisher *publisher,
                                     char **json);
 
+// Reports `{"elements": …, "blocked_seconds": …, …}`, as in Python. Free it with `tfwire_report_free`.
+tfwire_status tfwire_publisher_stats(const struct tfwire_publisher *publisher,
+                                     char **json);
+
 // Waits for room, and queues a copy of the components as one element.
 tfwire_status tfwire_publisher_send(const struct tfwire_publisher *publisher,
                                     const struct tfwire_component *components,
                                     size_t count,
                                     struct tfwire_wait *wait);
+
+// Ends this publisher's part in an epoch, without waiting. It is for `wire://`.
+tfwire_status tfwire_publisher_end_epoch(const struct tfwire_publisher *publisher);
 
 // Waits until every element has left.
 tfwire_status tfwire_publisher_flush(const struct tfwire_publisher *publisher,
@@ -1156,6 +1170,33 @@ tfwire_status tfwire_publisher_abort(const struct tfwire_publisher *publisher, s
 
 // Aborts and frees a publisher, which may be null.
 void tfwire_publisher_free(struct tfwire_publisher *publisher);
+
+// As `tfwire_publisher_send`, but components of numbers whose `data` is null are left to be filled in place.
+//
+// `reserved` is null while the wait is pending. If the reader is on this host, nothing copies those components.
+tfwire_status tfwire_publisher_reserve(const struct tfwire_publisher *publisher,
+                                       const struct tfwire_component *components,
+                                       size_t count,
+                                       struct tfwire_wait *wait,
+                                       struct tfwire_reserved **reserved);
+
+// Gives the items of one component, row by row. They hold whatever they held last.
+//
+// They may be written until the commit, and read until `reserved` is freed.
+tfwire_status tfwire_reserved_items(struct tfwire_reserved *reserved,
+                                    size_t index,
+                                    void **data,
+                                    size_t *len);
+
+// Queues a reserved element, without waiting. It must still be freed.
+tfwire_status tfwire_publisher_commit(const struct tfwire_publisher *publisher,
+                                      struct tfwire_reserved *reserved);
+
+// Gives back the room of an element that has not been committed. Its items stay until it is freed.
+tfwire_status tfwire_reserved_abandon(struct tfwire_reserved *reserved);
+
+// Frees a reserved element, which may be null. If it has not been committed, it is never sent.
+void tfwire_reserved_free(struct tfwire_reserved *reserved);
 
 // Opens a service as `tfwire_endpoint_open` does an endpoint. A `port` of 0 leaves it to the settings.
 tfwire_status tfwire_service_open(const char *name,
@@ -1193,7 +1234,7 @@ void tfwire_client_free(struct tfwire_client *client);
 
 // Checks the options of a stream. No socket is opened until it starts.
 //
-// `options` is `{"urls": […]}` with any of `bind`, `format`, `on_error`, `buffer_bytes`,
+// `options` is `{"urls": […]}` with any of `bind`, `format`, `on_error`, `on_lost`, `buffer_bytes`,
 // `max_message_bytes` and `producers`, which mean what they do in Python, and of `buffer_elements`,
 // `socket_buffer_bytes` and `shared_as`. Subscribers of a process that have the same URLs and the same
 // `shared_as` share one stream; if it listens, any name will do.
@@ -1203,7 +1244,7 @@ tfwire_status tfwire_subscriber_new(const char *options,
 // Listens and connects, unless this or a subscriber that shares its stream has.
 tfwire_status tfwire_subscriber_start(const struct tfwire_subscriber *subscriber);
 
-// Waits for the next element. It is null while the wait is pending, and from the end of the stream on.
+// Waits for the next element. It is null while the wait is pending, and from the end of the stream or the epoch on.
 //
 // With a `signature`, which may be null, it has exactly those tensors. After an error the stream goes
 // on: a bad message is `TFWIRE_DATA_LOSS`, `TFWIRE_INVALID_ARGUMENT` or `TFWIRE_RESOURCE_EXHAUSTED`,
@@ -1213,8 +1254,14 @@ tfwire_status tfwire_subscriber_recv(const struct tfwire_subscriber *subscriber,
                                      struct tfwire_wait *wait,
                                      struct tfwire_element **element);
 
-// Reports `{"urls": […], "skipped": …}`. Free it with `tfwire_report_free`.
-tfwire_status tfwire_subscriber_report(const struct tfwire_subscriber *subscriber, char **json);
+// Has the next element be the first of an epoch. What is left of one that has been begun is dropped.
+//
+// In a stream without epochs it changes nothing.
+tfwire_status tfwire_subscriber_next_epoch(const struct tfwire_subscriber *subscriber);
+
+// Reports `{"urls": […], "skipped": …, "has_ended": …, "stats": {…}}`. Free it with `tfwire_report_free`.
+tfwire_status tfwire_subscriber_report(const struct tfwire_subscriber *subscriber,
+                                       char **json);
 
 // Frees the addresses, drops what has not been read, and fails every read of the stream.
 tfwire_status tfwire_subscriber_close(const struct tfwire_subscriber *subscriber);

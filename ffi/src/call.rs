@@ -9,7 +9,8 @@ use crate::peer::{arrived, with_result};
 use crate::pointer::{Context, array, borrow, into_handle, null, output, take, text};
 use crate::request::{Receipt, lend};
 use crate::{
-    guard, tfwire_bytes, tfwire_endpoint, tfwire_peer, tfwire_release, tfwire_result, tfwire_status,
+    guard, tfwire_buffer, tfwire_bytes, tfwire_endpoint, tfwire_peer, tfwire_release, tfwire_result,
+    tfwire_status,
 };
 
 /// A peer's call.
@@ -157,7 +158,7 @@ pub unsafe extern "C" fn tfwire_call_answer(call: *mut tfwire_call, answer: tfwi
         // SAFETY: the caller lends the answer, and gives the handle up.
         let (answer, call) = unsafe { (answer.lend(), take(call, "call")?.0) };
         match answer {
-            Ok(answer) => call.answer(answer),
+            Ok(answer) => tfwire_streams::service::answer(call, answer),
             Err(error) => return Err((call.fail(error.clone()), error).1),
         }
         Ok(())
@@ -225,7 +226,32 @@ pub(crate) fn handler(
     })
 }
 
-pub(crate) fn with_received(outcome: Result<Message<Fetched>>, take: impl FnOnce(&tfwire_received)) {
+/// A tensor that has arrived.
+pub(crate) trait Received {
+    /// Hands its bytes over, and gives the description that the result borrows.
+    fn hand_over(self) -> (tfwire_result, Bytes);
+}
+
+impl Received for Fetched {
+    fn hand_over(self) -> (tfwire_result, Bytes) {
+        (arrived(&self.meta, self.data), self.meta)
+    }
+}
+
+impl Received for Part {
+    fn hand_over(self) -> (tfwire_result, Bytes) {
+        let result = tfwire_result {
+            meta: tfwire_bytes::lend(&self.meta),
+            data: self.data.as_ptr().cast_mut().cast(),
+            len: self.data.len(),
+            buffer: into_handle(tfwire_buffer::sharing(self.data)),
+            ..tfwire_result::empty()
+        };
+        (result, self.meta)
+    }
+}
+
+pub(crate) fn with_received(outcome: Result<Message<impl Received>>, take: impl FnOnce(&tfwire_received)) {
     let Message { note, tensors } = match outcome {
         Ok(message) => message,
         Err(error) => {
@@ -233,8 +259,7 @@ pub(crate) fn with_received(outcome: Result<Message<Fetched>>, take: impl FnOnce
             return with_result(Err(error), None, failed);
         }
     };
-    let (metas, buffers): (Vec<_>, Vec<_>) = tensors.into_iter().map(|it| (it.meta, it.data)).unzip();
-    let tensors: Vec<_> = metas.iter().zip(buffers).map(|(meta, data)| arrived(meta, data)).collect();
+    let (tensors, _metas): (Vec<_>, Vec<_>) = tensors.into_iter().map(Received::hand_over).unzip();
     let head = tfwire_result { meta: tfwire_bytes::lend(&note), ..tfwire_result::empty() };
     take(&tfwire_received { head, tensors: tensors.as_ptr(), count: tensors.len() });
 }

@@ -21,7 +21,8 @@ pub extern "C" fn tfwire_version() -> *const c_char {
 /// `{name: {"bytes_sent": …, …, "peers": {peer: {…}}, "fetch_seconds": {"p50": …, …}, "call_seconds": {…}}}`.
 ///
 /// Once a collective has ended there is also an entry `"collectives"`. It has carried nothing itself, and has
-/// `"count"`, `"seconds"`, `"wait_seconds"` and `"waited_for": {rank: seconds}` as well.
+/// `"count"`, `"seconds"`, `"wait_seconds"` and `"waited_for": {rank: seconds}` as well. Likewise `"streams"`, once
+/// a stream has been used, with the sums of what `tfwire_publisher_stats` reports.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_report_stats(json: *mut *mut c_char) -> tfwire_status {
     let counts = |counts: &Counts| Value::from_iter(counts.named());
@@ -45,6 +46,14 @@ pub unsafe extern "C" fn tfwire_report_stats(json: *mut *mut c_char) -> tfwire_s
                 collectives.waited_for.iter().map(|(rank, time)| (rank, time.as_secs_f64())).collect();
             entries[name] = entry;
         }
+        let streams = tfwire_streams::stats();
+        if streams != tfwire_streams::Stats::default() {
+            let (name, mut entry) = entry(("streams".into(), Stats::default()));
+            for (key, value) in json!(streams).as_object().into_iter().flatten() {
+                entry[key] = value.clone();
+            }
+            entries[name] = entry;
+        }
         entries
     };
     // SAFETY: the caller passes a place for the result, or null.
@@ -54,8 +63,12 @@ pub unsafe extern "C" fn tfwire_report_stats(json: *mut *mut c_char) -> tfwire_s
 /// Reports the statistics and the pool's memory in Prometheus's text format.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_report_prometheus(text: *mut *mut c_char) -> tfwire_status {
+    let describe = |runtime: &Runtime| {
+        [runtime.prometheus(), tfwire_collectives::stats().prometheus(), tfwire_streams::stats().prometheus()]
+            .concat()
+    };
     // SAFETY: the caller passes a place for the result, or null.
-    unsafe { report(text, |runtime| runtime.prometheus() + &tfwire_collectives::stats().prometheus()) }
+    unsafe { report(text, describe) }
 }
 
 /// Reports the launcher that `tfwire_world_join` would go by: `{"name": …, "size": …}`.

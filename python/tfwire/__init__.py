@@ -80,7 +80,19 @@ class _Waits(TypedDict, total=False):
     """The same by the name of that rank."""
 
 
-class Stats(Counts, _Waits):
+class _Streams(TypedDict, total=False):
+    """Only "streams" has these. They are the sums of the `stats` of this process's publishers and readers."""
+
+    elements: int
+    shared: int
+    epochs: int
+    dropped: int
+    lost_producers: int
+    starved_seconds: float
+    blocked_seconds: float
+
+
+class Stats(Counts, _Waits, _Streams):
     """What one transport has carried."""
 
     peers: dict[str, Counts]
@@ -132,7 +144,7 @@ def stats() -> dict[str, Stats]:
 
     "grpc" counts the tensors and the calls of steps that went round tfwire under one of its protocols,
     as they do to and from a peer that runs without it. "collectives" is there once one has ended, and says
-    how long this rank has waited for which others.
+    how long this rank has waited for which others. "streams" is there once one has been used.
     """
     return cast(dict[str, Stats], _library.report("stats"))
 

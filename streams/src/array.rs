@@ -21,6 +21,8 @@ pub struct Array<'a> {
     memory: &'a [u8],
     /// Where the first item is in `memory`, and the bytes from one to the next along each dimension.
     strides: Option<(usize, &'a [isize])>,
+    /// It has no memory, and is filled in the message.
+    is_blank: bool,
 }
 
 impl<'a> Array<'a> {
@@ -70,6 +72,30 @@ impl<'a> Array<'a> {
         }
     }
 
+    /// An array of numbers that is to be filled in place, for [`Publisher::reserve`](crate::Publisher::reserve).
+    pub fn blank(path: Path, dtype: &str, shape: &'a [usize]) -> Result<Self> {
+        let array = Self::describe(path, dtype, shape, &[])?;
+        if array.dtype == Dtype::String || array.is_big_endian {
+            return Err(array.refuse("only numbers in this machine's byte order can be filled in place"));
+        }
+        Ok(Self { is_blank: true, ..array })
+    }
+
+    /// Stands in for a value that is no tensor. A reader that wants it gets `reason` as an error.
+    ///
+    /// `reason` is one string, as for [`new`](Self::new).
+    pub fn unsendable(path: Path, reason: &'a [u8]) -> Result<Self> {
+        Ok(Self { is_literal: true, ..Self::new(path, "string", &[], reason)? })
+    }
+
+    pub(crate) fn is_unsendable(&self) -> bool {
+        self.dtype == Dtype::String && self.is_literal
+    }
+
+    pub(crate) fn is_blank(&self) -> bool {
+        self.is_blank
+    }
+
     /// Marks plain numbers, such as Python's, which take the type that the reader asks for.
     pub fn literal(self, is_literal: bool) -> Self {
         let can_be = matches!(self.dtype, Dtype::Int64 | Dtype::Uint64 | Dtype::Float64);
@@ -87,7 +113,17 @@ impl<'a> Array<'a> {
             return Err(refuse(format!("the limits are {MAX_DEPTH} levels and {MAX_RANK} dimensions")));
         }
         let count = count_items(shape, dtype.size()).ok_or_else(|| refuse("its shape overflows".into()))?;
-        Ok(Self { path, dtype, shape, is_literal: false, is_big_endian, count, memory, strides: None })
+        Ok(Self {
+            path,
+            dtype,
+            shape,
+            is_literal: false,
+            is_big_endian,
+            count,
+            memory,
+            strides: None,
+            is_blank: false,
+        })
     }
 
     pub(crate) fn refuse(&self, why: impl Into<String>) -> Error {
@@ -96,7 +132,11 @@ impl<'a> Array<'a> {
 
     /// The bytes that it takes in a message.
     pub(crate) fn len(&self) -> usize {
-        if self.strides.is_some() { self.count * self.dtype.size() } else { self.memory.len() }
+        if self.strides.is_some() || self.is_blank {
+            self.count * self.dtype.size()
+        } else {
+            self.memory.len()
+        }
     }
 
     pub(crate) fn strings(&self) -> impl Iterator<Item = &'a [u8]> {
@@ -106,6 +146,7 @@ impl<'a> Array<'a> {
     /// Fills `out`, which has [`len`](Self::len) bytes, row by row and in this machine's byte order.
     pub(crate) fn copy_to(&self, out: &mut [u8]) {
         match self.strides {
+            None if self.is_blank => {}
             None => out.copy_from_slice(self.memory),
             Some((first, strides)) => {
                 // The innermost dimensions that are contiguous move as one run.

@@ -5,13 +5,16 @@ use std::task::Poll;
 use std::time::Instant;
 
 use tfwire::api::sync::{Condvar, Mutex};
-use tfwire::{Code, Result};
+use tfwire::{Code, Error, Result};
+
+use crate::stats::{Count, Counters};
 
 /// What a message is charged beyond its bytes, so that tiny ones are bounded too.
 const OVERHEAD: usize = 256;
 
 pub(crate) struct Budget {
     cap: usize,
+    counters: Arc<Counters>,
     state: Mutex<State>,
     released: Condvar,
 }
@@ -30,8 +33,8 @@ pub(crate) struct Reservation {
 }
 
 impl Budget {
-    pub(crate) fn new(cap: usize) -> Arc<Self> {
-        Arc::new(Self { cap, state: Mutex::default(), released: Condvar::new() })
+    pub(crate) fn new(cap: usize, counters: Arc<Counters>) -> Arc<Self> {
+        Arc::new(Self { cap, counters, state: Mutex::default(), released: Condvar::new() })
     }
 
     /// Waits for room, or for all else to have left.
@@ -41,15 +44,23 @@ impl Budget {
             !state.is_closed && state.messages > 0 && len > self.cap.saturating_sub(state.held)
         };
         let mut state = self.state.lock();
-        self.released.wait_while_until(&mut state, must_wait, until);
+        if must_wait(&mut state) {
+            let start = Instant::now();
+            self.released.wait_while_until(&mut state, must_wait, until);
+            self.counters.add_time(Count::BlockedNanos, start.elapsed());
+        }
         if state.is_closed {
-            return Err(Code::FailedPrecondition.because("the publisher is closed"));
+            return Err(closed());
         }
         if must_wait(&mut state) {
             return Ok(Poll::Pending);
         }
         (state.held, state.messages) = (state.held + len, state.messages + 1);
         Ok(Poll::Ready(Reservation { budget: self.clone(), len }))
+    }
+
+    pub(crate) fn check_open(&self) -> Result<()> {
+        if self.state.lock().is_closed { Err(closed()) } else { Ok(()) }
     }
 
     /// Refuses further messages.
@@ -66,6 +77,12 @@ impl Budget {
     }
 }
 
+impl Reservation {
+    pub(crate) fn is_of(&self, budget: &Arc<Budget>) -> bool {
+        Arc::ptr_eq(&self.budget, budget)
+    }
+}
+
 impl Drop for Reservation {
     fn drop(&mut self) {
         let mut state = self.budget.state.lock();
@@ -73,4 +90,8 @@ impl Drop for Reservation {
         drop(state);
         self.budget.released.notify_all();
     }
+}
+
+fn closed() -> Error {
+    Code::FailedPrecondition.because("the publisher is closed")
 }

@@ -10,14 +10,12 @@ use tfwire::api::fork::Origin;
 use tfwire::api::sync::{Condvar, Mutex};
 use tfwire::{Code, Result, Runtime};
 
+use crate::dialer::Dialer;
 use crate::url::Url;
-
-const FIRST_RETRY: Duration = Duration::from_millis(5);
-/// ZeroMQ's own interval.
-const SLOWEST_RETRY: Duration = Duration::from_millis(100);
 
 pub(crate) struct Connections {
     pub(crate) runtime: Runtime,
+    pub(crate) dialer: Dialer,
     origin: Origin,
     state: Mutex<State>,
     stopped: Condvar,
@@ -42,8 +40,8 @@ pub(crate) struct Presence(Arc<Connections>);
 
 impl Connections {
     pub(crate) fn new(runtime: &Runtime) -> Arc<Self> {
-        let (state, stopped) = Default::default();
-        Arc::new(Self { runtime: runtime.clone(), origin: Origin::here(), state, stopped })
+        let (dialer, state, stopped) = Default::default();
+        Arc::new(Self { runtime: runtime.clone(), dialer, origin: Origin::here(), state, stopped })
     }
 
     /// Whether this is a forked child, which has the sockets but none of the threads.
@@ -86,6 +84,7 @@ impl Connections {
         let hooks = mem::take(&mut state.hooks);
         drop(state);
         self.stopped.notify_all();
+        self.dialer.wake();
         hooks.into_values().for_each(|hook| hook());
         self.runtime.pool().trim(Duration::ZERO);
     }
@@ -99,24 +98,6 @@ impl Connections {
         let mut state = self.state.lock();
         self.stopped.wait_while_for(&mut state, |state| !state.is_stopped, time);
         !state.is_stopped
-    }
-
-    /// Has a thread run `connection` again and again until the stop.
-    pub(crate) fn keep_dialing<E: Display>(
-        self: &Arc<Self>,
-        url: &Url,
-        mut connection: impl FnMut() -> std::result::Result<(), E> + Send + 'static,
-    ) -> Result<()> {
-        let (connections, url, mut retry) = (self.clone(), url.clone(), Duration::ZERO);
-        let dial = move || {
-            while connections.pause(retry) {
-                retry = (2 * retry).clamp(FIRST_RETRY, SLOWEST_RETRY);
-                if let Err(cause) = connection() {
-                    connections.note(&url, cause);
-                }
-            }
-        };
-        spawn(dial).map(drop)
     }
 
     /// Keeps a problem for whoever is found waiting, and says whether it is a new one.

@@ -2,6 +2,8 @@
 
 use bytes::{Buf, Bytes};
 
+use tfwire::{Code, Result};
+
 use crate::{Dtype, Path};
 
 /// The most tensors in an element.
@@ -32,6 +34,17 @@ pub struct Component {
     pub data: Bytes,
     /// Whether it was sent as plain numbers, such as Python's, which take the type that is asked for.
     pub is_literal: bool,
+}
+
+impl Component {
+    /// Fails for [the stand-in](crate::Array::unsendable) for a value that is no tensor.
+    pub(crate) fn check_sent(&self) -> Result<()> {
+        if self.dtype != Dtype::String || !self.is_literal {
+            return Ok(());
+        }
+        let reason = String::from_utf8_lossy(self.data.get(Dtype::String.size()..).unwrap_or_default());
+        Err(Code::InvalidArgument.because(format!("the publisher could not send it: {reason}")))
+    }
 }
 
 /// The items of a tensor of `count` strings, or nothing if `data` is not exactly that.

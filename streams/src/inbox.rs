@@ -4,14 +4,23 @@
 //! served oldest first. The cap gives way only when nothing else could ever move, and to one message.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
 use std::mem;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use tfwire::api::sync::{Condvar, Mutex, MutexGuard};
-use tfwire::{Code, Error, Result};
+use tfwire::{Code, Error, Peer, Request, Result};
+
+use crate::epochs::{Cursor, Epochs};
+use crate::fleet::Fleet;
+use crate::stats::{Count, Counters};
+use crate::wire;
+
+/// How often a connection that waits for room gets to look after its peer.
+const WAIT_SLICE: Duration = Duration::from_millis(25);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Limits {
@@ -20,6 +29,8 @@ pub(crate) struct Limits {
     pub(crate) message_bytes: usize,
     /// How many must close to end the stream.
     pub(crate) producers: usize,
+    /// Whether one that is lost counts among them.
+    pub(crate) skips_lost: bool,
 }
 
 pub(crate) enum Arrival {
@@ -30,11 +41,14 @@ pub(crate) enum Arrival {
     },
     /// A producer has gone without closing.
     Lost(Error),
+    EpochEnd,
     End,
 }
 
-#[derive(Default)]
 pub(crate) struct Inbox {
+    /// Random, and so different from any other reader's.
+    pub(crate) id: u64,
+    pub(crate) counters: Counters,
     state: Mutex<State>,
     arrived: Condvar,
     room: Condvar,
@@ -53,10 +67,8 @@ struct State {
     /// By age, the claims that wait, and what each holds already unless it is new.
     waiting: BTreeMap<u64, Option<usize>>,
     claims_made: u64,
-    live_producers: usize,
-    closed_producers: usize,
-    /// How many ends have been read.
-    epoch: u64,
+    fleet: Fleet<Request>,
+    epochs: Epochs,
     is_closed: bool,
 }
 
@@ -66,6 +78,13 @@ pub(crate) struct Claim {
     age: u64,
     /// Nothing until it has been admitted.
     len: Option<usize>,
+}
+
+impl Default for Inbox {
+    fn default() -> Self {
+        let (counters, state, arrived, room) = Default::default();
+        Self { id: RandomState::new().hash_one(std::process::id()), counters, state, arrived, room }
+    }
 }
 
 impl Inbox {
@@ -78,16 +97,23 @@ impl Inbox {
         self.state.lock().limits
     }
 
-    pub(crate) fn epoch(&self) -> u64 {
-        self.state.lock().epoch
+    /// For a reader that starts now.
+    pub(crate) fn cursor(&self) -> Cursor {
+        self.state.lock().epochs.cursor()
+    }
+
+    pub(crate) fn has_ended(&self, cursor: &Cursor) -> bool {
+        self.state.lock().epochs.has_stream_ended(cursor)
     }
 
     /// Waits for room. It fails once the inbox is closed, which is the only way to end the wait.
-    pub(crate) fn claim(self: &Arc<Self>, len: usize, before_waiting: impl FnOnce()) -> Result<Claim> {
+    ///
+    /// `while_waiting` is called when a wait begins, and then every few milliseconds.
+    pub(crate) fn claim(self: &Arc<Self>, len: usize, while_waiting: impl FnMut()) -> Result<Claim> {
         let mut state = self.state.lock();
         state.claims_made += 1;
         let mut claim = Claim { inbox: self.clone(), age: state.claims_made, len: None };
-        claim.len = Some(self.admit(state, &claim, len, before_waiting)?);
+        claim.len = Some(self.admit(state, &claim, len, while_waiting)?);
         Ok(claim)
     }
 
@@ -97,14 +123,17 @@ impl Inbox {
         mut state: MutexGuard<'_, State>,
         claim: &Claim,
         more: usize,
-        before_waiting: impl FnOnce(),
+        mut while_waiting: impl FnMut(),
     ) -> Result<usize> {
         state.waiting.insert(claim.age, claim.len);
         if !state.admits(claim, more) {
             // An older claim may have been waiting for this one to finish.
             self.offer_room(&state);
-            MutexGuard::unlocked(&mut state, before_waiting);
-            self.room.wait_while(&mut state, |state| !state.is_closed && !state.admits(claim, more));
+            let must_wait = |state: &mut State| !state.is_closed && !state.admits(claim, more);
+            while must_wait(&mut state) {
+                MutexGuard::unlocked(&mut state, &mut while_waiting);
+                self.room.wait_while_for(&mut state, must_wait, WAIT_SLICE);
+            }
         }
         state.waiting.remove(&claim.age);
         if state.is_closed {
@@ -138,46 +167,83 @@ impl Inbox {
     }
 
     pub(crate) fn producer_joined(&self) {
-        self.state.lock().live_producers += 1;
+        self.state.lock().fleet.join();
+    }
+
+    pub(crate) fn expect_epochs(&self) {
+        self.state.lock().epochs.expect();
+    }
+
+    pub(crate) fn take_turns(&self, count: u64) -> u64 {
+        self.state.lock().fleet.take_turns(count)
+    }
+
+    /// To be called after its last message of the epoch. The request is answered when the next may start.
+    pub(crate) fn producer_ended_epoch(&self, request: Request) {
+        let mut state = self.state.lock();
+        state.fleet.end_epoch(request);
+        self.queue_ends(&mut state);
     }
 
     /// To be called after its last message.
-    pub(crate) fn producer_left(&self, farewell: Result<()>) {
+    pub(crate) fn producer_left(&self, peer: &Peer, farewell: Result<()>) {
         let mut state = self.state.lock();
-        state.live_producers -= 1;
-        match farewell {
-            Ok(()) => state.closed_producers += 1,
-            Err(cause) => state.queue.push_back((Arrival::Lost(cause), 0)),
+        let has_finished = farewell.is_ok() || state.limits.skips_lost;
+        state.fleet.leave(|request| request.peer() == peer, has_finished);
+        if let Some(cause) = farewell.err().filter(|_| !state.is_closed) {
+            self.counters.add(Count::LostProducers, 1);
+            if has_finished {
+                tracing::warn!("{cause}; the stream goes on without it");
+            } else {
+                state.queue.push_back((Arrival::Lost(cause), 0));
+            }
         }
-        if state.live_producers == 0 && state.closed_producers >= state.limits.producers {
-            state.closed_producers = 0;
+        self.queue_ends(&mut state);
+    }
+
+    fn queue_ends(&self, state: &mut State) {
+        if let Some(waiting) = state.fleet.take_ended_epoch(state.limits.producers) {
+            state.queue.push_back((Arrival::EpochEnd, 0));
+            waiting.into_iter().for_each(|request| wire::answer(request, []));
+        }
+        if state.fleet.take_end(state.limits.producers) {
             state.queue.push_back((Arrival::End, 0));
+            state.epochs.end_arrived();
         }
         self.arrived.notify_all();
     }
 
-    /// The next arrival for a reader that started in `epoch`. One end is the end for all such readers.
-    pub(crate) fn pop(&self, epoch: u64, until: Instant) -> Result<Poll<Arrival>> {
+    /// The next arrival for a reader. One end is the end for all readers that are in that epoch.
+    pub(crate) fn pop(&self, cursor: &Cursor, until: Instant) -> Result<Poll<Arrival>> {
         let mut state = self.state.lock();
-        let has_nothing =
-            |state: &mut State| !state.is_closed && state.epoch == epoch && state.queue.is_empty();
-        self.arrived.wait_while_until(&mut state, has_nothing, until);
-        if state.epoch != epoch {
-            return Ok(Poll::Ready(Arrival::End));
+        if state.epochs.enter(cursor) {
+            self.arrived.notify_all();
         }
-        if state.is_closed {
-            return Err(closed());
-        }
-        let Some((arrival, len)) = state.queue.pop_front() else { return Ok(Poll::Pending) };
-        match arrival {
-            Arrival::Message { .. } => self.release(&mut state, len),
-            Arrival::Lost(_) => {}
-            Arrival::End => {
-                state.epoch += 1;
-                self.arrived.notify_all();
+        loop {
+            let has_nothing = |state: &mut State| {
+                !state.is_closed && state.epochs.is_current(cursor) && state.queue.is_empty()
+            };
+            if has_nothing(&mut state) {
+                let start = Instant::now();
+                self.arrived.wait_while_until(&mut state, has_nothing, until);
+                self.counters.add_time(Count::StarvedNanos, start.elapsed());
+            }
+            if !state.epochs.is_current(cursor) {
+                return Ok(Poll::Ready(Arrival::End));
+            }
+            if state.is_closed {
+                return Err(closed());
+            }
+            let Some((arrival, len)) = state.queue.pop_front() else { return Ok(Poll::Pending) };
+            match arrival {
+                Arrival::Message { .. } => self.release(&mut state, len),
+                Arrival::Lost(_) => {}
+                Arrival::EpochEnd | Arrival::End => self.arrived.notify_all(),
+            }
+            if state.epochs.read(&arrival, &self.counters) {
+                return Ok(Poll::Ready(arrival));
             }
         }
-        Ok(Poll::Ready(arrival))
     }
 
     /// Drops what has not been read, and ends every wait.
@@ -202,8 +268,8 @@ impl State {
 
 impl Claim {
     /// Waits for room for a further frame.
-    pub(crate) fn grow(&mut self, more: usize) -> Result<()> {
-        self.len = Some(self.inbox.admit(self.inbox.state.lock(), self, more, || {})?);
+    pub(crate) fn grow(&mut self, more: usize, while_waiting: impl FnMut()) -> Result<()> {
+        self.len = Some(self.inbox.admit(self.inbox.state.lock(), self, more, while_waiting)?);
         Ok(())
     }
 

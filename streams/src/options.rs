@@ -25,6 +25,9 @@ pub struct SubscriberOptions {
     pub format: Option<Format>,
     /// What becomes of a bad message.
     pub on_error: OnError,
+    /// What becomes of a publisher on `wire://` that goes without closing. If it is skipped, an epoch or the
+    /// stream ends without it.
+    pub on_lost: OnError,
     /// The most bytes in messages that have not been read. One that is larger waits alone.
     pub buffer_bytes: NonZero<usize>,
     /// The most messages that have not been read.
@@ -65,6 +68,11 @@ pub struct PublisherOptions {
     pub buffer_bytes: NonZero<usize>,
     /// How many readers on `wire://` must have come before closing is done. The default is one a URL.
     pub readers: Option<NonZero<usize>>,
+    /// Whether all those readers get the same number of elements, give or take one, from all publishers that
+    /// have this. Otherwise each takes what it has room for.
+    pub equal_shares: bool,
+    /// Tells the readers from the start that there will be [epochs](crate::Publisher::end_epoch).
+    pub epochs: bool,
 }
 
 impl SubscriberOptions {
@@ -88,6 +96,7 @@ impl Default for SubscriberOptions {
             bind: None,
             format: None,
             on_error: OnError::Raise,
+            on_lost: OnError::Raise,
             buffer_bytes: BUFFER_BYTES,
             buffer_elements: BUFFER_ELEMENTS,
             max_message_bytes: MAX_MESSAGE_BYTES,
@@ -100,7 +109,15 @@ impl Default for SubscriberOptions {
 
 impl Default for PublisherOptions {
     fn default() -> Self {
-        Self { urls: Vec::new(), bind: None, format: None, buffer_bytes: BUFFER_BYTES, readers: None }
+        Self {
+            urls: Vec::new(),
+            bind: None,
+            format: None,
+            buffer_bytes: BUFFER_BYTES,
+            readers: None,
+            equal_shares: false,
+            epochs: false,
+        }
     }
 }
 

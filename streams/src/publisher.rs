@@ -3,20 +3,31 @@ use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::Instant;
 
-use bytes::Bytes;
 use tfwire::{Code, Result, Runtime};
 
 use crate::budget::Budget;
 use crate::connections::Connections;
+use crate::memory::{Memory, Outgoing};
+use crate::shared::Slot;
+use crate::stats::{Count, Counters};
 use crate::url::{Pattern, Role, Url, summary};
-use crate::{Array, Format, PublisherOptions, Wait, wire, within, zmtp};
+use crate::{Array, Format, PublisherOptions, Reserved, Stats, Wait, wire, within, zmtp};
 
 /// Where a publisher's messages wait for their readers. It drops each once that has left.
 pub(crate) trait Sink: Send + Sync {
     /// Listens or connects, and returns the URL with the port that was picked.
     fn open(self: Arc<Self>, url: &Url, connections: &Arc<Connections>) -> Result<Url>;
 
-    fn push(&self, frames: Vec<Bytes>);
+    /// The reader that the next message will go to, if that is known, and memory that it has mapped, if it has.
+    fn shared_memory(self: Arc<Self>, _len: usize) -> Option<(u64, Option<Slot>)> {
+        None
+    }
+
+    fn push(self: Arc<Self>, message: Outgoing);
+
+    fn end_epoch(self: Arc<Self>) -> Result<()> {
+        Err(Code::InvalidArgument.because("epochs are for wire://: ZeroMQ has no end"))
+    }
 
     /// Tells the readers that there is no more, and says whether they have all heard.
     fn finish(self: Arc<Self>, until: Instant) -> bool;
@@ -30,6 +41,7 @@ pub struct Publisher {
     urls: Vec<Url>,
     format: Format,
     budget: Arc<Budget>,
+    counters: Arc<Counters>,
     sink: Arc<dyn Sink>,
     connections: Arc<Connections>,
 }
@@ -50,12 +62,16 @@ impl Publisher {
         let is_wire = first.pattern == Pattern::Wire;
         let format = options.format.unwrap_or(if is_wire { Format::Wire } else { Format::Tenbin });
         let readers = options.readers.map_or(urls.len(), NonZero::get);
+        let counters = Arc::<Counters>::default();
         let (sink, cap): (Arc<dyn Sink>, _) = match first.pattern {
             Pattern::Wire if format != Format::Wire => {
                 return refuse("wire:// has its own format, and takes no other");
             }
-            Pattern::Wire => (Arc::new(wire::Dealer::new(readers)), cap),
+            Pattern::Wire => (Arc::new(wire::Dealer::new(readers, &options, counters.clone())), cap),
             _ if options.readers.is_some() => return refuse("readers= is for wire://: ZeroMQ has no end"),
+            _ if options.equal_shares || options.epochs => {
+                return refuse("equal_shares= and epochs= are for wire://");
+            }
             Pattern::Pipeline => (Arc::new(zmtp::Sender::pipeline()), cap),
             // It never waits: each subscriber has the cap to itself, and misses what is over it.
             Pattern::Broadcast => (Arc::new(zmtp::Sender::broadcast(&first.topic, cap)), usize::MAX),
@@ -64,7 +80,7 @@ impl Publisher {
         let connections = Connections::new(runtime);
         let open = |url: &Url| sink.clone().open(url, &connections).map_err(|cause| within(url, cause));
         let urls = urls.iter().map(open).collect::<Result<_>>().inspect_err(|_| connections.stop())?;
-        Ok(Self { urls, format, budget: Budget::new(cap), sink, connections })
+        Ok(Self { urls, format, budget: Budget::new(cap, counters.clone()), counters, sink, connections })
     }
 
     /// Waits for room, and queues a copy of the arrays as one element. After an error it has not.
@@ -72,15 +88,74 @@ impl Publisher {
     /// A wait without a timeout fails with [`Code::Unavailable`] once every reader on `wire://` has
     /// been gone for `TFWIRE_CONNECT_TIMEOUT`. So does one in [`flush`](Self::flush) or `close`.
     pub fn send(&self, arrays: &[Array<'_>], wait: &mut Wait) -> Result<Poll<()>> {
+        if let Some(blank) = arrays.iter().find(|array| array.is_blank()) {
+            return Err(blank.refuse("a blank array is for reserve"));
+        }
+        match self.reserve(arrays, wait)? {
+            Poll::Ready(mut reserved) => {
+                self.push(&mut reserved);
+                Ok(Poll::Ready(()))
+            }
+            Poll::Pending => Ok(Poll::Pending),
+        }
+    }
+
+    /// As [`send`](Self::send), for an element whose [blank](Array::blank) arrays are then filled in place.
+    ///
+    /// It is sent when it is [committed](Self::commit), and holds its room in the buffer until then. If the
+    /// reader is on this host, nothing copies those arrays.
+    pub fn reserve(&self, arrays: &[Array<'_>], wait: &mut Wait) -> Result<Poll<Reserved>> {
         let draft = self.format.draft(arrays)?;
         self.waiting(wait, "no room to send to", |until| {
             let Poll::Ready(reservation) = self.budget.reserve(draft.len(), until)? else {
                 return Ok(Poll::Pending);
             };
-            let buffer = self.connections.runtime.pool().take(draft.len())?;
-            self.sink.push(draft.write(buffer, reservation));
-            Ok(Poll::Ready(()))
+            let (reader, slot) = self.sink.clone().shared_memory(draft.len()).unzip();
+            let mut memory = match slot.flatten() {
+                Some(slot) => Memory::Shared(slot),
+                None => Memory::Private(self.connections.runtime.pool().take(draft.len())?),
+            };
+            draft.write(memory.as_mut());
+            let memory = Arc::new(memory);
+            let outgoing = Outgoing { memory: memory.clone(), frames: draft.frames(), reader, reservation };
+            Ok(Poll::Ready(Reserved { memory, items: draft.items(arrays), outgoing: Some(outgoing) }))
         })
+    }
+
+    /// Queues an element that this publisher has [reserved](Self::reserve). Its arrays must not change again.
+    pub fn commit(&self, reserved: &mut Reserved) -> Result<()> {
+        self.connections.check_process()?;
+        if !reserved.outgoing.as_ref().is_some_and(|it| it.reservation.is_of(&self.budget)) {
+            return Err(Code::InvalidArgument
+                .because("it has been committed or abandoned, or is another publisher's"));
+        }
+        self.budget.check_open().inspect_err(|_| reserved.abandon())?;
+        self.push(reserved);
+        Ok(())
+    }
+
+    fn push(&self, reserved: &mut Reserved) {
+        if let Some(outgoing) = reserved.outgoing.take() {
+            self.counters.add(Count::Elements, 1);
+            self.sink.clone().push(outgoing);
+        }
+    }
+
+    /// Ends this publisher's part in an epoch, without waiting. It is for `wire://`.
+    ///
+    /// A reader's epoch ends when all its publishers have done this. Until then it takes nothing more from
+    /// this one, whose further elements wait in its buffer.
+    pub fn end_epoch(&self) -> Result<()> {
+        self.connections.check_process()?;
+        self.budget.check_open()?;
+        self.sink.clone().end_epoch()?;
+        self.counters.add(Count::Epochs, 1);
+        Ok(())
+    }
+
+    /// What it has done.
+    pub fn stats(&self) -> Stats {
+        self.counters.snapshot()
     }
 
     /// Waits until every element has left: on `wire://` for a reader, and else for the kernel.
@@ -132,12 +207,12 @@ impl Publisher {
         }
     }
 
-    fn waiting(
+    fn waiting<T>(
         &self,
         wait: &mut Wait,
         problem: &str,
-        attempt: impl FnOnce(Instant) -> Result<Poll<()>>,
-    ) -> Result<Poll<()>> {
+        attempt: impl FnOnce(Instant) -> Result<Poll<T>>,
+    ) -> Result<Poll<T>> {
         self.connections.check_process()?;
         let settings = self.connections.runtime.settings();
         let lack = |time: &str| {

@@ -7,10 +7,13 @@ use std::time::Instant;
 use bytes::Bytes;
 use tfwire::{Code, Error, Result, Runtime};
 
+use crate::epochs::Cursor;
+use crate::formats::decode_for;
 use crate::inbox::{Arrival, Limits};
 use crate::source::Share;
+use crate::stats::Count;
 use crate::url::{Pattern, Role, Url, summary};
-use crate::{Element, Format, OnError, Signature, SubscriberOptions, Wait, decode, within};
+use crate::{Element, Format, OnError, Signature, Stats, SubscriberOptions, Wait, within};
 
 /// Reads a stream up to its end. Any number of threads may; each element goes to one.
 pub struct Subscriber {
@@ -20,8 +23,8 @@ pub struct Subscriber {
     on_error: OnError,
     limits: Limits,
     socket_buffer: Option<usize>,
-    /// How many times the source had ended when this started.
-    epoch: OnceLock<u64>,
+    /// There is none until it has started.
+    cursor: OnceLock<Cursor>,
 }
 
 impl Subscriber {
@@ -40,6 +43,9 @@ impl Subscriber {
                 return Err(Code::InvalidArgument.because("producers= is for wire://: ZeroMQ has no end"));
             }
         };
+        if options.on_lost == OnError::Skip && !urls.iter().any(|url| url.pattern == Pattern::Wire) {
+            return Err(Code::InvalidArgument.because("on_lost= is for wire://: ZeroMQ notices no loss"));
+        }
         Ok(Self {
             source: Share::new(runtime, urls, options.shared_as),
             runtime: runtime.clone(),
@@ -50,9 +56,10 @@ impl Subscriber {
                 messages: options.buffer_elements.get(),
                 message_bytes: options.max_message_bytes.get(),
                 producers,
+                skips_lost: options.on_lost == OnError::Skip,
             },
             socket_buffer: options.socket_buffer_bytes.map(NonZero::get),
-            epoch: OnceLock::new(),
+            cursor: OnceLock::new(),
         })
     }
 
@@ -63,31 +70,34 @@ impl Subscriber {
         self.started().map(drop)
     }
 
-    fn started(&self) -> Result<u64> {
+    fn started(&self) -> Result<&Cursor> {
         self.source.origin.check_process()?;
-        if self.epoch.get().is_none() {
+        if self.cursor.get().is_none() {
             self.source.inbox.set_limits(self.limits);
             self.source.open(self.socket_buffer)?;
         }
-        Ok(*self.epoch.get_or_init(|| self.source.inbox.epoch()))
+        Ok(self.cursor.get_or_init(|| self.source.inbox.cursor()))
     }
 
-    /// The next element, or nothing from the end of the stream on. It starts, if that is still to do.
+    /// The next element, or nothing from the end of the stream or of [the epoch](Self::next_epoch) on. It starts, if that is still to do.
     ///
     /// After an error the stream goes on. A bad message is [`Code::DataLoss`] if it is malformed,
     /// [`Code::InvalidArgument`] if it is not what was asked for, and [`Code::ResourceExhausted`] if it is
     /// too large. A producer on `wire://` that has gone without closing is [`Code::Aborted`].
     pub fn recv(&self, signature: Option<&Signature>, wait: &mut Wait) -> Result<Poll<Option<Element>>> {
-        let epoch = self.started()?;
+        let cursor = self.started()?;
         let attempt = |until| {
-            while let Poll::Ready(arrival) = self.source.inbox.pop(epoch, until)? {
+            while let Poll::Ready(arrival) = self.source.inbox.pop(cursor, until)? {
                 let (url, frames) = match arrival {
                     Arrival::Message { url, frames } => (url, frames),
                     Arrival::Lost(cause) => return Err(cause),
-                    Arrival::End => return Ok(Poll::Ready(None)),
+                    Arrival::EpochEnd | Arrival::End => return Ok(Poll::Ready(None)),
                 };
                 match frames.and_then(|frames| self.read(&frames, signature)) {
-                    Ok(element) => return Ok(Poll::Ready(Some(element))),
+                    Ok(element) => {
+                        self.source.inbox.counters.add(Count::Elements, 1);
+                        return Ok(Poll::Ready(Some(element)));
+                    }
                     Err(cause) => self.reject(within(url, cause))?,
                 }
                 if Instant::now() >= until {
@@ -97,6 +107,25 @@ impl Subscriber {
             Ok(Poll::Pending)
         };
         wait.slice(self.runtime.settings().stream_warn_after, attempt, |time| self.lack(time))
+    }
+
+    /// Has the next read be the first of an epoch, as a new subscriber's is.
+    ///
+    /// If the stream has [epochs](crate::Publisher::end_epoch) and the current one has been begun, the rest of
+    /// that is dropped. In any other stream this changes nothing.
+    pub fn next_epoch(&self) {
+        self.cursor.get().inspect(|cursor| cursor.rewind());
+    }
+
+    /// Whether this has read the end of the stream, and not only that of an epoch.
+    pub fn has_ended(&self) -> bool {
+        !self.source.origin.is_inherited()
+            && self.cursor.get().is_some_and(|it| self.source.inbox.has_ended(it))
+    }
+
+    /// What all subscribers that share its stream have done.
+    pub fn stats(&self) -> Stats {
+        self.source.inbox.counters.snapshot()
     }
 
     /// How many bad messages of this stream have been skipped.
@@ -118,10 +147,12 @@ impl Subscriber {
 
     fn read(&self, frames: &[Bytes], signature: Option<&Signature>) -> Result<Element> {
         let pool = self.runtime.pool();
-        let (format, mut element) = decode(frames, self.format, self.limits.message_bytes, pool)?;
+        let (format, mut element) =
+            decode_for(signature, frames, self.format, self.limits.message_bytes, pool)?;
         if let Some(signature) = signature {
             signature.apply(&mut element, pool).map_err(|cause| within(format, cause))?;
         }
+        element.components.iter().try_for_each(|it| it.check_sent().map_err(|cause| it.path.blame(cause)))?;
         Ok(element)
     }
 

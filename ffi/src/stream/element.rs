@@ -14,6 +14,9 @@ pub struct tfwire_component {
     /// Where it is in the element's lists and dicts, as JSON such as `[0,"image"]`.
     pub path: tfwire_bytes,
     /// A name such as `float32` or `string` or, to send, one of NumPy's type strings such as `>f4`.
+    ///
+    /// On `wire://`, `unsendable` stands for a value that is no tensor. Its items are one string, which a reader
+    /// that wants this component gets as an error.
     pub dtype: tfwire_bytes,
     /// The number of dimensions.
     pub rank: usize,
@@ -109,8 +112,9 @@ pub unsafe extern "C" fn tfwire_encode(
 ) -> tfwire_status {
     guard(|| {
         // SAFETY: the caller passes a string, tensors and a place for the result, or null.
-        let (format, arrays, out) =
-            unsafe { (text(format, "format")?, arrays(components, count)?, output(frames, "frames")?) };
+        let (format, arrays, out) = unsafe {
+            (text(format, "format")?, arrays(components, count, false)?, output(frames, "frames")?)
+        };
         let frame = |(index, data): (usize, Bytes)| Component {
             path: index.into(),
             dtype: Dtype::Uint8,
@@ -124,9 +128,15 @@ pub unsafe extern "C" fn tfwire_encode(
     })
 }
 
+/// With `null_is_blank`, numbers without `data` are to be filled in place.
+///
 /// # Safety
 /// Each pointer is null, or to what it says, and that lasts for `'a`.
-pub(super) unsafe fn arrays<'a>(components: *const tfwire_component, count: usize) -> Result<Vec<Array<'a>>> {
+pub(super) unsafe fn arrays<'a>(
+    components: *const tfwire_component,
+    count: usize,
+    null_is_blank: bool,
+) -> Result<Vec<Array<'a>>> {
     let utf8 = |bytes| {
         str::from_utf8(bytes).map_err(|_| Code::InvalidArgument.because("a path or dtype is not UTF-8"))
     };
@@ -134,8 +144,14 @@ pub(super) unsafe fn arrays<'a>(components: *const tfwire_component, count: usiz
     let describe = |it: &tfwire_component| unsafe {
         let (path, dtype) = (utf8(it.path.get("path")?)?.parse()?, utf8(it.dtype.get("dtype")?)?);
         let shape = array(it.shape, it.rank, "shape")?;
-        let described = if it.strides.is_null() {
-            Array::new(path, dtype, shape, tfwire_bytes { data: it.data, len: it.len }.get("data")?)
+        let items = tfwire_bytes { data: it.data, len: it.len };
+        if dtype == "unsendable" {
+            return Array::unsendable(path, items.get("data")?);
+        }
+        let described = if null_is_blank && it.data.is_null() && dtype != "string" {
+            Array::blank(path, dtype, shape)
+        } else if it.strides.is_null() {
+            Array::new(path, dtype, shape, items.get("data")?)
         } else {
             Array::strided(path, dtype, shape, array(it.strides, it.rank, "strides")?, |extent| {
                 let data =

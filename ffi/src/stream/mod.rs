@@ -2,12 +2,14 @@
 
 mod element;
 mod publisher;
+mod reserved;
 mod service;
 mod subscriber;
 mod wait;
 
 pub use self::element::*;
 pub use self::publisher::*;
+pub use self::reserved::*;
 pub use self::service::*;
 pub use self::subscriber::*;
 pub use self::wait::*;

@@ -1,5 +1,6 @@
 use std::ffi::c_char;
 
+use serde_json::json;
 use tfwire_streams::Publisher;
 
 use super::element::arrays;
@@ -10,12 +11,12 @@ use crate::runtime::runtime;
 use crate::{c_string, guard, tfwire_status};
 
 /// Sends elements to the readers of a stream.
-pub struct tfwire_publisher(Publisher);
+pub struct tfwire_publisher(pub(super) Publisher);
 
 /// Listens, or starts to connect. The readers may come later.
 ///
-/// `options` is `{"urls": […]}` with any of `bind`, `format`, `buffer_bytes` and `readers`, which mean
-/// what they do in Python.
+/// `options` is `{"urls": […]}` with any of `bind`, `format`, `buffer_bytes`, `readers`, `equal_shares` and
+/// `epochs`, which mean what they do in Python.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_publisher_open(
     options: *const c_char,
@@ -43,6 +44,20 @@ pub unsafe extern "C" fn tfwire_publisher_urls(
     })
 }
 
+/// Reports `{"elements": …, "blocked_seconds": …, …}`, as in Python. Free it with `tfwire_report_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_publisher_stats(
+    publisher: *const tfwire_publisher,
+    json: *mut *mut c_char,
+) -> tfwire_status {
+    guard(|| {
+        // SAFETY: the caller passes a live handle and a place for the result, or null.
+        let (publisher, out) = unsafe { (borrow(publisher, "publisher")?, output(json, "json")?) };
+        out.write(c_string(&json!(publisher.0.stats()).to_string()).into_raw());
+        Ok(())
+    })
+}
+
 /// Waits for room, and queues a copy of the components as one element.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_publisher_send(
@@ -53,9 +68,16 @@ pub unsafe extern "C" fn tfwire_publisher_send(
 ) -> tfwire_status {
     // SAFETY: the caller passes a live handle, tensors and its wait, or null.
     guard(|| unsafe {
-        let (publisher, arrays) = (borrow(publisher, "publisher")?, arrays(components, count)?);
+        let (publisher, arrays) = (borrow(publisher, "publisher")?, arrays(components, count, false)?);
         attempt(wait, |wait| publisher.0.send(&arrays, wait)).map(drop)
     })
+}
+
+/// Ends this publisher's part in an epoch, without waiting. It is for `wire://`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_publisher_end_epoch(publisher: *const tfwire_publisher) -> tfwire_status {
+    // SAFETY: the caller passes a live handle, or null.
+    guard(|| unsafe { borrow(publisher, "publisher") }?.0.end_epoch())
 }
 
 /// Waits until every element has left.

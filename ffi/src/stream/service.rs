@@ -93,8 +93,9 @@ pub unsafe extern "C" fn tfwire_client_call(
         let (client, method, question) =
             unsafe { (borrow(client, "client")?, text(method, "method")?, question.get("question")?) };
         let done = done.ok_or_else(|| null("done"))?;
+        let answer = client.0.call_in_place(method, question);
         // SAFETY: the caller vouches for its callback.
-        with_received(client.0.call(method, question), |answer| unsafe { done(context, answer) });
+        with_received(answer, |answer| unsafe { done(context, answer) });
         Ok(())
     })
 }

@@ -18,7 +18,7 @@ pub struct tfwire_signature(Signature);
 
 /// Checks the options of a stream. No socket is opened until it starts.
 ///
-/// `options` is `{"urls": […]}` with any of `bind`, `format`, `on_error`, `buffer_bytes`,
+/// `options` is `{"urls": […]}` with any of `bind`, `format`, `on_error`, `on_lost`, `buffer_bytes`,
 /// `max_message_bytes` and `producers`, which mean what they do in Python, and of `buffer_elements`,
 /// `socket_buffer_bytes` and `shared_as`. Subscribers of a process that have the same URLs and the same
 /// `shared_as` share one stream; if it listens, any name will do.
@@ -42,7 +42,7 @@ pub unsafe extern "C" fn tfwire_subscriber_start(subscriber: *const tfwire_subsc
     guard(|| unsafe { borrow(subscriber, "subscriber") }?.0.start())
 }
 
-/// Waits for the next element. It is null while the wait is pending, and from the end of the stream on.
+/// Waits for the next element. It is null while the wait is pending, and from the end of the stream or the epoch on.
 ///
 /// With a `signature`, which may be null, it has exactly those tensors. After an error the stream goes
 /// on: a bad message is `TFWIRE_DATA_LOSS`, `TFWIRE_INVALID_ARGUMENT` or `TFWIRE_RESOURCE_EXHAUSTED`,
@@ -66,7 +66,16 @@ pub unsafe extern "C" fn tfwire_subscriber_recv(
     })
 }
 
-/// Reports `{"urls": […], "skipped": …}`. Free it with `tfwire_report_free`.
+/// Has the next element be the first of an epoch. What is left of one that has been begun is dropped.
+///
+/// In a stream without epochs it changes nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfwire_subscriber_next_epoch(subscriber: *const tfwire_subscriber) -> tfwire_status {
+    // SAFETY: the caller passes a live handle, or null.
+    guard(|| unsafe { borrow(subscriber, "subscriber") }.map(|subscriber| subscriber.0.next_epoch()))
+}
+
+/// Reports `{"urls": […], "skipped": …, "has_ended": …, "stats": {…}}`. Free it with `tfwire_report_free`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_subscriber_report(
     subscriber: *const tfwire_subscriber,
@@ -76,7 +85,8 @@ pub unsafe extern "C" fn tfwire_subscriber_report(
         // SAFETY: the caller passes a live handle and a place for the result, or null.
         let (tfwire_subscriber(it), out) =
             unsafe { (borrow(subscriber, "subscriber")?, output(json, "json")?) };
-        out.write(c_string(&json!({"urls": it.urls(), "skipped": it.skipped()}).to_string()).into_raw());
+        let report = json!({"urls": it.urls(), "skipped": it.skipped(), "has_ended": it.has_ended(), "stats": it.stats()});
+        out.write(c_string(&report.to_string()).into_raw());
         Ok(())
     })
 }

@@ -6,7 +6,7 @@ import numbers
 import weakref
 from collections.abc import Callable, Iterable
 from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_size_t, c_ssize_t, c_void_p
-from typing import Any
+from typing import Any, TypedDict
 
 from tfwire import _library
 from tfwire._library import Error
@@ -27,7 +27,19 @@ class PeerLostError(Error, ConnectionError):
 
 
 class EndOfStreamError(Error, EOFError):
-    """Every publisher has closed."""
+    """Every publisher has closed, or has ended the epoch."""
+
+
+class StreamStats(TypedDict):
+    """What one side of a stream has done. The fields are explained in the manual's page on input."""
+
+    elements: int
+    shared: int
+    epochs: int
+    dropped: int
+    lost_producers: int
+    starved_seconds: float
+    blocked_seconds: float
 
 
 _ERRORS = {
@@ -101,7 +113,7 @@ def free_with(owner: object, kind: str, handle: c_void_p) -> None:
 
 
 def options(urls: Urls, bind: bool | None = None, **others: str | float | None) -> str:
-    """The options that are not None, as JSON. All but the words are counts."""
+    """The options that are not None, as JSON. All but the words and switches are counts."""
     listed = [urls] if isinstance(urls, str) or not isinstance(urls, Iterable) else list(urls)
     if not all(isinstance(url, str) for url in listed):
         raise TypeError(f"expected a URL or a list of URLs, not {urls!r}")
@@ -109,8 +121,12 @@ def options(urls: Urls, bind: bool | None = None, **others: str | float | None) 
     for name, value in others.items():
         if value is None:
             continue
-        if name in ("format", "on_error", "shared_as"):
+        if name in ("format", "on_error", "on_lost", "shared_as"):
             found[name] = str(value)
+        elif name in ("equal_shares", "epochs"):
+            if value not in (True, False):
+                raise BadValueError(f"{name} is True or False, not {value!r}")
+            found[name] = bool(value)
         elif isinstance(value, numbers.Real) and 1 <= value < 2**64 and value == int(value):
             found[name] = int(value)
         else:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Iterator, Mapping
 from ctypes import addressof, c_size_t, c_ssize_t, create_string_buffer
 from typing import Any
@@ -9,38 +10,57 @@ from typing import Any
 import numpy as np
 
 from tfwire import _dlpack
-from tfwire._streams.abi import Component
+from tfwire._streams.abi import BadValueError, Component
 
 Path = tuple[int | str, ...]
 _PLAIN = (bool, int, float, complex, str, bytes)
+_MAX_COMPONENTS = 4096
 
 
 class Components:
-    """What to pass to the C ABI, and all that it points to."""
+    """What to pass to the C ABI, and all that it points to.
 
-    def __init__(self, element: Any) -> None:
+    With `may_omit`, a value under a key that cannot be sent is an error only at a reader that wants it.
+    """
+
+    def __init__(self, element: Any, *, may_omit: bool = False) -> None:
         self._kept: list[object] = []
-        described = [self._describe(path, leaf) for path, leaf in _leaves(element, ())]
+        described, problems = [], []
+        kind: type[Exception]
+        for path, leaf in _leaves(element, ()):
+            is_optional = may_omit and any(isinstance(step, str) for step in path)
+            try:
+                array, dtype = _as_array(leaf)
+            except (TypeError, ValueError, OverflowError) as cause:
+                problem, kind = str(cause), TypeError
+            else:
+                if not is_optional or _is_supported(dtype):
+                    described.append(self._describe(path, array, dtype, _is_plain(leaf)))
+                    continue
+                problem, kind = f'the dtype "{dtype}" is not supported', BadValueError
+            problems.append(kind(f"cannot send component {list(path)}: {problem}"))
+            if not is_optional:
+                raise problems[-1]
+            described.append(self._describe(path, np.array(problem, object), "unsendable", False))
+        if problems and len(problems) == len(described):
+            raise problems[0]
         self.arguments = ((Component * len(described))(*described), c_size_t(len(described)))
 
-    def _describe(self, path: Path, leaf: Any) -> Component:
-        try:
-            array, dtype = _as_array(leaf)
-        except (TypeError, ValueError, OverflowError) as cause:
-            raise TypeError(f"cannot send component {list(path)}: {cause}") from None
-        is_packed = dtype == "string" or array.flags.c_contiguous
-        layout = _layout(path, dtype, array.shape, None if is_packed else array.strides)
-        if dtype == "string":
+    def _describe(self, path: Path, array: np.ndarray, dtype: str, is_literal: bool) -> Component:
+        is_text = dtype in ("string", "unsendable")
+        is_packed = is_text or array.flags.c_contiguous
+        layout = describe_layout(path, dtype, array.shape, None if is_packed else array.strides)
+        if is_text:
             array = _pack(array)
         self._kept += array, layout
         component = Component.from_buffer_copy(layout[0])
         component.data, component.len = array.ctypes.data, array.nbytes
-        component.is_literal = _is_plain(leaf)
+        component.is_literal = is_literal
         return component
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(
+def describe_layout(
     path: Path, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...] | None
 ) -> tuple[Component, object]:
     """A component without its items, and the texts that it points to. Most elements repeat the last's."""
@@ -53,7 +73,7 @@ def _layout(
 
 
 def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if isinstance(value, np.ndarray) or (path and _is_plain(value)):
+    if isinstance(value, np.ndarray) or (path and _is_plain(value)) or _is_long_text(value):
         yield path, value
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
@@ -79,15 +99,27 @@ def _is_plain(value: Any) -> bool:
     return type(value) in _PLAIN or (type(value) is list and all(map(_is_plain, value)))
 
 
+def _is_long_text(value: Any) -> bool:
+    """Whether it is a list of more strings than an element can have tensors."""
+    return type(value) is list and len(value) > _MAX_COMPONENTS and _holds_text(value)
+
+
+def _holds_text(value: Any) -> bool:
+    """Whether it is a string, or a list whose first item is."""
+    while isinstance(value, list) and value:
+        value = value[0]
+    return isinstance(value, str | bytes)
+
+
 def _as_array(leaf: Any) -> tuple[np.ndarray, str]:
     if isinstance(leaf, np.ndarray | np.generic):
         array = np.asarray(leaf)
     elif hasattr(leaf, "__dlpack__") and getattr(getattr(leaf, "dtype", None), "name", None) != "string":
         return _dlpack.view(leaf)
     else:
-        array = np.asarray(leaf)
+        # A type of fixed width would drop the zeros at a string's end, and decode bytes beside a str.
+        array = np.asarray(leaf, object if _holds_text(leaf) else None)
         if array.dtype.kind in "SU":
-            # A type of fixed width would drop the zeros at a string's end.
             array = np.asarray(leaf, object)
     if array.dtype.kind not in "SUTO":
         return array, array.dtype.name if array.dtype.kind == "V" else array.dtype.str
@@ -98,6 +130,15 @@ def _as_array(leaf: Any) -> tuple[np.ndarray, str]:
                     f"it holds {item!r:.40}, which is no array, string or number of up to 64 bits"
                 )
     return array, "string"
+
+
+@functools.cache
+def _is_supported(dtype: str) -> bool:
+    """NumPy also has dates, records and long doubles, and ml_dtypes has more than bfloat16."""
+    return (
+        re.fullmatch(r"string|bool|bfloat16|(u?int|float|complex)\d+|.([biuf][1248]|c8|c16)", dtype)
+        is not None
+    )
 
 
 def _pack(strings: np.ndarray) -> np.ndarray:

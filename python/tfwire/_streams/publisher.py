@@ -1,12 +1,14 @@
 import contextlib
 import weakref
+from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_void_p
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 from tfwire._library import Error, say
 from tfwire._streams import abi
 from tfwire._streams.outgoing import Components
+from tfwire._streams.reserved import Reserved
 
 _LINGER_SECONDS = 5
 
@@ -26,6 +28,9 @@ class Publisher:
         buffer_bytes: the most memory in elements that have not left; 64 MiB by default.
         readers: on wire://, how many must have come before `close` returns; by default one for each URL.
         timeout: the seconds that a call may wait, unless it is given its own.
+        equal_shares: on wire://, whether all readers get the same number of elements in each epoch, give or
+            take one. Otherwise each takes what it has room for.
+        epochs: says from the start that `end_epoch` will be called, which readers otherwise learn at the first.
 
     Raises:
         ValueError: if a URL or an option is wrong.
@@ -41,14 +46,30 @@ class Publisher:
         buffer_bytes: int | None = None,
         readers: int | None = None,
         timeout: float | None = None,
+        equal_shares: bool = False,
+        epochs: bool = False,
     ) -> None:
         abi.seconds(timeout)
         self._timeout, self._handle = timeout, c_void_p()
-        options = abi.options(urls, bind, format=format, buffer_bytes=buffer_bytes, readers=readers)
+        options = abi.options(
+            urls,
+            bind,
+            format=format,
+            buffer_bytes=buffer_bytes,
+            readers=readers,
+            equal_shares=equal_shares,
+            epochs=epochs,
+        )
         abi.call("tfwire_publisher_open", options.encode(), byref(self._handle))
         # They run in the opposite order.
         abi.free_with(self, "publisher", self._handle)
         self._leave = weakref.finalize(self, _leave, self._handle)
+        self._is_wire = self.urls[0].startswith("wire")
+
+    @property
+    def stats(self) -> abi.StreamStats:
+        """What it has sent, and how long it has waited for room."""
+        return cast(abi.StreamStats, abi.report("tfwire_publisher_stats", self._handle))
 
     @property
     def urls(self) -> list[str]:
@@ -71,8 +92,38 @@ class Publisher:
             ConnectionError: if there is no timeout, and the last reader on wire:// left long ago.
                 After any error nothing has been sent, and the publisher still works.
         """
-        components = Components(arrays)
+        components = Components(arrays, may_omit=self._is_wire)
         self._wait("tfwire_publisher_send", timeout, *components.arguments)
+
+    @contextlib.contextmanager
+    def reserve(self, layout: Any, timeout: float | None = None) -> Iterator[Any]:
+        """Waits for room, and gives arrays to fill in place. They are sent when the `with` ends without an error.
+
+        If the reader is on this host, they become its tensors with no copy. They start with whatever their
+        memory held last, and are read-only after the `with`. If a view of one is still alive then, such as the
+        variable of a loop over its rows, a copy is sent, since the view could change the reader's tensor.
+
+        Args:
+            layout: a `(shape, dtype)`, or anything that has a `shape` and a `dtype`, or lists, tuples and dicts
+                of those. The arrays come in the same structure.
+            timeout: in seconds. It raises as `send` does.
+        """
+        reserved = Reserved(self._handle, layout, self._timeout if timeout is None else timeout)
+        try:
+            yield reserved.arrays
+            if reserved.freeze():
+                abi.call("tfwire_publisher_commit", self._handle, reserved.handle)
+                return
+        finally:
+            reserved.abandon()
+        self.send(reserved.arrays, timeout)
+
+    def end_epoch(self) -> None:
+        """Ends this publisher's part in an epoch, without waiting. It is for wire://.
+
+        A reader's epoch ends when all its publishers have done this. Until then further elements wait here.
+        """
+        abi.call("tfwire_publisher_end_epoch", self._handle)
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits until every element has left. It raises as `send` does."""

@@ -1,5 +1,5 @@
 from ctypes import byref, c_void_p
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from tfwire._streams import abi, incoming
 
@@ -12,7 +12,7 @@ class Stream:
         abi.call("tfwire_subscriber_new", options.encode(), byref(self.handle))
         abi.free_with(self, "subscriber", self.handle)
 
-    def report(self, subject: Literal["skipped", "urls"]) -> Any:
+    def report(self, subject: Literal["skipped", "urls", "has_ended", "stats"]) -> Any:
         return abi.report("tfwire_subscriber_report", self.handle)[subject]
 
 
@@ -20,7 +20,7 @@ class Subscriber:
     """Reads a stream as NumPy arrays, up to its end. It may be used from several threads.
 
     The arguments are those of `tfwire.data.StreamDataset`, without the signature. It listens or starts to
-    connect at once.
+    connect at once. If the stream has epochs, each `for` over it reads one.
 
     Raises:
         ValueError: if a URL or an option is wrong.
@@ -38,11 +38,14 @@ class Subscriber:
         buffer_bytes: int | None = None,
         max_message_bytes: int | None = None,
         producers: int | None = None,
+        on_lost: Literal["raise", "skip"] = "raise",
     ) -> None:
         abi.seconds(timeout)
         sizes = {"buffer_bytes": buffer_bytes, "max_message_bytes": max_message_bytes, "producers": producers}
         self._timeout = timeout
-        self._stream = Stream(abi.options(urls, bind, format=format, on_error=on_error, **sizes))
+        self._stream = Stream(
+            abi.options(urls, bind, format=format, on_error=on_error, on_lost=on_lost, **sizes)
+        )
         abi.call("tfwire_subscriber_start", self._stream.handle)
 
     @property
@@ -55,13 +58,23 @@ class Subscriber:
         """How many bad messages have been skipped."""
         return int(self._stream.report("skipped"))
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether it has read the end of the stream, and not only that of an epoch."""
+        return bool(self._stream.report("has_ended"))
+
+    @property
+    def stats(self) -> abi.StreamStats:
+        """What it has read, and who has waited for whom."""
+        return cast(abi.StreamStats, self._stream.report("stats"))
+
     def recv(self, timeout: float | None = None) -> Any:
         """Waits for the next element: a list of arrays or, if they were sent with keys, a dict.
 
         The arrays are the caller's own, and may be changed. Strings are `bytes` in an array of objects.
 
         Raises:
-            EOFError: from the end of the stream on. After any other error the stream goes on.
+            EOFError: once at the end of an epoch, and always from the end of the stream on. After any other error the stream goes on.
             ValueError: if the message is bad.
             TimeoutError: if none has come in `timeout` seconds, or else in the subscriber's own.
             ConnectionError: if a publisher on wire:// has gone without closing.
@@ -72,7 +85,10 @@ class Subscriber:
             lambda wait: abi.call("tfwire_subscriber_recv", handle, None, wait, byref(element)),
         )
         if not element:
-            raise abi.EndOfStreamError("the stream has ended")
+            if self.has_ended:
+                raise abi.EndOfStreamError("the stream has ended")
+            abi.call("tfwire_subscriber_next_epoch", handle)
+            raise abi.EndOfStreamError("the epoch has ended")
         return incoming.unpack(element)
 
     def close(self) -> None:
@@ -80,6 +96,7 @@ class Subscriber:
         abi.call("tfwire_subscriber_close", self._stream.handle)
 
     def __iter__(self) -> "Subscriber":
+        abi.call("tfwire_subscriber_next_epoch", self._stream.handle)
         return self
 
     def __next__(self) -> Any:

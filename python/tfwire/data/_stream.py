@@ -1,6 +1,6 @@
 import uuid
 from ctypes import byref, c_void_p
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import tensorflow as tf
 
@@ -15,7 +15,8 @@ class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
     """The elements that other processes send, with no Python on their way.
 
     It listens or connects when it is first iterated, and stays so for as long as it lives. A further
-    iterator reads on where the last one stopped; after the end of a stream it waits for the next.
+    iterator reads on where the last one stopped; after the end of a stream it waits for the next. If the
+    publishers call `end_epoch`, each iterator reads one epoch instead.
 
     Args:
         urls: one URL or several, such as "wire://0.0.0.0:7880" or "zsub://loader{0..3}:7880".
@@ -29,7 +30,8 @@ class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
         buffer_bytes: the most memory in messages that have not been read; 64 MiB by default.
         max_message_bytes: a larger message is a bad one, and takes no memory; 1 GiB by default.
         producers: on wire://, how many publishers must have closed before the stream ends; by default one
-            for each URL. It never ends while one is connected.
+            for each URL. It never ends while one is connected. The first epoch waits for as many.
+        on_lost: on wire://, whether a publisher that goes without closing is raised, or is skipped and counted.
 
     Raises:
         TypeError, ValueError: if an argument is wrong.
@@ -47,6 +49,7 @@ class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
         buffer_bytes: int | None = None,
         max_message_bytes: int | None = None,
         producers: int | None = None,
+        on_lost: Literal["raise", "skip"] = "raise",
     ) -> None:
         options = abi.options(
             urls,
@@ -56,6 +59,7 @@ class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
             buffer_bytes=buffer_bytes,
             max_message_bytes=max_message_bytes,
             producers=producers,
+            on_lost=on_lost,
             shared_as=uuid.uuid4().hex,
         )
         self._stream = Stream(options)
@@ -78,6 +82,11 @@ class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
     def skipped(self) -> int:
         """How many bad messages this process has skipped."""
         return int(self._stream.report("skipped"))
+
+    @property
+    def stats(self) -> abi.StreamStats:
+        """What this process has read, and who has waited for whom."""
+        return cast(abi.StreamStats, self._stream.report("stats"))
 
     @property
     def urls(self) -> list[str]:

@@ -1,18 +1,21 @@
 //! Turns what a decoder has found into components: checked, aligned and in this machine's byte order.
 
 use bytes::{BufMut, Bytes};
-use tfwire::{ALIGNMENT, Buffer, Code, Pool, Result};
+use tfwire::{ALIGNMENT, Buffer, Code, Error, Pool, Result};
 
 use super::malformed;
 use crate::dtype::Layout;
 use crate::element::{MAX_COMPONENTS, MAX_RANK, count_items, strings};
-use crate::{Component, Dtype, Element, Path, Step};
+use crate::{Component, Dtype, Element, Path, Signature, Step};
 
 /// Up to this size a tensor is copied out of its frame, so that keeping labels does not keep the images.
 const SMALL: usize = 16 << 10;
 
 pub(super) struct Builder<'a> {
     element: Element,
+    signature: Option<&'a Signature>,
+    /// The first reason why something that the signature ignores was left out.
+    left_out: Option<Error>,
     pool: &'a Pool,
     limit: usize,
     used: usize,
@@ -33,8 +36,22 @@ impl Found {
 }
 
 impl<'a> Builder<'a> {
-    pub(super) fn new(pool: &'a Pool, limit: usize) -> Self {
-        Self { element: Element::default(), pool, limit, used: 0 }
+    pub(super) fn new(signature: Option<&'a Signature>, pool: &'a Pool, limit: usize) -> Self {
+        Self { element: Element::default(), signature, left_out: None, pool, limit, used: 0 }
+    }
+
+    /// Adds what is under a key. If the signature ignores the key, a failure only leaves that out.
+    pub(super) fn add_under(&mut self, key: &Path, add: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let before = (self.element.components.len(), self.used);
+        match add(self) {
+            Err(cause) if self.signature.is_some_and(|signature| signature.ignores(key)) => {
+                self.element.components.truncate(before.0);
+                self.used = before.1;
+                self.left_out.get_or_insert(cause);
+                Ok(())
+            }
+            added => added,
+        }
     }
 
     /// Adds a tensor, or names it in the error of finding it.
@@ -63,7 +80,7 @@ impl<'a> Builder<'a> {
 
     pub(super) fn finish(self) -> Result<Element> {
         if self.element.components.is_empty() {
-            Err(malformed("it holds no tensor"))
+            Err(self.left_out.unwrap_or_else(|| malformed("it holds no tensor")))
         } else {
             Ok(self.element)
         }

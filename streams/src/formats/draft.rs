@@ -1,9 +1,9 @@
 //! A message that has been laid out but not written, so that its size is known before memory is taken.
 
-use std::mem;
+use std::ops::Range;
+use std::{mem, ptr};
 
-use bytes::Bytes;
-use tfwire::{ALIGNMENT, Buffer};
+use tfwire::ALIGNMENT;
 
 use crate::Array;
 
@@ -21,15 +21,6 @@ pub(crate) struct Draft<'a> {
 enum Piece<'a> {
     Bytes(Vec<u8>),
     Array(&'a Array<'a>),
-}
-
-/// A message's memory, and what is to be dropped after it.
-struct Owner<T>(Buffer, T);
-
-impl<T> AsRef<[u8]> for Owner<T> {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
 }
 
 impl<'a> Draft<'a> {
@@ -54,9 +45,8 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Fills `buffer`, which has [`len`](Self::len) bytes. `receipt` is dropped with the last frame.
-    pub(crate) fn write(&self, mut buffer: Buffer, receipt: impl Send + 'static) -> Vec<Bytes> {
-        let mut rest = &mut buffer[..];
+    /// Fills `rest`, which has [`len`](Self::len) bytes.
+    pub(crate) fn write(&self, mut rest: &mut [u8]) {
         let mut next = |len: usize| rest.split_off_mut(..len).expect("the buffer is as long as the draft");
         for piece in &self.pieces {
             match piece {
@@ -65,11 +55,33 @@ impl<'a> Draft<'a> {
             }
         }
         next(self.bytes.len()).copy_from_slice(&self.bytes);
+    }
 
-        let whole = Bytes::from_owner(Owner(buffer, receipt));
+    pub(crate) fn frames(&self) -> Vec<Range<usize>> {
         let starts = [0].into_iter().chain(self.frame_starts.iter().copied());
-        let ends = self.frame_starts.iter().copied().chain([whole.len()]);
-        starts.zip(ends).map(|(start, end)| whole.slice(start..end)).collect()
+        let ends = self.frame_starts.iter().copied().chain([self.len()]);
+        starts.zip(ends).map(|(start, end)| start..end).collect()
+    }
+
+    /// Where the items of each of `arrays` lie. There are none for one that the format writes in its own way.
+    pub(crate) fn items(&self, arrays: &[Array<'_>]) -> Vec<Range<usize>> {
+        let (mut items, mut offset) = (vec![0..0; arrays.len()], 0);
+        // Formats mostly keep the order.
+        let mut order = (0..arrays.len()).cycle();
+        for piece in &self.pieces {
+            let start = offset;
+            match piece {
+                Piece::Bytes(bytes) => offset += bytes.len(),
+                Piece::Array(array) => {
+                    offset += array.len();
+                    let is_it = |&index: &usize| ptr::addr_eq(&arrays[index], *array);
+                    if let Some(index) = order.by_ref().take(arrays.len()).find(is_it) {
+                        items[index] = start..offset;
+                    }
+                }
+            }
+        }
+        items
     }
 }
 

@@ -7,7 +7,7 @@ use tfwire::{Code, Result};
 use super::builder::{Builder, Found};
 use super::{Draft, beyond_format, label, malformed, pickle};
 use crate::dtype::Layout;
-use crate::{Array, Dtype};
+use crate::{Array, Dtype, Path, Step};
 
 /// Parsing takes many times the memory of the text.
 const MAX_HEADER: usize = 1 << 20;
@@ -30,10 +30,21 @@ pub(super) fn read(frames: &[Bytes], builder: &mut Builder<'_>) -> Result<()> {
         let problem = format!("it describes {} array(s), and {} frame(s) follow", headers.len(), data.len());
         return Err(malformed(problem));
     }
+    let mut names = Vec::new();
     for (index, (header, data)) in headers.iter().zip(data).enumerate() {
-        builder.add(index.into(), array(header, data))?;
+        let name = header["name"].as_str().unwrap_or_default().to_owned();
+        let mut add = |builder: &mut Builder<'_>| {
+            builder.add(index.into(), array(header, data))?;
+            names.push(name.clone());
+            Ok(())
+        };
+        if name.is_empty() {
+            add(builder)?
+        } else {
+            builder.add_under(&Path(vec![Step::Key(name.clone())]), add)?
+        }
     }
-    builder.label(headers.iter().map(|header| header["name"].as_str().unwrap_or_default().into()).collect());
+    builder.label(names);
     Ok(())
 }
 

@@ -19,7 +19,7 @@ use tfwire::{Code, Error, Pool, Result};
 use self::builder::Builder;
 pub(crate) use self::draft::Draft;
 use crate::element::MAX_COMPONENTS;
-use crate::{Array, Element, within};
+use crate::{Array, Element, Signature, within};
 
 /// A way of writing an element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -69,13 +69,19 @@ impl Format {
     /// Writes the frames of a message.
     pub fn encode(self, arrays: &[Array<'_>], pool: &Pool) -> Result<Vec<Bytes>> {
         let draft = self.draft(arrays)?;
-        Ok(draft.write(pool.take(draft.len())?, ()))
+        let mut buffer = pool.take(draft.len())?;
+        draft.write(&mut buffer);
+        let whole = Bytes::from_owner(buffer);
+        Ok(draft.frames().into_iter().map(|range| whole.slice(range)).collect())
     }
 
     pub(crate) fn draft<'a>(self, arrays: &'a [Array<'a>]) -> Result<Draft<'a>> {
         if !(1..=MAX_COMPONENTS).contains(&arrays.len()) {
             let problem = format!("an element has 1 to {MAX_COMPONENTS} arrays, not {}", arrays.len());
             return Err(Code::InvalidArgument.because(problem));
+        }
+        if let Some(array) = arrays.iter().find(|array| self != Self::Wire && array.is_unsendable()) {
+            return Err(array.refuse(String::from_utf8_lossy(array.strings().next().unwrap_or_default())));
         }
         let mut draft = Draft::default();
         let drafted = match self {
@@ -129,6 +135,17 @@ pub fn decode(
     limit: usize,
     pool: &Pool,
 ) -> Result<(Format, Element)> {
+    decode_for(None, frames, format, limit, pool)
+}
+
+/// As [`decode`]. What is under a key that the signature ignores need not be a tensor.
+pub(crate) fn decode_for(
+    signature: Option<&Signature>,
+    frames: &[Bytes],
+    format: Option<Format>,
+    limit: usize,
+    pool: &Pool,
+) -> Result<(Format, Element)> {
     // A leading frame that is nothing else is a topic.
     let recognise = |skip| frames.get(skip..).and_then(|it| Some((it, Some(Format::recognise(it)?))));
     let (frames, recognised) = recognise(0).or_else(|| recognise(1)).unwrap_or((frames, None));
@@ -143,7 +160,7 @@ pub fn decode(
             "unknown format: the message has {count} frame(s) and starts b\"{start}\""
         )));
     };
-    Ok((format, format.read(frames, Builder::new(pool, limit))?))
+    Ok((format, format.read(frames, Builder::new(signature, pool, limit))?))
 }
 
 impl FromStr for Format {

@@ -2,6 +2,7 @@
 
 mod composite;
 mod literal;
+mod strings;
 
 use std::fmt;
 use std::str::FromStr;
@@ -70,6 +71,9 @@ impl Signature {
     ///
     /// A sparse leaf is its indices, values and dense shape; a ragged one, its values and row splits.
     pub fn apply(&self, element: &mut Element, pool: &Pool) -> Result<()> {
+        if let [only] = &self.slots[..] {
+            strings::stack(element, only, pool)?;
+        }
         let places = self.locate(element)?;
         let mut sent: Vec<_> = element.components.drain(..).map(Some).collect();
         for (slot, place) in self.slots.iter().zip(places) {
@@ -79,6 +83,15 @@ impl Signature {
         }
         let mut rest = &element.components[..];
         self.leaves.iter().try_for_each(|leaf| leaf.check(&mut rest).map_err(|cause| leaf.path.blame(cause)))
+    }
+
+    /// Whether it takes nothing at or below `path`, which ends in a key.
+    pub(crate) fn ignores(&self, path: &Path) -> bool {
+        let paths =
+            || self.slots.iter().flat_map(|slot| [Some(&slot.path), slot.other_path.as_ref()]).flatten();
+        // Without keys of its own it goes by the order, and there everything counts.
+        self.slots.iter().any(|slot| slot.path.has_keys())
+            && !paths().any(|wanted| wanted.0.starts_with(&path.0))
     }
 
     /// The index in the message of each slot's tensor.
@@ -163,6 +176,7 @@ impl Leaf {
 
 impl Slot {
     fn fit(&self, mut component: Component, pool: &Pool) -> Result<Component> {
+        component.check_sent()?;
         if component.is_literal && component.dtype != self.dtype {
             literal::convert(&mut component, self.dtype, pool)?;
         }

@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tfwire::api::sync::{Condvar, Mutex};
-use tfwire::{Code, Error, Fetched, Peer, Request, Result};
+use tfwire::{Code, Error, Fetched, Peer, Request, Result, Runtime};
 
 use super::meeting::{self, Party};
-use super::message::{Ask, answer, refuse, sizes, start};
+use super::message::{Ask, answer, numbers, refuse, start};
 use crate::connections::{Connections, spawn};
 use crate::inbox::{Claim, Inbox, too_large};
+use crate::shared::Borrower;
+use crate::stats::Count;
 use crate::url::{Role, Url};
 
 /// Tensors in flight take turns, so that many would all arrive late. Two offers hide a round trip.
@@ -18,10 +20,19 @@ const OFFERS_IN_FLIGHT: usize = 2;
 
 /// Delivers to `inbox` from `url` until the stop, and returns the URL with the port that was picked.
 pub(crate) fn receive(url: &Url, inbox: &Arc<Inbox>, connections: &Arc<Connections>) -> Result<Url> {
-    meeting::open(Arc::new(Feeds { inbox: inbox.clone(), feeds: Mutex::default() }), url, connections)
+    meeting::open(
+        Arc::new(Feeds {
+            runtime: connections.runtime.clone(),
+            inbox: inbox.clone(),
+            feeds: Mutex::default(),
+        }),
+        url,
+        connections,
+    )
 }
 
 struct Feeds {
+    runtime: Runtime,
     inbox: Arc<Inbox>,
     feeds: Mutex<Vec<Arc<Feed>>>,
 }
@@ -30,6 +41,7 @@ struct Feed {
     peer: Peer,
     url: Arc<str>,
     inbox: Arc<Inbox>,
+    borrower: Option<Borrower>,
     order: Mutex<Order>,
     advanced: Condvar,
 }
@@ -46,6 +58,7 @@ struct Order {
 
 enum Event {
     Taken(Claim, Result<Fetched>),
+    EpochEnded(Request),
     Ended(Request),
     Lost(Error),
 }
@@ -55,7 +68,9 @@ impl Party for Feeds {
 
     fn joined(self: Arc<Self>, peer: &Peer, url: &Url) {
         let (inbox, order, advanced) = (self.inbox.clone(), Mutex::default(), Condvar::new());
-        let feed = Arc::new(Feed { peer: peer.clone(), url: url.text.clone(), inbox, order, advanced });
+        let borrower = Borrower::for_peer(peer, self.runtime.settings());
+        let feed =
+            Arc::new(Feed { peer: peer.clone(), url: url.text.clone(), inbox, borrower, order, advanced });
         self.inbox.producer_joined();
         self.feeds.lock().push(feed.clone());
         let running = feed.clone();
@@ -64,20 +79,30 @@ impl Party for Feeds {
         }
     }
 
-    fn asked(&self, ask: Ask, request: Request) {
-        match self.feeds.lock().iter().find(|feed| feed.peer == *request.peer()) {
-            Some(feed) if ask == Ask::End => feed.happen(feed.expect(), Event::Ended(request)),
+    fn asked(self: Arc<Self>, ask: Ask, request: Request) {
+        match (self.feeds.lock().iter().find(|feed| feed.peer == *request.peer()), ask) {
+            (Some(feed), Ask::EndEpoch) => feed.happen(feed.expect(), Event::EpochEnded(request)),
+            (Some(feed), Ask::End) => feed.happen(feed.expect(), Event::Ended(request)),
+            (Some(_), Ask::HasEpochs) => {
+                self.inbox.expect_epochs();
+                answer(request, []);
+            }
+            (Some(_), Ask::Turns(count)) => answer(request, [self.inbox.take_turns(count)]),
             _ => refuse(request),
         }
     }
 
-    fn left(&self, peer: &Peer, cause: Error) {
+    fn left(self: Arc<Self>, peer: &Peer, cause: Error) {
         self.feeds.lock().extract_if(.., |feed| feed.peer == *peer).for_each(|feed| feed.lose(cause.clone()));
     }
 }
 
 impl Feed {
     fn run(self: Arc<Self>) {
+        let invitation = self.borrower.as_ref().map(Borrower::invitation);
+        let hello = Ask::Hello { id: self.inbox.id, buffer_bytes: self.inbox.limits().bytes, invitation };
+        // If it fails, so does the first offer.
+        let _ = self.peer.fetch(hello.fetch(), drop);
         let mut offers_end_at = VecDeque::new();
         loop {
             if let Err(cause) = self.take_an_offer() {
@@ -96,10 +121,12 @@ impl Feed {
     fn take_an_offer(self: &Arc<Self>) -> Result<()> {
         let offer = start(&self.peer, Ask::Offer.fetch())()?;
         let (limit, mut has_passed) = (self.inbox.limits().message_bytes, false);
-        for size in sizes(&offer) {
-            let room = if size <= limit { size } else { 0 };
-            let claim =
-                self.inbox.claim(room, || has_passed = self.peer.fetch(Ask::Pass.fetch(), drop).is_ok())?;
+        let mut numbers = numbers(&offer);
+        self.inbox.counters.add(Count::BlockedNanos, numbers.next().unwrap_or(0));
+        for size in numbers {
+            let room = if size <= limit as u64 { size as usize } else { 0 };
+            let pass = || has_passed = has_passed || self.peer.fetch(Ask::Pass.fetch(), drop).is_ok();
+            let claim = self.inbox.claim(room, pass)?;
             let (feed, place) = (self.clone(), self.expect());
             let taken = move |result| feed.happen(place, Event::Taken(claim, result));
             if let Err(cause) = self.peer.fetch(Ask::Take { room, limit }.fetch(), taken) {
@@ -137,19 +164,33 @@ impl Feed {
         self.advanced.notify_one();
     }
 
+    fn borrow(&self, slot: u64, len: u64) -> Result<Vec<Bytes>> {
+        let unasked = || Code::DataLoss.because("the publisher has named shared memory unasked");
+        let data = self.borrower.as_ref().ok_or_else(unasked)?.borrow(slot, len as usize)?;
+        self.peer.shared_memory_counters().inspect(|counters| counters.received(len));
+        self.inbox.counters.add(Count::Shared, 1);
+        Ok(vec![data])
+    }
+
     /// Says whether more may follow.
     fn pass_on(&self, event: Event) -> bool {
         match event {
             Event::Taken(claim, Ok(Fetched { data, .. })) if !data.is_empty() => {
                 claim.deliver(&self.url, Ok(vec![Bytes::from_owner(data)]));
             }
-            Event::Taken(claim, Ok(nothing)) => {
-                if let Some(len) = sizes(&nothing).next() {
-                    claim.deliver(&self.url, Err(too_large(len, self.inbox.limits().message_bytes)));
+            Event::Taken(claim, Ok(fetched)) => {
+                let mut numbers = numbers(&fetched);
+                match (numbers.next(), numbers.next()) {
+                    (Some(len), Some(slot)) => claim.deliver(&self.url, self.borrow(slot, len)),
+                    (Some(len), None) => {
+                        claim.deliver(&self.url, Err(too_large(len, self.inbox.limits().message_bytes)))
+                    }
+                    (None, _) => {}
                 }
             }
+            Event::EpochEnded(request) => self.inbox.producer_ended_epoch(request),
             Event::Ended(request) => {
-                self.inbox.producer_left(Ok(()));
+                self.inbox.producer_left(&self.peer, Ok(()));
                 answer(request, []);
                 return false;
             }
@@ -158,7 +199,7 @@ impl Feed {
                 let problem =
                     format!("{url}: the publisher ({name}) was lost before it closed the stream: {cause}");
                 // TensorFlow would turn an Unavailable from a dataset into an Internal.
-                self.inbox.producer_left(Err(Code::Aborted.because(problem)));
+                self.inbox.producer_left(&self.peer, Err(Code::Aborted.because(problem)));
                 self.peer.close();
                 return false;
             }

@@ -10,6 +10,7 @@ use tfwire::{Code, Endpoint, Error, Options, Peer, Request, Result, Runtime, Tic
 
 use super::message::{Ask, refuse, start};
 use crate::connections::{Connections, Presence};
+use crate::dialer;
 use crate::url::{Address, Role, Url};
 
 /// One side of a stream. None of this may wait: it runs on the endpoint's thread.
@@ -19,9 +20,9 @@ pub(super) trait Party: Send + Sync + 'static {
     fn joined(self: Arc<Self>, peer: &Peer, url: &Url);
 
     /// Comes only between `joined` and `left`.
-    fn asked(&self, ask: Ask, request: Request);
+    fn asked(self: Arc<Self>, ask: Ask, request: Request);
 
-    fn left(&self, peer: &Peer, cause: Error);
+    fn left(self: Arc<Self>, peer: &Peer, cause: Error);
 }
 
 struct Meeting<P> {
@@ -40,8 +41,11 @@ pub(super) fn open<P: Party>(party: Arc<P>, url: &Url, connections: &Arc<Connect
     if url.binds {
         return meeting.listen(&host, port);
     }
-    let mut endpoint = None;
-    meeting.connections.clone().keep_dialing(url, move || meeting.dial(&mut endpoint, &host, port))?;
+    // An endpoint has threads of its own, so there is none until somebody is known to listen.
+    dialer::keep_dialing(&meeting.connections.clone(), url, None, move |probe| {
+        drop(probe);
+        meeting.dial(&host, port).map_err(io::Error::other)
+    })?;
     Ok(url.clone())
 }
 
@@ -57,20 +61,12 @@ impl<P: Party> Meeting<P> {
     }
 
     /// Lasts as long as one connection.
-    fn dial(self: &Arc<Self>, endpoint: &mut Option<Arc<Endpoint>>, host: &str, port: u16) -> Result<()> {
-        let ticket = Ticket::public(host, port);
-        let endpoint = match endpoint {
-            Some(endpoint) => endpoint,
-            None => {
-                let meeting = self.clone();
-                let opened =
-                    dialing_endpoint(&self.connections.runtime, &ticket, move |it| meeting.hear(it))?;
-                let opened = endpoint.insert(Arc::new(opened));
-                let to_close = opened.clone();
-                self.connections.on_stop(move || to_close.close());
-                opened
-            }
-        };
+    fn dial(self: &Arc<Self>, host: &str, port: u16) -> Result<()> {
+        let (ticket, meeting) = (Ticket::public(host, port), self.clone());
+        let endpoint =
+            Arc::new(dialing_endpoint(&self.connections.runtime, &ticket, move |it| meeting.hear(it))?);
+        let to_close = endpoint.clone();
+        let _hook = self.connections.on_stop_while(move || to_close.close());
         let peer = endpoint.connect(&ticket);
         let cause = self.part(&peer, start(&peer, Ask::Join(P::ROLE).fetch())().err());
         if matches!(cause.code, Code::FailedPrecondition | Code::Unauthenticated) {
@@ -102,7 +98,7 @@ impl<P: Party> Meeting<P> {
                 }
                 self.party.clone().joined(&peer, &url);
             }
-            (Some(ask), true) => self.party.asked(ask, request),
+            (Some(ask), true) => self.party.clone().asked(ask, request),
             _ => refuse(request),
         }
     }
@@ -114,7 +110,7 @@ impl<P: Party> Meeting<P> {
         peer.close();
         let mut guests = self.guests.lock();
         if guests.extract_if(.., |(join, _)| join.peer() == peer).count() > 0 {
-            self.party.left(peer, cause.clone());
+            self.party.clone().left(peer, cause.clone());
         }
         cause
     }

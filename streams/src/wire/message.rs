@@ -5,11 +5,18 @@ use std::sync::mpsc;
 use bytes::{Buf, Bytes};
 use tfwire::{Code, Fetch, Fetched, Peer, Request, Result};
 
+use crate::shared::Invitation;
 use crate::url::Role;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Ask {
     Join(Role),
+    Hello {
+        /// The same for all of a reader's producers, which put their readers in its order.
+        id: u64,
+        buffer_bytes: usize,
+        invitation: Option<Invitation>,
+    },
     Offer,
     /// An element of over `limit` bytes is dropped, and answered with its size.
     Take {
@@ -17,49 +24,62 @@ pub(super) enum Ask {
         limit: usize,
     },
     Pass,
+    HasEpochs,
+    EndEpoch,
+    Turns(u64),
     End,
 }
 
 impl Ask {
     pub(super) fn fetch(self) -> Fetch {
-        let (key, most): (Bytes, _) = match self {
-            Self::Join(Role::Reader) => ("stream/1 reader".into(), 0),
-            Self::Join(Role::Publisher) => ("stream/1 publisher".into(), 0),
-            Self::Offer => ("offer".into(), 0),
-            Self::Take { room, limit } => (format!("take {room} {limit}").into(), room),
-            Self::Pass => ("pass".into(), 0),
-            Self::End => ("end".into(), 0),
+        let key: Bytes = match self {
+            Self::Join(Role::Reader) => "stream/2 reader".into(),
+            Self::Join(Role::Publisher) => "stream/2 publisher".into(),
+            Self::Hello { id, buffer_bytes, invitation } => {
+                let invitation = invitation.map_or("none".into(), |it| it.to_string());
+                format!("hello {id} {buffer_bytes} {invitation}").into()
+            }
+            Self::Offer => "offer".into(),
+            Self::Take { room, limit } => format!("take {room} {limit}").into(),
+            Self::Pass => "pass".into(),
+            Self::HasEpochs => "epochs".into(),
+            Self::EndEpoch => "end-epoch".into(),
+            Self::Turns(count) => format!("turns {count}").into(),
+            Self::End => "end".into(),
         };
-        Fetch::new(key).at_most(most)
+        Fetch::new(key).at_most(if let Self::Take { room, .. } = self { room } else { 0 })
     }
 
     pub(super) fn parse(key: &[u8]) -> Option<Self> {
-        Some(match str::from_utf8(key).ok()? {
-            "stream/1 reader" => Self::Join(Role::Reader),
-            "stream/1 publisher" => Self::Join(Role::Publisher),
-            "offer" => Self::Offer,
-            "pass" => Self::Pass,
-            "end" => Self::End,
-            key => {
-                let (room, limit) = key.strip_prefix("take ")?.split_once(' ')?;
-                Self::Take { room: room.parse().ok()?, limit: limit.parse().ok()? }
-            }
+        let mut words = str::from_utf8(key).ok()?.split(' ');
+        Some(match [(); 4].map(|()| words.next().unwrap_or_default()) {
+            ["stream/2", "reader", "", ""] => Self::Join(Role::Reader),
+            ["stream/2", "publisher", "", ""] => Self::Join(Role::Publisher),
+            ["hello", id, buffer_bytes, invitation] => Self::Hello {
+                id: id.parse().ok()?,
+                buffer_bytes: buffer_bytes.parse().ok()?,
+                invitation: invitation.parse().ok(),
+            },
+            ["offer", "", "", ""] => Self::Offer,
+            ["take", room, limit, ""] => Self::Take { room: room.parse().ok()?, limit: limit.parse().ok()? },
+            ["pass", "", "", ""] => Self::Pass,
+            ["epochs", "", "", ""] => Self::HasEpochs,
+            ["end-epoch", "", "", ""] => Self::EndEpoch,
+            ["turns", count, "", ""] => Self::Turns(count.parse().ok()?),
+            ["end", "", "", ""] => Self::End,
+            _ => return None,
         })
     }
 }
 
-/// Answers with no element, but the sizes of some or of none.
-pub(super) fn answer(request: Request, sizes: impl IntoIterator<Item = usize>) {
-    let sizes = sizes.into_iter().flat_map(|size| (size as u64).to_le_bytes());
-    request.reply(Bytes::from_iter(sizes), Bytes::new());
+/// Answers with no element, but some numbers or none.
+pub(crate) fn answer(request: Request, numbers: impl IntoIterator<Item = u64>) {
+    request.reply(Bytes::from_iter(numbers.into_iter().flat_map(u64::to_le_bytes)), Bytes::new());
 }
 
-/// The sizes in an [`answer`].
-pub(super) fn sizes(answer: &Fetched) -> impl Iterator<Item = usize> {
-    answer
-        .meta
-        .chunks_exact(size_of::<u64>())
-        .map(|mut size| size.get_u64_le().try_into().unwrap_or(usize::MAX))
+/// Those of an [`answer`].
+pub(super) fn numbers(answer: &Fetched) -> impl Iterator<Item = u64> {
+    answer.meta.chunks_exact(size_of::<u64>()).map(|mut number| number.get_u64_le())
 }
 
 pub(super) fn refuse(request: Request) {

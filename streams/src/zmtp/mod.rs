@@ -7,6 +7,7 @@
 //! Each connection has a thread that blocks on it, and a second if it sends.
 
 mod codec;
+mod heartbeat;
 mod receiver;
 mod sender;
 mod socket;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tfwire::{Code, Pool, Result};
 
-use super::codec::{Header, Kind, answer_ping, await_frame, skip, write_message};
+use super::codec::{Header, Kind, answer_ping, await_frame, command, skip, write_message};
+use super::heartbeat::Heartbeat;
 use super::socket::{Connection, Service};
 use crate::connections::Connections;
 use crate::element::MAX_COMPONENTS;
@@ -29,17 +30,17 @@ pub(crate) fn receive(
         if kind == Kind::Sub {
             write_message(&mut connection.output, &[format!("\x01{}", connection.url.topic).into()])?;
         }
-        let counters = runtime.counters("zmtp");
+        let (counters, mut heartbeat) = (runtime.counters("zmtp"), Heartbeat::default());
         while await_frame(&mut connection.input) {
             let header = Header::read(&mut connection.input).map_err(explain)?;
             if header.is_command() {
-                obey(header, &mut connection)?;
+                obey(header, &mut connection, &mut heartbeat)?;
                 continue;
             }
-            let mut claim = inbox.claim(0, || {}).map_err(io::Error::other)?;
+            let mut claim = inbox.claim(0, || heartbeat.keep_alive(&connection)).map_err(io::Error::other)?;
             let limit = inbox.limits().message_bytes;
-            let frames =
-                message(header, &mut connection, &mut claim, limit, runtime.pool()).map_err(explain)?;
+            let frames = message(header, &mut connection, &mut heartbeat, &mut claim, limit, runtime.pool())
+                .map_err(explain)?;
             frames.iter().for_each(|frames| counters.received(frames.iter().map(|it| it.len() as u64).sum()));
             claim.deliver(&connection.url.text, frames);
         }
@@ -52,6 +53,7 @@ pub(crate) fn receive(
 fn message(
     mut header: Header,
     connection: &mut Connection<'_>,
+    heartbeat: &mut Heartbeat,
     claim: &mut Claim,
     limit: usize,
     pool: &Pool,
@@ -68,7 +70,7 @@ fn message(
                     Code::ResourceExhausted.because(format!("a message has over {MAX_FRAMES} frames"))
                 );
             }
-            claim.grow(header.len as usize)?;
+            claim.grow(header.len as usize, || heartbeat.keep_alive(connection))?;
             Ok((frames, pool.take(header.len as usize)?))
         });
         message = match room {
@@ -84,14 +86,16 @@ fn message(
         }
         header = Header::read(&mut connection.input)?;
         while header.is_command() {
-            obey(header, connection)?;
+            obey(header, connection, heartbeat)?;
             header = Header::read(&mut connection.input)?;
         }
     }
 }
 
-fn obey(header: Header, connection: &mut Connection<'_>) -> io::Result<()> {
-    answer_ping(&header.read_short(&mut connection.input)?, &mut connection.output)
+fn obey(header: Header, connection: &mut Connection<'_>, heartbeat: &mut Heartbeat) -> io::Result<()> {
+    let body = header.read_short(&mut connection.input)?;
+    heartbeat.sender_pings |= command(&body, "PING").is_some();
+    answer_ping(&body, &mut connection.output)
 }
 
 fn explain(cause: io::Error) -> io::Error {

@@ -13,6 +13,7 @@ use tfwire::{Counters, Result};
 use super::codec::{Header, Kind, answer_ping, await_frame, command, write_message};
 use super::socket::{Connection, Output, Service};
 use crate::connections::Connections;
+use crate::memory::Outgoing;
 use crate::publisher::Sink;
 use crate::url::Url;
 
@@ -144,7 +145,8 @@ impl Sink for Sender {
             .open()
     }
 
-    fn push(&self, mut message: Message) {
+    fn push(self: Arc<Self>, element: Outgoing) {
+        let mut message = element.into_frames();
         let mut state = self.state.lock();
         let Some(Broadcast { topic, cap }) = &self.broadcast else {
             state.shared.push_back(message);

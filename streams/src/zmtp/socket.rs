@@ -1,18 +1,19 @@
 //! Listening and connecting as ZeroMQ does: either side may come first, and come again.
 
 use std::io::{self, BufReader, ErrorKind, IoSlice, Write};
-use std::net::{Shutdown, SocketAddr};
+use std::net::Shutdown;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, path};
 
 use socket2::{SockAddr, Socket, Type};
-use tfwire::{Code, Result, address, descriptors};
+use tfwire::{Code, Result, descriptors};
 
 use super::codec::{Kind, handshake};
 use crate::connections::{Connections, spawn};
-use crate::url::{Address, Url};
+use crate::dialer;
+use crate::url::Url;
 
 /// How long to let descriptors come free, if that is why accepting failed.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -57,12 +58,15 @@ impl<F: Fn(Connection<'_>) -> io::Result<()> + Send + Sync + 'static> Service<F>
     pub(super) fn open(mut self) -> Result<Url> {
         if !self.url.binds {
             let (url, connections) = (self.url.clone(), self.connections.clone());
-            connections.keep_dialing(&url, move || self.dial().map(|socket| self.run(socket)))?;
+            let receive_buffer = self.receive_buffer;
+            dialer::keep_dialing(&connections, &url, receive_buffer, move |socket| {
+                self.run(socket);
+                Ok(())
+            })?;
             return Ok(url);
         }
         let cannot = |cause| Code::FailedPrecondition.because(format!("cannot listen: {cause}"));
-        let listener =
-            Arc::new(self.first_success(|socket, address| self.bind(socket, address)).map_err(cannot)?);
+        let listener = Arc::new(self.listen().map_err(cannot)?);
         let address = listener.local_addr().map_err(cannot)?;
         self.url = self.url.bound_to(address.as_socket().map_or(0, |address| address.port()));
         let (url, connections, door) = (self.url.clone(), self.connections.clone(), listener.clone());
@@ -109,34 +113,12 @@ impl<F: Fn(Connection<'_>) -> io::Result<()> + Send + Sync + 'static> Service<F>
         }
     }
 
-    fn dial(&self) -> io::Result<Socket> {
-        self.first_success(|socket, address| {
-            socket.connect_timeout(address, self.connections.runtime.settings().connect_timeout)?;
-            // TCP connects to itself if it happens to pick the very port that nobody listens on.
-            let is_own = !address.is_unix() && socket.local_addr()? == socket.peer_addr()?;
-            if is_own { Err(ErrorKind::ConnectionRefused.into()) } else { Ok(()) }
-        })
-    }
-
-    /// Tries a new socket on each of the URL's addresses.
-    fn first_success(&self, attempt: impl Fn(&Socket, &SockAddr) -> io::Result<()>) -> io::Result<Socket> {
-        descriptors::make_room().map_err(io::Error::other)?;
-        let addresses = match &self.url.address {
-            Address::Ipc(name) => {
-                vec![SockAddr::unix(name.strip_prefix('@').map_or(name.clone(), |it| format!("\0{it}")))?]
-            }
-            Address::Tcp(host, port) => {
-                // libzmq leaves IPv6 off unless it is told, so a peer's `localhost` is 127.0.0.1.
-                let mut addresses = address::resolve((host.as_str(), *port))?;
-                addresses.sort_by_key(SocketAddr::is_ipv6);
-                addresses.into_iter().map(SockAddr::from).collect()
-            }
-        };
+    /// Tries each of the URL's addresses.
+    fn listen(&self) -> io::Result<Socket> {
+        let addresses = dialer::addresses(&self.url)?;
         let open = |address: &SockAddr| {
-            let socket = Socket::new(address.domain(), Type::STREAM, None)?;
-            self.receive_buffer
-                .map_or(Ok(()), |len| socket.set_recv_buffer_size(len.min(i32::MAX as usize)))?;
-            attempt(&socket, address).map(|()| socket)
+            let socket = dialer::open_socket(address, self.receive_buffer)?;
+            self.bind(&socket, address).map(|()| socket)
         };
         let (first, others) =
             addresses.split_first().ok_or_else(|| io::Error::other("the name has no address"))?;

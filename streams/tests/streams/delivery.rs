@@ -96,8 +96,9 @@ fn fast_publishers_and_a_stalled_reader_stay_under_their_caps() {
             assert_eq!(refusal.code, Code::DeadlineExceeded, "{refusal}");
             assert!(runtime.pool().stats().tensors <= 4 << 20);
         }
-        eventually("the reader is full", || here.pool().stats().tensors >= 8 << 20);
-        assert!(here.pool().stats().tensors < (8 << 20) + 8192, "{:?}", here.pool().stats());
+        let held = || here.pool().stats().tensors + ((reader.stats().shared as usize) << 20);
+        eventually("the reader is full", || held() >= 8 << 20);
+        assert!(held() < (8 << 20) + 8192, "{}", held());
 
         let mut numbers = Vec::from_iter((0..sent).map(|_| next(&reader, PATIENCE).unwrap().unwrap()));
         numbers.sort_unstable();

@@ -111,8 +111,11 @@ fn walk(
                 Value::Integer(number) => Some(number.to_string()),
                 key => key.text().filter(|key| key.len() <= MAX_KEY).map(str::to_owned),
             };
-            let key = key.ok_or_else(|| malformed(format!("a key is not text of up to {MAX_KEY} bytes")))?;
-            walk(value, path.join(Step::Key(key)), array, builder)
+            let below = path.join(Step::Key(key.clone().unwrap_or_default()));
+            builder.add_under(&below, |builder| match key {
+                Some(_) => walk(value, below.clone(), array, builder),
+                None => Err(malformed(format!("a key is not text of up to {MAX_KEY} bytes"))),
+            })
         }),
         // In a dict it is as good as absent. In a list, leaving it out would move the others.
         Value::Nil if matches!(path.0.last(), Some(Step::Key(_))) => Ok(()),

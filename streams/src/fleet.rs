@@ -1,0 +1,66 @@
+//! The producers of one reader on `wire://`: when an epoch ends, and when the stream does.
+
+use std::mem;
+
+/// `T` is what a producer that has ended its epoch waits on.
+pub(crate) struct Fleet<T> {
+    live: usize,
+    /// Those that have closed, or that the stream goes on without, since it last ended.
+    finished: usize,
+    /// The live ones that have ended the current epoch.
+    waiting: Vec<T>,
+    /// Whether any has, even one that has gone since.
+    is_ending_epoch: bool,
+    /// How many elements of the current epoch the producers have dealt, if they deal equal shares.
+    turns: u64,
+}
+
+impl<T> Default for Fleet<T> {
+    fn default() -> Self {
+        Self { live: 0, finished: 0, waiting: Vec::new(), is_ending_epoch: false, turns: 0 }
+    }
+}
+
+impl<T> Fleet<T> {
+    /// A producer is in the current epoch from the time that it comes.
+    pub(crate) fn join(&mut self) {
+        self.live += 1;
+    }
+
+    pub(crate) fn end_epoch(&mut self, waiter: T) {
+        self.waiting.push(waiter);
+        self.is_ending_epoch = true;
+    }
+
+    /// One that has not `finished` is waited for, until another takes its place.
+    pub(crate) fn leave(&mut self, is_its_waiter: impl Fn(&T) -> bool, has_finished: bool) {
+        self.live -= 1;
+        self.finished += usize::from(has_finished);
+        self.waiting.retain(|waiter| !is_its_waiter(waiter));
+    }
+
+    /// Returns the number of the first of `count` turns.
+    pub(crate) fn take_turns(&mut self, count: u64) -> u64 {
+        let first = self.turns;
+        self.turns = first.wrapping_add(count);
+        first
+    }
+
+    /// If the epoch has just ended, the producers that may now start the next.
+    pub(crate) fn take_ended_epoch(&mut self, expected: usize) -> Option<Vec<T>> {
+        if !self.is_ending_epoch || self.waiting.len() < self.live || self.live + self.finished < expected {
+            return None;
+        }
+        (self.is_ending_epoch, self.turns) = (false, 0);
+        Some(mem::take(&mut self.waiting))
+    }
+
+    /// Whether the stream has just ended. Further producers make a new one.
+    pub(crate) fn take_end(&mut self, expected: usize) -> bool {
+        let has_ended = self.live == 0 && self.finished >= expected.max(1);
+        if has_ended {
+            *self = Self::default();
+        }
+        has_ended
+    }
+}

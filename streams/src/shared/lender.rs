@@ -1,0 +1,145 @@
+//! The writer's side: the slots for one reader.
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixDatagram;
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use tfwire::api::Segment;
+use tfwire::api::sync::Mutex;
+
+use super::Invitation;
+use super::mapping::{FREE, LENT, Mapping, RETIRED};
+
+/// Each is a mapping at both sides, and the kernel allows a process 65,530.
+const MOST_SLOTS: usize = 2048;
+/// So many fit beyond the limit, for the messages in a reader's prefetch and in its step.
+pub(super) const SPARE_SLOTS: usize = 6;
+
+pub(crate) struct Lender {
+    socket: UnixDatagram,
+    token: u64,
+    limit: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// With their numbers.
+    slots: Vec<(u64, Arc<Mapping>)>,
+    bytes: usize,
+    made: u64,
+    /// Where the last search has ended. Slots come back in the order in which they went.
+    cursor: usize,
+}
+
+/// A slot in the writer's hands. It is not taken again while this lives.
+pub(crate) struct Slot {
+    number: u64,
+    mapping: Arc<Mapping>,
+    len: usize,
+}
+
+impl Lender {
+    /// `limit` is for the bytes in all its slots. It fails unless the reader is in this network namespace.
+    pub(crate) fn connect(invitation: Invitation, limit: usize) -> io::Result<Self> {
+        let socket = UnixDatagram::unbound()?;
+        socket.connect_addr(&invitation.address()?)?;
+        Ok(Self { socket, token: invitation.token, limit, state: Mutex::default() })
+    }
+
+    /// There is none if the reader holds too many, or the system gives no more.
+    pub(crate) fn take(&self, len: usize) -> Option<Slot> {
+        let mut state = self.state.lock();
+        let (number, mapping) = match state.find_free(len) {
+            Some(found) => found,
+            None => {
+                let capacity = size_class(len);
+                state.make_room(capacity, self.limit.saturating_add(capacity.saturating_mul(SPARE_SLOTS)))?;
+                let made = self.make(&mut state, capacity);
+                made.inspect_err(|cause| tracing::debug!("no shared memory for a reader: {cause}")).ok()?
+            }
+        };
+        Some(Slot { number, mapping, len })
+    }
+
+    fn make(&self, state: &mut State, capacity: usize) -> io::Result<(u64, Arc<Mapping>)> {
+        tfwire::descriptors::make_room().map_err(io::Error::other)?;
+        // A reader that takes no descriptors should not cost the memory each time.
+        let mut waiting = [rustix::event::PollFd::new(&self.socket, rustix::event::PollFlags::OUT)];
+        if rustix::event::poll(&mut waiting, Some(&Default::default()))? == 0 {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        let (mapping, file) = Mapping::create(capacity)?;
+        state.made += 1;
+
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [file.as_fd()]);
+        control.push(SendAncillaryMessage::ScmRights(&files));
+        let label = [self.token, state.made].map(u64::to_le_bytes);
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        sendmsg(&self.socket, &[IoSlice::new(label.as_flattened())], &mut control, flags)?;
+
+        let slot = (state.made, Arc::new(mapping));
+        state.bytes += capacity;
+        state.slots.push(slot.clone());
+        Ok(slot)
+    }
+}
+
+impl State {
+    fn find_free(&mut self, len: usize) -> Option<(u64, Arc<Mapping>)> {
+        let fits = |mapping: &Mapping| (len..=2 * len).contains(&mapping.capacity());
+        let mut order = (self.cursor..self.slots.len()).chain(0..self.cursor.min(self.slots.len()));
+        self.cursor = order.find(|&index| fits(&self.slots[index].1) && is_free(&self.slots[index].1))?;
+        Some(self.slots[self.cursor].clone())
+    }
+
+    /// Gives up free slots, which all have other sizes, until a new one fits.
+    fn make_room(&mut self, capacity: usize, limit: usize) -> Option<()> {
+        while self.bytes.saturating_add(capacity) > limit || self.slots.len() >= MOST_SLOTS {
+            let is_spare =
+                |mapping: &Arc<Mapping>| is_free(mapping) || mapping.state().load(Acquire) == RETIRED;
+            let index = self.slots.iter().position(|(_, mapping)| is_spare(mapping))?;
+            let (_, mapping) = self.slots.swap_remove(index);
+            mapping.state().store(RETIRED, Release);
+            self.bytes -= mapping.capacity();
+        }
+        Some(())
+    }
+}
+
+/// In this order, since a [`Slot`] marks its mapping as lent before it lets go of it.
+fn is_free(mapping: &Arc<Mapping>) -> bool {
+    let is_unheld = Arc::strong_count(mapping) == 1;
+    std::sync::atomic::fence(Acquire);
+    is_unheld && mapping.state().load(Acquire) == FREE
+}
+
+/// At most an eighth more, so that messages whose lengths vary a little share their slots.
+fn size_class(len: usize) -> usize {
+    len.next_multiple_of(1 << len.max(8).ilog2() >> 3)
+}
+
+impl Slot {
+    /// Hands it to the reader, and returns its number. It must not be written again.
+    pub(crate) fn lend(&self) -> u64 {
+        self.mapping.state().store(LENT, Release);
+        self.number
+    }
+
+    pub(crate) fn segment(&self) -> Segment {
+        self.mapping.bytes(self.len)
+    }
+}
+
+impl AsMut<[u8]> for Slot {
+    fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: it was free when it was taken, and there is one `Slot` for it.
+        unsafe { slice::from_raw_parts_mut(self.segment().data, self.len) }
+    }
+}

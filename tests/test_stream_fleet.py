@@ -1,0 +1,211 @@
+"""Many producers, many epochs, and what people put in their elements."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import keras
+import msgpack
+import numpy as np
+import pytest
+import tensorflow as tf
+import zmq
+
+import forks
+import tfwire
+from peers import PATIENCE, free_address
+from tfwire import Publisher, Subscriber
+from tfwire.data import StreamDataset
+
+ANYWHERE = "wire://127.0.0.1:0"
+NUMBER = tf.TensorSpec([], tf.int64)
+
+
+def produce(url, first, counts, pause):
+    with Publisher(url, timeout=PATIENCE, epochs=True) as publisher:
+        for epoch, count in enumerate(counts):
+            for index in range(count):
+                time.sleep(pause)
+                publisher.send(
+                    (np.full((1, 1), 100 * epoch + first + index, "float32"), np.zeros((1, 1), "float32"))
+                )
+            publisher.end_epoch()
+
+
+@pytest.mark.parametrize("counts", [(10, 10, 10), (10, 4, 10), (4, 10, 4)])
+def test_keras_trains_each_epoch_on_that_epochs_elements(counts):
+    url = f"wire://{free_address()}"
+    stream = StreamDataset(url, (tf.TensorSpec([1, 1]),) * 2, producers=2, timeout=PATIENCE)
+    seen, epochs = [], []
+
+    class Recorder(keras.layers.Dense):
+        def call(self, inputs):
+            tf.numpy_function(lambda it: seen.append(int(it.item())), [inputs], [])
+            return super().call(inputs)
+
+    def end_epoch(epoch, logs):
+        epochs.append([number for number in seen if number != 1])
+        seen.clear()
+
+    model = keras.Sequential([keras.Input([1]), Recorder(1)])
+    model.compile("adam", "mse", jit_compile=False)
+    with forks.launch([{}] * 2) as (quick, slow):
+        quick.start(produce, url, 10, counts, 0)
+        slow.start(produce, url, 50, counts, 0.01)
+        model.fit(
+            stream,
+            epochs=3,
+            shuffle=False,
+            verbose=0,
+            callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=end_epoch)],
+        )
+    for epoch, numbers in enumerate(epochs):
+        assert len(set(numbers)) == len(numbers) and {number // 100 for number in numbers} == {epoch}
+    assert sum(map(len, epochs)) + stream.stats["dropped"] == 2 * sum(counts)
+    # Keras cuts a longer epoch at about the length of the first.
+    assert (stream.stats["dropped"] > 0) == (max(counts) > counts[0])
+
+
+def test_a_new_iterator_drops_the_rest_of_the_epoch_and_says_so(capfd):
+    url = f"wire://{free_address()}"
+    dataset = StreamDataset(url, NUMBER, timeout=PATIENCE)
+    with Publisher(url, epochs=True, timeout=PATIENCE) as publisher:
+        for number in range(15):
+            publisher.send([number])
+            if number % 5 == 4:
+                publisher.end_epoch()
+        iter(dataset)
+        assert list(dataset.take(2).as_numpy_iterator()) == [0, 1]
+        assert list(dataset.repeat(2).as_numpy_iterator()) == list(range(5, 15))
+    assert dataset.stats["dropped"] == 3 and "dropped 3 element(s)" in capfd.readouterr().err
+    assert tfwire.stats()["streams"]["dropped"] >= 3
+    assert re.search(r"^tfwire_stream_dropped_elements_total [1-9]", tfwire.prometheus(), re.MULTILINE)
+
+
+def test_each_loop_over_a_subscriber_reads_one_epoch():
+    with Subscriber(ANYWHERE, timeout=PATIENCE) as reader:
+        with Publisher(reader.urls, timeout=PATIENCE) as publisher:
+            for number in range(3):
+                publisher.send([number])
+                publisher.end_epoch()
+        assert reader.recv() == [0]
+        with pytest.raises(EOFError, match="the epoch has ended"):
+            reader.recv()
+        assert [list(reader), list(reader), reader.has_ended] == [[[1]], [[2]], False]
+        assert list(reader) == [] and reader.has_ended
+
+
+@pytest.mark.parametrize(
+    ("open_it", "complaint"),
+    [
+        (lambda: Subscriber(ANYWHERE, on_lost="ignore"), "expected `raise` or `skip`"),
+        (lambda: Subscriber("zpull://127.0.0.1:0", on_lost="skip"), "ZeroMQ notices no loss"),
+        (lambda: Publisher("zrpush://127.0.0.1:0", equal_shares=True), "are for wire://"),
+        (lambda: Publisher("zrpush://127.0.0.1:0").end_epoch(), "epochs are for wire://"),
+        (lambda: Publisher(ANYWHERE, bind=True, epochs=5), "True or False, not 5"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(open_it, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        open_it()
+
+
+def test_the_example_accounts_for_every_batch():
+    script = Path(__file__).parents[1] / "examples/stream_fleet/train.py"
+    command = [
+        sys.executable,
+        "-m",
+        "tfwire",
+        "run",
+        "-n",
+        "2",
+        script,
+        "--port",
+        free_address().split(":")[1],
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=4 * PATIENCE, check=False)
+    assert done.returncode == 0, done.stderr
+    counts = re.findall(r"epoch \d: (\d+) \+ (\d+) batches read, (\d+) never sent", done.stdout)
+    assert [(int(one) + int(other), int(unsent)) for one, other, unsent in counts] == [
+        (36, 0),
+        (36, 0),
+        (30, 6),
+        (24, 12),
+        (24, 12),
+    ]
+    assert all(abs(int(one) - int(other)) <= 1 for one, other, _ in counts)
+    assert "1 producer lost, 0 batches dropped" in done.stdout
+
+
+def first_of(element, signature):
+    url = f"wire://{free_address()}"
+    elements = StreamDataset(url, signature, timeout=PATIENCE).as_numpy_iterator()
+    with Publisher(url, timeout=PATIENCE) as publisher:
+        publisher.send(element)
+    return next(elements)
+
+
+@pytest.mark.parametrize(
+    "strings",
+    [[b"a"], [b"a\0", b"\xff"], ["é", b"\xff", ""], [[b"\xff", "é"], ["", b""]], [b"x", "é"] * 3000],
+)
+def test_a_list_of_bytes_and_str_is_a_string_tensor_wherever_the_signature_says_so(strings):
+    expected = tf.constant(strings).numpy().tolist()
+    spec = tf.TensorSpec([None] * np.array(strings, object).ndim, tf.string)
+    assert first_of(strings, spec).tolist() == expected
+    assert first_of((strings, 1), (spec, NUMBER))[0].tolist() == expected
+    assert first_of({"text": strings}, {"text": spec})["text"].tolist() == expected
+
+
+def test_a_key_that_the_signature_ignores_may_hold_anything():
+    odd = {
+        "none": None,
+        "ragged": [[1], [2, 3]],
+        "object": object(),
+        "huge": 2**80,
+        "mixed": [1, "a"],
+        "day": np.datetime64("2020"),
+        "empty": {},
+        "set": {1},
+    }
+    assert first_of({"x": 1, **odd}, {"x": NUMBER}) == {"x": 1}
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"none.*could not send it: it holds None"):
+        first_of({"x": 1, **odd}, {"x": NUMBER, "none": NUMBER})
+
+    address = free_address()
+    elements = StreamDataset(f"tcp://{address}", {"x": NUMBER}, timeout=PATIENCE).as_numpy_iterator()
+    with zmq.Context() as context, context.socket(zmq.PUSH) as sender:
+        sender.connect(f"tcp://{address}")
+        sender.send(msgpack.packb({"none": None, "x": 1, "odd": [1, "a", {2: msgpack.ExtType(5, b"")}]}))
+        assert next(elements) == {"x": 1}
+
+
+def count_threads_with_urls(count):
+    urls = [f"{scheme}://{free_address()}" for scheme in ("wire", "tcp") for _ in range(count)]
+    with Subscriber(urls, bind=False) as reader:
+        with contextlib.suppress(TimeoutError):
+            reader.recv(timeout=1)
+        return len(list(Path("/proc/self/task").iterdir()))
+
+
+def test_urls_with_nobody_listening_cost_no_thread_each():
+    with forks.launch([{}] * 2) as (few, many):
+        assert many.call(count_threads_with_urls, 100) <= few.call(count_threads_with_urls, 1) + 4
+
+
+def test_a_zeromq_sender_with_heartbeats_stays_connected_to_a_full_reader():
+    with (
+        Subscriber("tcp://127.0.0.1:0", buffer_bytes=1000, timeout=PATIENCE) as reader,
+        zmq.Context() as context,
+        context.socket(zmq.PUSH) as sender,
+    ):
+        sender.heartbeat_ivl, sender.heartbeat_timeout, sender.linger = 100, 1000, 0
+        with sender.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+            sender.connect(reader.urls[0])
+            for number in range(20):
+                sender.send(msgpack.packb([number, b"x" * 900]))
+            assert not monitor.poll(2500)
+        assert [int(reader.recv()[0]) for _ in range(20)] == list(range(20))
