@@ -20,12 +20,13 @@ from tfwire import _table, _tasks
 
 Shape = tuple[int, ...]
 LARGE, SMALL = (32, 224, 224, 3), (32, 1, 28, 28)
-WARM_UP = 5
+WARM_UP, MOST_BATCHES = 5, 5000
 STREAMS = {
     "tensorcom, from_generator": "generator",
     "tensorcom, StreamDataset": "zpull",
     "Publisher.send, StreamDataset": "wire",
     "Publisher.reserve, StreamDataset": "reserve",
+    "no stream: TensorFlow's own cost": "memory",
 }
 SERVICES = {"tf.data service, grpc": "grpc", "tf.data service, wire": "wire"}
 
@@ -51,7 +52,8 @@ def reserve(address: str, shape: Shape, count: int) -> None:
 
 def send(way: str, address: str, shape: Shape, count: int) -> None:
     if way == "reserve":
-        return reserve(address, shape, count)
+        reserve(address, shape, count)
+        return
     if way == "wire":
         sender: Any = tfwire.Publisher(f"wire://{address}")
     else:
@@ -72,7 +74,11 @@ def listen(way: str, address: str, shape: Shape) -> None:
     from tfwire.data import StreamDataset
 
     signature = (tf.TensorSpec(shape, tf.float16), tf.TensorSpec(shape[:1], tf.int32))
-    if way == "generator":
+    if way == "memory":
+        labels = np.arange(WARM_UP + MOST_BATCHES, dtype="int32").repeat(shape[0]).reshape(-1, shape[0])
+        batches = tf.data.Dataset.from_tensors(images(shape)).repeat()
+        dataset = tf.data.Dataset.zip(batches, tf.data.Dataset.from_tensor_slices(labels))
+    elif way == "generator":
         import tensorcom
 
         connection = tensorcom.Connection(f"zpull://{address}")
@@ -127,7 +133,7 @@ def measure(way: str, is_service: bool, shape: Shape, count: int) -> tuple[float
             producer.call(work, way, address)
         reader.result()
         reader.start(read, shape, count)
-        if not is_service:
+        if not is_service and way != "memory":
             producer.call(send, way, address, shape, count)
         measured: tuple[float, str] = reader.result()
         return measured
@@ -145,7 +151,7 @@ def compare(ways: dict[str, str], shape: Shape, count: int, rounds: int) -> Iter
 def main() -> None:
     cases = {
         "large": (STREAMS, LARGE, 300),
-        "small": (STREAMS, SMALL, 5000),
+        "small": (STREAMS, SMALL, MOST_BATCHES),
         "service": (SERVICES, LARGE, 300),
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,4 +1,4 @@
-"""Measures what the timeline costs a Keras training step. Run it with `tfwire run -n 2`, on a quiet machine."""
+"""Measures what the timeline costs a Keras training step. Run it under `tfwire run -n 2`."""
 
 import statistics
 import tempfile
@@ -48,9 +48,7 @@ def main() -> None:
         ratio = statistics.median(
             traced / plain for traced, plain in zip(times[True], times[False], strict=True)
         )
-        print(
-            f"a step takes {off:.1f} ms, and {on:.1f} ms with the timeline; the median turn's ratio is {ratio:.3f}"
-        )
+        print(f"a step takes {off:.1f} ms, and {on:.1f} ms with the timeline: {ratio:.3f} times as long")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Forks three producers, which share the batches of each epoch. One is killed on the way. It needs no TensorFlow."""
+"""Forks three producers, which share the batches of each epoch. One is killed on the way."""
 
 import argparse
 import multiprocessing

@@ -1,4 +1,4 @@
-"""Trains a Keras model on the batches of three producers, of which one is killed, and accounts for every batch.
+"""Trains a Keras model from three producers, of which one is killed, and accounts for every batch.
 
 tfwire run -n 2 examples/stream_fleet/train.py
 """
@@ -43,16 +43,13 @@ def account(epoch: int, logs: dict[str, float]) -> None:
     assert all(missing % produce.PRODUCERS == produce.VICTIM), "a living producer's batch was lost"
     if hvd.rank() == 0:
         shares = " + ".join(map(str, by_rank[:, epoch].sum(axis=1)))
-        print(
-            f"epoch {epoch}: {shares} batches read, {len(missing)} never sent, accuracy {logs['accuracy']:.1%}"
-        )
+        print(f"epoch {epoch}: {shares} batches read, {len(missing)} never sent, loss {logs['loss']:.2f}")
 
 
 model = keras.Sequential([keras.Input([8, 8]), keras.layers.Flatten(), keras.layers.Dense(10)])
 model.compile(
     hvd.DistributedOptimizer(keras.optimizers.Adam(0.03)),
     keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-    metrics=["accuracy"],
 )
 callbacks = [
     hvd.callbacks.BroadcastGlobalVariablesCallback(0),
@@ -67,7 +64,6 @@ if fleet:
     fleet.wait()
     stats = stream.stats
     print(f"{stats['lost_producers']} producer lost, {stats['dropped']} batches dropped")
-    print(
-        f"rank 0 starved for {stats['starved_seconds']:.2f} s, and producers were blocked for {stats['blocked_seconds']:.2f} s"
-    )
+    print(f"rank 0 starved for {stats['starved_seconds']:.2f} s")
+    print(f"the producers were blocked for {stats['blocked_seconds']:.2f} s")
 hvd.barrier()

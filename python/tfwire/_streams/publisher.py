@@ -30,7 +30,7 @@ class Publisher:
         timeout: the seconds that a call may wait, unless it is given its own.
         equal_shares: on wire://, whether all readers get the same number of elements in each epoch, give or
             take one. Otherwise each takes what it has room for.
-        epochs: says from the start that `end_epoch` will be called, which readers otherwise learn at the first.
+        epochs: says from the start that `end_epoch` will be called. Readers otherwise learn it then.
 
     Raises:
         ValueError: if a URL or an option is wrong.
@@ -97,15 +97,15 @@ class Publisher:
 
     @contextlib.contextmanager
     def reserve(self, layout: Any, timeout: float | None = None) -> Iterator[Any]:
-        """Waits for room, and gives arrays to fill in place. They are sent when the `with` ends without an error.
+        """Waits for room, and gives arrays to fill. They are sent when the `with` ends without an error.
 
         If the reader is on this host, they become its tensors with no copy. They start with whatever their
-        memory held last, and are read-only after the `with`. If a view of one is still alive then, such as the
-        variable of a loop over its rows, a copy is sent, since the view could change the reader's tensor.
+        memory held last, and are read-only after the `with`. If a view of one is still alive then, such as
+        the variable of a loop over its rows, a copy is sent, since the view could change the reader's tensor.
 
         Args:
-            layout: a `(shape, dtype)`, or anything that has a `shape` and a `dtype`, or lists, tuples and dicts
-                of those. The arrays come in the same structure.
+            layout: a `(shape, dtype)`, or anything that has a `shape` and a `dtype`, or lists, tuples and
+                dicts of those. The arrays come in the same structure.
             timeout: in seconds. It raises as `send` does.
         """
         reserved = Reserved(self._handle, layout, self._timeout if timeout is None else timeout)

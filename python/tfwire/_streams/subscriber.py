@@ -74,7 +74,8 @@ class Subscriber:
         The arrays are the caller's own, and may be changed. Strings are `bytes` in an array of objects.
 
         Raises:
-            EOFError: once at the end of an epoch, and always from the end of the stream on. After any other error the stream goes on.
+            EOFError: once at the end of an epoch, and always from the end of the stream on. After any
+                other error the stream goes on.
             ValueError: if the message is bad.
             TimeoutError: if none has come in `timeout` seconds, or else in the subscriber's own.
             ConnectionError: if a publisher on wire:// has gone without closing.

@@ -31,7 +31,7 @@ class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
         max_message_bytes: a larger message is a bad one, and takes no memory; 1 GiB by default.
         producers: on wire://, how many publishers must have closed before the stream ends; by default one
             for each URL. It never ends while one is connected. The first epoch waits for as many.
-        on_lost: on wire://, whether a publisher that goes without closing is raised, or is skipped and counted.
+        on_lost: on wire://, whether a publisher that goes without closing is raised, or only counted.
 
     Raises:
         TypeError, ValueError: if an argument is wrong.
