@@ -4,6 +4,7 @@ Run it on a quiet machine. Every batch is checked for its place in the stream, a
 """
 
 import argparse
+import gc
 import importlib
 import itertools
 import os
@@ -132,6 +133,8 @@ def measure(way: str, is_service: bool, shape: Shape, count: int) -> tuple[float
         if is_service:
             producer.call(work, way, address)
         reader.result()
+        # Or the full collection that importing TensorFlow has made due falls into one way's time.
+        reader.call(gc.collect)
         reader.start(read, shape, count)
         if not is_service and way != "memory":
             producer.call(send, way, address, shape, count)
