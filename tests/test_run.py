@@ -213,6 +213,7 @@ def test_a_signal_is_passed_on_and_leaves_no_process(script, number):
         (["no-such-program"], "cannot run no-such-program: No such file"),
         (["python3", "-uW", "error", "missing.py"], "cannot run missing.py: there is no such file"),
         (["-H", "localhost", "true"], "there are 2 workers, but the hosts have only 1 slots"),
+        (["-H", "localhost", "-H", "127.0.0.1", "-n", "3", "true"], "the hosts have only 2 slots"),
         (["--hostfile", "missing", "true"], "cannot read the host file missing: No such file"),
         (["-x", "NOT_SET_ANYWHERE", "true"], "that variable is not set here"),
         (["--output-filename", "/dev/null", "true"], "cannot write /dev/null/rank.0/stdout"),

@@ -170,7 +170,12 @@ def test_a_key_that_the_signature_ignores_may_hold_anything():
         "day": np.datetime64("2020"),
         "empty": {},
         "set": {1},
+        "path": "\udc80",
+        "cycle": [],
+        "deep": {},
     }
+    odd["cycle"].append(odd["cycle"])
+    odd["deep"]["deep"] = odd["deep"]
     assert first_of({"x": 1, **odd}, {"x": NUMBER}) == {"x": 1}
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"none.*could not send it: it holds None"):
         first_of({"x": 1, **odd}, {"x": NUMBER, "none": NUMBER})

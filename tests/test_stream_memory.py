@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import forks
+import tfwire
 from peers import PATIENCE, assert_same, carried_by, free_address
 from tfwire import Publisher, Subscriber
 from tfwire.data import StreamDataset
@@ -91,6 +92,26 @@ def test_a_view_that_outlives_the_with_cannot_change_what_was_sent(publisher, re
     assert (reader.recv()[0] == 1).all()
 
 
+def test_an_open_reservation_holds_up_neither_another_nor_close(reader):
+    publisher = Publisher(reader.urls, timeout=PATIENCE, buffer_bytes=1000)
+    with pytest.raises(tfwire.Error, match="the publisher is closed"), publisher.reserve((SIZE, "int32")):
+        fill(publisher, 5)
+        publisher.close()
+    assert [np.unique(array).tolist() for (array,) in reader] == [[5]]
+
+
+def test_no_memory_is_shared_for_an_element_that_the_reader_will_refuse():
+    with (
+        Subscriber(ANYWHERE, timeout=PATIENCE, max_message_bytes=SIZE) as reader,
+        Publisher(reader.urls, timeout=PATIENCE) as publisher,
+    ):
+        publisher.send([0])
+        reader.recv()
+        assert file_of(fill(publisher, 1)) == 0
+        with pytest.raises(ValueError, match="limit"):
+            reader.recv()
+
+
 def test_a_failed_with_sends_nothing_and_gives_its_room_back(reader):
     with Publisher(reader.urls, timeout=PATIENCE, buffer_bytes=1000) as publisher:
         with pytest.raises(KeyError), publisher.reserve((SIZE, "int32")) as abandoned:
@@ -109,6 +130,7 @@ def test_a_failed_with_sends_nothing_and_gives_its_room_back(reader):
         (((2,), "floaty"), TypeError, "floaty"),
         (((2,), ">f4"), ValueError, "byte order"),
         (((2**40, 2**40), "int8"), ValueError, "overflows"),
+        (((2**40,), "float32"), ValueError, "TFWIRE_MAX_TENSOR"),
         ([], ValueError, "1 to 4096 arrays"),
     ],
 )

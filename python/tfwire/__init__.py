@@ -80,19 +80,7 @@ class _Waits(TypedDict, total=False):
     """The same by the name of that rank."""
 
 
-class _Streams(TypedDict, total=False):
-    """Only "streams" has these. They are the sums of the `stats` of this process's publishers and readers."""
-
-    elements: int
-    shared: int
-    epochs: int
-    dropped: int
-    lost_producers: int
-    starved_seconds: float
-    blocked_seconds: float
-
-
-class Stats(Counts, _Waits, _Streams):
+class Stats(Counts, _Waits, _library.StreamStats):
     """What one transport has carried."""
 
     peers: dict[str, Counts]

@@ -35,7 +35,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="workers; default: all slots",
     )
     either = where.add_mutually_exclusive_group()
-    either.add_argument("-H", "--hosts", metavar="HOST:SLOTS,...", help="default: this machine")
+    either.add_argument(
+        "-H", "--hosts", action="append", metavar="HOST:SLOTS,...", help="default: this machine"
+    )
     either.add_argument("--hostfile", "-hostfile", type=Path, metavar="FILE", help="a line for each host")
     add("-p", "--ssh-port", type=positive, metavar="PORT")
     add("-i", "--ssh-identity-file", metavar="FILE", help="ssh's private key")
@@ -75,7 +77,7 @@ def job(options: argparse.Namespace, command: Sequence[str], default_workers: in
 
 def _hosts(options: argparse.Namespace, default_workers: int | None) -> list[hosts.Host]:
     if options.hosts is not None:
-        return hosts.fill(hosts.from_list(options.hosts), options.workers)
+        return hosts.fill(hosts.from_list(",".join(options.hosts)), options.workers)
     if options.hostfile is not None:
         return hosts.fill(hosts.from_file(options.hostfile), options.workers)
     if not (workers := options.workers or default_workers):

@@ -5,10 +5,22 @@ import functools
 import json
 import sys
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 NATIVE = Path(__file__).parent / "_native"
 LIBRARY = NATIVE / "libtfwire.so.0"
+
+
+class StreamStats(TypedDict, total=False):
+    """What one side of a stream has done. In `tfwire.stats()` only "streams" has these, as sums."""
+
+    elements: int
+    shared: int
+    epochs: int
+    dropped: int
+    lost_producers: int
+    starved_seconds: float
+    blocked_seconds: float
 
 
 class Error(RuntimeError):

@@ -23,6 +23,8 @@ pub(crate) struct Budget {
 struct State {
     held: usize,
     messages: usize,
+    /// Those of the messages that the caller is still filling. Nothing waits for them: it may be their thread.
+    open: usize,
     is_closed: bool,
 }
 
@@ -30,6 +32,7 @@ struct State {
 pub(crate) struct Reservation {
     budget: Arc<Budget>,
     len: usize,
+    is_open: bool,
 }
 
 impl Budget {
@@ -41,7 +44,7 @@ impl Budget {
     pub(crate) fn reserve(self: &Arc<Self>, len: usize, until: Instant) -> Result<Poll<Reservation>> {
         let len = len.saturating_add(OVERHEAD);
         let must_wait = |state: &mut State| {
-            !state.is_closed && state.messages > 0 && len > self.cap.saturating_sub(state.held)
+            !state.is_closed && state.messages > state.open && len > self.cap.saturating_sub(state.held)
         };
         let mut state = self.state.lock();
         if must_wait(&mut state) {
@@ -56,7 +59,7 @@ impl Budget {
             return Ok(Poll::Pending);
         }
         (state.held, state.messages) = (state.held + len, state.messages + 1);
-        Ok(Poll::Ready(Reservation { budget: self.clone(), len }))
+        Ok(Poll::Ready(Reservation { budget: self.clone(), len, is_open: false }))
     }
 
     pub(crate) fn check_open(&self) -> Result<()> {
@@ -72,12 +75,29 @@ impl Budget {
     /// Waits for every message to have left, and returns how many have not.
     pub(crate) fn drain(&self, until: Instant) -> usize {
         let mut state = self.state.lock();
-        self.released.wait_while_until(&mut state, |state| state.messages > 0, until);
-        state.messages
+        self.released.wait_while_until(&mut state, |state| state.messages > state.open, until);
+        state.messages - state.open
     }
 }
 
 impl Reservation {
+    /// Says that the caller will fill it, for as long as it likes.
+    pub(crate) fn open(&mut self) {
+        self.is_open = true;
+        self.budget.state.lock().open += 1;
+        self.budget.released.notify_all();
+    }
+
+    /// Says that it has been filled. It fails if the publisher has closed meanwhile.
+    pub(crate) fn commit(&mut self) -> Result<()> {
+        let mut state = self.budget.state.lock();
+        if state.is_closed {
+            return Err(closed());
+        }
+        state.open -= usize::from(std::mem::take(&mut self.is_open));
+        Ok(())
+    }
+
     pub(crate) fn is_of(&self, budget: &Arc<Budget>) -> bool {
         Arc::ptr_eq(&self.budget, budget)
     }
@@ -87,6 +107,7 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         let mut state = self.budget.state.lock();
         (state.held, state.messages) = (state.held - self.len, state.messages - 1);
+        state.open -= usize::from(self.is_open);
         drop(state);
         self.budget.released.notify_all();
     }

@@ -39,6 +39,11 @@ impl<T> Fleet<T> {
         self.waiting.retain(|waiter| !is_its_waiter(waiter));
     }
 
+    /// How many of the `expected` are neither connected nor finished.
+    pub(crate) fn missing(&self, expected: usize) -> usize {
+        expected.saturating_sub(self.live + self.finished)
+    }
+
     /// Returns the number of the first of `count` turns.
     pub(crate) fn take_turns(&mut self, count: u64) -> u64 {
         let first = self.turns;
@@ -48,7 +53,7 @@ impl<T> Fleet<T> {
 
     /// If the epoch has just ended, the producers that may now start the next.
     pub(crate) fn take_ended_epoch(&mut self, expected: usize) -> Option<Vec<T>> {
-        if !self.is_ending_epoch || self.waiting.len() < self.live || self.live + self.finished < expected {
+        if !self.is_ending_epoch || self.waiting.len() < self.live || self.missing(expected) > 0 {
             return None;
         }
         (self.is_ending_epoch, self.turns) = (false, 0);

@@ -174,6 +174,13 @@ impl Inbox {
         self.state.lock().epochs.expect();
     }
 
+    /// If it waits for some of several producers to come: how many, and of how many.
+    pub(crate) fn missing_producers(&self) -> Option<(usize, usize)> {
+        let state = self.state.lock();
+        let (missing, expected) = (state.fleet.missing(state.limits.producers), state.limits.producers);
+        (0 < missing && missing < expected && expected < usize::MAX).then_some((missing, expected))
+    }
+
     pub(crate) fn take_turns(&self, count: u64) -> u64 {
         self.state.lock().fleet.take_turns(count)
     }

@@ -91,7 +91,7 @@ impl Publisher {
         if let Some(blank) = arrays.iter().find(|array| array.is_blank()) {
             return Err(blank.refuse("a blank array is for reserve"));
         }
-        match self.reserve(arrays, wait)? {
+        match self.write(arrays, wait)? {
             Poll::Ready(mut reserved) => {
                 self.push(&mut reserved);
                 Ok(Poll::Ready(()))
@@ -105,7 +105,21 @@ impl Publisher {
     /// It is sent when it is [committed](Self::commit), and holds its room in the buffer until then. If the
     /// reader is on this host, nothing copies those arrays.
     pub fn reserve(&self, arrays: &[Array<'_>], wait: &mut Wait) -> Result<Poll<Reserved>> {
+        let mut progress = self.write(arrays, wait)?;
+        if let Poll::Ready(Reserved { outgoing: Some(outgoing), .. }) = &mut progress {
+            outgoing.reservation.open();
+        }
+        Ok(progress)
+    }
+
+    /// Waits for room, and writes all of a message but its blank arrays.
+    fn write(&self, arrays: &[Array<'_>], wait: &mut Wait) -> Result<Poll<Reserved>> {
         let draft = self.format.draft(arrays)?;
+        let (len, limit) = (draft.len(), self.connections.runtime.settings().max_tensor);
+        if len > limit && arrays.iter().any(Array::is_blank) {
+            let problem = format!("cannot reserve {len} bytes: TFWIRE_MAX_TENSOR is {limit}");
+            return Err(Code::ResourceExhausted.because(problem));
+        }
         self.waiting(wait, "no room to send to", |until| {
             let Poll::Ready(reservation) = self.budget.reserve(draft.len(), until)? else {
                 return Ok(Poll::Pending);
@@ -125,11 +139,12 @@ impl Publisher {
     /// Queues an element that this publisher has [reserved](Self::reserve). Its arrays must not change again.
     pub fn commit(&self, reserved: &mut Reserved) -> Result<()> {
         self.connections.check_process()?;
-        if !reserved.outgoing.as_ref().is_some_and(|it| it.reservation.is_of(&self.budget)) {
-            return Err(Code::InvalidArgument
-                .because("it has been committed or abandoned, or is another publisher's"));
-        }
-        self.budget.check_open().inspect_err(|_| reserved.abandon())?;
+        let Some(outgoing) = reserved.outgoing.as_mut().filter(|it| it.reservation.is_of(&self.budget))
+        else {
+            let problem = "it has been committed or abandoned, or is another publisher's";
+            return Err(Code::InvalidArgument.because(problem));
+        };
+        outgoing.reservation.commit().inspect_err(|_| reserved.abandon())?;
         self.push(reserved);
         Ok(())
     }

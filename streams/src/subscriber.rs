@@ -168,7 +168,10 @@ impl Subscriber {
     }
 
     fn lack(&self, time: &str) -> String {
-        let (urls, producers) = (summary(&self.source.urls()), self.source.describe());
+        let (urls, mut producers) = (summary(&self.source.urls()), self.source.describe());
+        if let Some((missing, expected)) = self.source.inbox.missing_producers() {
+            producers += &format!(", and {missing} of the {expected} that it expects have yet to come");
+        }
         match self.skipped() {
             0 => format!("no data from {urls} {time}: {producers}"),
             skipped => {

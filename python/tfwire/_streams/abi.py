@@ -6,7 +6,7 @@ import numbers
 import weakref
 from collections.abc import Callable, Iterable
 from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_size_t, c_ssize_t, c_void_p
-from typing import Any, TypedDict
+from typing import Any
 
 from tfwire import _library
 from tfwire._library import Error
@@ -28,18 +28,6 @@ class PeerLostError(Error, ConnectionError):
 
 class EndOfStreamError(Error, EOFError):
     """Every publisher has closed, or has ended the epoch."""
-
-
-class StreamStats(TypedDict):
-    """What one side of a stream has done. The fields are explained in the manual's page on input."""
-
-    elements: int
-    shared: int
-    epochs: int
-    dropped: int
-    lost_producers: int
-    starved_seconds: float
-    blocked_seconds: float
 
 
 _ERRORS = {

@@ -14,7 +14,14 @@ from tfwire._streams.abi import BadValueError, Component
 
 Path = tuple[int | str, ...]
 _PLAIN = (bool, int, float, complex, str, bytes)
-_MAX_COMPONENTS = 4096
+_MAX_COMPONENTS, _MAX_RANK = 4096, 32
+
+
+class _Cycle:
+    """Stands for a list or dict where it is inside itself."""
+
+    def __repr__(self) -> str:
+        return "itself"
 
 
 class Components:
@@ -31,13 +38,12 @@ class Components:
             is_optional = may_omit and any(isinstance(step, str) for step in path)
             try:
                 array, dtype = _as_array(leaf)
-            except (TypeError, ValueError, OverflowError) as cause:
-                problem, kind = str(cause), TypeError
-            else:
                 if not is_optional or _is_supported(dtype):
                     described.append(self._describe(path, array, dtype, _is_plain(leaf)))
                     continue
                 problem, kind = f'the dtype "{dtype}" is not supported', BadValueError
+            except (TypeError, ValueError, OverflowError) as cause:
+                problem, kind = str(cause), TypeError
             problems.append(kind(f"cannot send component {list(path)}: {problem}"))
             if not is_optional:
                 raise problems[-1]
@@ -72,12 +78,14 @@ def describe_layout(
     return component, texts
 
 
-def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def _leaves(value: Any, path: Path, parents: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
     if isinstance(value, np.ndarray) or (path and _is_plain(value)) or _is_long_text(value):
         yield path, value
+    elif id(value) in parents:
+        yield path, _Cycle()
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
-            yield from _leaves(item, (*path, index))
+            yield from _leaves(item, (*path, index), (*parents, id(value)))
     elif hasattr(value, "tocoo"):
         matrix = value.tocoo(copy=True)
         matrix.sum_duplicates()
@@ -85,7 +93,7 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         yield from _leaves((indices.astype("int64"), matrix.data, np.array(matrix.shape, "int64")), path)
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _leaves(item, (*path, str(key)))
+            yield from _leaves(item, (*path, str(key)), (*parents, id(value)))
     elif hasattr(value, "dense_shape"):
         yield from _leaves((value.indices, value.values, value.dense_shape), path)
     elif hasattr(value, "nested_row_splits"):
@@ -94,9 +102,11 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         yield path, value
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: Any, depth: int = 0) -> bool:
     """Whether it is a value of Python's own, or a list of nothing else. A tuple is never a tensor."""
-    return type(value) in _PLAIN or (type(value) is list and all(map(_is_plain, value)))
+    if type(value) is not list or depth == _MAX_RANK:
+        return type(value) in _PLAIN
+    return all(type(item) in _PLAIN or _is_plain(item, depth + 1) for item in value)
 
 
 def _is_long_text(value: Any) -> bool:
@@ -106,7 +116,9 @@ def _is_long_text(value: Any) -> bool:
 
 def _holds_text(value: Any) -> bool:
     """Whether it is a string, or a list whose first item is."""
-    while isinstance(value, list) and value:
+    for _ in range(_MAX_RANK):
+        if not isinstance(value, list) or not value:
+            break
         value = value[0]
     return isinstance(value, str | bytes)
 

@@ -5,7 +5,7 @@ from ctypes import byref, c_size_t, c_void_p
 from types import TracebackType
 from typing import Any, cast
 
-from tfwire._library import Error, say
+from tfwire._library import Error, StreamStats, say
 from tfwire._streams import abi
 from tfwire._streams.outgoing import Components
 from tfwire._streams.reserved import Reserved
@@ -67,9 +67,9 @@ class Publisher:
         self._is_wire = self.urls[0].startswith("wire")
 
     @property
-    def stats(self) -> abi.StreamStats:
+    def stats(self) -> StreamStats:
         """What it has sent, and how long it has waited for room."""
-        return cast(abi.StreamStats, abi.report("tfwire_publisher_stats", self._handle))
+        return cast(StreamStats, abi.report("tfwire_publisher_stats", self._handle))
 
     @property
     def urls(self) -> list[str]:

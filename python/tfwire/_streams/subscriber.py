@@ -1,6 +1,7 @@
 from ctypes import byref, c_void_p
 from typing import Any, Literal, cast
 
+from tfwire._library import StreamStats
 from tfwire._streams import abi, incoming
 
 
@@ -64,9 +65,9 @@ class Subscriber:
         return bool(self._stream.report("has_ended"))
 
     @property
-    def stats(self) -> abi.StreamStats:
+    def stats(self) -> StreamStats:
         """What it has read, and who has waited for whom."""
-        return cast(abi.StreamStats, self._stream.report("stats"))
+        return cast(StreamStats, self._stream.report("stats"))
 
     def recv(self, timeout: float | None = None) -> Any:
         """Waits for the next element: a list of arrays or, if they were sent with keys, a dict.

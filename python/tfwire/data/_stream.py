@@ -5,6 +5,7 @@ from typing import Any, Literal, cast
 import tensorflow as tf
 
 from tfwire import _interrupts, _private, _shim
+from tfwire._library import StreamStats
 from tfwire._streams import abi
 from tfwire._streams.subscriber import Stream
 from tfwire.data import _signature
@@ -84,9 +85,9 @@ class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
         return int(self._stream.report("skipped"))
 
     @property
-    def stats(self) -> abi.StreamStats:
+    def stats(self) -> StreamStats:
         """What this process has read, and who has waited for whom."""
-        return cast(abi.StreamStats, self._stream.report("stats"))
+        return cast(StreamStats, self._stream.report("stats"))
 
     @property
     def urls(self) -> list[str]:

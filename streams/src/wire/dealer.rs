@@ -166,34 +166,9 @@ impl Dealer {
         }
     }
 
-    fn add_reader(
-        &self,
-        state: &mut State,
-        peer: &Peer,
-        id: u64,
-        buffer_bytes: usize,
-        invitation: Option<Invitation>,
-    ) {
-        let limit = self.buffer_bytes.saturating_add(buffer_bytes);
-        let invitation = invitation.filter(|_| peer.shared_memory_counters().is_some());
-        let lender = invitation.and_then(|it| Lender::connect(it, limit).ok()).map(Arc::new);
-        if state.has_epochs {
-            let _ = peer.fetch(Ask::HasEpochs.fetch(), drop);
-        }
-        state.readers_met += 1;
-        state.readers_to_come = state.readers_to_come.saturating_sub(1);
-        state.queues.readers.push(Reader {
-            peer: peer.clone(),
-            number: state.readers_met,
-            id,
-            lender,
-            queue: VecDeque::new(),
-            epochs_behind: 0,
-            is_paused: false,
-            parked: None,
-            promised: 0,
-            end: End::NotTold,
-        });
+    fn lender(&self, peer: &Peer, invitation: Invitation, buffer_bytes: usize) -> Option<Arc<Lender>> {
+        peer.shared_memory_counters()?;
+        Lender::connect(invitation, self.buffer_bytes.saturating_add(buffer_bytes)).ok().map(Arc::new)
     }
 
     fn hand_over(&self, queues: &mut Queues, index: usize, request: Request, room: usize, limit: usize) {
@@ -232,6 +207,29 @@ impl AsRef<[u8]> for Lent {
 }
 
 impl State {
+    fn add_reader(&mut self, peer: &Peer, id: u64, lender: Option<Arc<Lender>>, message_bytes: usize) {
+        if self.has_epochs {
+            let _ = peer.fetch(Ask::HasEpochs.fetch(), drop);
+        }
+        self.readers_met += 1;
+        self.readers_to_come = self.readers_to_come.saturating_sub(1);
+        // It joins the other readers' epoch, which this producer may have ended already.
+        let epochs_behind = self.queues.readers.iter().map(|it| it.epochs_behind).min().unwrap_or(0);
+        self.queues.readers.push(Reader {
+            peer: peer.clone(),
+            number: self.readers_met,
+            id,
+            lender,
+            message_bytes,
+            queue: (0..epochs_behind).map(|_| Item::EpochEnd).collect(),
+            epochs_behind,
+            is_paused: false,
+            parked: None,
+            promised: 0,
+            end: End::NotTold,
+        });
+    }
+
     fn may_deal(&self) -> bool {
         let awaits_readers = self.queues.has_equal_shares && self.readers_to_come > 0;
         !self.queues.readers.is_empty() && !awaits_readers
@@ -272,8 +270,9 @@ impl Party for Dealer {
         let state = &mut *self.state.lock();
         let found = state.queues.readers.iter().position(|reader| reader.peer == *request.peer());
         match (ask, found) {
-            (Ask::Hello { id, buffer_bytes, invitation }, None) => {
-                self.add_reader(state, request.peer(), id, buffer_bytes, invitation);
+            (Ask::Hello { id, buffer_bytes, message_bytes, invitation }, None) => {
+                let lender = invitation.and_then(|it| self.lender(request.peer(), it, buffer_bytes));
+                state.add_reader(request.peer(), id, lender, message_bytes);
                 answer(request, []);
             }
             (Ask::Offer, Some(index)) => {
@@ -347,7 +346,9 @@ impl Sink for Dealer {
             }
             _ => return None,
         };
-        let lender = state.queues.readers[state.queues.find(number)?].lender.clone();
+        let reader = &state.queues.readers[state.queues.find(number)?];
+        // Shared memory is committed at once, which is a waste if the reader will refuse it.
+        let lender = reader.lender.clone().filter(|_| len <= reader.message_bytes);
         let has_equal_shares = state.queues.has_equal_shares;
         drop(state);
         let slot = lender.and_then(|lender| lender.take(len));

@@ -10,7 +10,7 @@ use tfwire::{Code, Error, Fetched, Peer, Request, Result, Runtime};
 use super::meeting::{self, Party};
 use super::message::{Ask, answer, numbers, refuse, start};
 use crate::connections::{Connections, spawn};
-use crate::inbox::{Claim, Inbox, too_large};
+use crate::inbox::{Claim, Inbox, Limits, too_large};
 use crate::shared::Borrower;
 use crate::stats::Count;
 use crate::url::{Role, Url};
@@ -100,7 +100,8 @@ impl Party for Feeds {
 impl Feed {
     fn run(self: Arc<Self>) {
         let invitation = self.borrower.as_ref().map(Borrower::invitation);
-        let hello = Ask::Hello { id: self.inbox.id, buffer_bytes: self.inbox.limits().bytes, invitation };
+        let Limits { bytes: buffer_bytes, message_bytes, .. } = self.inbox.limits();
+        let hello = Ask::Hello { id: self.inbox.id, buffer_bytes, message_bytes, invitation };
         // If it fails, so does the first offer.
         let _ = self.peer.fetch(hello.fetch(), drop);
         let mut offers_end_at = VecDeque::new();

@@ -15,6 +15,7 @@ pub(super) enum Ask {
         /// The same for all of a reader's producers, which put their readers in its order.
         id: u64,
         buffer_bytes: usize,
+        message_bytes: usize,
         invitation: Option<Invitation>,
     },
     Offer,
@@ -35,9 +36,9 @@ impl Ask {
         let key: Bytes = match self {
             Self::Join(Role::Reader) => "stream/2 reader".into(),
             Self::Join(Role::Publisher) => "stream/2 publisher".into(),
-            Self::Hello { id, buffer_bytes, invitation } => {
+            Self::Hello { id, buffer_bytes, message_bytes, invitation } => {
                 let invitation = invitation.map_or("none".into(), |it| it.to_string());
-                format!("hello {id} {buffer_bytes} {invitation}").into()
+                format!("hello {id} {buffer_bytes}/{message_bytes} {invitation}").into()
             }
             Self::Offer => "offer".into(),
             Self::Take { room, limit } => format!("take {room} {limit}").into(),
@@ -55,11 +56,15 @@ impl Ask {
         Some(match [(); 4].map(|()| words.next().unwrap_or_default()) {
             ["stream/2", "reader", "", ""] => Self::Join(Role::Reader),
             ["stream/2", "publisher", "", ""] => Self::Join(Role::Publisher),
-            ["hello", id, buffer_bytes, invitation] => Self::Hello {
-                id: id.parse().ok()?,
-                buffer_bytes: buffer_bytes.parse().ok()?,
-                invitation: invitation.parse().ok(),
-            },
+            ["hello", id, limits, invitation] => {
+                let (buffer_bytes, message_bytes) = limits.split_once('/')?;
+                Self::Hello {
+                    id: id.parse().ok()?,
+                    buffer_bytes: buffer_bytes.parse().ok()?,
+                    message_bytes: message_bytes.parse().ok()?,
+                    invitation: invitation.parse().ok(),
+                }
+            }
             ["offer", "", "", ""] => Self::Offer,
             ["take", room, limit, ""] => Self::Take { room: room.parse().ok()?, limit: limit.parse().ok()? },
             ["pass", "", "", ""] => Self::Pass,

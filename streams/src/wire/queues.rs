@@ -23,6 +23,8 @@ pub(super) struct Reader {
     /// As it has said in its hello.
     pub(super) id: u64,
     pub(super) lender: Option<Arc<Lender>>,
+    /// The most that it takes in one message.
+    pub(super) message_bytes: usize,
     pub(super) queue: VecDeque<Item>,
     /// The ends of epochs that are in its queue, or that it has yet to answer.
     pub(super) epochs_behind: usize,
@@ -110,8 +112,18 @@ impl Queues {
     }
 
     /// Gives a reader's elements of the current epoch to the others, and returns how many earlier ones it had.
+    ///
+    /// The last reader gives back everything, so that the next finds all its producers in one epoch.
     pub(super) fn remove(&mut self, index: usize) -> usize {
-        let mut queue = self.readers.remove(index).queue;
+        let Reader { mut queue, is_paused, .. } = self.readers.remove(index);
+        if self.readers.is_empty() {
+            if is_paused {
+                queue.push_front(Item::EpochEnd);
+            }
+            queue.append(&mut self.common);
+            self.common = queue;
+            return 0;
+        }
         while let Some(element @ Item::Element(_)) = queue.pop_back() {
             self.common.push_front(element);
         }

@@ -1,6 +1,7 @@
 //! Several producers and several readers, over several epochs.
 
 use std::thread;
+use std::time::Duration;
 
 use tfwire::{Code, Runtime};
 use tfwire_streams::*;
@@ -167,4 +168,45 @@ fn readers_without_equal_shares_each_see_the_end_of_every_epoch() {
         read.sort_unstable();
         assert_eq!(read, Vec::from_iter(epoch..epoch + 20));
     }
+}
+
+#[test]
+fn a_restarted_reader_finds_a_quick_and_a_slow_producer_in_one_epoch() {
+    let runtime = runtime(&[]);
+    let (reader, quick, slow) = pair(&runtime, "");
+    let url = reader.urls().remove(0);
+    send_epoch(&quick, [0]);
+    send_epoch(&quick, [10]);
+    assert_eq!(next(&reader, PATIENCE).unwrap(), Some(0));
+    assert_eq!(next(&reader, BRIEFLY).unwrap_err().code, Code::DeadlineExceeded);
+    drop(reader);
+
+    let reader = subscriber(&runtime, &url, r#", "producers": 2"#);
+    assert_eq!(next(&reader, BRIEFLY).unwrap_err().code, Code::DeadlineExceeded);
+    send_epoch(&slow, [1]);
+    send_epoch(&slow, [11]);
+    assert_eq!((read_epoch(&reader), read_epoch(&reader)), (vec![1], vec![10, 11]));
+}
+
+#[test]
+fn a_reader_that_comes_later_joins_the_epoch_of_the_others() {
+    let runtime = runtime(&[]);
+    let [quick, slow] = [(); 2].map(|()| publisher(&runtime, ANYWHERE, r#", "bind": true"#));
+    let urls = [quick.urls(), slow.urls()].concat().join(r#"", ""#);
+    let first = subscriber(&runtime, &urls, r#", "bind": false"#);
+    send_epoch(&quick, [0]);
+    assert_eq!(next(&first, PATIENCE).unwrap(), Some(0));
+    let later = subscriber(&runtime, &urls, r#", "bind": false"#);
+    assert_eq!(next(&later, Some(Duration::from_secs(1))).unwrap_err().code, Code::DeadlineExceeded);
+    send_epoch(&slow, []);
+    assert!(to_the_end(&first).is_empty() && to_the_end(&later).is_empty());
+}
+
+#[test]
+fn a_wait_says_how_many_producers_have_yet_to_come() {
+    let runtime = runtime(&[]);
+    let reader = subscriber(&runtime, ANYWHERE, r#", "producers": 3"#);
+    close(&publisher(&runtime, &reader.urls()[0], ""));
+    let complaint = next(&reader, BRIEFLY).unwrap_err().message;
+    assert!(complaint.contains("2 of the 3 that it expects have yet to come"), "{complaint}");
 }
