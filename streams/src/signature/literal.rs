@@ -35,6 +35,8 @@ pub(super) fn convert(component: &mut Component, dtype: Dtype, pool: &Pool) -> R
         out.copy_from_slice(&bits.to_le_bytes()[..dtype.size()]);
     }
     (component.dtype, component.data) = (dtype, Bytes::from_owner(converted));
+    // Among strings the mark means a value that could not be sent.
+    component.is_literal = dtype != Dtype::String;
     Ok(())
 }
 
