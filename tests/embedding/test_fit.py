@@ -69,6 +69,27 @@ def test_a_rank_without_batches_serves_its_rows_and_inference_only_reads(ranks):
     ranks(3)(run_with_one_rank_idle)
 
 
+def forget_the_wrapper():
+    stock = keras.optimizers
+    for optimizer in (
+        stock.Adam(),
+        stock.Adagrad(),
+        stock.SGD(momentum=0.9),
+        stock.SGD(gradient_accumulation_steps=2),
+        stock.LossScaleOptimizer(stock.RMSprop()),
+    ):
+        kind, message = error_of(fit, recommender(optimizer))
+        assert kind == "ValueError" and "'users:0': put it in an OptimizerWrapper" in message
+    plain, wrapped = recommender(stock.SGD(0.1)), recommender(sok.OptimizerWrapper(stock.SGD(0.1)))
+    for model in (plain, wrapped):
+        fit(model)
+    assert_close(predictions(plain), predictions(wrapped))
+
+
+def test_an_ordinary_optimizer_with_state_refuses_a_dynamic_table(ranks):
+    ranks(2)(forget_the_wrapper)
+
+
 class Plain(keras.Model):
     """Its `call` is not told whether it trains."""
 

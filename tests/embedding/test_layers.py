@@ -87,6 +87,27 @@ def test_one_layer_pads_masks_and_makes_one_exchange(ranks):
     ranks(3)(pad_and_mask)
 
 
+def pad_with_any_id():
+    ids = np.array([[2**64 - 1, 2**63, 1]], np.uint64)
+    for padding in (2**64 - 1, np.uint64(2**64 - 1), -1):
+        layer = sok.Embedding(None, 1, embeddings_initializer="ones", padding_id=padding)
+        assert np.array_equal(layer(ids)[..., 0], [[0, 1, 1]])
+        assert np.array_equal(layer.compute_mask(tf.constant(ids)), [[False, True, True]])
+        assert np.array_equal(sok.lookup_sparse(layer.table, ids, "sum", padding_id=padding), [[2]])
+    for bad, kind in [(1.5, "TypeError"), (2**64, "ValueError"), (-(2**63) - 1, "ValueError")]:
+        for make in (
+            lambda it: sok.Embedding(3, 1, padding_id=it),
+            lambda it: sok.Feature("t", padding_id=it),
+            lambda it: sok.lookup_sparse(layer.table, ids, padding_id=[it]),
+        ):
+            found, message = error_of(make, bad)
+            assert found == kind and "padding_id" in message
+
+
+def test_the_padding_is_any_id_of_64_bits_and_nothing_else(ranks):
+    ranks(2)(pad_with_any_id)
+
+
 def misalign():
     table, ids = new_table("distributed", name="t"), tf.ragged.constant([[1], [2, 3]], tf.int64)
     for bad_ids, weights in [

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfwire import _private
 from tfwire._context import setting
 from tfwire.embedding import _shard_saves
+from tfwire.embedding._dynamic import DynamicVariable
 from tfwire.embedding._layer import Embedding, EmbeddingCollection
 from tfwire.embedding._queries import from_floats, inexact_ids
 from tfwire.embedding._wrapper import OptimizerWrapper
@@ -28,6 +29,7 @@ def patch() -> None:
     _private.wrap_input_conversion(_convert_inputs)
     _private.wrap_model_files(_shard_saves.around_model_save, _load_model)
     _private.wrap_checkpoint_write(_shard_saves.around_checkpoint_write)
+    _private.wrap(keras.optimizers.Optimizer, "apply", _apply)
     _private.wrap(keras.optimizers.Optimizer, "save_own_variables", _save_optimizer)
     _private.wrap(keras.optimizers.Optimizer, "load_own_variables", _load_optimizer)
 
@@ -60,6 +62,24 @@ def _convert_inputs(original: Function, model: Any, inputs: list[Any]) -> Any:
 def _load_model(original: Function, *arguments: Any, **options: Any) -> Any:
     with setting(_is_loading_model, True):
         return original(*arguments, **options)
+
+
+def _apply(original: Function, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    """An `OptimizerWrapper` never shows Keras a table. With a dynamic one Keras would fail in mid-step."""
+    given = None if trainable_variables is None else list(trainable_variables)
+    variables = _private.built_for(optimizer) if given is None and optimizer.built else given
+    for gradient, variable in zip(grads, map(_private.unwrapped, variables or ()), strict=False):
+        if gradient is not None and isinstance(variable, DynamicVariable) and not _only_scatters(optimizer):
+            raise ValueError(
+                f"{type(optimizer).__name__} cannot train the dynamic table {variable.name!r}: "
+                "put it in an OptimizerWrapper of tfwire.embedding"
+            )
+    return original(optimizer, grads, given)
+
+
+def _only_scatters(optimizer: Any) -> bool:
+    options = ("momentum", "weight_decay", "use_ema", "gradient_accumulation_steps")
+    return isinstance(optimizer, keras.optimizers.SGD) and not any(getattr(optimizer, it) for it in options)
 
 
 def _save_optimizer(original: Function, optimizer: Any, store: Any) -> None:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfwire.collectives._kernel import Tensor
 from tfwire.embedding import _initializers, _lookup
 from tfwire.embedding._dynamic import DynamicVariable
-from tfwire.embedding._queries import Query, combiner_named, from_floats
+from tfwire.embedding._queries import Query, as_padding, combiner_named, from_floats
 from tfwire.embedding._static import Variable
 from tfwire.embedding._table import Table
 from tfwire.embedding._weights import weight_for
@@ -33,7 +33,7 @@ class Feature:
         if mask_zero and padding_id not in (None, 0):
             raise ValueError(f"mask_zero makes 0 the padding, so padding_id cannot be {padding_id}")
         self.table, self.combiner = table, combiner and combiner_named(combiner)
-        self.padding_id, self.mask_zero = padding_id, mask_zero
+        self.padding_id, self.mask_zero = as_padding(padding_id), mask_zero
 
     def _config(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__slots__}
@@ -45,7 +45,7 @@ class Feature:
         is_dense = not isinstance(ids, tf.RaggedTensor) and not getattr(ids, "ragged", False)
         if self.combiner or self._masked_id() is None or not is_dense:
             return None
-        return keras.ops.not_equal(ids, self._masked_id())
+        return keras.ops.not_equal(keras.ops.cast(ids, "int64"), self._masked_id())
 
 
 @keras.saving.register_keras_serializable("tfwire")
@@ -59,7 +59,7 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
         input_dim: the number of rows, or None for a dynamic table, which needs an `OptimizerWrapper`.
         output_dim: their length.
         combiner: "sum", "mean" or "sqrtn" pools each sample's ids, which may be sparse or ragged and have
-            `weights`. With None, each id gives its row.
+            `weights`, which get no gradient. With None, each id gives its row.
         embeddings_initializer: a string as for `DynamicVariable`, or what `keras.layers.Embedding` takes.
         mode, seed, max_capacity: as for `Variable` and `DynamicVariable`. Without a seed, it takes one as
             other layers do, so `keras.utils.set_random_seed` fixes it.
@@ -196,7 +196,8 @@ class EmbeddingCollection(keras.layers.Layer):  # type: ignore[misc]
 
     Args:
         tables: `Embedding` layers by name. Each is also a feature of that name, with its own options.
-        features: further ones, which share those tables. A table's name stands for all its options.
+        features: further ones, which share those tables. A table's name stands for all its options, and
+            a `Feature` takes none of them.
     """
 
     def __init__(

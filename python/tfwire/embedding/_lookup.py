@@ -12,7 +12,7 @@ from tfwire._private import variable_accessed, variable_shape
 from tfwire.collectives import _lockstep
 from tfwire.collectives._kernel import Tensor
 from tfwire.collectives._shards import mark_merged
-from tfwire.embedding._queries import Query, combiner_named, parts_of
+from tfwire.embedding._queries import Query, as_padding, combiner_named, parts_of
 from tfwire.embedding._table import as_ids, as_table, listed, matching, run
 
 # While a model is traced for serving: by each table's id, the whole table that answers for it.
@@ -78,7 +78,7 @@ def lookup_sparse(
         ids = ids if isinstance(ids, tf.SparseTensor | tf.RaggedTensor) else as_ids(ids)
         if ids.shape.rank not in (2, None):
             raise ValueError(f"sp_ids have a row of ids for each sample, and not the shape {ids.shape}")
-        queries.append(Query(table, ids, weights, combiner_named(combiner), unknown, padding))
+        queries.append(Query(table, ids, weights, combiner_named(combiner), unknown, as_padding(padding)))
     vectors = [tf.cast(it, table.dtype) for it, table in zip(answer(queries), tables, strict=True)]
     return vectors if isinstance(sp_ids, list | tuple) else vectors[0]
 
@@ -123,7 +123,7 @@ def answer(queries: Sequence[Query]) -> list[Tensor]:
         combiners=[it.combiner or "sum" for it in queries],
         unknown_keys=[it.unknown_keys for it in queries],
         have_padding=[it.padding is not None for it in queries],
-        paddings=[int(it.padding or 0) for it in queries],
+        paddings=[it.padding or 0 for it in queries],
         float_limits=[it.float_limit for it in queries],
         **matching("lookup"),
     )

@@ -1,5 +1,6 @@
 """What is asked of one table, from dense, ragged or sparse tensors."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -75,6 +76,19 @@ def combiner_named(name: str | None) -> str:
     if (found := _COMBINERS.get("mean" if name is None else str(name).lower())) is None:
         raise ValueError(f'the combiner is "sum", "mean" or "sqrtn", and not {name!r}')
     return found
+
+
+def as_padding(given: Any) -> int | None:
+    """As the int64 that such an id becomes, so one of uint64 wraps round."""
+    if given is None:
+        return None
+    try:
+        value = operator.index(given)
+    except TypeError:
+        raise TypeError(f"padding_id is an integer, and not {given!r}") from None
+    if not -(2**63) <= value < 2**64:
+        raise ValueError(f"padding_id has at most 64 bits, and cannot be {value}")
+    return value if value < 2**63 else value - 2**64
 
 
 def from_floats(ids: Any) -> tuple[Any, int]:
