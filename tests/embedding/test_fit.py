@@ -146,6 +146,17 @@ def test_stock_callbacks_act_alike_at_all_ranks(ranks, tmp_path):
     assert first == second
 
 
+def monitor_alone():
+    return fit(recommender(adam()), 2, callbacks=[keras.callbacks.EarlyStopping("loss", patience=9)])
+
+
+def test_a_callback_with_a_monitor_sees_the_metrics_of_one_process(ranks):
+    (alone,) = ranks(1)(monitor_alone)
+    for found in ranks(3)(monitor_alone):
+        for name, expected in alone.items():
+            assert_close(found[name], expected)
+
+
 def reload(folder):
     model = recommender(keras.optimizers.LossScaleOptimizer(adam(gradient_accumulation_steps=2)))
     fit(model)

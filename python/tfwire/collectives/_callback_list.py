@@ -99,6 +99,10 @@ class _Hooks:
         surplus = _backups.surplus_writer(self.model, self.callbacks)
         self.callbacks = [it for it in self.callbacks if it is not surplus]
 
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._fit.begin_epoch(epoch)
+        self._plain().on_epoch_begin(epoch, logs)
+
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._fit.begin_batch(batch)
         self._plain().on_train_batch_begin(batch, logs)
