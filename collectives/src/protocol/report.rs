@@ -144,6 +144,8 @@ impl<N: Network> Protocol<N> {
             }
             return true;
         }
+        // It may have been the reporter until it heard that the others count it as lost.
+        reporting.deadline = None;
         // Any other pair of ranks may need a new connection, which is not worth making at a normal exit.
         let is_connected = reporter == 0 || self.rank == 0;
         let news = Some((reporter, reporting.has_failed));

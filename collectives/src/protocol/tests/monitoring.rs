@@ -101,3 +101,21 @@ fn a_rank_that_leaves_early_is_reported_only_once_it_is_missed() {
         assert!(report.contains("They first differ at #1: "), "{report}");
     }
 }
+
+#[test]
+fn a_reporter_that_hears_of_its_own_loss_stops_gathering_and_fails_its_collectives() {
+    let lost = || tfwire::Code::Unavailable.because("it is silent");
+    let mut simulator = Simulator::new(0..4, Conditions::IDEAL);
+    simulator.on_all(|_| of_ints("a", SUM, &[1]));
+    simulator.frozen.extend(1..4);
+    let id = simulator.start(0, of_ints("b", SUM, &[1]));
+    // As when it wakes after the others have given up on it.
+    simulator.with(0, |rank| {
+        rank.lost(1, lost());
+        rank.abort(lost());
+    });
+    let ending = crate::message::Control::Ending { cause: lost().into(), running: Vec::new(), lost: vec![0] };
+    simulator.with(0, |rank| rank.control(2, ending));
+    simulator.run_for(TIMEOUTS.warning);
+    assert!(simulator.take(0, id).is_some_and(|result| result.is_err()) && !simulator.ranks[0].is_busy());
+}
