@@ -12,7 +12,7 @@ use super::ALIGNMENT;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// From this size on a block is a mapping of its own, which the system gets back when it is freed.
-const MAPPED_FROM: usize = 128 << 10;
+pub(super) const MAPPED_FROM: usize = 128 << 10;
 
 /// Initialised, aligned memory that is freed when dropped.
 pub(super) struct Block {

@@ -70,12 +70,17 @@ impl Pool {
 
     /// A buffer for a tensor. It holds whatever it held last.
     pub fn take(&self, len: usize) -> Result<Buffer> {
-        self.lend(len, Purpose::Tensor)
+        self.lend(len, len, Purpose::Tensor)
     }
 
     /// A buffer for a link's own use.
     pub(crate) fn stage(&self, len: usize) -> Result<Buffer> {
-        self.lend(len, Purpose::Staging)
+        self.lend(len, len, Purpose::Staging)
+    }
+
+    /// The same for a part of `whole` bytes. However small the part, it can be pinned if the whole could.
+    pub(crate) fn stage_part(&self, len: usize, whole: usize) -> Result<Buffer> {
+        self.lend(len, len.max(whole.min(block::MAPPED_FROM)), Purpose::Staging)
     }
 
     /// The figures now.
@@ -109,12 +114,12 @@ impl Pool {
         self.0.state.get_or_init(|| Mutex::new(State { stats, ..State::default() })).lock()
     }
 
-    fn lend(&self, len: usize, purpose: Purpose) -> Result<Buffer> {
+    fn lend(&self, len: usize, capacity: usize, purpose: Purpose) -> Result<Buffer> {
         if len == 0 {
             return Ok(Buffer::default());
         }
         let no_memory = || Code::ResourceExhausted.because(format!("no memory for {len} bytes"));
-        let size = size_class(len).ok_or_else(no_memory)?;
+        let size = size_class(capacity).ok_or_else(no_memory)?;
         let mut state = self.lock();
         let block = if let Some((_, block)) = state.idle.get_mut(&size).and_then(VecDeque::pop_back) {
             state.stats.idle -= size;

@@ -123,7 +123,7 @@ impl Arriving {
 
     /// The memory for an operation to fill with `part`: its place, or else a buffer.
     pub(super) fn inbound(&self, part: Part, in_place: bool, pool: &Pool) -> Result<(Segment, Inbound)> {
-        let bounce = (!in_place).then(|| pool.stage(part.len)).transpose()?;
+        let bounce = (!in_place).then(|| pool.stage_part(part.len, self.memory.len)).transpose()?;
         Ok((bounce.as_ref().map_or(self.place_of(part), Buffer::segment), Inbound { part, bounce }))
     }
 
