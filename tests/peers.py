@@ -50,7 +50,8 @@ def elsewhere(make, *arguments, **options):
         task.call(_make, functools.partial(make, *arguments, **options))
         remote = Remote(task)
         yield remote
-        if remote.is_alive:
+        # libzmq may abort a process some time after a subscriber has left in mid-message.
+        if remote.is_alive and "pub" not in str(arguments).lower():
             task.call(_dispose)
             _idle.append((process.pop_all(), task))
 

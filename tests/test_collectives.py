@@ -304,7 +304,9 @@ def test_a_stall_names_the_tensor_and_the_missing_ranks(tasks):
 
 
 def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    """Without shared memory: the arena's rings have a fixed size, but are touched only as they are used."""
+    resident, shared = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
 def growth_by_new_names():
@@ -318,7 +320,7 @@ def growth_by_new_names():
 
 
 def test_names_that_never_come_back_keep_no_memory(three):
-    assert max(three(growth_by_new_names)) < 8 << 20
+    assert max(three(growth_by_new_names)) < 4 << 20
 
 
 def mix_eager_and_graph():

@@ -16,6 +16,7 @@ import zmq
 
 import forks
 import tfwire
+from manual import ROOT, blocks
 from peers import PATIENCE, free_address
 from tfwire import Publisher, Subscriber
 from tfwire.data import StreamDataset
@@ -114,19 +115,11 @@ def test_options_that_cannot_work_are_refused(open_it, complaint):
 
 
 def test_the_example_accounts_for_every_batch():
-    script = Path(__file__).parents[1] / "examples/stream_fleet/train.py"
-    command = [
-        sys.executable,
-        "-m",
-        "tfwire",
-        "run",
-        "-n",
-        "2",
-        script,
-        "--port",
-        free_address().split(":")[1],
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=4 * PATIENCE, check=False)
+    (typed,) = blocks("input.md", "Several trainers")
+    command = [sys.executable, "-m", *typed.split(), "--port", free_address().split(":")[1]]
+    done = subprocess.run(
+        command, cwd=ROOT, capture_output=True, text=True, timeout=4 * PATIENCE, check=False
+    )
     assert done.returncode == 0, done.stderr
     counts = re.findall(r"epoch \d: (\d+) \+ (\d+) batches read, (\d+) never sent", done.stdout)
     assert [(int(one) + int(other), int(unsent)) for one, other, unsent in counts] == [
