@@ -84,8 +84,9 @@ impl Recorder {
         while group.is_busy() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
-        super::detach(self);
         flush(true);
+        // Only now, or a rank that is leaving would find nothing to wait for.
+        super::detach(self);
         let mut state = self.state.lock();
         if state.dropped > 0 {
             tracing::warn!("the timeline lacks {} collectives, which came too fast to write", state.dropped);
