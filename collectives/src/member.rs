@@ -7,7 +7,7 @@ use tfwire::{Code, Error, Ticket};
 use crate::Rank;
 
 /// Changes with the messages, the algorithms or their thresholds: ranks must share all three.
-const VERSION: &str = "tfwire-collectives/3";
+const VERSION: &str = "tfwire-collectives/4";
 const SHARED: &str = "shared";
 const APART: &str = "apart";
 

@@ -94,6 +94,10 @@ settings! {
         "HOST or HOST:PORT of rank 0, where the ranks of a group meet, if not where the launcher says.";
     init_timeout: Duration = timeout, "TFWIRE_INIT_TIMEOUT", "10min",
         "How long the ranks of a group wait for each other to start.";
+    min_ranks: usize = count, "TFWIRE_MIN_RANKS", "1",
+        "The fewest ranks that an elastic job goes on with. Below that it waits for newcomers.";
+    elastic_timeout: Duration = timeout, "TFWIRE_ELASTIC_TIMEOUT", "10min",
+        "How long the ranks of an elastic job wait for their next group, and a newcomer to be let in.";
     host_id: Option<String> = optional(|id| Ok(id.into())), "TFWIRE_HOST_ID", "",
         "Ranks with the same one count as being on one host. The default is the host's name.";
     stall_warning: Duration = duration, "TFWIRE_STALL_WARNING", "30s",

@@ -7,24 +7,20 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tfwire import _dlpack, _extension, _job
+from tfwire import _dlpack
 from tfwire._library import Error
+from tfwire._ranks import Ranks, Refusal
 
 Array: TypeAlias = Any
 Reduction: TypeAlias = Literal["sum", "average", "min", "max", "product"]
 
 # Their arrays share memory with constants and variables, and DLPack does not say so.
 _IMMUTABLE = ("jax", "jaxlib", "tensorflow")
-# What takes the turn of a refused call, and how a mismatch describes it.
+# What takes the turn of a refused call.
 _PLACEHOLDER = np.empty((0, 0, 0), bool)
-_PLACEHOLDER_TEXT = "allreduce (max) of bool[0, 0, 0]"
 
 
-class _Refusal(Exception):
-    """A call has not started, so the other ranks know nothing of it."""
-
-
-class Group:
+class Group(Ranks):
     """The ranks of this job. Making one waits for the others, which are found as by `hvd.init()`.
 
     A method takes a NumPy array, or any in host memory that speaks DLPack, and returns its result: `out` if
@@ -36,23 +32,6 @@ class Group:
             ends the group.
     """
 
-    def __init__(self) -> None:
-        _job.join()
-        self._group = _open(())
-        place = _job.place()
-        assert place is not None
-        self._rank, self._size = int(place.rank), int(place.size)
-
-    @property
-    def rank(self) -> int:
-        """This process's number, from 0."""
-        return self._rank
-
-    @property
-    def size(self) -> int:
-        """The number of ranks."""
-        return self._size
-
     def all_reduce(
         self, x: Array, out: Array = None, op: Reduction = "sum", *, name: str | None = None
     ) -> Array:
@@ -60,7 +39,7 @@ class Group:
         try:
             if name is None and self._group.all_reduce_into(x, out, op):
                 return out
-        except _Refusal:
+        except Refusal:
             pass  # It is refused again below.
         return self._run("allreduce", x, out, name, reduction=op)
 
@@ -94,10 +73,10 @@ class Group:
     def _run(self, operation: str, x: Array, out: Array, name: str | None, **options: Any) -> Array:
         try:
             return self._start_and_wait(operation, x, out, name, **options)
-        except _Refusal as refusal:
+        except Refusal as refusal:
             message = str(refusal)
         # Or the other ranks' calls would be matched with this one's next.
-        with contextlib.suppress(Error, _Refusal):
+        with contextlib.suppress(Error, Refusal):
             self._start_and_wait("allreduce", _PLACEHOLDER, None, name, "max")
         raise Error(message)
 
@@ -111,9 +90,9 @@ class Group:
         arguments: tuple[str, Any] | None = None,
     ) -> Array:
         if not isinstance(reduction, str) or "\0" in reduction:
-            raise _Refusal(f'op must be "sum", "average", "min", "max" or "product", and not {reduction!r}')
+            raise Refusal(f'op must be "sum", "average", "min", "max" or "product", and not {reduction!r}')
         if not isinstance(name, str | None):
-            raise _Refusal(f"name must be a str, and not {name!r}")
+            raise Refusal(f"name must be a str, and not {name!r}")
         name = name and name.encode(errors="backslashreplace").decode()
         source, dtype = _view("x", x)
         source = _contiguous(source)
@@ -122,7 +101,7 @@ class Group:
         # Any other is filled afterwards.
         is_direct = target is not None and target.flags.carray and target.dtype.isnative
         if target is not None and operation in ("allreduce", "broadcast"):
-            _check_shape(target, source.shape, _Refusal)
+            _check_shape(target, source.shape, Refusal)
 
         call = (operation, reduction, [] if arguments is None else _integers(*arguments))
         (outcome,) = self._group.run(call, (name, ()), [(source, dtype)], target if is_direct else None)
@@ -140,18 +119,8 @@ class Group:
 def subset(ranks: Sequence[int]) -> Group:
     """The group of these ranks, which rise and include this one."""
     group = Group()
-    group._group, group._rank, group._size = _open(ranks), ranks.index(group.rank), len(ranks)
+    group._open(ranks)
     return group
-
-
-def _open(ranks: Sequence[int]) -> _extension.Group:
-    return _extension.Group(ranks, _error, lambda _, message: _Refusal(message))
-
-
-def _error(status: int, message: str) -> Error:
-    error = Error(message.replace(_PLACEHOLDER_TEXT, "a call with a wrong argument"))
-    error.lost_ranks = _job.lost_ranks()
-    return error
 
 
 def _view(argument: str, value: Array, *, is_written: bool = False) -> tuple[np.ndarray, str]:
@@ -162,12 +131,12 @@ def _view(argument: str, value: Array, *, is_written: bool = False) -> tuple[np.
             return array, array.dtype.name
         return _dlpack.view(value, is_written=is_written)
     except (BufferError, RuntimeError, TypeError, ValueError) as cause:
-        raise _Refusal(f"cannot take {argument} as an array: {cause}") from None
+        raise Refusal(f"cannot take {argument} as an array: {cause}") from None
 
 
 def _contiguous(array: np.ndarray) -> np.ndarray:
     if array.dtype.hasobject:
-        raise _Refusal(f"collectives do not carry {array.dtype}")
+        raise Refusal(f"collectives do not carry {array.dtype}")
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, array.dtype.newbyteorder("="), order="C")
@@ -175,12 +144,12 @@ def _contiguous(array: np.ndarray) -> np.ndarray:
 
 def _output(out: Array, dtype: str) -> np.ndarray:
     if not hasattr(out, "__dlpack__"):
-        raise _Refusal(f"out must be an array of NumPy or DLPack, and its type is {type(out).__name__}")
+        raise Refusal(f"out must be an array of NumPy or DLPack, and its type is {type(out).__name__}")
     target, found = _view("out", out, is_written=True)
     if found != dtype:
-        raise _Refusal(f"out is of {found}, and x of {dtype}")
+        raise Refusal(f"out is of {found}, and x of {dtype}")
     if not target.flags.writeable or type(out).__module__.partition(".")[0] in _IMMUTABLE:
-        raise _Refusal("out is read-only")
+        raise Refusal("out is read-only")
     return target
 
 
@@ -195,14 +164,14 @@ def _numpy_type(source: np.ndarray, dtype: str) -> np.dtype[Any]:
     try:
         return np.dtype(dtype)
     except TypeError:
-        raise _Refusal(f"NumPy has no {dtype} for the result: give out, or import ml_dtypes") from None
+        raise Refusal(f"NumPy has no {dtype} for the result: give out, or import ml_dtypes") from None
 
 
 def _integers(argument: str, values: Any) -> list[int]:
     try:
         integers = [int(np.int64(operator.index(value))) for value in values]
     except (OverflowError, TypeError) as cause:
-        raise _Refusal(f"{argument} is wrong: {cause}") from None
+        raise Refusal(f"{argument} is wrong: {cause}") from None
     if not integers:
-        raise _Refusal(f"{argument} is empty")
+        raise Refusal(f"{argument} is empty")
     return integers

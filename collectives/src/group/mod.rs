@@ -156,6 +156,11 @@ impl Group {
         self.with(|state| state.protocol.lost_ranks().to_vec()).unwrap_or_default()
     }
 
+    /// Why the group has ended, if it has.
+    pub fn end_cause(&self) -> Option<Error> {
+        self.with(|state| state.protocol.end_cause().cloned()).flatten()
+    }
+
     /// At the first rank, has the collectives of all ranks written to `path`, as a Chrome trace.
     ///
     /// That includes those of their other groups. It replaces any timeline that this process writes, and lasts
