@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tfwire
-from tfwire import _bench, _cli_jobs, _demo, _info, _library, _shim
+from tfwire import _bench, _cli_elastic, _cli_jobs, _demo, _info, _library, _shim
 from tfwire._cli_jobs import count, positive
-from tfwire._launch import job
+from tfwire._launch import elastic, fixed
 from tfwire._library import say
 
 
@@ -76,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--timeline", "--timeline-filename", type=Path, metavar="FILE", help="trace the collectives"
     )
+    _cli_elastic.add_options(run)
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     run.add_argument("command", nargs=argparse.REMAINDER, help="a .py file, or any command")
     run.set_defaults(run=_run_job)
@@ -131,7 +132,8 @@ def _start_bench_ranks(options: argparse.Namespace) -> int:
     command += ["--sizes", ",".join(map(str, options.sizes)), *["--json"] * options.json]
     if options.transports:
         command += ["--transports", ",".join(options.transports)]
-    return job.run(dataclasses.replace(_cli_jobs.job(options, command, default_workers=2), is_labelled=False))
+    planned = _cli_jobs.job(options, command, default_workers=2)
+    return fixed.run(dataclasses.replace(planned, is_labelled=False))
 
 
 def _run_bench_rank(options: argparse.Namespace) -> None:
@@ -165,21 +167,22 @@ def _run_job(options: argparse.Namespace) -> int:
         raise tfwire.Error("run what? For example: tfwire run -n 2 train.py")
     if options.transport == "mpi":
         raise tfwire.Error("the tasks of grpc+mpi must be started by mpirun")
-    planned = _cli_jobs.job(options, command)
+    policy = _cli_elastic.policy(options)
+    planned = _cli_jobs.job(options, command, is_elastic=policy is not None)
     # This machine may have no task, and so no need of the hardware.
-    _check([options.transport], must_be_usable=options.hosts is None and options.hostfile is None)
+    names_hosts = options.hosts or options.hostfile or options.host_discovery_script
+    _check([options.transport], must_be_usable=not names_hosts)
     timeline = {"TFWIRE_TIMELINE": str(options.timeline.absolute())} if options.timeline else {}
-    return job.run(
-        dataclasses.replace(
-            planned,
-            servers=options.ps,
-            protocol=f"grpc+{options.transport}",
-            variables={**planned.variables, **timeline},
-            grace_seconds=options.grace,
-            max_restarts=options.max_restarts,
-            output_folder=options.output_filename,
-        )
+    planned = dataclasses.replace(
+        planned,
+        servers=options.ps,
+        protocol=f"grpc+{options.transport}",
+        variables={**planned.variables, **timeline},
+        grace_seconds=options.grace,
+        max_restarts=options.max_restarts,
+        output_folder=options.output_filename,
     )
+    return elastic.run(planned, policy) if policy else fixed.run(planned)
 
 
 def _run_build(options: argparse.Namespace) -> None:

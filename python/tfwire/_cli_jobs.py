@@ -62,24 +62,35 @@ def names_ranks(options: argparse.Namespace) -> bool:
     return not (options.workers is None and options.hosts is None and options.hostfile is None)
 
 
-def job(options: argparse.Namespace, command: Sequence[str], default_workers: int | None = None) -> Job:
+def job(
+    options: argparse.Namespace,
+    command: Sequence[str],
+    default_workers: int | None = None,
+    is_elastic: bool = False,
+) -> Job:
+    """An elastic job's hosts are in its policy."""
     identity = options.ssh_identity_file
     if identity and not Path(identity).expanduser().is_file():
         raise Error(f"-i {identity}: there is no such file")
     return Job(
         command,
-        _hosts(options, default_workers),
+        [] if is_elastic else _hosts(options, default_workers),
         variables=program.exported(options.exported),
         ssh=Ssh(options.ssh_port, identity),
         start_seconds=options.start_timeout,
     )
 
 
-def _hosts(options: argparse.Namespace, default_workers: int | None) -> list[hosts.Host]:
+def listed_hosts(options: argparse.Namespace) -> list[hosts.Host]:
+    """Those of -H or --hostfile, with all their slots."""
     if options.hosts is not None:
-        return hosts.fill(hosts.from_list(",".join(options.hosts)), options.workers)
-    if options.hostfile is not None:
-        return hosts.fill(hosts.from_file(options.hostfile), options.workers)
+        return hosts.from_list(",".join(options.hosts))
+    return [] if options.hostfile is None else hosts.from_file(options.hostfile)
+
+
+def _hosts(options: argparse.Namespace, default_workers: int | None) -> list[hosts.Host]:
+    if listed := listed_hosts(options):
+        return hosts.fill(listed, options.workers)
     if not (workers := options.workers or default_workers):
         raise Error("on how many workers? Give -n, or hosts with -H or --hostfile")
     return [hosts.Host("localhost", workers)]

@@ -7,6 +7,8 @@ another tfwire or none. Both sides speak in lines of JSON: a message's name, and
                         ready
     prepare             prepared, or refused
     start               output ..., exited ..., or refused
+    start_elastic ...   output ..., said ..., exited ..., or not_started
+    tell ...
     signal ...
     (closes the pipe)   (kills all, and exits)
 """
@@ -20,20 +22,26 @@ import selectors
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 MARK = b"\x1etfwire "
 """Starts each of the agent's lines, since a login shell may print things too."""
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+PORT = "<port>"
+"""Stands in an elastic task's TF_CONFIG for the port that the agent reserves."""
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # Unless something is sent, TCP never notices that the launcher's machine has vanished.
 _HEARTBEAT_SECONDS = 10
 _CHUNK = 1 << 16
+_LONGEST_MESSAGE = 1 << 24
+# Looked up now, since after a fork another thread may hold the loader's lock.
+_prctl = ctypes.CDLL(None).prctl
 _PROBE = """
 import importlib.util, sys, tfwire
 if sys.argv[1] and not importlib.util.find_spec(sys.argv[1]):
@@ -48,7 +56,7 @@ class Refusal(Exception):
 
 def die_with_parent() -> None:
     """Has the kernel kill this process when the one that started it ends, even by SIGKILL."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def reserve_port(address: str) -> int:
@@ -85,12 +93,90 @@ def _send(message: str, **fields: Any) -> None:
         line = line[os.write(1, line) :]
 
 
+class _Client:
+    """A connection to a task's socket."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.unread = b""
+        self.unsent = b""
+
+
+class _Relay:
+    """Carries lines between one elastic task and the launcher. It never waits for the task."""
+
+    def __init__(self, task: str, selector: selectors.BaseSelector) -> None:
+        self.name = f"tfwire-elastic-{os.urandom(16).hex()}"
+        self.clients: dict[socket.socket, _Client] = {}
+        self._task, self._selector = task, selector
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(f"\0{self.name}")
+        self._listener.listen()
+        self._listener.setblocking(False)
+        selector.register(self._listener, selectors.EVENT_READ, self)
+
+    def serve(self) -> None:
+        with contextlib.suppress(OSError):
+            self._accept()
+        for link in list(self.clients):
+            self._read(link)
+        self._flush()
+
+    def tell(self, line: bytes) -> None:
+        for client in self.clients.values():
+            client.unsent += line
+        self._flush()
+
+    def close(self) -> None:
+        for it in [self._listener, *self.clients]:
+            self._selector.unregister(it)
+            it.close()
+        self.clients.clear()
+
+    def _accept(self) -> None:
+        link = self._listener.accept()[0]
+        # An abstract socket has no permissions, so any user of the host can connect.
+        pid, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if uid != os.geteuid():
+            link.close()
+            return
+        link.setblocking(False)
+        self.clients[link] = _Client(pid)
+        self._selector.register(link, selectors.EVENT_READ, self)
+
+    def _read(self, link: socket.socket) -> None:
+        client = self.clients[link]
+        try:
+            arrived = link.recv(_CHUNK)
+        except BlockingIOError:
+            return
+        except OSError:
+            arrived = b""
+        *lines, client.unread = (client.unread + arrived).split(b"\n")
+        for line in lines:
+            _send("said", task=self._task, line=line.decode(errors="replace"))
+        if not arrived or len(client.unread) > _LONGEST_MESSAGE:
+            del self.clients[link]
+            self._selector.unregister(link)
+            link.close()
+
+    def _flush(self) -> None:
+        for link, client in self.clients.items():
+            # A broken connection is closed when it is next read.
+            with contextlib.suppress(OSError):
+                if client.unsent:
+                    client.unsent = client.unsent[link.send(client.unsent) :]
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if client.unsent else 0)
+            self._selector.modify(link, events, self)
+
+
 class _Agent:
     def __init__(self) -> None:
         self.selector = selectors.DefaultSelector()
         self.variables = dict(os.environ, TFWIRE_LAUNCHER_PID=str(os.getpid()))
         self.tasks: dict[str, subprocess.Popen[bytes]] = {}
         self.running: set[str] = set()
+        self.relays: dict[str, _Relay] = {}
         self.adopts_orphans = False
 
     def serve(self, signals: int) -> None:
@@ -107,6 +193,9 @@ class _Agent:
             for key, _ in sorted(events, key=lambda event: event[0].data is None):
                 if key.fd == signals:
                     self._take_signals(os.read(signals, 256))
+                elif isinstance(key.data, _Relay):
+                    key.data.serve()
+                    self._report_exits()
                 elif key.fd != 0:
                     self._pass_on(key)
                 elif arrived := os.read(0, _CHUNK):
@@ -130,7 +219,7 @@ class _Agent:
     def drain(self) -> None:
         """With a limit, since a daemon that has left its task's group may hold a pipe open."""
         for key in list(self.selector.get_map().values()):
-            if key.data is None:
+            if not isinstance(key.data, dict):
                 self.selector.unregister(key.fd)
         deadline = time.monotonic() + 1
         while self.selector.get_map() and time.monotonic() < deadline:
@@ -149,8 +238,11 @@ class _Agent:
         if "PATH" in variables:
             variables["PATH"] += os.pathsep + self.variables.get("PATH", os.defpath)
         self.variables |= variables
+        # A job that an elastic task starts is not part of that task's job.
+        for name in ("TFWIRE_ELASTIC_SOCKET", "TFWIRE_ELASTIC_TASK"):
+            self.variables.pop(name, None)
         if folder is not None:
-            self.adopts_orphans = ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1) == 0
+            self.adopts_orphans = _prctl(_PR_SET_CHILD_SUBREAPER, 1) == 0
             try:
                 os.chdir(folder)
             except OSError as cause:
@@ -193,10 +285,27 @@ class _Agent:
                 assert pipe is not None
                 self.selector.register(pipe, selectors.EVENT_READ, {"task": name, "stream": stream})
 
-    def signal(self, number: int) -> None:
-        for task in self.tasks.values():
+    def start_elastic(self, command: list[str], task: str, variables: dict[str, str], address: str) -> None:
+        self.variables.pop("TFWIRE_COORDINATOR", None)
+        try:
+            variables["TF_CONFIG"] = variables["TF_CONFIG"].replace(PORT, str(reserve_port(address)))
+            self.relays[task] = _Relay(task, self.selector)
+            self.start(command, {task: variables | {"TFWIRE_ELASTIC_SOCKET": self.relays[task].name}})
+        except (OSError, Refusal) as cause:
+            if relay := self.relays.pop(task, None):
+                relay.close()
+            _send("not_started", task=task, reason=str(cause))
+
+    def tell(self, tasks: list[str], line: str) -> None:
+        for task in tasks:
+            if task in self.relays:
+                self.relays[task].tell(line.encode() + b"\n")
+
+    def signal(self, number: int, task: str | None = None) -> None:
+        for name, process in self.tasks.items():
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(task.pid, number)
+                if task in (None, name):
+                    os.killpg(process.pid, number)
 
     def _obey(self, order: str, fields: dict[str, Any]) -> None:
         try:
@@ -224,19 +333,37 @@ class _Agent:
             _send("output", text=arrived.decode("latin-1"), **key.data)
         else:
             self.selector.unregister(key.fd)
+            cast(IO[bytes], key.fileobj).close()
 
     def _take_signals(self, numbers: bytes) -> None:
         for number in set(numbers).intersection(ENDING_SIGNALS):
             self.signal(number)
-        for name in sorted(self.running):
-            # It is not reaped, so that its group's id stays its own.
-            if ending := os.waitid(os.P_PID, self.tasks[name].pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                self.running.remove(name)
-                _send(
-                    "exited", task=name, status=ending.si_status, was_killed=ending.si_code != os.CLD_EXITED
-                )
+        self._report_exits()
         for orphan in self._orphans():
             os.waitpid(orphan, os.WNOHANG)
+
+    def _report_exits(self) -> None:
+        for name in sorted(self.running):
+            # It is not reaped, so that its group's id stays its own.
+            ending = os.waitid(os.P_PID, self.tasks[name].pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if not ending:
+                continue
+            status, was_killed = ending.si_status, ending.si_code != os.CLD_EXITED
+            # SIGTERM ends a shell script at once, while the rank that it has started goes on to its commit.
+            if was_killed and status == signal.SIGTERM and self._has_connected_child(name):
+                continue
+            self.running.remove(name)
+            _send("exited", task=name, status=status, was_killed=was_killed)
+            if relay := self.relays.pop(name, None):
+                relay.close()
+                # The job goes on, so what a failed task has started must not keep its memory or its GPU.
+                if status != 0:
+                    self.signal(signal.SIGKILL, name)
+                    self.tasks.pop(name).wait()
+
+    def _has_connected_child(self, task: str) -> bool:
+        clients = self.relays[task].clients.values() if task in self.relays else ()
+        return any(client.pid != self.tasks[task].pid for client in clients)
 
     def _orphans(self) -> list[int]:
         """The processes that tasks have left behind, even those that have made daemons of themselves."""

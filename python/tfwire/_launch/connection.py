@@ -1,6 +1,7 @@
 """The launcher's end of the pipes to one host's agent."""
 
 import contextlib
+import fcntl
 import ipaddress
 import json
 import os
@@ -19,6 +20,7 @@ from tfwire._library import Error
 
 LOOPBACK = "127.0.0.1"
 _CHUNK = 1 << 16
+_SIOCGIFADDR = 0x8915
 # Nobody could answer a question. Whether a host's key must be known is left to the user's own ssh settings.
 _SSH_OPTIONS = ["-T", "-oBatchMode=yes", "-oServerAliveInterval=10", "-oServerAliveCountMax=6"]
 _ADVICE = {
@@ -35,12 +37,13 @@ class Ssh:
 
 
 class Connection:
-    def __init__(self, host: Host, ssh: Ssh) -> None:
+    def __init__(self, host: Host, ssh: Ssh, is_local: bool) -> None:
         self.host = host
-        self.is_local = _is_local(host)
+        self.is_local = is_local
         self.complaints = b""
         """The end of what ssh or the agent has written to standard error."""
         self._unread = b""
+        self._unsent = bytearray()
 
         source = Path(agent.__file__).read_bytes()
         command = [
@@ -67,10 +70,26 @@ class Connection:
         assert self._process.stdin and self._process.stdout and self._process.stderr
         self._orders = self._process.stdin
         self.messages, self.errors = self._process.stdout.fileno(), self._process.stderr.fileno()
+        self.orders = self._orders.fileno()
+        # A host that has stopped reading must not hold up the others.
+        os.set_blocking(self.orders, False)
         self._write(source)
 
     def send(self, order: str, **fields: Any) -> None:
         self._write(json.dumps([order, fields]).encode() + b"\n")
+
+    def has_unsent_orders(self) -> bool:
+        return bool(self._unsent) and not self._orders.closed
+
+    def flush(self) -> None:
+        """Writes as much as the pipe takes now."""
+        try:
+            while self.has_unsent_orders():
+                del self._unsent[: os.write(self.orders, self._unsent)]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:
+            self._unsent.clear()  # The agent has gone, and its "closed" says so.
 
     def receive(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """The messages that have arrived. The last of all is "closed"."""
@@ -109,26 +128,45 @@ class Connection:
             pass
 
     def _write(self, data: bytes) -> None:
-        # If the agent has gone, its "closed" says so.
-        with contextlib.suppress(BrokenPipeError):
-            while data and not self._orders.closed:
-                data = data[self._orders.write(data) :]
+        self._unsent += data
+        self.flush()
 
 
 def addresses(connections: Sequence[Connection], reported: Sequence[str | None]) -> list[str]:
-    """Where the hosts reach each other.
-
-    A remote host's address is the one that ssh has reached it at. Its name may be only an alias in ssh's
-    settings, or that of a gateway.
-    """
+    """Where the hosts reach each other."""
     remote = {
-        it: address if address and _is_routable(address) else it.host.name
+        it: remote_address(it.host, address)
         for it, address in zip(connections, reported, strict=True)
         if not it.is_local
     }
     if not remote:
         return [LOOPBACK] * len(connections)
-    return [remote.get(it) or _own_address(it.host, next(iter(remote.values()))) for it in connections]
+    return [remote.get(it) or own_address(it.host, next(iter(remote.values()))) for it in connections]
+
+
+def remote_address(host: Host, reported: str | None) -> str:
+    """The one that ssh has reached it at. Its name may be only an alias in ssh's settings, or a gateway's."""
+    return reported if reported and _is_routable(reported) else host.name
+
+
+def address_for_later_hosts(host: Host) -> str:
+    """This machine's, while the job has no other host: loopback only if the machine is listed as that."""
+    named = _bindable(host.name)
+    if host.name.lower() == "localhost" or (host.name in named and not _is_routable(host.name)):
+        return LOOPBACK
+    return next(filter(_is_routable, [*named, *_interface_addresses()]), LOOPBACK)
+
+
+def _interface_addresses() -> list[str]:
+    """Those of IPv4, beginning with the interface of the default route."""
+    found = []
+    with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+        for interface, *_ in sorted(routes, key=lambda route: int(route[1], 16) != 0):
+            with contextlib.suppress(OSError):
+                request = fcntl.ioctl(probe, _SIOCGIFADDR, interface.encode().ljust(40, b"\0"))
+                found.append(socket.inet_ntoa(request[20:24]))
+    return found
 
 
 def _over_ssh(command: list[str], host: Host, ssh: Ssh) -> list[str]:
@@ -143,7 +181,7 @@ def _over_ssh(command: list[str], host: Host, ssh: Ssh) -> list[str]:
     return ["ssh", *_SSH_OPTIONS, *options, host.name, f"exec {shlex.join(command)}"]
 
 
-def _is_local(host: Host) -> bool:
+def is_local(host: Host) -> bool:
     if host.user is not None:
         return False
     return host.name.lower() in ("localhost", socket.gethostname().lower()) or bool(_bindable(host.name))
@@ -165,7 +203,7 @@ def _is_routable(address: str) -> bool:
     return not (parsed.is_loopback or parsed.is_link_local)
 
 
-def _own_address(host: Host, remote: str) -> str:
+def own_address(host: Host, remote: str) -> str:
     """That of its name, unless this is a loopback one. Then the one on the way to another host."""
     if routable := [address for address in _bindable(host.name) if _is_routable(address)]:
         return routable[0]

@@ -1,4 +1,4 @@
-"""The hosts of a job, as `-H` and a host file give them."""
+"""The hosts of a job, as `-H`, a host file and a discovery script give them."""
 
 import ipaddress
 import re
@@ -34,8 +34,16 @@ def from_file(path: Path) -> list[Host]:
         raise Error(f"cannot read the host file {path}: {cause.strerror}") from None
     if "\0" in text:
         raise Error(f"the host file {path} is not UTF-8 text; save it as that")
-    lines = (line.partition("#")[0] for line in text.split("\n"))
-    return _read(str(path), ((f"{path}, line {n}", line) for n, line in enumerate(lines, 1) if line.strip()))
+    return _read(str(path), _lines(str(path), text))
+
+
+def from_script(output: bytes, slots_per_host: int | None) -> list[Host]:
+    """Reads what a discovery script has printed, which may be nothing."""
+    text = output.decode("utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise Error("its output is not UTF-8 text")
+    lines = _lines("its output", text)
+    return _read("its output", lines, slots_per_host, may_repeat=True) if lines else []
 
 
 def fill(hosts: Sequence[Host], workers: int | None) -> list[Host]:
@@ -52,8 +60,21 @@ def fill(hosts: Sequence[Host], workers: int | None) -> list[Host]:
     return filled
 
 
-def _read(source: str, entries: Iterable[tuple[str, str]]) -> list[Host]:
-    """A host without a number has one slot for each time that it is listed, as in a scheduler's node file."""
+def _lines(source: str, text: str) -> list[tuple[str, str]]:
+    lines = (line.partition("#")[0] for line in re.split(r"\r\n?|\n", text))
+    return [(f"{source}, line {n}", line) for n, line in enumerate(lines, 1) if line.strip()]
+
+
+def _read(
+    source: str,
+    entries: Iterable[tuple[str, str]],
+    default_slots: int | None = None,
+    may_repeat: bool = False,
+) -> list[Host]:
+    """A host without a number has one slot for each time that it is listed, as in a scheduler's node file.
+
+    With `may_repeat`, an entry that gives the same number again is ignored, as horovodrun does for a script.
+    """
     hosts: dict[str, Host] = {}
     numbered_at: dict[str, str] = {}
     for place, entry in entries:
@@ -61,7 +82,9 @@ def _read(source: str, entries: Iterable[tuple[str, str]]) -> list[Host]:
             user, name, slots = _parse(entry)
         except ValueError as cause:
             raise Error(f"{place}: {entry.strip()!r}: {cause}") from None
-        key = name.lower()
+        key, slots = name.lower(), slots or default_slots
+        if may_repeat and key in numbered_at and (hosts[key].slots, hosts[key].user) == (slots, user):
+            continue
         if key in hosts and (slots is not None or key in numbered_at or user != hosts[key].user):
             raise Error(f"{place}: {name} is listed again; list it once, with all its slots")
         if slots is not None:

@@ -51,14 +51,19 @@ class Output:
     def __init__(self, tasks: list[str], folder: Path | None, is_labelled: bool) -> None:
         """Empties the files of an earlier job."""
         self._streams: dict[tuple[str, str], _Stream] = {}
+        self._folder, self._is_labelled = folder, is_labelled
         # As horovodrun names them, unless there are other tasks than workers.
-        are_ranks = all(task.startswith("worker ") for task in tasks)
+        self._are_ranks = all(task.startswith("worker ") for task in tasks)
         for task in tasks:
-            name = (task.replace("worker", "rank") if are_ranks else task).replace(" ", ".")
-            label = f"[{task}] ".encode() if is_labelled else b""
-            for stream, target in (("stdout", sys.stdout), ("stderr", sys.stderr)):
-                copy = None if folder is None else _create(folder / name / stream)
-                self._streams[task, stream] = _Stream(label, target.buffer, copy)
+            self.add(task)
+
+    def add(self, task: str, must_write: bool = True) -> None:
+        """Without `must_write`, a file that cannot be made is only reported, when the task first writes."""
+        name = (task.replace("worker", "rank") if self._are_ranks else task).replace(" ", ".")
+        label = f"[{task}] ".encode() if self._is_labelled else b""
+        for stream, target in (("stdout", sys.stdout), ("stderr", sys.stderr)):
+            copy = None if self._folder is None else _create(self._folder / name / stream, must_write)
+            self._streams[task, stream] = _Stream(label, target.buffer, copy)
 
     def write(self, task: str, stream: str, arrived: bytes) -> None:
         self._streams[task, stream].write(arrived)
@@ -71,10 +76,11 @@ class Output:
                     stream.end_line()
 
 
-def _create(path: Path) -> Path:
+def _create(path: Path, must_write: bool) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b"")
     except OSError as cause:
-        raise Error(f"cannot write {path}: {cause.strerror}") from None
+        if must_write:
+            raise Error(f"cannot write {path}: {cause.strerror}") from None
     return path
