@@ -53,6 +53,7 @@ test-python: test-setup
 
 test-full: export PLOTS = $(CACHE)
 test-full: full-setup test faults bench
+	cargo test --locked --workspace --lib in_100_000_schedules -- --ignored
 	transports/mpi/test.sh mpich
 	tests/guest/test.sh ucx endpoint
 	tests/guest/faults.sh --seed $(SEED)

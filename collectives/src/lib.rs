@@ -23,6 +23,7 @@ mod collective;
 mod coordinator;
 mod denormals;
 mod done;
+mod elastic;
 mod element;
 mod executor;
 mod group;

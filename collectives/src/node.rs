@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 use tfwire::api::sync::Mutex;
 use tfwire::{Code, Directory, Endpoint, Error, Incoming, Options, Peer, Request, Result, Runtime};
 
+use crate::elastic::{self, Membership};
 use crate::group::Shared;
 use crate::group::wire::{self, Kind};
 use crate::monitor::timeline;
@@ -53,8 +54,17 @@ impl Node {
 
     /// The connection that this node has dialed, or else a new one. One that it has accepted may be ending.
     pub(crate) fn dial(&self, member: &Member) -> Result<Peer> {
-        self.directory.introduce(&format!("{:?}", member.ticket), Some(&member.ticket))
+        self.directory.introduce(&alias(member), Some(&member.ticket))
     }
+
+    /// Whether a connection that this node has dialed still stands.
+    pub(crate) fn has_dialed(&self, member: &Member) -> bool {
+        self.directory.find(&alias(member)).is_ok()
+    }
+}
+
+fn alias(member: &Member) -> String {
+    format!("{:?}", member.ticket)
 }
 
 /// A node's groups by their channels, including those that are yet to be formed here.
@@ -67,6 +77,7 @@ enum Entry {
     Formed(Arc<Shared>),
     /// With this node's rank and the cause, for the ranks that are yet to call.
     Closed(Rank, Error),
+    Membership(Weak<Membership>),
 }
 
 impl Router {
@@ -80,6 +91,14 @@ impl Router {
         let waiting = std::mem::take(waiting);
         *entry = Entry::Formed(group.clone());
         Ok(waiting)
+    }
+
+    /// As [`open`](Self::open), for the messages about an elastic job's members.
+    pub(crate) fn open_membership(&self, membership: &Arc<Membership>) -> Vec<Incoming> {
+        match self.0.lock().insert(elastic::CHANNEL, Entry::Membership(Arc::downgrade(membership))) {
+            Some(Entry::Unformed(waiting)) => waiting,
+            _ => Vec::new(),
+        }
     }
 
     pub(crate) fn close(&self, channel: u64, rank: Rank, cause: Error) {
@@ -118,6 +137,13 @@ impl Router {
                 let group = group.clone();
                 drop(groups);
                 group.receive(message);
+            }
+            Entry::Membership(membership) => {
+                let membership = membership.upgrade();
+                drop(groups);
+                if let Some(membership) = membership {
+                    membership.receive(message);
+                }
             }
         }
     }

@@ -184,6 +184,22 @@ typedef void (*tfwire_placer)(void *context,
                               struct tfwire_bytes meta,
                               size_t len);
 
+// The members of a job between two changes.
+typedef struct tfwire_generation {
+  // From 0. It rises with each change, perhaps by more than one.
+  uint64_t number;
+  // The last step that all members had finished when it was agreed.
+  uint64_t step;
+  // This process has come to a running job. Its collectives fail until `tfwire_world_reform` has let it
+  // in.
+  bool is_newcomer;
+  // A newcomer waits for all ranks to call `tfwire_world_reform`. Only rank 0 knows, and must tell the
+  // others.
+  bool has_newcomers;
+  // A group has ended because a rank is lost or is re-forming, and `tfwire_world_reform` would mend that.
+  bool needs_reforming;
+} tfwire_generation;
+
 // One rank's part in a call that all ranks of a group make: on tables, or `tfwire_group_compare`.
 //
 // Such a call waits for the others, so a callback must not make it. What is wrong with one rank's
@@ -637,6 +653,24 @@ tfwire_status tfwire_placement_give(struct tfwire_placement *placement,
 
 // Frees a placement, which may be null. Its tensor lands in a buffer.
 void tfwire_placement_free(struct tfwire_placement *placement);
+
+// Describes this process's generation.
+tfwire_status tfwire_world_generation(struct tfwire_generation *generation);
+
+// Lets restarted tasks find the job through this rank, or stops that. They need the job's `TFWIRE_SECRET`.
+tfwire_status tfwire_world_admit_newcomers(bool admits);
+
+// Ends the job's groups, waits until the other living ranks have too, and forms the next generation with
+// them.
+//
+// `step` is the last that this rank has finished, or -1 if it lacks the job's state. Newcomers are let in,
+// and get the highest ranks. The others keep their order, so rank 0 has the state. Get the groups and the
+// place anew afterwards. After an error this process has left the job: the others have gone on without it,
+// or too few were left for `TFWIRE_ELASTIC_TIMEOUT`. `tfwire_world_leave` ends the wait.
+tfwire_status tfwire_world_reform(int64_t step);
+
+// Takes part in the others' `tfwire_world_reform` only to leave, so that they need not count it as lost.
+tfwire_status tfwire_world_retire(uint64_t step);
 
 // Writes tables in SparseOperationKit's format, with `notes` for a load to give back.
 //
@@ -1371,7 +1405,8 @@ tfwire_status tfwire_ve_event_wait(const struct tfwire_ve_event *event);
 // horovodrun, and waits for them. With none of those the process is alone. It does nothing if it has joined.
 tfwire_status tfwire_world_join(void);
 
-// Tells the job's other ranks, in place of joining them, why this one cannot. It takes a few seconds at most.
+// Tells the job's other ranks, in place of joining them, why this one cannot. It takes a few seconds at
+// most.
 tfwire_status tfwire_world_fail(const char *cause);
 
 // Gives the job's ranks that are known to be lost, or to have left, rising.

@@ -5,6 +5,7 @@
 mod call;
 mod collective;
 mod device;
+mod elastic;
 mod embedding;
 mod endpoint;
 mod group;
@@ -26,6 +27,7 @@ mod world;
 pub use call::*;
 pub use collective::*;
 pub use device::*;
+pub use elastic::*;
 pub use embedding::*;
 pub use endpoint::*;
 pub use group::*;

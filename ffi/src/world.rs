@@ -59,7 +59,8 @@ pub extern "C" fn tfwire_world_join() -> tfwire_status {
     })
 }
 
-/// Tells the job's other ranks, in place of joining them, why this one cannot. It takes a few seconds at most.
+/// Tells the job's other ranks, in place of joining them, why this one cannot. It takes a few seconds at
+/// most.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_world_fail(cause: *const c_char) -> tfwire_status {
     guard(|| {
@@ -206,7 +207,18 @@ pub(crate) fn joined_world() -> Result<Joined> {
     })
 }
 
-fn active_world() -> Result<Arc<World>> {
+/// Unless the process has left meanwhile.
+pub(crate) fn replace_world(old: &Arc<World>, next: Arc<World>) -> Result<()> {
+    with_world(|joined| match joined {
+        Some((_, world)) if Arc::ptr_eq(world, old) => {
+            world.clone_from(&next);
+            Ok(())
+        }
+        _ => Err(Code::Cancelled.because("this process has left its job")),
+    })
+}
+
+pub(crate) fn active_world() -> Result<Arc<World>> {
     let (origin, world) = joined_world()?;
     if origin.is_inherited() {
         return Err(Code::FailedPrecondition.because("a forked process cannot use its parent's group"));

@@ -4,10 +4,11 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use tfwire::{Bytes, Code, Endpoint, Error, Fetch, Peer, Result, Runtime, Ticket, address};
+use tfwire::{Code, Endpoint, Error, Fetch, Peer, Result, Runtime, Ticket, address};
 
-use super::{Arrival, LINGER, PORT_HINT, first_rank, options};
+use super::{Answer, Arrival, LINGER, PORT_HINT, Search, first_rank, options};
 use crate::Member;
+use crate::elastic::Generation;
 use crate::message::Cause;
 use crate::world::deadline::{Deadline, RETRY};
 use crate::world::launch::{LOOPBACK, Launch};
@@ -20,23 +21,27 @@ pub(super) fn register(
     own: &Member,
     runtime: &Runtime,
     deadline: &Deadline,
-) -> Result<Vec<Member>> {
+    search: &mut Search<'_>,
+) -> Result<Answer> {
     let endpoint = Endpoint::open(runtime, options(launch, LOOPBACK, 0), drop)?;
-    let list = match ask(launch, &endpoint, Ok(own.to_string()), deadline) {
-        Ok(list) => list,
-        Err(Failure::Refused(error) | Failure::Unreached(error)) => return Err(error),
+    match ask(launch, &endpoint, Ok(own.to_string()), deadline, &mut || search.poll()) {
+        Ok(answer) => Ok(answer),
+        Err(Failure::Refused(error) | Failure::Unreached(error)) => Err(error),
         Err(Failure::GaveUp(error)) => {
-            let _ = ask(launch, &endpoint, Err(error.clone().into()), &Deadline::silent(Duration::ZERO));
-            return Err(error);
+            report(launch, &endpoint, &error, Duration::ZERO);
+            Err(error)
         }
-    };
-    list.lines().map(str::parse).collect()
+    }
 }
 
 pub(super) fn withdraw(launch: &Launch, runtime: &Runtime, cause: &Error) {
     if let Ok(endpoint) = Endpoint::open(runtime, options(launch, LOOPBACK, 0), drop) {
-        let _ = ask(launch, &endpoint, Err(cause.clone().into()), &Deadline::silent(LINGER));
+        report(launch, &endpoint, cause, LINGER);
     }
+}
+
+fn report(launch: &Launch, endpoint: &Endpoint, cause: &Error, timeout: Duration) {
+    let _ = ask(launch, endpoint, Err(cause.clone().into()), &Deadline::silent(timeout), &mut || None);
 }
 
 enum Failure {
@@ -52,12 +57,18 @@ fn ask(
     endpoint: &Endpoint,
     member: std::result::Result<String, Cause>,
     deadline: &Deadline,
-) -> std::result::Result<String, Failure> {
+    find_running: &mut dyn FnMut() -> Option<Generation>,
+) -> std::result::Result<Answer, Failure> {
     let ((host, port), first_rank) = (&launch.rendezvous, first_rank(launch));
-    let arrival = Arrival { job: launch.job, size: launch.size, rank: launch.rank, member };
-    let key = Bytes::from(serde_json::to_vec(&arrival).expect("an arrival is plain data"));
+    let key = Arrival::of(launch, member).encode();
     // On Kubernetes the name does not exist until its pod is ready.
-    deadline.retry(&first_rank, || address::resolve((&**host, *port))).map_err(Failure::Unreached)?;
+    let running = deadline.retry(&first_rank, || match find_running() {
+        None => address::resolve((&**host, *port)).map(|_| None),
+        running => Ok(running),
+    });
+    if let Some(generation) = running.map_err(Failure::Unreached)? {
+        return Ok(Answer::Running(generation));
+    }
     let extended = deadline.extended_by(FIRST_RANKS_LEAD);
     loop {
         let peer = endpoint.connect(&Ticket::public(host, *port));
@@ -65,6 +76,9 @@ fn ask(
         peer.fetch(Fetch::new(key.clone()), move |answer| _ = sender.send(answer))
             .map_err(Failure::Unreached)?;
         let answer = loop {
+            if let Some(generation) = find_running() {
+                return Ok(Answer::Running(generation));
+            }
             if let Ok(answer) = answers.recv_timeout(RETRY) {
                 break answer;
             }
@@ -76,7 +90,7 @@ fn ask(
             }
         };
         match (answer, peer.failure()) {
-            (Ok(list), _) => return Ok(String::from_utf8_lossy(&list.data).into_owned()),
+            (Ok(list), _) => return Answer::decode(&list.data).map_err(Failure::Refused),
             // Rank 0 may not have started yet.
             (_, Some(cause)) if cause.code == Code::Unavailable && peer.transport().is_none() => {
                 deadline.check(|| format!("{first_rank}: {cause}")).map_err(Failure::Unreached)?;

@@ -1,20 +1,25 @@
 //! How the ranks learn each other's tickets: each asks rank 0 for the list, with its own in the key.
 //!
 //! Rank 0's port is a public endpoint, so it checks the secret and keeps a heartbeat as any other does. It is
-//! open only until all have come. A rank that cannot start comes too, so that the others hear why.
+//! open only until all have come. A rank that cannot start comes too, so that the others hear why. A task
+//! that has been restarted may [find its job running](rejoin) instead.
 
 mod client;
+mod rejoin;
 mod server;
 
 use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tfwire::{Error, Options, Result, Runtime, Settings, address};
+use tfwire::{Bytes, Code, Error, Options, Request, Result, Runtime, Settings, address};
 
+use self::rejoin::Search;
+pub(super) use self::rejoin::listen;
 use super::deadline::Deadline;
 use super::launch::Launch;
 use crate::Member;
+use crate::elastic::Generation;
 use crate::message::Cause;
 
 /// After a failure, how long a rank stays to tell those that have not come yet.
@@ -28,6 +33,34 @@ struct Arrival {
     rank: usize,
     /// Or why the rank has none.
     member: std::result::Result<String, Cause>,
+}
+
+impl Arrival {
+    fn of(launch: &Launch, member: std::result::Result<String, Cause>) -> Self {
+        Self { job: launch.job, size: launch.size, rank: launch.rank, member }
+    }
+
+    fn encode(&self) -> Bytes {
+        serde_json::to_vec(self).expect("it is plain data").into()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+enum Answer {
+    /// All ranks, in order.
+    Starting(Vec<String>),
+    Running(Generation),
+}
+
+impl Answer {
+    fn encode(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("it is plain data")
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self> {
+        serde_json::from_slice(bytes)
+            .map_err(|cause| Code::Internal.because(format!("the list of the ranks is garbled: {cause}")))
+    }
 }
 
 /// The launcher's name for this machine, or else its address on the way to rank 0.
@@ -44,20 +77,28 @@ pub(super) fn own_host(launch: &Launch, deadline: &Deadline) -> Result<String> {
     Ok(if own.is_loopback() { first_host.clone() } else { own.to_string() })
 }
 
-/// Every rank, in order.
+/// The job's first generation or, if it is running already, its current one.
 pub(super) fn exchange_members(
     launch: &Launch,
     own: &Member,
     settings: &Settings,
     deadline: &Deadline,
-) -> Result<Vec<Member>> {
-    // A runtime of its own, so that the list is not counted among the tensors.
-    let runtime = || Runtime::new(settings.clone());
-    match launch.rank {
-        _ if launch.size == 1 => Ok(vec![own.clone()]),
-        0 => server::gather(launch, own, &runtime(), deadline),
-        _ => client::register(launch, own, &runtime(), deadline),
-    }
+) -> Result<Generation> {
+    let answer = if launch.size == 1 {
+        Answer::Starting(vec![own.to_string()])
+    } else {
+        // A runtime of its own, so that the list is not counted among the tensors.
+        let runtime = Runtime::new(settings.clone());
+        let mut search = Search::new(launch, &runtime, own);
+        match launch.rank {
+            0 => server::gather(launch, own, &runtime, deadline, &mut search)?,
+            _ => client::register(launch, own, &runtime, deadline, &mut search)?,
+        }
+    };
+    Ok(match answer {
+        Answer::Starting(members) => Generation { number: 0, members, step: 0 },
+        Answer::Running(generation) => generation,
+    })
 }
 
 /// Tells the other ranks why this one cannot start, as far as they can be reached within seconds.
@@ -76,4 +117,9 @@ fn first_rank(launch: &Launch) -> String {
 
 fn options(launch: &Launch, host: &str, port: u16) -> Options {
     Options::new(format!("rank {}", launch.rank), host).transport("tcp").standalone(port)
+}
+
+/// The details reach the rank as they are.
+fn refuse(request: Request, error: &Error) {
+    request.fail(Error { details: error.message.clone().into(), ..error.clone() });
 }

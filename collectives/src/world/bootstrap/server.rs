@@ -7,7 +7,8 @@ use std::{mem, thread};
 
 use tfwire::{Bytes, Code, Endpoint, Error, Peer, Request, Result, Runtime, address};
 
-use super::{Arrival, LINGER, PORT_HINT, first_rank, options};
+use super::{Answer, Arrival, LINGER, PORT_HINT, Search, first_rank, options, refuse};
+use crate::elastic::Generation;
 use crate::member::enumerate;
 use crate::world::deadline::{Deadline, RETRY};
 use crate::world::launch::Launch;
@@ -36,15 +37,20 @@ pub(super) fn gather(
     own: &Member,
     runtime: &Runtime,
     deadline: &Deadline,
-) -> Result<Vec<Member>> {
+    search: &mut Search<'_>,
+) -> Result<Answer> {
     let mut server = Server::open(launch, runtime)?;
-    if let Err(error) = server.wait_for_all(deadline).and_then(|()| server.wait_for_names(deadline)) {
+    let answer = server.wait_for_all(deadline, search).and_then(|running| match running {
+        Some(generation) => Ok(Answer::Running(generation)),
+        None => server.wait_for_names(deadline).map(|()| Answer::Starting(server.members(own))),
+    });
+    match &answer {
+        Ok(answer) => server.answer_all(answer, runtime.settings().connect_timeout),
         // Those that are missing at the deadline will not come in the next seconds either.
-        let linger = if error.code == Code::DeadlineExceeded { Duration::ZERO } else { LINGER };
-        server.refuse_all(&error, linger);
-        return Err(error);
+        Err(error) if error.code == Code::DeadlineExceeded => server.refuse_all(error, Duration::ZERO),
+        Err(error) => server.refuse_all(error, LINGER),
     }
-    Ok(server.answer_all(own, runtime.settings().connect_timeout))
+    answer
 }
 
 pub(super) fn refuse_all(launch: &Launch, runtime: &Runtime, cause: &Error) {
@@ -70,8 +76,12 @@ impl<'a> Server<'a> {
         Ok(Self { launch, endpoint, requests, slots: (1..launch.size).map(|_| Slot::Missing).collect() })
     }
 
-    fn wait_for_all(&mut self, deadline: &Deadline) -> Result<()> {
+    /// Or until the search has found the job running.
+    fn wait_for_all(&mut self, deadline: &Deadline, search: &mut Search<'_>) -> Result<Option<Generation>> {
         loop {
+            if let Some(generation) = search.poll() {
+                return Ok(Some(generation));
+            }
             self.notice_losses();
             let missing = self.ranks(|slot| matches!(slot, Slot::Missing));
             for slot in &self.slots {
@@ -84,7 +94,7 @@ impl<'a> Server<'a> {
                 }
             }
             if self.slots.iter().all(|slot| matches!(slot, Slot::Waiting(..))) {
-                return Ok(());
+                return Ok(None);
             }
             self.endpoint.check_accepting().map_err(|cause| failed(0, &cause))?;
             deadline.check(|| self.ranks(|slot| !matches!(slot, Slot::Waiting(..))))?;
@@ -162,24 +172,25 @@ impl<'a> Server<'a> {
         Err(Code::FailedPrecondition.because(format!("{} {why}", first_rank(self.launch))))
     }
 
-    fn answer_all(mut self, own: &Member, timeout: Duration) -> Vec<Member> {
-        let (mut members, mut requests) = (vec![own.clone()], Vec::new());
-        for slot in mem::take(&mut self.slots) {
-            if let Slot::Waiting(member, request) = slot {
-                members.push(member);
-                requests.push(request);
-            }
-        }
+    fn members(&self, own: &Member) -> Vec<String> {
+        let others = self.slots.iter().filter_map(|slot| match slot {
+            Slot::Waiting(member, _) => Some(member),
+            _ => None,
+        });
+        [own].into_iter().chain(others).map(Member::to_string).collect()
+    }
+
+    fn answer_all(mut self, answer: &Answer, timeout: Duration) {
         let (receipt, released) = mpsc::channel();
-        let text = members.iter().map(|member| format!("{member}\n")).collect();
-        let list = Bytes::from_owner(List { text, _receipt: receipt });
-        for request in requests {
-            request.reply(Bytes::new(), list.clone());
+        let list = Bytes::from_owner(List { bytes: answer.encode(), _receipt: receipt });
+        for slot in mem::take(&mut self.slots) {
+            if let Slot::Waiting(_, request) = slot {
+                request.reply(Bytes::new(), list.clone());
+            }
         }
         drop(list);
         // A rank that has gone meanwhile is named by the first collective.
         let _ = released.recv_timeout(timeout);
-        members
     }
 
     /// Gives the error to the ranks that have come, and to those that do within `linger`.
@@ -207,23 +218,18 @@ impl<'a> Server<'a> {
     }
 }
 
-/// The members, a line each. Its receipt is dropped once every rank has them.
+/// An encoded answer. Its receipt is dropped once every rank has it.
 struct List {
-    text: String,
+    bytes: Vec<u8>,
     _receipt: mpsc::Sender<()>,
 }
 
 impl AsRef<[u8]> for List {
     fn as_ref(&self) -> &[u8] {
-        self.text.as_bytes()
+        &self.bytes
     }
 }
 
 fn failed(rank: Rank, cause: &Error) -> Error {
     cause.code.because(format!("rank {rank} has failed during init: {cause}"))
-}
-
-/// The details reach the rank as they are.
-fn refuse(request: Request, error: &Error) {
-    request.fail(Error { details: error.message.clone().into(), ..error.clone() });
 }

@@ -9,6 +9,8 @@ mod tests;
 mod tf_config;
 mod torch;
 
+use std::collections::BTreeMap;
+
 use tfwire::{Code, Result, Settings};
 
 use super::deadline::Deadline;
@@ -66,6 +68,19 @@ pub(super) struct Launch {
     /// The name by which the others know this machine, if the launcher says.
     pub(super) own_host: Option<String>,
     pub(super) transport: Option<String>,
+    /// By rank, where the members of an elastic job listen for restarted tasks, if the launcher says.
+    pub(super) addresses: BTreeMap<usize, (String, u16)>,
+    pub(super) arbiter: Option<ArbiterAddress>,
+}
+
+/// Under `tfwire run --min-np` a task is alone in its `TF_CONFIG`, and learns of the others from the
+/// launcher.
+#[derive(Debug, PartialEq)]
+pub(super) struct ArbiterAddress {
+    /// An abstract Unix socket.
+    pub(super) socket: String,
+    /// The number by which the launcher labels this task's output.
+    pub(super) task: String,
 }
 
 /// What one launcher says.
@@ -78,6 +93,7 @@ struct Hints {
     first_port: Option<u16>,
     own_host: Option<String>,
     transport: Option<String>,
+    addresses: BTreeMap<usize, (String, u16)>,
     /// It is one rank on purpose, whatever has started it.
     is_alone: bool,
 }
@@ -98,8 +114,8 @@ enum FirstHost {
 
 impl Launch {
     pub(super) fn find(settings: &Settings, deadline: &Deadline) -> Result<Self> {
-        let (_, hints) = choose(settings).map_err(|problem| Code::InvalidArgument.because(problem))?;
-        let Hints { rank, size, job, first_host, first_port, own_host, transport, .. } = hints;
+        let (name, hints) = choose(settings).map_err(|problem| Code::InvalidArgument.because(problem))?;
+        let Hints { rank, size, job, first_host, first_port, own_host, transport, addresses, .. } = hints;
         let (host, port) = settings.coordinator.clone().unzip();
         let host = match (host, first_host) {
             (Some(host), _) | (None, FirstHost::Named(host)) => Some(host),
@@ -113,7 +129,13 @@ impl Launch {
         let job = fingerprint(job);
         // Below the ports that Linux hands out by itself.
         let port = port.flatten().or(first_port).unwrap_or(20_000 + (job % 12_000) as u16);
-        Ok(Self { rank, size, job, rendezvous: (host, port), own_host, transport })
+        let arbiter =
+            settings.variable("TFWIRE_ELASTIC_SOCKET").zip(settings.variable("TFWIRE_ELASTIC_TASK"));
+        // A task may have started a job of its own, whose processes inherit the variables.
+        let arbiter = arbiter.filter(|_| name == "tf_config" && size == 1);
+        let arbiter =
+            arbiter.map(|(socket, task)| ArbiterAddress { socket: socket.into(), task: task.into() });
+        Ok(Self { rank, size, job, rendezvous: (host, port), own_host, transport, addresses, arbiter })
     }
 }
 

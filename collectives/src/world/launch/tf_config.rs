@@ -19,7 +19,10 @@ pub(super) fn read(settings: &Settings) -> Found {
     let mut found = parse(text.trim_start_matches('\u{feff}')).map_err(|why| format!("TF_CONFIG: {why}"))?;
     if let Some(hints) = &mut found {
         // Then `tfwire run` has written it.
-        hints.is_alone |= settings.variable("TFWIRE_LAUNCHER_PID").is_some();
+        if settings.variable("TFWIRE_LAUNCHER_PID").is_some() {
+            hints.is_alone = true;
+            hints.addresses.clear();
+        }
     }
     Ok(found)
 }
@@ -60,6 +63,7 @@ fn parse(text: &str) -> Found {
         first_port,
         own_host: Some(host_and_port(ranks[rank].2)?.0),
         transport,
+        addresses: (0..).zip(&ranks).filter_map(|(rank, it)| Some((rank, with_port(it.2)?))).collect(),
         is_alone: false,
     }))
 }
@@ -129,4 +133,9 @@ fn host_and_port(address: &str) -> Result<(String, Option<u16>)> {
         None => parse_host_and_port(address)?,
     };
     Ok((host, port.filter(|&port| port != 0)))
+}
+
+fn with_port(address: &str) -> Option<(String, u16)> {
+    let (host, port) = host_and_port(address).ok()?;
+    Some((host, port?))
 }
