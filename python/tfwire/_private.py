@@ -21,6 +21,7 @@ from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import input_lib
 from tensorflow.python.eager import context, execute
+from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
@@ -164,6 +165,16 @@ def autographed(function: Function) -> Function:
     autograph = tf.__internal__.autograph
     converted: Function = autograph.tf_convert(function, autograph.control_status_ctx(), False)
     return converted
+
+
+def extend_key_of_traces(extra: Callable[[], Any]) -> None:
+    """Has every tf.function trace anew whenever `extra` gives another value."""
+
+    def make_context(original: Function, *arguments: Any) -> Any:
+        found = original(*arguments)
+        return found._replace(context=(found.context, extra()))
+
+    wrap(function_context, "make_function_context", make_context)
 
 
 def keep_from_auto_clustering(op: Any) -> None:
@@ -390,6 +401,39 @@ def training_argument() -> bool | None:
 
 def epoch_iterator_class() -> Any:
     return sys.modules["keras.src.backend.tensorflow.trainer"].TFEpochIterator
+
+
+def wrap_epochs(
+    package: ModuleType, on_create: Callable[[Any], None], first_step: Callable[[Any], int]
+) -> None:
+    """Tells `on_create` of each object that divides data into epochs, and has it skip to `first_step`.
+
+    No data is read for the steps that are skipped.
+    """
+    is_keras3 = package.__name__ == "keras"
+    kind = (
+        epoch_iterator_class() if is_keras3 else sys.modules["tf_keras.src.engine.data_adapter"].DataHandler
+    )
+
+    def create(original: Function, epochs: Any, /, *arguments: Any, **options: Any) -> None:
+        original(epochs, *arguments, **options)
+        on_create(epochs)
+
+    def steps(original: Function, epochs: Any) -> Iterator[Any]:
+        first = first_step(epochs)
+        for step in original(epochs):
+            if (step[1] if is_keras3 else step + epochs.step_increment) >= first:
+                yield step
+
+    wrap(kind, "__init__", create)
+    wrap(kind, "_enumerate_iterator" if is_keras3 else "steps", steps)
+
+
+def forget_epoch_length(epochs: Any) -> None:
+    """With a dataset of unknown length, Keras would cut every epoch to the length of the first."""
+    name = "_num_batches" if hasattr(epochs, "data_adapter") else "_inferred_steps"
+    require(epochs, name)
+    setattr(epochs, name, None)
 
 
 def executions_of(epoch: Any) -> Iterator[Any]:

@@ -4,7 +4,7 @@ Call `init()` first. The ops work eagerly, inside `tf.function` and under XLA, a
 ops are matched by name, so they may run in any order.
 """
 
-from tfwire.collectives import _backward, _keras, callbacks  # noqa: F401
+from tfwire.collectives import _backward, _keras, callbacks, elastic  # noqa: F401
 from tfwire.collectives._keras import SyncBatchNormalization
 from tfwire.collectives._ops import (
     Adasum,
@@ -111,6 +111,7 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",

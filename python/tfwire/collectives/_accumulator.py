@@ -82,6 +82,9 @@ class Accumulator:
             )
         return self._sums[id(variable)][1]
 
+    def dense_totals(self) -> list[Any]:
+        return [it.total for _, it in self._sums.values() if isinstance(it, DenseSum)]
+
     def clear(self) -> None:
         for _, total in self._sums.values():
             total.clear()

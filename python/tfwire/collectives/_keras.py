@@ -16,6 +16,7 @@ from tfwire.collectives._distribution import distribution_of
 from tfwire.collectives._kernel import Tensor
 from tfwire.collectives._models import distributions_of, process_set_of
 from tfwire.collectives._world import ProcessSet, global_process_set, is_initialized
+from tfwire.collectives.elastic import _progress
 
 # The ranks that share the batch of the step that is being traced or run, or None if this one trains alone.
 _batch_sharers = contextvars.ContextVar[ProcessSet | None]("batch_sharers", default=global_process_set)
@@ -50,6 +51,7 @@ def _patch(package: ModuleType) -> None:
     _private.wrap(package.callbacks.CallbackList, "set_model", _callback_list.set_model)
     _private.wrap(package.Model, "make_train_function", _make_train_function)
     _private.wrap_moments(package, _moments)
+    _progress.patch(package)
     loss_scaling = package.mixed_precision.LossScaleOptimizer
     if package.__name__ == "keras":
         for module in (_clipping, _lockstep, _weighting):

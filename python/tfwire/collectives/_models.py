@@ -104,9 +104,14 @@ def shared_state(model: Any, optimizers: Iterable[Any]) -> list[Any]:
     return variables
 
 
-def copy_state(model: Any, root: int, process_set: ProcessSet = global_process_set) -> None:
+def copy_state(
+    model: Any,
+    root: int,
+    process_set: ProcessSet = global_process_set,
+    optimizers: dict[str, Any] | None = None,
+) -> None:
     """Gives every rank the weights and the optimizers' state of `root`, but for what is its own."""
-    optimizers, weights = optimizers_of(model), model.weights
+    optimizers, weights = optimizers or optimizers_of(model), model.weights
     trained = {
         place: [index for index, it in enumerate(weights) if _private.has_state_for(optimizer, it)]
         for place, optimizer in optimizers.items()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tfwire import _interrupts, _job, _library, _private, _shim
-from tfwire.collectives import _kernel
+from tfwire.collectives import _kernel, _traces
 
 _UNINITIALIZED = "tfwire.collectives has not been initialized: call init() first"
 
@@ -42,7 +42,8 @@ class ProcessSet:
 
     def included(self) -> bool:
         """Whether this process is a member."""
-        return rank() in self.ranks
+        # For all ranks the answer never changes, so a trace that asks stays good in an elastic job.
+        return (not self._members and is_initialized()) or rank() in self.ranks
 
     @property
     def _ranks(self) -> list[int]:
@@ -69,7 +70,8 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str = ()) -> Non
     """Waits for the job's other ranks. Calling it again does nothing.
 
     It finds them from the variables of `tfwire run`, TF_CONFIG, mpirun, Slurm, torchrun or horovodrun.
-    With none of those the process is a group of one.
+    With none of those the process is a group of one. In an elastic job that is running already it returns at
+    once, and `elastic.run` lets the process in.
     `process_sets` are added, and more may be added later.
     `comm`, a list of ranks or a communicator of mpi4py, must have all the ranks.
 
@@ -107,9 +109,10 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
         array, count = (ctypes.c_size_t * len(ranks))(*ranks), ctypes.c_size_t(len(ranks))
         _library.check(library.tfwire_world_group(array, count, ctypes.byref(group)))
         library.tfwire_group_free(group)
-    # Until all members have formed it, nobody would name one that is missing.
-    with _private.eagerly():
-        _kernel.run("barrier", [[0]], name=f"add_process_set {added.ranks}"[:4000])
+    # Until all members have formed it, nobody would name one that is missing. A newcomer is on its own.
+    if not _job.generation().is_newcomer:
+        with _private.eagerly():
+            _kernel.run("barrier", [[0]], name=f"add_process_set {added.ranks}"[:4000])
     if added.process_set_id is None:
         _added[tuple(added._members)] = next(it for it in itertools.count(1) if it not in _added.values())
     return added
@@ -144,6 +147,7 @@ def _place(field: str) -> int:
     place = _job.place()
     if place is None:
         raise ValueError(_UNINITIALIZED)
+    _traces.note_use_of_place()
     return int(getattr(place, field))
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfwire import _private
+from tfwire import _job, _private
 from tfwire.collectives import _identity, _keras, _models
 from tfwire.collectives._callback_list import Callback, FitCallback, Logs, share_a_fit
 from tfwire.collectives._shards import is_sharded
-from tfwire.collectives._state import allgather_object
+from tfwire.collectives._state import allgather_object, broadcast_object
 from tfwire.collectives._world import rank, size
+from tfwire.collectives.elastic import _progress
 
 __all__ = [
     "BestModelCheckpoint",
@@ -101,11 +102,17 @@ class LearningRateScheduleCallback(Callback):
         self._start, self._end = start_epoch, end_epoch
         self._is_staircase = staircase or not callable(multiplier)
         self._corrects_momentum = momentum_correction
-        self._steps, self._epoch = steps_per_epoch, 0
+        self._given_steps = self._steps = steps_per_epoch
+        self._epoch = self._generation = 0
+        self._is_epoch_new = True
         self._scale_all = tf.function(_scale_all)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._epoch = epoch
+        self._epoch, self._is_epoch_new = _progress.epoch_of_job(epoch), True
+        if self._generation != _job.generation().number:
+            self._generation, self._steps = _job.generation().number, self._given_steps
+            # A newcomer may have derived another from the size that it saw.
+            self._initial_rate = broadcast_object(self._initial_rate, name="initial rate")
         if not self._is_staircase and self._steps is None:
             # The most of any rank, since all must use one rate.
             self._steps = (
@@ -118,9 +125,12 @@ class LearningRateScheduleCallback(Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         is_due = self._start <= self._epoch and (self._end is None or self._epoch < self._end)
-        if is_due and (batch == 0 or not self._is_staircase):
-            epoch = self._epoch + batch / (self._steps or 1)
+        if is_due and self._is_staircase and self._is_epoch_new:
+            self._set_rate(self._initial_rate * self._multiplier(float(self._epoch)))
+        elif is_due and not self._is_staircase:
+            epoch = self._epoch + _progress.batch_of_epoch(batch) / (self._steps or 1)
             self._set_rate(self._initial_rate * self._multiplier(epoch))
+        self._is_epoch_new = False
 
     def _rate(self) -> float:
         return float(_models.read([self.model.optimizer.learning_rate])[0])
@@ -168,8 +178,8 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         self._is_verbose = verbose > 0
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        if self._is_verbose and epoch + 1 == self._end and rank() == 0:
-            print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")
+        if self._is_verbose and self._epoch + 1 == self._end and rank() == 0:
+            print(f"\nEpoch {self._end}: the learning rate has warmed up to {self._rate():g}.")
 
 
 class BestModelCheckpoint(tf.keras.callbacks.ModelCheckpoint):  # type: ignore[misc]

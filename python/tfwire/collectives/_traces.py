@@ -1,0 +1,36 @@
+"""Has functions traced anew when an elastic job changes, if the ranks may be constants in one of them."""
+
+import functools
+
+import tensorflow as tf
+
+from tfwire import _library, _private
+
+_depends_on_place = False
+_version = 0
+
+
+def note_use_of_place() -> None:
+    """The caller is about to rely on this process's rank, or on the number of ranks."""
+    global _depends_on_place
+    if not _depends_on_place and tf.inside_function():
+        _depends_on_place = True
+
+
+def invalidate(*, says_why: bool) -> None:
+    """It affects all functions, since one may have used another's trace without running its Python."""
+    global _depends_on_place, _version
+    if not _depends_on_place:
+        return
+    if says_why and _version == 0:
+        _library.say(
+            "a tf.function depends on the ranks, so all are traced again after each change. Within one, "
+            "hvd.size_op() and hvd.rank_op() avoid that"
+        )
+    _install()
+    _depends_on_place, _version = False, _version + 1
+
+
+@functools.cache
+def _install() -> None:
+    _private.extend_key_of_traces(lambda: _version)

@@ -1,0 +1,134 @@
+"""How far a `fit` has come, counted over its interruptions."""
+
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Protocol
+
+from tfwire import _job, _private
+from tfwire._library import Error
+from tfwire.collectives._callback_list import Callback, Logs
+
+
+class Position(Protocol):
+    """A place in an epoch's data, which follows the batches that have been trained on."""
+
+    @property
+    def remaining(self) -> int: ...
+    def _advance(self, batches: int) -> None: ...
+    def _finish_epoch(self) -> None: ...
+
+
+class ElasticCallback(Callback):
+    """`fit` runs these after all others, by rising `_order`, so that a commit holds what those have done."""
+
+    _order = 0
+
+
+class Progress(Callback):
+    """That of one `fit`, in whose list it comes first."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.samplers: list[Position] = []
+        self.epochs: Any = None
+        """Keras's object for the training data."""
+        self.epoch_of_job: Callable[[], int] | None = None
+        self.batches = 0
+        """Of this epoch, including those from before an interruption."""
+        self._begun = 0
+
+    def is_epoch_over(self) -> bool:
+        steps = self.params.get("steps")
+        return self.batches >= steps if steps else any(it.remaining == 0 for it in self.samplers)
+
+    def resume_at(self, batch: int) -> None:
+        """At least one batch is left, since tf-keras refuses an empty epoch."""
+        steps = self.params.get("steps")
+        self.batches = min(batch, steps - 1) if steps else batch
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self.batches = 0
+        if self.samplers and not self.params.get("steps"):
+            _private.forget_epoch_length(self.epochs)
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self._begun = batch
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if self.samplers and self.params.get("steps"):
+            raise ValueError("a sampler's dataset ends with its epoch: give fit no steps_per_epoch")
+        count = batch + 1 - self._begun
+        self.batches += count
+        for sampler in self.samplers:
+            sampler._advance(count)
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        for sampler in self.samplers:
+            sampler._finish_epoch()
+
+
+# Not a context variable, since a dataset's generator runs on a thread of TensorFlow's.
+current: Progress | None = None
+is_wanted = False
+"""Whether any `fit` may need one."""
+
+
+def epoch_of_job(epoch: int) -> int:
+    """Keras counts from 0 again after a change, unless it is given `initial_epoch`."""
+    return epoch if current is None or current.epoch_of_job is None else current.epoch_of_job()
+
+
+def batch_of_epoch(batch: int) -> int:
+    return batch if current is None else current.batches
+
+
+def patch(package: ModuleType) -> None:
+    def fit(original: Callable[..., Any], model: Any, *arguments: Any, **options: Any) -> Any:
+        is_newcomer = _job.generation().is_newcomer
+        if not is_wanted and not is_newcomer:
+            return original(model, *arguments, **options)
+        call = inspect.signature(original).bind(model, *arguments, **options)
+        if is_newcomer and call.arguments.get("steps_per_epoch") == call.arguments.get("epochs", 1) == 1:
+            return _skip_warm_up(package, model, call.arguments.get("x"))
+        return _fit_with_progress(original, call)
+
+    _private.wrap(package.Model, "fit", fit)
+    _private.wrap_epochs(package, _note_epochs, _first_step)
+
+
+def _skip_warm_up(package: ModuleType, model: Any, data: Any) -> Any:
+    """Horovod's programs take one step to build the model. A newcomer has nobody to take it with."""
+    if not model.built:
+        model.predict(data, steps=1, verbose=0)
+    return package.callbacks.History()
+
+
+def _fit_with_progress(original: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+    global current
+    given = call.arguments.get("callbacks")
+    if hasattr(given, "callbacks"):
+        return original(*call.args, **call.kwargs)
+    callbacks = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    callbacks.sort(key=lambda it: it._order + 1 if isinstance(it, ElasticCallback) else 0)
+    outer, current = current, Progress()
+    call.arguments["callbacks"] = [current, *callbacks]
+    try:
+        return original(*call.args, **call.kwargs)
+    finally:
+        current = outer
+
+
+def require(who: str) -> Progress:
+    if current is None:
+        raise Error(f"{who} works only in Model.fit, with its callbacks given as a plain list")
+    return current
+
+
+def _note_epochs(epochs: Any) -> None:
+    if current is not None and current.epochs is None:
+        current.epochs = epochs
+
+
+def _first_step(epochs: Any) -> int:
+    return current.batches if current is not None and current.epochs is epochs else 0
