@@ -137,6 +137,14 @@ def test_tables_train_and_resume(reader):
 
 
 @slow
+def test_tables_in_an_elastic_job_resume_on_other_ranks(reader):
+    (example,) = blocks("embedding-saving.md", "In an elastic job")
+    commands = "tfwire run -n 2 --min-np 1 example.py; tfwire run -n 3 --min-np 1 example.py"
+    printed = reader(commands, example=f"{example}print('at step', state.step)")
+    assert printed.count("at step 25") == 5 and "resuming from the save of commit 20 in saves" in printed
+
+
+@slow
 def test_tables_in_keras_resume_on_other_ranks(reader):
     (example,) = blocks("embedding-keras.md", "Embedding tables in Keras")
     printed = reader("tfwire run -n 2 example.py; tfwire run -n 3 example.py; ls served", example=example)

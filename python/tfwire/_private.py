@@ -252,6 +252,22 @@ def set_static_shape(variable: Any, shape: Sequence[int | None]) -> None:
     variable._shape = tf.TensorShape(shape)
 
 
+def resize(variable: Any, shape: tuple[int, ...], holders: Sequence[Any]) -> None:
+    """Makes an eager variable zeros of another shape, also for those of `holders` that wrap it in Keras 3.
+
+    A handle has a fixed shape, so it gets a new one. The old one is emptied, since old traces keep it.
+    """
+    require(variable, "_handle", "_shape")
+    dtype = variable.dtype.base_dtype
+    with tf.device(variable.device):
+        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros([0], dtype))
+        variable._handle = resource_variable_ops.ResourceVariable(tf.zeros(shape, dtype)).handle
+    set_static_shape(variable, shape)
+    for holder in holders:
+        if holder is not variable and unwrapped(holder) is variable:
+            holder._shape = shape
+
+
 def wrap_checkpoint_write(wrapper: Function) -> None:
     """It gets the checkpoint and the prefix of its files first, from `save` as from `write`."""
     wrap(tf.train.Checkpoint, "_write", wrapper)

@@ -65,6 +65,8 @@ class LookupOp final : public ExchangeOp {
   }
 
  private:
+  absl::Status CheckLayout() const override { return tables_.CheckLayout(); }
+
   tfwire_status Exchange(OpKernelContext* c, const tfwire_exchange& exchange) override {
     const int count = tables_.size();
     // The second halves are for the weights' layouts.
@@ -154,6 +156,8 @@ class DumpOp final : public ExchangeOp {
   }
 
  private:
+  absl::Status CheckLayout() const override { return tables_.CheckLayout(); }
+
   tfwire_status Exchange(OpKernelContext* c, const tfwire_exchange& exchange) override {
     const auto text = [&](int input) {
       const auto strings = c->input(tables_.size() + input).unaligned_flat<tensorflow::tstring>();

@@ -51,6 +51,22 @@ Tables::Tables(tensorflow::OpKernelConstruction* c) {
   }
   OP_REQUIRES_OK(c, c->GetAttr("dtypes", &dtypes_));
   dtypes_.resize(count, tensorflow::DT_FLOAT);
+  OP_REQUIRES_OK(c, c->GetAttr("generations", &generations_));
+  generations_.resize(count);
+}
+
+absl::Status Tables::CheckLayout() const {
+  tfwire_generation current{};
+  // Outside a job there is no layout that a table could contradict.
+  if (tfwire_world_generation(&current) != TFWIRE_OK) return absl::OkStatus();
+  for (int i = 0; i < size(); ++i) {
+    if (generations_[i] == static_cast<int64_t>(current.number)) continue;
+    return absl::FailedPreconditionError(absl::StrCat(
+        "tfwire: table \"", names_[i],
+        "\" is not laid out for the job's present ranks. It must be in the elastic state with its "
+        "optimizer, and a concrete function that uses it must be traced again after each change"));
+  }
+  return absl::OkStatus();
 }
 
 HeldTables Tables::Hold(tensorflow::OpKernelContext* c) const {
@@ -63,6 +79,7 @@ HeldTables Tables::Hold(tensorflow::OpKernelContext* c) const {
 absl::Status Tables::Use(
     tensorflow::OpKernelContext* c,
     absl::FunctionRef<absl::Status(absl::Span<const tfwire_table>)> use) const {
+  TF_RETURN_IF_ERROR(CheckLayout());
   HeldTables held;
   held.views.resize(size());
   for (int i = 1; i < size(); ++i) Add(c, i, held);
@@ -118,6 +135,7 @@ void ExchangeOp::ComputeAsync(tensorflow::OpKernelContext* c, DoneCallback done)
     tfwire_group* world = nullptr;
     TF_RETURN_IF_ERROR(CallStatus(tfwire_world_group(nullptr, 0, &world)));
     const Group group = AdoptGroup(world);
+    TF_RETURN_IF_ERROR(CheckLayout());
     std::string key = is_eager ? key_ : WithoutSerialNumbers(name());
     if (is_keyed_by_iteration_) absl::StrAppend(&key, " #", c->frame_iter().iter_id);
     StepWait wait(c->cancellation_manager());

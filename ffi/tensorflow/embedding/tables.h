@@ -15,7 +15,7 @@
 
 // An op's first inputs are its tables' variables, which these attributes describe as in
 // `tfwire_table`. A dynamic table's variable is empty, and only orders the ops and takes the
-// gradient.
+// gradient. `generations` are those of an elastic job for which the tables are laid out.
 #define TFWIRE_TABLES_OP(name)             \
   REGISTER_OP(name)                        \
       .Input("tables: N * resource")       \
@@ -26,6 +26,7 @@
       .Attr("dynamics: list(int)")         \
       .Attr("rows: list(int)")             \
       .Attr("dtypes: list({float, half})") \
+      .Attr("generations: list(int) = []") \
       .SetIsStateful()
 
 namespace tfwire::embedding {
@@ -43,6 +44,10 @@ class Tables {
   explicit Tables(tensorflow::OpKernelConstruction* c);
 
   int size() const { return names_.size(); }
+
+  // Fails if the job's ranks have changed since a table was laid out. It would have other ids'
+  // rows.
+  absl::Status CheckLayout() const;
 
   // A variable that is not initialized gives an empty shard, which libtfwire reports to all ranks.
   HeldTables Hold(tensorflow::OpKernelContext* c) const;
@@ -63,7 +68,7 @@ class Tables {
   VariableLock Add(tensorflow::OpKernelContext* c, int i, HeldTables& held) const;
 
   std::vector<std::string> names_;
-  std::vector<int64_t> dimensions_, owners_, dynamics_, rows_;
+  std::vector<int64_t> dimensions_, owners_, dynamics_, rows_, generations_;
   tensorflow::DataTypeVector dtypes_;
 };
 
@@ -80,6 +85,8 @@ class ExchangeOp : public tensorflow::AsyncOpKernel {
   void ComputeAsync(tensorflow::OpKernelContext* c, DoneCallback done) final;
 
  private:
+  // For an op that has tables.
+  virtual absl::Status CheckLayout() const { return absl::OkStatus(); }
   virtual tfwire_status Exchange(tensorflow::OpKernelContext* c,
                                  const tfwire_exchange& exchange) = 0;
 

@@ -19,7 +19,6 @@ def note_use_of_place() -> None:
 
 def invalidate(*, says_why: bool) -> None:
     """It affects all functions, since one may have used another's trace without running its Python."""
-    global _depends_on_place, _version
     if not _depends_on_place:
         return
     if says_why and _version == 0:
@@ -27,6 +26,12 @@ def invalidate(*, says_why: bool) -> None:
             "a tf.function depends on the ranks, so all are traced again after each change. Within one, "
             "hvd.size_op() and hvd.rank_op() avoid that"
         )
+    renew()
+
+
+def renew() -> None:
+    """Has every function traced anew at its next call."""
+    global _depends_on_place, _version
     _install()
     _depends_on_place, _version = False, _version + 1
 

@@ -93,7 +93,8 @@ class DynamicVariable(Table):
                 raise ValueError(f"{argument} is {' or '.join(allowed)}, and not {value!r}")
         if dimension < 1 or (max_capacity is not None and max_capacity < 1):
             raise ValueError(f"dimension ({dimension}) and max_capacity ({max_capacity}) must be at least 1")
-        self._dimension, self._owner, self._mode = int(dimension), owner_in(mode), mode
+        self._dimension, self._mode = int(dimension), mode
+        self._set_owner(owner_in(mode), self._place()[1])
         self._config = tuning | ({"max_capacity": max_capacity} if max_capacity else {})
         self._is_slot = _slot_of is not None
         self._tracks_changes = track_changes or self._backend_type == "hybrid"

@@ -84,6 +84,7 @@ def export_for_serving(var: Any, root_rank: int = 0) -> ServingTable | None:
     table, rank, size = as_table(var), hvd.rank(), hvd.size()
     if not 0 <= root_rank < size:
         raise ValueError(f"there is no rank {root_rank} in a job of {size}")
+    table._check_is_laid_out()
     if isinstance(table, StaticTable):
         ids = table._ids(rank)
         keys, rows = np.arange(ids.start, ids.stop, ids.step, dtype=np.int64), table.read_value()

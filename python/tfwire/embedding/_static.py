@@ -56,7 +56,8 @@ class StaticTable(Table):
         dtype = storage_type(dtype)
         self._rank = communication.rank() if global_gpu_id is None else global_gpu_id
         self._ranks = communication.num_ranks() if num_gpus is None else num_gpus
-        if owner >= self._ranks:
+        self._set_owner(owner, self._ranks)
+        if self._owner >= self._ranks:
             raise RuntimeError(f"a table cannot be on rank {owner}, in a job of {self._ranks} ranks")
         if (initial_value is None) == (initializer is None) or (initial_value is None and shape is None):
             raise ValueError("give a table either its initial_value, or its shape and an initializer")
@@ -66,7 +67,7 @@ class StaticTable(Table):
             shape = tf.TensorShape(shape).merge_with(None if whole is None else whole.shape)
             if shape.rank != 2 or not shape.is_fully_defined() or 0 in shape:
                 raise ValueError(f"a table's shape is its rows and their length, and not {shape}")
-            self._owner, (self._rows, self._dimension) = owner, shape
+            self._rows, self._dimension = shape
             shard = self._first_shard(whole, _initializers.resolve(initializer, seed), seed, dtype)
             name = name or f"sok_static_Variable_{next(_numbers)}"
             super().__init__(shard, name=name, dtype=dtype, **options)
@@ -124,7 +125,9 @@ class StaticTable(Table):
             "global_gpu_id": self._rank,
             "num_gpus": self._ranks,
         }
-        return StaticTable(self._owner, initializer=repr(value), name=name, trainable=False, **like)
+        slot = StaticTable(self._named_owner, initializer=repr(value), name=name, trainable=False, **like)
+        slot._generation = self._generation
+        return slot
 
     def _serialize_to_tensors(self) -> dict[str, Any]:
         return {**super()._serialize_to_tensors(), "layout": self._layout_to_save()}

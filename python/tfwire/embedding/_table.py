@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 import tensorflow as tf
 
-from tfwire import _private, _shim
+from tfwire import _job, _library, _private, _shim
 from tfwire._private import ResourceVariable, unwrapped
 from tfwire.collectives import _kernel
 from tfwire.collectives._kernel import Tensor
@@ -15,6 +15,8 @@ from tfwire.collectives._shards import is_sharded
 from tfwire.embedding import _shard_saves
 
 DISTRIBUTED = -1
+# The generation of a table whose rows are on their way, or were lost on it.
+NO_GENERATION = -1
 
 
 @_private.overrides(
@@ -33,6 +35,10 @@ class Table(ResourceVariable):  # type: ignore[misc]
     _owner: int
     _dynamic = 0
     _rows = 0
+    # The rank that its mode names, which `_owner` is unless an elastic job has become too small for that.
+    _named_owner: int
+    # That of an elastic job for which it is laid out.
+    _generation: int
     # TensorFlow would match a constructor's arguments with those of tf.Variable first.
     _variable_call = None
 
@@ -52,6 +58,20 @@ class Table(ResourceVariable):  # type: ignore[misc]
 
     def _owners(self, ids: np.ndarray, ranks: int) -> np.ndarray:
         return ids % ranks if self._owner == DISTRIBUTED else np.full(ids.shape, self._owner)
+
+    def _set_owner(self, named: int, ranks: int) -> None:
+        """Lays it out for the job's present generation."""
+        self._generation = int(_job.generation().number)
+        is_wrapped = named != DISTRIBUTED and (self._generation > 0 or _job.generation().is_newcomer)
+        self._named_owner, self._owner = named, named % ranks if is_wrapped else named
+
+    def _check_is_laid_out(self) -> None:
+        """For what reads its rows without an op of tfwire's, which would check this itself."""
+        if _job.place() is not None and self._generation != _job.generation().number:
+            raise _library.Error(
+                f"table {self.name!r} is not laid out for the job's present ranks. It must be in the elastic "
+                "state with its optimizer"
+            )
 
     def _place(self) -> tuple[int, int]:
         """The rank whose part this is, and the number of ranks."""
@@ -79,6 +99,7 @@ class Table(ResourceVariable):  # type: ignore[misc]
         return [*self._place(), self._owner, self._rows, self._dimension]
 
     def _layout_to_save(self) -> Tensor:
+        self._check_is_laid_out()
         _shard_saves.check_checkpoint()
         return tf.constant(self._layout(), tf.int64)
 
@@ -186,6 +207,7 @@ def run(op: str, tables: Sequence[Table | View], **arguments: Any) -> Any:
         dynamics=[it._dynamic for it in tables],
         rows=[it._rows for it in tables],
         dtypes=[it.dtype.base_dtype for it in tables],
+        generations=[it._generation for it in tables],
         **arguments,
     )
 

@@ -11,16 +11,23 @@ from tfwire.collectives._distribution import distribution_of
 from tfwire.collectives._shards import is_sharded, tables_of
 from tfwire.collectives._sync import assert_in_sync, by_place, differences, out_of_sync
 from tfwire.collectives._world import global_process_set
+from tfwire.collectives.elastic import _run, _tables
 from tfwire.collectives.elastic._snapshot import Snapshot
 from tfwire.collectives.elastic._state import ObjectState
-from tfwire.collectives.elastic._tables import Tables
+from tfwire.collectives.elastic._tables import COMMITS_PER_CHECKPOINT, Folder
 
 
 class _VariableState(ObjectState):
-    def __init__(self, snapshot: Snapshot, tables: Tables, attributes: dict[str, Any]) -> None:
+    def __init__(self, snapshot: Snapshot, tables: Any, attributes: dict[str, Any]) -> None:
         self._snapshot, self._tables = snapshot, tables
         super().__init__(**attributes)
         snapshot.take(self._copied_variables())
+
+    def commit(self) -> None:
+        """As `State.commit`. With a `checkpoint_dir`, every `commits_per_checkpoint`th also saves there."""
+        super().commit()
+        if self._tables and _run.current is not None and _run.current.state is self:
+            self._tables.after_commit()
 
     def save(self) -> None:
         """Copies the variables and the attributes."""
@@ -38,10 +45,12 @@ class _VariableState(ObjectState):
         super().sync()
 
     def _before_change(self, leaving: list[int]) -> None:
-        self._tables.before_change(leaving)
+        if self._tables:
+            self._tables.before_change(leaving)
 
     def _after_change(self, was_planned: bool) -> None:
-        self._tables.after_change(was_planned)
+        if self._tables:
+            self._tables.after_change()
 
     def _copied_variables(self) -> list[Any]:
         """All that a step may change, but for the tables."""
@@ -56,22 +65,37 @@ class TensorFlowState(_VariableState):
 
     Build an optimizer before you list its variables. In TensorFlow 1 the defaults are the global variables
     and the default session.
+
+    With embedding tables among the variables, `optimizer` is the one that trains them, or a list of several.
+    The other two options are as for `TensorFlowKerasState`.
     """
 
-    def __init__(self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        variables: Iterable[Any] | None = None,
+        session: Any = None,
+        *,
+        optimizer: Any = None,
+        checkpoint_dir: Folder = None,
+        commits_per_checkpoint: int = COMMITS_PER_CHECKPOINT,
+        **kwargs: Any,
+    ) -> None:
         self.variables = list(tf.compat.v1.global_variables() if variables is None else variables)
         if others := [it for it in self.variables if not _identity.is_variable(it)]:
             raise TypeError(f"variables must hold only variables, and not {type(others[0]).__name__}")
         self.session = session or tf.compat.v1.get_default_session()
         if self.session is None and not tf.executing_eagerly():
             raise ValueError("in graph mode TensorFlowState needs a session")
-        super().__init__(Snapshot(self.session), Tables(self.variables, None), kwargs)
+        tables, self._dense = _tables.of_variables(
+            self, self.variables, optimizer, checkpoint_dir, commits_per_checkpoint
+        )
+        super().__init__(Snapshot(self.session), tables, kwargs)
 
     def _copied_variables(self) -> list[Any]:
-        return [it for it in self.variables if not is_sharded(it)]
+        return self._dense if self._tables else [it for it in self.variables if not is_sharded(it)]
 
     def _sync_variables(self) -> None:
-        shared = [it for it in self.variables if not _models.is_own(it)]
+        shared = [it for it in self._copied_variables() if not _models.is_own(it)]
         if self.session is None:
             _models.copy(shared, 0, global_process_set)
             assert_in_sync(shared)
@@ -90,9 +114,22 @@ class TensorFlowKerasState(_VariableState):
 
     The model must be built. `optimizer` is for one that the model has not been compiled with. If it has not
     taken a step yet, it is built for the model's trainable weights. The backend is ignored.
+
+    No commit copies embedding tables. So a model with them needs a `checkpoint_dir` that all ranks share, to
+    outlive a loss. All state is saved there every `commits_per_checkpoint` commits, and returns to the last
+    save after a loss. A job that starts with a save there resumes from it.
     """
 
-    def __init__(self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any = None,
+        backend: Any = None,
+        *,
+        checkpoint_dir: Folder = None,
+        commits_per_checkpoint: int = COMMITS_PER_CHECKPOINT,
+        **kwargs: Any,
+    ) -> None:
         if not model.built:
             raise ValueError("the model has no weights yet: give it an Input, or call it on a batch first")
         self.model, self.backend = model, backend
@@ -102,7 +139,8 @@ class TensorFlowKerasState(_VariableState):
         self._optimizers: dict[str, Any] = {}
         self._variables: list[Any] = []
         self._found_for: object = None
-        super().__init__(Snapshot(), Tables(tables_of(model), self.optimizer), kwargs)
+        tables = _tables.of_model(self, tables_of(model), checkpoint_dir, commits_per_checkpoint)
+        super().__init__(Snapshot(), tables, kwargs)
 
     def _copied_variables(self) -> list[Any]:
         """Searching the model takes milliseconds, so it is done only when something has been added."""

@@ -14,6 +14,7 @@ from tfwire.collectives._shards import is_sharded, tables_of
 from tfwire.embedding import _slots
 from tfwire.embedding._dynamic import DynamicVariable
 from tfwire.embedding._sgd import SGD
+from tfwire.embedding._state import _parts
 from tfwire.embedding._table import DISTRIBUTED, Table, as_table
 
 Named = list[tuple[str, Any]]
@@ -115,8 +116,15 @@ class TableState:
 
     def own_ids(self) -> range | np.ndarray:
         table: Any = self.table
+        table._check_is_laid_out()
         ids: range | np.ndarray = table._own_keys() if table._dynamic else table._ids(table._place()[0])
         return ids
+
+    def in_chunks(self, ids: range | np.ndarray) -> Iterator[np.ndarray]:
+        length = max(_parts.CHUNK_BYTES // (8 + 4 * self.table.dimension * len(self.planes)), 1)
+        for start in range(0, len(ids), length):
+            part = ids[start : start + length]
+            yield np.arange(part.start, part.stop, part.step) if isinstance(part, range) else part
 
     def read(self, plane: str, ids: np.ndarray) -> np.ndarray:
         variable = self.planes[plane]

@@ -22,6 +22,7 @@ from tfwire.embedding._attempts import attempt, each, together
 from tfwire.embedding._dynamic import DynamicVariable
 from tfwire.embedding._folders import Folder, folder_at
 from tfwire.embedding._state._contents import Contents, Named, TableState
+from tfwire.embedding._state._dealing import deal
 from tfwire.embedding._state._parts import DataFile, Entry, Progress, Save, bytes_of, entries_in
 
 Manifest = dict[str, Any]
@@ -40,7 +41,12 @@ def restore(folder: str | os.PathLike[str], state: Any, step: int | None = None)
     Raises:
         tfwire.Error: at every rank, if no save is whole, or the state does not fit it. No value has changed.
     """
-    contents, source = Contents(state), folder_at(folder)
+    found = restore_contents(folder_at(folder), Contents(state), step)
+    return None if found is None else found[0]
+
+
+def restore_contents(source: Folder, contents: Contents, step: int | None = None) -> tuple[int, str] | None:
+    """The step, and the notes that `save_contents` was given."""
     listings = together("list", source.names)
     saves = [it for it in Save.among(listings) if step in (None, it.step)]
     problems: list[str] = []
@@ -51,8 +57,7 @@ def restore(folder: str | os.PathLike[str], state: Any, step: int | None = None)
             continue
         if problems:
             say(f"restoring step {save.step}, because {'; '.join(problems)}")
-        reader.restore(contents)
-        return save.step
+        return save.step, reader.restore(contents)
     names = {name for listing in listings for name in listing}
     # A crash in the very first save leaves no manifest, and nothing is lost by starting anew.
     if any(it.serial > 1 or it.files("json") & names for it in saves):
@@ -88,7 +93,8 @@ class _Reader:
             return "its files are from different saves"
         return failure
 
-    def restore(self, contents: Contents) -> None:
+    def restore(self, contents: Contents) -> str:
+        """Returns the notes."""
         self._first = hvd.broadcast_object(
             _outline(self._manifests.get(0)), self._reader_of(0), name="outline"
         )
@@ -102,6 +108,7 @@ class _Reader:
                 self._restore_table(at, table, due)
         for model in contents.models:
             _models.refresh_constants(model)
+        return str(self._first.get("notes", ""))
 
     def _verify(self) -> list[str]:
         self._manifests = {part: self._save.read_manifest(self._folder, part) for part in self._own}
@@ -159,6 +166,7 @@ class _Reader:
     def _check_capacity(self, at: int, state: TableState) -> int:
         """Returns the rows that this rank is to get, if the table has a capacity."""
         table = state.table
+        table._check_is_laid_out()
         capacity = table.config_dict.get("max_capacity") if isinstance(table, DynamicVariable) else None
         if table.target_gpu >= hvd.size():
             raise Error(f"table {table.name!r} is on rank {table.target_gpu}, in a job of {hvd.size()} ranks")
@@ -235,23 +243,9 @@ class _Reader:
         self, state: TableState, chunks: list[tuple[int, dict[str, Entry]]], planes: list[str]
     ) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
         """The ids and rows that come to this rank, in rounds of at most one chunk from each."""
-        table, size = state.table, hvd.size()
-
-        def read(number: int) -> tuple[np.ndarray, list[Any]]:
-            if number >= len(chunks):
-                empty = np.zeros([0, table.dimension], np.float32)
-                return np.zeros(size, np.int64), [np.zeros(0, np.int64), *[empty] * len(planes)]
-            part, chunk = chunks[number]
-            ids, *rows = (self._files[part].get(chunk[it]) for it in ["ids", *planes])
-            owners = table._owners(ids, size)
-            order = np.argsort(owners, kind="stable")
-            arrays = [ids[order], *(it[order].astype(np.float32, copy=False) for it in rows)]
-            return np.bincount(owners, minlength=size), arrays
-
-        for number in range(max(together("read", lambda: len(chunks)))):
-            splits, arrays = each("read", functools.partial(read, number))
-            ids, *rows = (hvd.alltoall(it, splits, name="restored rows")[0] for it in arrays)
-            yield ids.numpy(), dict(zip(planes, rows, strict=True))
+        read = ([self._files[part].get(chunk[it]) for it in ["ids", *planes]] for part, chunk in chunks)
+        for ids, *rows in deal(read, len(planes), state.table, "read", "its checkpoints"):
+            yield ids, dict(zip(planes, rows, strict=True))
 
 
 def _outline(manifest: Manifest | None) -> Manifest:

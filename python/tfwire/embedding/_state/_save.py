@@ -17,7 +17,6 @@ from tfwire.collectives._sync import summary
 from tfwire.embedding._attempts import attempt, together
 from tfwire.embedding._dynamic import DynamicVariable
 from tfwire.embedding._folders import Folder, folder_at
-from tfwire.embedding._state import _parts
 from tfwire.embedding._state._contents import Contents, TableState, accumulator_of
 from tfwire.embedding._state._parts import DataFile, Progress, Save
 
@@ -41,9 +40,17 @@ def save(
     """
     if max_to_keep is not None and max_to_keep < 1:
         raise ValueError(f"max_to_keep is {max_to_keep}, and the least is 1")
-    contents, target = Contents(state), folder_at(folder)
-    step = _count_of_steps(contents) if step is None else int(step)
-    part = _Part(contents)
+    contents = Contents(state)
+    save_contents(
+        folder_at(folder), contents, _count_of_steps(contents) if step is None else int(step), max_to_keep
+    )
+
+
+def save_contents(
+    target: Folder, contents: Contents, step: int, max_to_keep: int | None, notes: str = ""
+) -> None:
+    """`restore_contents` gives back the `notes` of rank 0."""
+    part = _Part(contents, notes if hvd.rank() == 0 else "")
     calls = hvd.allgather_object(
         (step, part.outline(), secrets.token_hex(16), part.digests()), name="call of save"
     )
@@ -67,7 +74,8 @@ def save(
 class _Part:
     """What this rank writes: its rows, and the dense variables in which it differs from rank 0."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, notes: str) -> None:
+        self._notes = {"notes": notes} if notes else {}
         self._contents, self._dense, self._tables = contents, contents.dense(), contents.tables()
         self._trained = {place: contents.trained_by(it) for place, it in contents.optimizers}
         self._digests = [summary(_models.read([it])) for _, it in self._dense]
@@ -98,7 +106,7 @@ class _Part:
                 "trained": self._trained,
             }
         folder.sync([name])
-        save.write_manifest(folder, fields)
+        save.write_manifest(folder, fields | self._notes)
 
     def _write_dense_sums(self, file: DataFile) -> dict[str, Any]:
         """Those of an unfinished round of `backward_passes_per_step`, by optimizer and variable."""
@@ -115,12 +123,8 @@ class _Part:
 
 
 def _write_table(file: DataFile, state: TableState) -> dict[str, Any]:
-    table, ids = state.table, state.own_ids()
-    length = max(_parts.CHUNK_BYTES // (8 + 4 * table.dimension * len(state.planes)), 1)
-    chunks = []
-    for start in range(0, len(ids), length):
-        part = ids[start : start + length]
-        keys = np.arange(part.start, part.stop, part.step) if isinstance(part, range) else part
+    table, chunks = state.table, []
+    for keys in state.in_chunks(state.own_ids()):
         chunks.append({"ids": file.add(keys), **{it: file.add(state.read(it, keys)) for it in state.planes}})
     sums = {
         name: dict(zip(("ids", name), map(file.add, state.read_sum(name)), strict=True))
