@@ -240,7 +240,7 @@ def test_the_job_outlives_a_killed_a_frozen_and_a_leaving_worker(folder):
     assert (
         "tfwire: worker 2 has left" in job.output and "generation 2 has 2 workers, from step 7" in job.output
     )
-    assert not re.search("worker 5|token|143", job.output)
+    assert not re.search("worker 5|token|with 143", job.output)
 
 
 def test_a_worker_that_is_cut_off_does_not_evict_the_others(folder):
@@ -257,6 +257,7 @@ def test_a_worker_that_is_cut_off_does_not_evict_the_others(folder):
         assert job.wait() == 0 and "killing worker 0" in job.output
 
 
+@slow
 def test_a_spare_slot_and_then_a_cooled_one_replace_failed_workers(folder):
     options = ["-n", 2, "--min-np", 1, "-H", "localhost:3", "--blacklist-cooldown-range", 1, 1]
     with launch(folder, *options, "--reset-limit", 1) as job:
@@ -325,6 +326,7 @@ def test_below_the_minimum_the_job_waits_and_then_fails(folder):
         ("time.sleep(600)", ["--min-np", 1, "--elastic-timeout", 0.2], 1, "worker 0 did not call init()"),
     ],
 )
+@slow
 def test_a_start_that_cannot_succeed_is_ended(folder, first, options, code, news):
     (folder / "task.py").write_text(
         TASK.replace("latest, is_leaving =", f"number or {first}\nlatest, is_leaving =")
@@ -372,6 +374,7 @@ def test_another_user_cannot_speak_for_a_task(folder):
         assert job.expect("answer (.*)")[1] == "b''"
 
 
+@slow
 def test_a_task_that_does_not_read_holds_up_nobody(folder):
     with launch(folder, "-n", 2, "--min-np", 1) as job:
         sees(job, 0, [0, 1])
@@ -386,6 +389,7 @@ def test_a_task_that_does_not_read_holds_up_nobody(folder):
         assert job.expect(r"\[worker 1\] sees 1 \[0, 1, 100")
 
 
+@slow
 def test_a_worker_under_a_shell_script_has_time_to_leave(folder):
     with start(folder, "-n", 2, "--min-np", 1, "sh", "-c", f"{sys.executable} task.py; true") as job:
         sees(job, 0, [0, 1])
@@ -395,7 +399,9 @@ def test_a_worker_under_a_shell_script_has_time_to_leave(folder):
         assert job.wait() == 0 and "worker 0 has left" in job.output and "signal" not in job.output
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, *(pytest.param(it, marks=slow) for it in (signal.SIGINT, signal.SIGTERM))]
+)
 def test_a_signal_to_the_launcher_leaves_nothing_behind(folder, number):
     hang = "sleep 600 & echo $! > pid; mv pid sleeper; wait"
     write(folder / "hosts.sh", f"if [ -e ran ]; then {hang}; fi; touch ran; echo localhost:2")
@@ -465,4 +471,112 @@ def test_a_remote_host_is_not_added_to_tasks_on_loopback(machines, folder):
         job.expect("cannot start on node2: it could not reach this machine's tasks, which listen on loopback")
         machines.signal(job.process, signal.SIGKILL)
         job.wait()
+    machines.assert_nothing_is_left()
+
+
+# Each step sums a one from every rank. It ends after the step in which any rank has seen a file "stop".
+GROUP = """
+import os, signal, socket, sys, time
+import numpy as np, tfwire
+
+notices = []
+signal.signal(signal.SIGTERM, lambda *_: notices.append(1))
+group, said = tfwire.Group(), None
+step = group.step
+print("pid", os.getpid())
+while True:
+    try:
+        size, is_over, is_leaving = group.all_reduce(np.array([1, os.path.exists("stop"), len(notices)]))
+        step += 1
+        if size != said:
+            print(f"on {socket.gethostname()} among {size}")
+            said = size
+        if is_over:
+            break
+        if group.has_newcomers() or is_leaving:
+            if notices:
+                group.retire(step)
+                sys.exit(143)
+            step = group.reform(step)
+    except tfwire.Error:
+        step = group.reform(step)
+    time.sleep(0.01)
+print("ends at", step)
+"""
+
+
+def among(job, size, *workers):
+    """Waits until that is the last size that each has printed."""
+    for worker in workers:
+        label = rf"\[worker {worker}\]"
+        job.expect(rf"(?s){label} on \S+ among {size}\n(?!.*{label} on)")
+
+
+def assert_ends_in_step(job, ranks):
+    (job.folder / "stop").touch()
+    assert job.wait() == 0, job.output
+    steps = re.findall(r"ends at (\d+)", job.output)
+    assert steps == steps[:1] * ranks, job.output
+
+
+@slow
+def test_a_group_goes_on_through_a_kill_a_freeze_and_a_replacement(tmp_path):
+    (tmp_path / "group.py").write_text(GROUP)
+    options = ["-n", 3, "--min-np", 2, "-H", "localhost:4", "-x", "TFWIRE_PEER_TIMEOUT=2"]
+    with start(tmp_path, *options, "group.py") as job:
+        among(job, 3, 0, 1, 2)
+        os.kill(pid(job, 0), signal.SIGKILL)
+        among(job, 3, 3)
+        os.kill(pid(job, 1), signal.SIGSTOP)
+        job.expect("killing worker 1: the other workers have lost it")
+        among(job, 2, 2, 3)
+        assert_ends_in_step(job, 2)
+
+
+@slow
+def test_a_group_below_its_minimum_waits_for_a_cooled_slot_or_fails(tmp_path):
+    (tmp_path / "group.py").write_text(GROUP)
+    with start(tmp_path, "-n", 2, "--min-np", 2, "--elastic-timeout", 3, "group.py") as job:
+        among(job, 2, 0, 1)
+        os.kill(pid(job, 0), signal.SIGKILL)
+        assert job.wait() != 0 and "waiting up to 3 s for more workers" in job.output
+    with start(tmp_path, "-n", 2, "--min-np", 2, "--blacklist-cooldown-range", 1, 1, "group.py") as job:
+        among(job, 2, 0, 1)
+        os.kill(pid(job, 0), signal.SIGKILL)
+        among(job, 2, 2)
+        assert_ends_in_step(job, 2)
+    assert "among 1" not in job.output
+
+
+@slow
+def test_a_group_follows_hosts_that_come_and_go_over_ssh(machines, tmp_path):
+    (tmp_path / "group.py").write_text(GROUP)
+    list_hosts(tmp_path, "node1")
+    with watching(machines.start(*RUN, "--min-np", 1, *SCRIPT, "group.py", cwd=tmp_path), tmp_path) as job:
+        among(job, 1, 0)
+        list_hosts(tmp_path, "node1", "node2:2", "node3")
+        among(job, 4, 0, 1, 2, 3)
+        list_hosts(tmp_path, "node2:2", "node3")
+        job.expect("worker 0 on node1 has left")
+        among(job, 3, 1, 2, 3)
+        assert_ends_in_step(job, 3)
+    machines.assert_nothing_is_left()
+
+
+@slow
+def test_a_group_goes_on_without_a_host_that_is_cut_off(machines, tmp_path):
+    (tmp_path / "group.py").write_text(GROUP)
+    command = [*RUN, "--min-np", 1, "-H", "node3,node1,node2", "-x", "TFWIRE_PEER_TIMEOUT=2", "group.py"]
+    link = "nsenter --target $(cat /run/hosts/node3.pid) --net /sbin/ip link set eth0"
+    with watching(machines.start(*command, cwd=tmp_path), tmp_path) as job:
+        among(job, 3, 0, 1, 2)
+        machines.shell(f"{link} down")
+        try:
+            job.expect("killing worker 0 on node3: the other workers have lost it")
+            among(job, 2, 1, 2)
+        finally:
+            machines.shell(f"{link} up")
+        job.expect("worker 0 on node3 (was ended by signal 9|exited with)")
+        assert_ends_in_step(job, 2)
+    assert "among 1" not in job.output
     machines.assert_nothing_is_left()

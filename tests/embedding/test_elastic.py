@@ -21,6 +21,7 @@ from tfwire.embedding._state._contents import Contents, TableState
 
 slow = pytest.mark.slow
 ROWS, BATCH = 23, 12
+KINDS = ["loop", *(pytest.param(it, marks=slow) for it in ("lazy", "plain", "rounds"))]
 
 
 def batch_of(step):
@@ -147,9 +148,7 @@ def wait_for_size(folder, task, size):
     elastic.wait_until(has_it)
 
 
-@pytest.mark.parametrize(
-    "kind", ["loop", *(pytest.param(it, marks=slow) for it in ("lazy", "plain", "rounds"))]
-)
+@pytest.mark.parametrize("kind", KINDS)
 def test_rows_and_slots_move_when_ranks_leave_and_come(kind, tmp_path):
     with elastic.job(3, forks.launch) as job:
         job.start(train, kind, tmp_path, {})
@@ -168,9 +167,7 @@ def test_rows_and_slots_move_when_ranks_leave_and_come(kind, tmp_path):
     assert_is_as_without_a_change(kind, result)
 
 
-@pytest.mark.parametrize(
-    "kind", ["lazy", *(pytest.param(it, marks=slow) for it in ("loop", "plain", "rounds"))]
-)
+@pytest.mark.parametrize("kind", KINDS)
 def test_all_state_returns_to_the_last_save_after_a_kill(kind, tmp_path):
     options = {"checkpoint_dir": tmp_path / "saves", "commits_per_checkpoint": 4}
     with elastic.job(3, forks.launch) as job:
