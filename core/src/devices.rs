@@ -63,3 +63,18 @@ pub(crate) fn admit(link: &mut dyn Link, memory: Segment) -> Result<()> {
     link.withdraw(exposed.map_err(|cause| Code::InvalidArgument.because(cause.message))?.id);
     Ok(())
 }
+
+/// Logs why a transport that takes a device's memory has refused some: once for each cause.
+pub(crate) fn explain_staging(kind: MemoryKind, cause: &str) {
+    /// A cause may hold an address, and so be new each time.
+    const MOST_CAUSES: usize = 8;
+    static LOGGED: PerProcess<Mutex<Vec<String>>> = PerProcess::new();
+    if kind == MemoryKind::Host {
+        return;
+    }
+    let mut logged = LOGGED.get().lock();
+    if logged.len() < MOST_CAUSES && !logged.iter().any(|known| known == cause) {
+        logged.push(cause.into());
+        tracing::info!("a tensor in {kind} memory is staged through the host: {cause}");
+    }
+}

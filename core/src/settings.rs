@@ -86,6 +86,14 @@ settings! {
         "The most requests that one peer may have waiting here.";
     max_tensor: usize = size(0..=usize::MAX), "TFWIRE_MAX_TENSOR", "64GiB",
         "The largest tensor that this process finds memory for when a peer sends it.";
+    gpu_direct: bool = switch, "TFWIRE_GPU_DIRECT", "1",
+        "Let transports move GPU memory themselves. With 0, it is staged through the host.";
+    uses_nccl: Option<bool> = gpu_collectives, "TFWIRE_GPU_COLLECTIVES", "auto",
+        "How collectives move GPU memory: nccl, staged, or auto, which is nccl if every rank can.";
+    nccl_library: Option<PathBuf> = optional(|path| Ok(path.into())), "TFWIRE_NCCL_LIBRARY", "",
+        "NCCL's library, if not the libnccl.so.2 that is loaded, from pip, or on the loader's path.";
+    nccl_timeout: Duration = timeout, "TFWIRE_NCCL_TIMEOUT", "2min",
+        "How long NCCL may take to connect a group and pass its first all-reduce.";
     helpers: usize = helpers, "TFWIRE_HELPERS", "",
         "Threads that help to move and reduce large tensors. The default is one less than the cores, up to 7.";
     spin: Duration = duration, "TFWIRE_SPIN", "50us",
@@ -173,6 +181,15 @@ fn interfaces(value: &str) -> Parsed<Vec<String>> {
     Ok(value.split([',', ' ']).filter(|name| !name.is_empty()).map(str::to_owned).collect())
 }
 
+fn gpu_collectives(value: &str) -> Parsed<Option<bool>> {
+    match value.to_lowercase().as_str() {
+        "auto" => Ok(None),
+        "nccl" => Ok(Some(true)),
+        "staged" => Ok(Some(false)),
+        _ => Err("expected auto, nccl or staged".into()),
+    }
+}
+
 fn count(value: &str) -> Parsed<usize> {
     value.parse().map_err(|_| "expected a whole number".into())
 }
@@ -238,6 +255,7 @@ mod tests {
             ("TFWIRE_TCP_STREAMS", "many"),
             ("TFWIRE_PEER_TIMEOUT", "0"),
             ("TFWIRE_DISABLE", "maybe"),
+            ("TFWIRE_GPU_COLLECTIVES", "gloo"),
             ("TFWIRE_TRANSPORTS", ","),
             ("TFWIRE_ADDRESS", "localhost:7000"),
         ] {

@@ -14,6 +14,7 @@ use super::frame::{Frame, RequestId};
 use super::outbox::Outbox;
 use super::window::Window;
 use super::{Done, Event, Fetch, Offered, Tag, checksum, op};
+use crate::devices::explain_staging;
 use crate::{Buffer, Code, Counters, Error, Pool, Result, Settings};
 
 /// The window takes at most this fraction of the pool's cap.
@@ -382,6 +383,9 @@ impl Fetches {
             return Ok(());
         };
         let Some(tensor) = self.leave_link(read.part.id, outbox) else { return Ok(()) };
+        if read.bounce.is_none() {
+            explain_staging(tensor.memory.kind, &cause.message);
+        }
         tensor.refused(if read.bounce.is_some() { Way::ReadAndUpload } else { Way::Read });
         if self.get(read.part, link, outbox)? == Way::Pull
             && !mem::replace(&mut self.has_reported_refusal, true)

@@ -10,6 +10,7 @@ use super::frame::{Frame, RequestId};
 use super::messages::OFFERED;
 use super::outbox::Outbox;
 use super::{Event, MAX_ERROR, MAX_PENDING_KEYS, Payload, Reply, checksum};
+use crate::devices::explain_staging;
 use crate::{Code, Counters, Error, Result, Settings};
 
 /// Beyond the requests that a peer may have waiting, room for the refusals of a burst that is over that.
@@ -221,7 +222,10 @@ impl Described {
                 self.exposed = Some(exposed.id);
                 Ok(exposed.key.into())
             }
-            Err(error) if error.kind == ErrorKind::Refused => Ok(Bytes::new()),
+            Err(error) if error.kind == ErrorKind::Refused => {
+                explain_staging(memory.kind, &error.message);
+                Ok(Bytes::new())
+            }
             Err(error) => Err(error.into()),
         }
     }

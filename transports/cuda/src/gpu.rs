@@ -37,6 +37,11 @@ impl Gpu {
         Ok(Self(device))
     }
 
+    /// Its number among those that this process sees.
+    pub fn ordinal(self) -> i32 {
+        self.0
+    }
+
     /// Its name under `/sys/bus/pci/devices`.
     pub fn pci_address(self) -> Result<String> {
         let mut text = [0u8; 32];

@@ -1,6 +1,11 @@
 //! Copies from GPU to GPU between the processes of one host, which never cross host memory.
+//!
+//! Memory from `cuMemAlloc` is opened by a handle in its key. Memory from `cuMemCreate` has none, and is
+//! opened by a file descriptor. The link passes that on ahead of the key, which names it by its place in
+//! their order.
 
 use std::collections::VecDeque;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::{process, ptr};
@@ -11,7 +16,7 @@ use tfwire_api::{Completion, Context, ErrorKind, MemoryKind, OpId, Result, Segme
 use crate::allocation::address;
 use crate::driver::check;
 use crate::stream::Streams;
-use crate::{Allocation, Gpu};
+use crate::{Allocation, Gpu, GpuMemory, memory};
 
 /// Opening an allocation takes milliseconds, but one that stays open cannot be freed by its owner.
 const MOST_OPEN: usize = 16;
@@ -19,7 +24,10 @@ const MOST_OPEN: usize = 16;
 /// The length of every [`key`].
 pub const KEY_LEN: usize = Key::WORDS * size_of::<u64>() + size_of::<CUipcMemHandle>();
 
-/// Names GPU memory to a [`Reader`]. The driver's handle in it opens the whole allocation.
+/// In a key's length, it says that the handle is a descriptor's number and its mapping's size.
+const BY_DESCRIPTOR: u64 = 1 << 63;
+
+/// Names memory from `cuMemAlloc` to a [`Reader`]. The driver's handle in it opens the whole allocation.
 pub fn key(memory: Segment) -> Result<Vec<u8>> {
     let allocation = Allocation::of(memory)?;
     let (_entered, mut handle) = (allocation.gpu.enter()?, CUipcMemHandle { reserved: [0; 64] });
@@ -27,8 +35,53 @@ pub fn key(memory: Segment) -> Result<Vec<u8>> {
     // SAFETY: the result has its place.
     let made = unsafe { sys::cuIpcGetMemHandle(&mut handle, start) };
     check(made, ErrorKind::Refused, "sharing GPU memory")?;
-    let words = [this_process()?, allocation.id, start, address(memory) - start, memory.len as u64];
-    Ok(words.into_iter().flat_map(u64::to_le_bytes).chain(handle.reserved.map(|it| it as u8)).collect())
+    encode(allocation.id, start, memory, Handle::Driver(handle))
+}
+
+/// Names either kind of GPU memory to one peer's [`Reader`].
+#[derive(Default)]
+pub struct Exporter {
+    /// The allocations and mappings of the descriptors that the reader still has, oldest first.
+    shared: VecDeque<(u64, Segment)>,
+    sent: u64,
+}
+
+impl Exporter {
+    /// As [`key`]. It may first have `send` pass a descriptor to the peer's [`Reader::take_descriptor`].
+    pub fn key(&mut self, part: Segment, send: impl FnOnce(OwnedFd) -> Result<()>) -> Result<Vec<u8>> {
+        let allocation = Allocation::of(part)?;
+        let is_shared = self.shared.iter().any(|&(id, _)| id == allocation.id);
+        if !is_shared && let Ok(key) = key(part) {
+            return Ok(key);
+        }
+        let mapping = memory::mapping_of(&allocation, part)?;
+        let age = self.shared.iter().rev().position(|&it| it == (allocation.id, mapping));
+        if age.is_none() {
+            send(memory::export(allocation.gpu, mapping)?)?;
+            self.sent += 1;
+            push_bounded(&mut self.shared, (allocation.id, mapping));
+        }
+        let number = self.sent - age.unwrap_or(0) as u64;
+        encode(allocation.id, address(mapping), part, Handle::Descriptor { number, len: mapping.len as u64 })
+    }
+}
+
+/// Both sides forget descriptors by this rule, and so agree on which are kept.
+fn push_bounded<T>(queue: &mut VecDeque<T>, item: T) {
+    if queue.len() == MOST_OPEN {
+        queue.pop_front();
+    }
+    queue.push_back(item);
+}
+
+fn encode(allocation: u64, start: u64, memory: Segment, handle: Handle) -> Result<Vec<u8>> {
+    let (flag, mut tail) = match handle {
+        Handle::Driver(handle) => (0, handle.reserved.map(|it| it as u8).to_vec()),
+        Handle::Descriptor { number, len } => (BY_DESCRIPTOR, [number, len].map(u64::to_le_bytes).concat()),
+    };
+    tail.resize(size_of::<CUipcMemHandle>(), 0);
+    let words = [this_process()?, allocation, start, address(memory) - start, memory.len as u64 | flag];
+    Ok(words.into_iter().flat_map(u64::to_le_bytes).chain(tail).collect())
 }
 
 /// A process id alone would repeat in another pid namespace.
@@ -45,7 +98,17 @@ struct Key {
     start: u64,
     offset: u64,
     len: u64,
-    handle: CUipcMemHandle,
+    handle: Handle,
+}
+
+#[derive(Clone, Copy)]
+enum Handle {
+    Driver(CUipcMemHandle),
+    /// Numbers count from 1.
+    Descriptor {
+        number: u64,
+        len: u64,
+    },
 }
 
 impl Key {
@@ -55,15 +118,19 @@ impl Key {
         let (words, handle) = key.split_last_chunk::<64>().filter(|_| key.len() == KEY_LEN)?;
         let words: [[u8; 8]; Self::WORDS] = words.as_chunks().0.try_into().ok()?;
         let [process, allocation, start, offset, len] = words.map(u64::from_le_bytes);
-        let handle = CUipcMemHandle { reserved: handle.map(|it| it as _) };
-        Some(Self { process, allocation, start, offset, len, handle })
+        let word = |index: usize| u64::from_le_bytes(handle.as_chunks().0[index]);
+        let handle = match len & BY_DESCRIPTOR {
+            0 => Handle::Driver(CUipcMemHandle { reserved: handle.map(|it| it as _) }),
+            _ => Handle::Descriptor { number: word(0), len: word(1) },
+        };
+        Some(Self { process, allocation, start, offset, len: len & !BY_DESCRIPTOR, handle })
     }
 }
 
 /// A peer's allocation in one GPU's context.
-struct Mapping {
-    gpu: Gpu,
-    start: u64,
+enum Mapping {
+    Opened { gpu: Gpu, start: u64 },
+    Imported(GpuMemory),
 }
 
 struct Opened {
@@ -79,12 +146,32 @@ pub struct Reader {
     streams: Streams<Option<Arc<Mapping>>>,
     /// The one that was used last comes last.
     opened: VecDeque<Opened>,
+    /// The latest from the peer, oldest first, and the number of all.
+    descriptors: VecDeque<Option<OwnedFd>>,
+    received: u64,
 }
 
 impl Reader {
     /// A reader that wakes `waker` when it has been armed and a read ends.
     pub fn new(waker: Waker) -> Self {
-        Self { streams: Streams::new(waker), opened: VecDeque::new() }
+        Self {
+            streams: Streams::new(waker),
+            opened: VecDeque::new(),
+            descriptors: VecDeque::new(),
+            received: 0,
+        }
+    }
+
+    /// Takes the next descriptor from the peer's [`Exporter`], or notes that it was lost on the way.
+    pub fn take_descriptor(&mut self, descriptor: Option<OwnedFd>) {
+        self.received += 1;
+        push_bounded(&mut self.descriptors, descriptor);
+    }
+
+    /// Whether `key` names a descriptor that has not been taken yet.
+    pub fn lacks_descriptor(&self, key: &[u8]) -> bool {
+        let handle = Key::decode(key).map(|key| key.handle);
+        matches!(handle, Some(Handle::Descriptor { number, .. }) if number > self.received)
     }
 
     /// Starts an [`Op::Read`](tfwire_api::Op::Read). Unless both sides are on GPUs, it is refused.
@@ -113,6 +200,7 @@ impl Reader {
     /// As [`Link::close`](tfwire_api::Link::close).
     pub fn close(&mut self) -> bool {
         self.opened.clear();
+        self.descriptors.clear();
         self.streams.close()
     }
 
@@ -131,48 +219,92 @@ impl Reader {
         let gpu = Allocation::of(into)?.gpu;
         // The driver lets no process open its own handle.
         let mapping = (key.process != this_process()?).then(|| self.open(gpu, &key)).transpose()?;
-        let start = mapping.as_ref().map_or(key.start, |mapping| mapping.start);
-        let data =
-            ptr::with_exposed_provenance_mut(start.wrapping_add(key.offset).wrapping_add(offset) as usize);
+        let offset = key.offset.wrapping_add(offset) as usize;
         // A copy from outside an allocation would end the context, and TensorFlow's work with it.
-        let from = Segment { data, ..into };
+        let start = match mapping.as_deref() {
+            Some(Mapping::Imported(memory)) => {
+                let whole = memory.segment();
+                if whole.len.checked_sub(offset).is_none_or(|room| room < into.len) {
+                    return Err(ErrorKind::Refused.because("the peer's mapping does not cover a read"));
+                }
+                return Ok((gpu, whole.slice(offset, into.len), mapping));
+            }
+            Some(&Mapping::Opened { start, .. }) => start,
+            None => key.start,
+        };
+        let from =
+            Segment { data: ptr::with_exposed_provenance_mut(offset.wrapping_add(start as usize)), ..into };
         Allocation::of(from).map(|_| (gpu, from, mapping))
     }
 
     fn open(&mut self, gpu: Gpu, key: &Key) -> Result<Arc<Mapping>> {
-        let known = self.opened.iter().position(|it| (it.gpu, it.allocation) == (gpu, key.allocation));
-        let opened = known.and_then(|index| self.opened.remove(index)).unwrap_or_else(|| {
-            // What was at that address has been freed, and the driver opens nothing over it.
-            self.opened.retain(|it| it.owners_start != key.start || it.allocation == key.allocation);
-            self.opened.drain(..(self.opened.len() + 1).saturating_sub(MOST_OPEN));
-            let mut mapping = Mapping::new(gpu, key.handle);
-            if mapping.is_err() && self.opened.iter().any(|it| it.mapping.is_ok()) {
-                // It may overlap one that began elsewhere.
-                self.opened.retain(|it| it.mapping.is_err());
-                mapping = Mapping::new(gpu, key.handle);
+        let is_it =
+            |it: &Opened| (it.gpu, it.allocation, it.owners_start) == (gpu, key.allocation, key.start);
+        let opened = match self.opened.iter().position(is_it).and_then(|index| self.opened.remove(index)) {
+            Some(opened) => opened,
+            None => {
+                // What was at that address has been freed, and the driver opens nothing over it.
+                self.opened.retain(|it| it.owners_start != key.start || it.allocation == key.allocation);
+                self.opened.drain(..(self.opened.len() + 1).saturating_sub(MOST_OPEN));
+                let mapping = match key.handle {
+                    Handle::Driver(handle) => self.open_handle(gpu, handle),
+                    Handle::Descriptor { number, len } => {
+                        GpuMemory::import(gpu, self.descriptor(number)?.as_fd(), len as usize)
+                            .map(Mapping::Imported)
+                    }
+                };
+                Opened {
+                    gpu,
+                    allocation: key.allocation,
+                    owners_start: key.start,
+                    mapping: mapping.map(Arc::new),
+                }
             }
-            Opened { gpu, allocation: key.allocation, owners_start: key.start, mapping }
-        });
+        };
         let mapping = opened.mapping.clone();
         self.opened.push_back(opened);
         mapping
     }
+
+    fn open_handle(&mut self, gpu: Gpu, handle: CUipcMemHandle) -> Result<Mapping> {
+        let mapping = Mapping::open(gpu, handle);
+        if mapping.is_ok() || self.opened.iter().all(|it| it.mapping.is_err()) {
+            return mapping;
+        }
+        // It may overlap one that began elsewhere.
+        self.opened.retain(|it| it.mapping.is_err());
+        Mapping::open(gpu, handle)
+    }
+
+    fn descriptor(&self, number: u64) -> Result<&OwnedFd> {
+        let kept =
+            self.received.checked_sub(number).and_then(|age| self.descriptors.iter().nth_back(age as usize));
+        match kept {
+            Some(Some(descriptor)) => Ok(descriptor),
+            Some(None) => Err(ErrorKind::Refused.because("this process has no file descriptor to spare")),
+            None => {
+                Err(ErrorKind::Refused.because(format!("over {MOST_OPEN} allocations are shared at once")))
+            }
+        }
+    }
 }
 
 impl Mapping {
-    fn new(gpu: Gpu, handle: CUipcMemHandle) -> Result<Arc<Self>> {
+    fn open(gpu: Gpu, handle: CUipcMemHandle) -> Result<Self> {
         let (_entered, mut start) = (gpu.enter()?, 0);
         let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         // SAFETY: the result has its place, and the driver checks the handle.
         let opened = unsafe { sys::cuIpcOpenMemHandle_v2(&mut start, handle, flags) };
         check(opened, ErrorKind::Refused, "opening the peer's GPU memory")
-            .map(|()| Arc::new(Self { gpu, start }))
+            .map(|()| Self::Opened { gpu, start })
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: `new` opened it, and each copy holds its mapping.
-        let _ = self.gpu.enter().map(|_entered| unsafe { sys::cuIpcCloseMemHandle(self.start) });
+        if let Self::Opened { gpu, start } = *self {
+            // SAFETY: `open` opened it, and each copy holds its mapping.
+            let _ = gpu.enter().map(|_entered| unsafe { sys::cuIpcCloseMemHandle(start) });
+        }
     }
 }

@@ -1,6 +1,8 @@
-use tfwire_api::{MemoryKind, MemoryKinds, Op, Result};
+use std::sync::OnceLock;
 
-use crate::{Allocation, Entered, Gpu};
+use tfwire_api::{Host, Level, Link, MemoryKind, MemoryKinds, Op, Result, Side};
+
+use crate::{Allocation, Entered, Gpu, may_move_directly, probe};
 
 /// For a link that hands GPU memory to a library, as UCX and MPI take it. Such a library copies on the
 /// thread that calls it, and expects a context there.
@@ -8,8 +10,8 @@ use crate::{Allocation, Entered, Gpu};
 pub struct Lending(Option<Gpu>);
 
 impl Lending {
-    /// The memory that such a library may be given. One that knows CUDA ties its streams to the first
-    /// context that it sees, so a process with several GPUs stages.
+    /// The most memory that such a library could take. One that knows CUDA ties its streams to the first
+    /// context that it sees, so a process with several GPUs stages. [`Trial`] finds out what it does take.
     pub fn kinds(knows_cuda: bool) -> MemoryKinds {
         let takes_cuda = knows_cuda && Gpu::in_use().is_ok_and(|gpus| gpus.len() == 1);
         if takes_cuda { MemoryKinds::HOST.with(MemoryKind::Cuda) } else { MemoryKinds::HOST }
@@ -28,5 +30,50 @@ impl Lending {
     /// Enters the GPU that was last seen. Until one is, the driver is left alone.
     pub fn enter(&self) -> Result<Option<Entered>> {
         self.0.map(Gpu::enter).transpose()
+    }
+}
+
+/// Whether one library moves GPU memory. That it was built for CUDA does not say so.
+#[derive(Default)]
+pub struct Trial {
+    outcome: OnceLock<Result<()>>,
+    explained: OnceLock<()>,
+}
+
+impl Trial {
+    /// One that has not run.
+    pub const fn new() -> Self {
+        Self { outcome: OnceLock::new(), explained: OnceLock::new() }
+    }
+
+    /// The memory that a new link of the library `name` may be given. If a library that knows CUDA gets no
+    /// GPU memory, the log says why, once.
+    ///
+    /// The first time that a GPU is in use, two links from `make_link` must carry its memory.
+    pub fn kinds(
+        &self,
+        host: &dyn Host,
+        (name, knows_cuda): (&str, bool),
+        make_link: &dyn Fn(Side, MemoryKinds) -> Result<Box<dyn Link>>,
+    ) -> MemoryKinds {
+        if !knows_cuda || !may_move_directly(host) {
+            return MemoryKinds::HOST;
+        }
+        let (Ok(gpus), kinds) = (Gpu::in_use(), Lending::kinds(true)) else { return MemoryKinds::HOST };
+        let why = match gpus[..] {
+            // The probe would make a context, which takes hundreds of megabytes.
+            _ if !gpus.iter().any(|gpu| gpu.is_active()) => {
+                "no GPU was in use when the peer connected".into()
+            }
+            [gpu] => match self.outcome.get_or_init(|| probe::run(gpu, &|side| make_link(side, kinds))) {
+                Ok(()) => return kinds,
+                Err(cause) => format!("it failed a probe: {cause}"),
+            },
+            _ => "the process uses several GPUs".into(),
+        };
+        self.explained.get_or_init(|| {
+            host.log(Level::Info, &format!("{name} has GPU memory staged through the host: {why}"));
+        });
+        MemoryKinds::HOST
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! [`Cuda`] is the transport between the host and its GPUs, through which the core stages. The rest is
 //! for transports that move GPU memory themselves: what an address [belongs to](Allocation), and
-//! [reading another process's](ipc).
+//! [reading another process's](ipc). Collectives use [`nccl`], and streams of their own.
 //!
 //! All work runs in the devices' primary contexts, which TensorFlow uses too, on streams of our own
 //! that wait for no other.
@@ -23,20 +23,32 @@ mod driver;
 mod gpu;
 pub mod ipc;
 mod lending;
+mod memory;
+pub mod nccl;
 mod pinned;
+mod probe;
 mod stream;
+mod work;
 
 use std::sync::Arc;
 use std::task::Waker;
 
 use tfwire_api::device::DeviceLink;
-use tfwire_api::{Host, Link, MemoryKind, Provider, Result, Segment, Side, Transport};
+use tfwire_api::{Host, Link, MemoryKind, Provider, Result, Segment, Setting, Side, Transport};
 
 pub use crate::allocation::{Allocation, DmaBuf};
 use crate::copier::GpuCopier;
 pub use crate::gpu::{Entered, Gpu};
-pub use crate::lending::Lending;
+pub use crate::lending::{Lending, Trial};
+pub use crate::memory::GpuMemory;
 use crate::pinned::Pins;
+pub use crate::work::{ForeignStream, GpuEvent, GpuStream};
+
+/// Whether a transport may move GPU memory itself. If not, the core stages it.
+pub fn may_move_directly(host: &dyn Host) -> bool {
+    // The core declares the setting, and has checked it.
+    host.setting("TFWIRE_GPU_DIRECT").is_none_or(|value| Setting::parse_switch(&value) != Ok(false))
+}
 
 /// The transport between the host and its GPUs.
 #[derive(Default)]

@@ -29,6 +29,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use tfwire_api::{Host, Link, Provider, Result, Setting, Side, Transport, export_plugin};
+use tfwire_cuda::Trial;
 
 use crate::launcher::Job;
 use crate::link::MpiLink;
@@ -65,7 +66,7 @@ impl Provider for Mpi {
     /// Unless the program has initialised MPI, this does, and that waits for every rank to do so.
     fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
         let patience = Duration::from_secs(INIT_TIMEOUT.get(&*host)?.unwrap_or_default());
-        Ok(Box::new(MpiTransport(Runtime::get(Job::of_this_process()?, patience)?)))
+        Ok(Box::new(MpiTransport { runtime: Runtime::get(Job::of_this_process()?, patience)?, host }))
     }
 
     fn check(&self, host: Arc<dyn Host>) -> Result<()> {
@@ -75,11 +76,16 @@ impl Provider for Mpi {
     }
 }
 
-struct MpiTransport(&'static Runtime);
+struct MpiTransport {
+    runtime: &'static Runtime,
+    host: Arc<dyn Host>,
+}
 
 impl Transport for MpiTransport {
-    fn link(&self, _side: Side, _waker: Waker) -> Result<Box<dyn Link>> {
-        Ok(Box::new(MpiLink::new(self.0)?))
+    fn link(&self, side: Side, _waker: Waker) -> Result<Box<dyn Link>> {
+        static TRIAL: Trial = Trial::new();
+        let make = |_, takes| -> Result<Box<dyn Link>> { Ok(Box::new(MpiLink::new(self.runtime, takes)?)) };
+        make(side, TRIAL.kinds(&*self.host, ("MPI", self.runtime.knows_cuda), &make))
     }
 
     fn needs_socket(&self) -> bool {

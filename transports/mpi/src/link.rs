@@ -57,7 +57,7 @@ fn for_greeting(channel: Channel) -> Channel {
 }
 
 impl MpiLink {
-    pub(crate) fn new(runtime: &'static Runtime) -> Result<Self> {
+    pub(crate) fn new(runtime: &'static Runtime, takes: MemoryKinds) -> Result<Self> {
         Ok(Self {
             runtime,
             address: Address::new(runtime)?,
@@ -70,7 +70,7 @@ impl MpiLink {
             receives: Receives::default(),
             stalled_since: None,
             leftovers: Leftovers::default(),
-            takes: Lending::kinds(runtime.knows_cuda),
+            takes,
             gpu: Lending::default(),
         })
     }

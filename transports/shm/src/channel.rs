@@ -1,14 +1,25 @@
-//! The rings as a stream, with a socket for a doorbell.
+//! The rings as a stream, with a socket for a doorbell. That also passes file descriptors.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags};
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
+};
 use tfwire_api::stream::Stream;
-use tfwire_api::{ErrorKind, Result, Segment, Wait};
+use tfwire_api::{Context, ErrorKind, Result, Segment, Wait};
 
 use crate::region::Region;
 use crate::ring::Half;
+
+/// The byte that goes with a descriptor. A ring is a zero.
+const DESCRIPTOR: u8 = 1;
+
+/// Takes each descriptor that has come, or none for one that the process had no room for.
+pub(crate) type Recipient<'a> = &'a mut dyn FnMut(Option<OwnedFd>);
 
 pub(crate) struct Channel {
     pub(crate) region: Region,
@@ -17,8 +28,8 @@ pub(crate) struct Channel {
 
 impl Channel {
     /// Asks the peer to ring when there is room to send, or something to receive.
-    pub(crate) fn arm(&mut self, sending: bool, receiving: bool) -> Result<Wait> {
-        let hung_up = self.silence_doorbell();
+    pub(crate) fn arm(&mut self, sending: bool, receiving: bool, recipient: Recipient<'_>) -> Result<Wait> {
+        let hung_up = self.read_doorbell(recipient);
         if (sending && !self.region.outgoing.may_sleep()?)
             || (receiving && !self.region.incoming.may_sleep()?)
         {
@@ -31,18 +42,53 @@ impl Channel {
         Ok(Wait::readable(self.doorbell.as_raw_fd()))
     }
 
-    /// Reads past rings, and says whether the peer has closed the socket.
-    fn silence_doorbell(&self) -> bool {
-        let mut rings = [0; 64];
+    pub(crate) fn send_descriptor(&self, descriptor: OwnedFd) -> Result<()> {
+        send_with(&self.doorbell, &[DESCRIPTOR], descriptor.as_fd())
+            .context(ErrorKind::Refused, "passing a file descriptor to the peer")
+    }
+
+    /// Reads past rings and descriptors, and says whether the peer has closed the socket.
+    pub(crate) fn read_doorbell(&self, recipient: Recipient<'_>) -> bool {
+        let mut bytes = [0; 64];
         loop {
-            match net::recv(&self.doorbell, &mut rings, RecvFlags::DONTWAIT) {
+            match receive_with(&self.doorbell, &mut bytes) {
                 Ok((0, _)) => return true,
-                Ok((len, _)) if len < rings.len() => return false,
+                // The kernel ends a read at each descriptor.
+                Ok((len, descriptor)) if bytes[..len].contains(&DESCRIPTOR) => recipient(descriptor),
+                Ok((len, _)) if len < bytes.len() => return false,
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(errno) => return errno != Errno::AGAIN,
             }
         }
     }
+}
+
+pub(crate) fn send_with(
+    socket: &OwnedFd,
+    bytes: &[u8],
+    descriptor: BorrowedFd<'_>,
+) -> rustix::io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (mut control, descriptors) = (SendAncillaryBuffer::new(&mut space), [descriptor]);
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+        .map(drop)
+}
+
+/// The number of bytes, and the descriptor that came with them, if any did.
+pub(crate) fn receive_with(
+    socket: &OwnedFd,
+    bytes: &mut [u8],
+) -> rustix::io::Result<(usize, Option<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (mut control, flags) =
+        (RecvAncillaryBuffer::new(&mut space), RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC);
+    let received = net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)?;
+    let descriptor = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    Ok((received.bytes, descriptor))
 }
 
 /// # Safety

@@ -26,13 +26,16 @@ pub(crate) struct ShmLink {
     channel: Option<Channel>,
     messages: Framed,
     reader: Option<Reader>,
+    takes_gpu_memory: bool,
     gpu_reader: ipc::Reader,
+    gpu_exporter: ipc::Exporter,
 }
 
 impl ShmLink {
     pub(crate) fn new(host: Arc<dyn Host>, waker: Waker, meeting: Meeting, reads_allowed: bool) -> Self {
         let (messages, gpu_reader) = (Framed::default(), ipc::Reader::new(waker.clone()));
         Self {
+            takes_gpu_memory: reads_allowed && tfwire_cuda::may_move_directly(&*host),
             host,
             waker,
             reads_allowed,
@@ -42,6 +45,7 @@ impl ShmLink {
             messages,
             reader: None,
             gpu_reader,
+            gpu_exporter: ipc::Exporter::default(),
         }
     }
 
@@ -87,7 +91,7 @@ impl Link for ShmLink {
     fn capabilities(&self) -> Capabilities {
         // No writes: a frozen writer could wake up after its target has been reused.
         let read = if self.reader.is_some() { MemoryKinds::HOST } else { MemoryKinds::NONE };
-        let read = if self.reads_allowed { read.with(MemoryKind::Cuda) } else { read };
+        let read = if self.takes_gpu_memory { read.with(MemoryKind::Cuda) } else { read };
         Capabilities { read, ..Capabilities::MESSAGES }
     }
 
@@ -98,6 +102,11 @@ impl Link for ShmLink {
                 (Op::Read { into, key, offset }, _)
                     if into.kind == MemoryKind::Cuda || key.len() == ipc::KEY_LEN =>
                 {
+                    if self.gpu_reader.lacks_descriptor(key) {
+                        // It was sent ahead of the key.
+                        connected(&mut self.channel)?
+                            .read_doorbell(&mut |it| self.gpu_reader.take_descriptor(it));
+                    }
                     self.gpu_reader.post(id, into, key, offset)
                 }
                 (Op::Read { into, key, offset }, Some(reader)) => reader.post(id, into, key, offset),
@@ -119,14 +128,18 @@ impl Link for ShmLink {
         {
             return Ok(Wait::Ready);
         }
-        connected(&mut self.channel)?.arm(self.messages.is_sending(), self.messages.is_receiving())
+        let (sending, receiving) = (self.messages.is_sending(), self.messages.is_receiving());
+        connected(&mut self.channel)?.arm(sending, receiving, &mut |it| self.gpu_reader.take_descriptor(it))
     }
 
     unsafe fn expose(&mut self, memory: Segment, access: Access) -> Result<Exposed> {
         // Whether the peer can use the key is for the peer to know.
         let key = match (access, memory.kind) {
             (Access::Read, MemoryKind::Host) => reader::key(memory),
-            (Access::Read, MemoryKind::Cuda) => ipc::key(memory)?,
+            (Access::Read, MemoryKind::Cuda) => {
+                let channel = connected(&mut self.channel)?;
+                self.gpu_exporter.key(memory, |descriptor| channel.send_descriptor(descriptor))?
+            }
             _ => return Err(ErrorKind::Refused.because("shm only reads, and only host and CUDA memory")),
         };
         Ok(Exposed { id: 0, key })

@@ -3,19 +3,15 @@
 //! The dialer listens on an abstract Unix socket. The listener connects, and sends the memory with
 //! the password from the dialer's offer, since anyone on the host can see the socket's name.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use bytes::{Buf, BufMut};
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tfwire_api::Side;
 
-use crate::channel::Channel;
+use crate::channel::{self, Channel};
 use crate::region::{self, Region};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -115,22 +111,13 @@ fn visit(dialer: &Offer) -> io::Result<Channel> {
     })?;
     let memory = region::create()?;
     let region = Region::map(&memory, Side::Listener)?;
-
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut control, descriptors) = (SendAncillaryBuffer::new(&mut space), [memory.as_fd()]);
-    control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    net::sendmsg(&doorbell, &[IoSlice::new(&dialer.password)], &mut control, SendFlags::NOSIGNAL)?;
+    channel::send_with(&doorbell, &dialer.password, memory.as_fd())?;
     Ok(Channel { region, doorbell })
 }
 
 fn receive_memory(caller: &OwnedFd) -> rustix::io::Result<(Password, Option<OwnedFd>)> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut control, mut password) = (RecvAncillaryBuffer::new(&mut space), Password::default());
-    net::recvmsg(caller, &mut [IoSliceMut::new(&mut password)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-    let memory = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    });
+    let mut password = Password::default();
+    let (_, memory) = channel::receive_with(caller, &mut password)?;
     Ok((password, memory))
 }
 

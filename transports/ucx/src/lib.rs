@@ -27,6 +27,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use tfwire_api::{Host, Link, Provider, Result, Setting, Side, Transport, export_plugin};
+use tfwire_cuda::Trial;
 
 use crate::context::Context;
 use crate::link::UcxLink;
@@ -59,7 +60,11 @@ struct UcxTransport {
 
 impl Transport for UcxTransport {
     fn link(&self, side: Side, _waker: Waker) -> Result<Box<dyn Link>> {
-        Ok(Box::new(UcxLink::new(self.host.clone(), self.context.clone(), side)?))
+        static TRIAL: Trial = Trial::new();
+        let make = |side, takes| -> Result<Box<dyn Link>> {
+            Ok(Box::new(UcxLink::new(self.host.clone(), self.context.clone(), side, takes)?))
+        };
+        make(side, TRIAL.kinds(&*self.host, ("UCX", self.context.knows_cuda()), &make))
     }
 
     fn needs_socket(&self) -> bool {

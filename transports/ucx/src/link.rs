@@ -67,9 +67,14 @@ fn not_open() -> Error {
 }
 
 impl UcxLink {
-    pub(crate) fn new(host: Arc<dyn Host>, context: Arc<Context>, side: Side) -> Result<Self> {
+    pub(crate) fn new(
+        host: Arc<dyn Host>,
+        context: Arc<Context>,
+        side: Side,
+        takes: MemoryKinds,
+    ) -> Result<Self> {
         let secret = getrandom::u64().context(ErrorKind::Unusable, "drawing a secret")?;
-        let (takes, worker) = (Lending::kinds(context.knows_cuda()), Worker::new(context, secret)?);
+        let worker = Worker::new(context, secret)?;
         let events = worker.events()?;
         let listener =
             (side == Side::Listener).then(|| Listener::bind(&worker, config::address(&*host))).transpose()?;

@@ -97,7 +97,7 @@ impl Provider for Gdr {
         // A task without a GPU, as a parameter server often is, still talks to those that have one.
         let gpus =
             Gpu::in_use().and_then(|gpus| gpus.into_iter().map(Gpu::pci_address).collect::<Result<Vec<_>>>());
-        let gpu = Some(GpuDirect::default());
+        let gpu = tfwire_cuda::may_move_directly(&*host).then(GpuDirect::default);
         let transport = VerbsTransport::open(host.clone(), gpus.as_deref().unwrap_or_default(), gpu)?;
         let port = &transport.ports[0].choice.port;
         host.log(
