@@ -74,6 +74,7 @@ def test_each_function_refuses_null_for_all_its_arguments(tmp_path):
     others = {name for name, answer in answers.items() if not answer.endswith(" is null")}
     allow_null = {"tfwire_dynamic_read", "tfwire_ve_deallocate", "tfwire_ve_synchronize"}
     allow_null |= {"tfwire_dynamic_peek", "tfwire_dynamic_random_state", "tfwire_world_lost_ranks"}
+    allow_null |= {"tfwire_gpu_copy"}
     assert len(answers) > 90 and others == allow_null
 
 

@@ -25,20 +25,25 @@ pub(crate) fn check(calls: &[(Rank, &Call)], names: &Names) -> Result<()> {
         Operation::AllToAll { .. } => calls.iter().try_for_each(|&(rank, call)| {
             splits(call, calls.len()).map(drop).map_err(|why| refuse(format!("{} {why}", names.0[rank])))
         }),
-        Operation::Broadcast { .. } => {
-            let claims = calls.iter().filter_map(|&(rank, call)| match call.operation {
-                Operation::Broadcast { root } => Some((rank, root?)),
-                _ => None,
-            });
-            root(first, &claims.collect::<Vec<_>>(), names).map(drop)
-        }
+        Operation::Broadcast { .. } => root(first, &claims(calls), names).map(drop),
         _ => Ok(()),
     }
 }
 
+/// The ranks that name a root, with that.
+pub(crate) fn claims(calls: &[(Rank, &Call)]) -> Vec<(Rank, i64)> {
+    let claim = |&(rank, call): &(Rank, &Call)| match call.operation {
+        Operation::Broadcast { root } => Some((rank, root?)),
+        _ => None,
+    };
+    calls.iter().filter_map(claim).collect()
+}
+
 /// Whether a call has a schedule. If not, the coordinator must see it, so that all ranks hear why.
+/// One on a GPU takes its place in the order from the coordinator.
 pub(crate) fn may_start_directly(call: &Call, ranks: usize) -> bool {
     match call.operation {
+        _ if call.is_on_gpu => false,
         Operation::Join => false,
         Operation::AllToAll { .. } if splits(call, ranks).is_err() => false,
         _ => problem(call).is_none(),

@@ -1,5 +1,6 @@
 //! What a rank asks of its group, and what it gets.
 
+use std::sync::Mutex;
 use std::{fmt, mem};
 
 use serde::{Deserialize, Serialize};
@@ -8,8 +9,10 @@ use tfwire::api::{MemoryKind, Segment};
 use tfwire::{Buffer, Bytes, Code, Result};
 use twox_hash::XxHash3_64;
 
+use crate::gpu::{GpuTensors, Placed};
 use crate::message::Turn;
-use crate::{DType, Reduction};
+use crate::network::Header;
+use crate::{DType, Rank, Reduction};
 
 /// So that an error can show several.
 const MAX_NAME: usize = 4096;
@@ -78,6 +81,7 @@ pub(crate) struct Call {
     pub(crate) dtype: DType,
     pub(crate) shape: Vec<usize>,
     pub(crate) is_blocking: bool,
+    pub(crate) is_on_gpu: bool,
 }
 
 impl Call {
@@ -142,14 +146,26 @@ pub struct Collective {
     pub(crate) output: Option<Segment>,
     /// Whether its memory is the caller's again as soon as it completes.
     pub(crate) is_borrowed: bool,
+    /// In place of `data` and `output`, until it is launched. The lock only keeps a collective `Sync`.
+    pub(crate) on_gpu: Option<Box<Mutex<Placed>>>,
+    /// For a part of a collective on a GPU.
+    pub(crate) matched: Option<Box<Matched>>,
+}
+
+/// How to run a collective that the ranks have agreed on already.
+#[derive(Debug)]
+pub(crate) struct Matched {
+    pub(crate) header: Header,
+    /// Ranks that have joined, and so take no part.
+    pub(crate) absent: Vec<Rank>,
 }
 
 impl Collective {
     /// It is matched with the other ranks' collectives of this name: each rank's oldest first.
     pub fn new(name: impl Into<String>, operation: Operation) -> Self {
-        let call =
-            Call { name: name.into(), operation, dtype: DType::U8, shape: vec![0], is_blocking: false };
-        Self { call, data: Bytes::new(), output: None, is_borrowed: false }
+        let (name, dtype, shape) = (name.into(), DType::U8, vec![0]);
+        let call = Call { name, operation, dtype, shape, is_blocking: false, is_on_gpu: false };
+        Self { call, data: Bytes::new(), output: None, is_borrowed: false, on_gpu: None, matched: None }
     }
 
     /// Gives it a tensor, in row-major order. `data` is only read; to lend it, use [`Bytes::from_owner`].
@@ -183,6 +199,23 @@ impl Collective {
         Self { output: Some(output), is_borrowed: true, ..self }
     }
 
+    /// Gives it a tensor and an output on a GPU, and leaves [`Outcome::data`] empty. The result is complete,
+    /// for every stream, when the collective is. Other ranks may have theirs in host memory.
+    ///
+    /// # Safety
+    /// The memory stays valid, and is left alone by work that is not on the stream yet, until the collective
+    /// completes. So does the stream, if the output is [allocated](crate::GpuOutput::Allocated).
+    pub unsafe fn gpu_tensor(
+        self,
+        dtype: DType,
+        shape: impl Into<Vec<usize>>,
+        tensors: GpuTensors,
+    ) -> Result<Self> {
+        let call = Call { dtype, shape: shape.into(), is_on_gpu: true, ..self.call };
+        let on_gpu = Some(Box::new(Mutex::new(Placed::new(&call, tensors)?)));
+        Ok(Self { call, data: Bytes::new(), output: None, is_borrowed: true, on_gpu, matched: None })
+    }
+
     /// Says that this rank will start nothing else until it ends. If all ranks say so of different
     /// names, they are told within seconds.
     pub fn blocking(self) -> Self {
@@ -191,7 +224,7 @@ impl Collective {
 
     /// For one that has ended, and is only left to be dropped.
     pub(crate) fn take_call(&mut self) -> Call {
-        let Call { name, operation, dtype, shape, is_blocking } = &mut self.call;
+        let Call { name, operation, dtype, shape, is_blocking, is_on_gpu } = &mut self.call;
         let operation = mem::replace(operation, Operation::Barrier);
         Call {
             name: mem::take(name),
@@ -199,6 +232,7 @@ impl Collective {
             dtype: *dtype,
             shape: mem::take(shape),
             is_blocking: *is_blocking,
+            is_on_gpu: *is_on_gpu,
         }
     }
 
@@ -218,7 +252,8 @@ impl Collective {
 
     /// What only this rank can check. The coordinator checks the rest, so that all ranks hear of it.
     pub(crate) fn check(&self, rank: usize) -> Result<()> {
-        let Self { call, data, output, .. } = self;
+        let Self { call, data, output, on_gpu, .. } = self;
+        let len = on_gpu.as_ref().and_then(|it| it.lock().ok()).map_or(data.len(), |it| it.input_len());
         // Without the zeros, so that no product of some dimensions overflows either.
         let room = call.shape.iter().try_fold(call.dtype.size(), |len, &size| len.checked_mul(size.max(1)));
         let only_receives =
@@ -229,9 +264,11 @@ impl Collective {
             format!("{:?} has {} dimensions, and the limit is {MAX_DIMENSIONS}", call.name, call.shape.len())
         } else if room.is_none_or(|room| room > isize::MAX as usize) {
             format!("{:?}, {call}, is too large", call.name)
-        } else if data.len() != call.len() && !only_receives {
-            format!("{:?}, {call}, has {} bytes and not {}", call.name, data.len(), call.len())
-        } else if output.is_some_and(|it| it.kind != MemoryKind::Host || call.operation == Operation::Join) {
+        } else if len != call.len() && !only_receives {
+            format!("{:?}, {call}, has {len} bytes and not {}", call.name, call.len())
+        } else if output.is_some_and(|it| {
+            it.kind != MemoryKind::Host || call.operation == Operation::Join || call.is_on_gpu
+        }) {
             format!("{:?}, {call}, cannot put its result in that output", call.name)
         } else {
             return Ok(());

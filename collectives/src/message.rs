@@ -49,7 +49,7 @@ pub(crate) enum Request {
     Withdraw(CollectiveId),
 }
 
-/// From the coordinator. Each `Ask` gets one `Run`, `Joined` or `Refuse`, or else a `View`.
+/// From the coordinator. Each `Ask` gets one `Run`, `Launch`, `Joined` or `Refuse`, or else a `View`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Response {
     /// The next view begins. They take turns at being coordinated and direct.
@@ -70,6 +70,24 @@ pub(crate) enum Response {
     },
     Refuse(CollectiveId, Cause),
     Warn(String),
+    /// In place of `Run`, for a call on a GPU.
+    Launch(CollectiveId, Launch),
+}
+
+/// All that a rank needs to know of the others' calls before it launches its own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Launch {
+    /// As in `Run`.
+    pub(crate) number: u64,
+    pub(crate) absent: Vec<Rank>,
+    /// If not, the others have been told to `Run`.
+    pub(crate) is_on_all_gpus: bool,
+    /// In an all-gather or an all-to-all, the rows that come from each rank.
+    pub(crate) counts: Vec<usize>,
+    /// Of a broadcast.
+    pub(crate) root: Rank,
+    /// The rank that the others have waited for.
+    pub(crate) last: Rank,
 }
 
 /// The nth collective of a name in a direct view.

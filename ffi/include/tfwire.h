@@ -406,6 +406,20 @@ typedef struct tfwire_collective {
   void *done_context;
 } tfwire_collective;
 
+// GPU memory for a collective's result, which the caller leaves alone until that completes.
+typedef struct tfwire_gpu_output {
+  // It may be the input. It is not used if there is `allocate`.
+  void *data;
+  // Any other than the result's is an error at this rank.
+  size_t len;
+  // For a result whose shape depends on the other ranks. It is called at most once, on tfwire's thread,
+  // and gives memory for that shape, or null. Work that is on the stream by then ends before that is
+  // touched.
+  void *(*allocate)(void *context, const size_t *shape, size_t shape_len);
+  // For `allocate`.
+  void *context;
+} tfwire_gpu_output;
+
 // The caller's own memory for a collective's result, which it leaves alone until that completes.
 //
 // It may be the input. After a failure its contents are unspecified, unless the collective was cancelled or
@@ -943,6 +957,28 @@ tfwire_status tfwire_group_lost_ranks(const struct tfwire_group *group,
 // Frees a reference, which may be null. With the last one this rank leaves, which ends the group.
 void tfwire_group_free(struct tfwire_group *group);
 
+// As `tfwire_group_submit`, but the `data` of each collective and its output are on one NVIDIA GPU.
+//
+// `stream` is a `CUstream` of that GPU's primary context, or null for the legacy default stream. The work
+// that is on it now ends before the memory is touched. When the request completes, the results are there for
+// every stream. With `allocate`, the stream must last until then. Other ranks may have their tensors in host
+// memory.
+tfwire_status tfwire_group_submit_on_gpu(const struct tfwire_group *group,
+                                         const struct tfwire_collective *collectives,
+                                         const struct tfwire_gpu_output *outputs,
+                                         size_t count,
+                                         void *stream,
+                                         uint64_t timeout_us,
+                                         struct tfwire_group_request **request);
+
+// Copies between host memory and a GPU's, after the work on that GPU's `stream`, and waits for the copy.
+tfwire_status tfwire_gpu_copy(struct tfwire_segment from,
+                              struct tfwire_segment to,
+                              void *stream);
+
+// Reports the NCCL that groups will try: `{"usable": …, "reason": …, "version": …, "library": …}`.
+tfwire_status tfwire_report_nccl(char **json);
+
 // Starts all of `collectives` or none, and waits for them for up to `timeout_us`, which may be zero.
 //
 // This is the fastest way: if the ranks come at about the same time, no other thread is woken. `outputs` is
@@ -1055,8 +1091,9 @@ const char *tfwire_version(void);
 // `{name: {"bytes_sent": …, …, "peers": {peer: {…}}, "fetch_seconds": {"p50": …, …}, "call_seconds": {…}}}`.
 //
 // Once a collective has ended there is also an entry `"collectives"`. It has carried nothing itself, and has
-// `"count"`, `"seconds"`, `"wait_seconds"` and `"waited_for": {rank: seconds}` as well. Likewise `"streams"`, once
-// a stream has been used, with the sums of what `tfwire_publisher_stats` reports.
+// `"count"`, `"seconds"`, `"wait_seconds"` and `"waited_for": {rank: seconds}` as well, and for tensors on
+// GPUs `"gpu_path"`, which is `"nccl"` or `"staged"`, and `"gpu_path_detail"`. Likewise `"streams"`, once a
+// stream has been used, with the sums of what `tfwire_publisher_stats` reports.
 tfwire_status tfwire_report_stats(char **json);
 
 // Reports the statistics and the pool's memory in Prometheus's text format.

@@ -102,9 +102,7 @@ impl tfwire_collective {
     pub(crate) unsafe fn read_with_output(&self, output: Option<&tfwire_output>) -> Result<Collective> {
         // SAFETY: by the caller.
         let collective = unsafe { self.read() }?;
-        if self.done.is_some() {
-            return Err(Code::InvalidArgument.because("done must be null, since the request has the outcome"));
-        }
+        self.refuse_callback()?;
         let Some(&tfwire_output { data, len }) = output.filter(|it| !it.data.is_null()) else {
             return Ok(collective);
         };
@@ -113,18 +111,32 @@ impl tfwire_collective {
         Ok(unsafe { collective.into_memory(Segment::host(data.cast(), len)) })
     }
 
+    pub(crate) fn refuse_callback(&self) -> Result<()> {
+        if self.done.is_some() {
+            return Err(Code::InvalidArgument.because("done must be null, since the request has the outcome"));
+        }
+        Ok(())
+    }
+
     unsafe fn read(&self) -> Result<Collective> {
         let receipt = Receipt::new(self.release, self.release_context);
         // SAFETY: by the caller, who lends `data` until the receipt is dropped, or else until the end.
-        let collective = unsafe {
+        unsafe {
             let shape = array(self.shape, self.shape_len, "shape")?;
             let (dtype, data) = (text(self.dtype, "dtype")?.parse()?, self.data.get("data")?);
-            let collective = Collective::new(text(self.name, "name")?, self.operation()?);
-            match self.release {
+            let collective = self.without_tensor()?;
+            Ok(match self.release {
                 Some(_) => collective.tensor(dtype, shape, receipt.lend(data)),
                 None => collective.borrowed_tensor(dtype, shape, data.into()),
-            }
-        };
+            })
+        }
+    }
+
+    /// # Safety
+    /// Its pointers are null or as their fields say.
+    pub(crate) unsafe fn without_tensor(&self) -> Result<Collective> {
+        // SAFETY: by the caller.
+        let collective = unsafe { Collective::new(text(self.name, "name")?, self.operation()?) };
         Ok(if self.is_blocking { collective.blocking() } else { collective })
     }
 

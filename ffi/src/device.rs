@@ -34,7 +34,7 @@ pub struct tfwire_segment {
 }
 
 impl tfwire_segment {
-    fn get(self) -> Result<Segment> {
+    pub(crate) fn get(self) -> Result<Segment> {
         tfwire_bytes { data: self.data, len: self.len }.check("data")?;
         let kind = match self.kind {
             TFWIRE_MEMORY_HOST => MemoryKind::Host,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use tfwire::Result;
 use tfwire::api::sync::Mutex;
-use tfwire_collectives::Request;
+use tfwire_collectives::{Collective, Request};
 
 use crate::collective::Described;
 use crate::pointer::{Context, array, borrow, free, into_handle, null, output};
@@ -57,24 +57,40 @@ pub unsafe extern "C" fn tfwire_group_submit(
             let output_count = if outputs.is_null() { 0 } else { count };
             (array(collectives, count, "collectives")?, array(outputs, output_count, "outputs")?)
         };
-        let (mut collectives, mut problem) = (SmallVec::<[_; 1]>::new(), None);
-        // All are read before anything fails, so that each is released.
-        for (index, collective) in given.iter().enumerate() {
-            // SAFETY: its pointers are null or as its fields say.
-            match unsafe { collective.read_with_output(outputs.get(index)) } {
-                Ok(collective) => collectives.push(collective),
-                Err(error) => _ = problem.get_or_insert(error),
-            }
-        }
-        problem.map_or(Ok(()), Err)?;
-        // SAFETY: the caller passes a live handle and a place for the result, or null.
-        let (group, out) = unsafe { (borrow(group, "group")?, output(request, "request")?) };
         let is_borrowing = !outputs.is_empty() || given.iter().any(|it| it.release.is_none());
-        // A reference of our own, because a callback may free the handle before this returns.
-        let request = group.0.clone().submit(collectives.drain(..), timeout(timeout_us))?;
-        out.write(into_handle(tfwire_group_request { request, is_borrowing, last_taken: Mutex::new(None) }));
-        Ok(())
+        // SAFETY: their pointers are null or as their fields say, and the caller passes a live handle and a
+        // place for the result, or null.
+        unsafe {
+            let all = given.iter().enumerate().map(|(index, it)| it.read_with_output(outputs.get(index)));
+            submit(group, all, is_borrowing, timeout_us, request)
+        }
     })
+}
+
+/// # Safety
+/// `group` is a live handle and `request` a place for the result, or null.
+pub(crate) unsafe fn submit(
+    group: *const tfwire_group,
+    all: impl Iterator<Item = Result<Collective>>,
+    is_borrowing: bool,
+    timeout_us: u64,
+    request: *mut *mut tfwire_group_request,
+) -> Result<()> {
+    let (mut collectives, mut problem) = (SmallVec::<[_; 1]>::new(), None);
+    // All are read before anything fails, so that each is released.
+    for collective in all {
+        match collective {
+            Ok(collective) => collectives.push(collective),
+            Err(error) => _ = problem.get_or_insert(error),
+        }
+    }
+    problem.map_or(Ok(()), Err)?;
+    // SAFETY: by the caller.
+    let (group, out) = unsafe { (borrow(group, "group")?, output(request, "request")?) };
+    // A reference of our own, because a callback may free the handle before this returns.
+    let request = group.0.clone().submit(collectives.drain(..), timeout(timeout_us))?;
+    out.write(into_handle(tfwire_group_request { request, is_borrowing, last_taken: Mutex::new(None) }));
+    Ok(())
 }
 
 /// Says whether all have completed. They make progress without this. For null it says no.

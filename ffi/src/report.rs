@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use tfwire::{Counts, Latency, Runtime, Settings, Stats};
-use tfwire_collectives::World;
+use tfwire_collectives::{GpuPath, World};
 
 use crate::pointer::output;
 use crate::runtime::runtime;
@@ -21,8 +21,9 @@ pub extern "C" fn tfwire_version() -> *const c_char {
 /// `{name: {"bytes_sent": …, …, "peers": {peer: {…}}, "fetch_seconds": {"p50": …, …}, "call_seconds": {…}}}`.
 ///
 /// Once a collective has ended there is also an entry `"collectives"`. It has carried nothing itself, and has
-/// `"count"`, `"seconds"`, `"wait_seconds"` and `"waited_for": {rank: seconds}` as well. Likewise `"streams"`, once
-/// a stream has been used, with the sums of what `tfwire_publisher_stats` reports.
+/// `"count"`, `"seconds"`, `"wait_seconds"` and `"waited_for": {rank: seconds}` as well, and for tensors on
+/// GPUs `"gpu_path"`, which is `"nccl"` or `"staged"`, and `"gpu_path_detail"`. Likewise `"streams"`, once a
+/// stream has been used, with the sums of what `tfwire_publisher_stats` reports.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_report_stats(json: *mut *mut c_char) -> tfwire_status {
     let counts = |counts: &Counts| Value::from_iter(counts.named());
@@ -44,6 +45,12 @@ pub unsafe extern "C" fn tfwire_report_stats(json: *mut *mut c_char) -> tfwire_s
             entry["wait_seconds"] = collectives.waited_for.values().sum::<Duration>().as_secs_f64().into();
             entry["waited_for"] =
                 collectives.waited_for.iter().map(|(rank, time)| (rank, time.as_secs_f64())).collect();
+            entry["device_bytes_direct"] = collectives.gpu_bytes_direct.into();
+            entry["device_bytes_staged"] = collectives.gpu_bytes_staged.into();
+            if let Some((path, detail)) = collectives.gpu_path {
+                entry["gpu_path"] = if path == GpuPath::Nccl { "nccl" } else { "staged" }.into();
+                entry["gpu_path_detail"] = detail.into();
+            }
             entries[name] = entry;
         }
         let streams = tfwire_streams::stats();
@@ -123,7 +130,10 @@ pub unsafe extern "C" fn tfwire_report_settings(json: *mut *mut c_char) -> tfwir
     unsafe { report(json, describe) }
 }
 
-unsafe fn report<T: ToString>(json: *mut *mut c_char, describe: impl FnOnce(&Runtime) -> T) -> tfwire_status {
+pub(crate) unsafe fn report<T: ToString>(
+    json: *mut *mut c_char,
+    describe: impl FnOnce(&Runtime) -> T,
+) -> tfwire_status {
     guard(|| {
         // SAFETY: by the caller.
         let out = unsafe { output(json, "json")? };

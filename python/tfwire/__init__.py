@@ -6,7 +6,7 @@ call of any function here; `tfwire info` lists them.
 """
 
 from importlib import import_module, metadata
-from typing import TYPE_CHECKING, TypedDict, cast
+from typing import TYPE_CHECKING, Literal, TypedDict, cast
 
 from tfwire import _library, _shim
 from tfwire._library import Error
@@ -78,6 +78,10 @@ class _Waits(TypedDict, total=False):
     """The part of `seconds` that passed before the last rank had started."""
     waited_for: dict[str, float]
     """The same by the name of that rank."""
+    gpu_path: Literal["nccl", "staged"]
+    """How tensors on GPUs move, once a group has decided that."""
+    gpu_path_detail: str
+    """NCCL's version, or why they are staged."""
 
 
 class Stats(Counts, _Waits, _library.StreamStats):

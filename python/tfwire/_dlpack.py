@@ -33,12 +33,11 @@ _open_capsule = ctypes.PYFUNCTYPE(POINTER(_Tensor), py_object, c_char_p)(
 )
 
 
-def view(source: Any, *, is_written: bool = False) -> tuple[np.ndarray, str]:
-    """The items as opaque bytes, and the name of their dtype."""
-    if source.__dlpack_device__()[0] not in _HOST_DEVICES:
-        raise ValueError("it is on a device; copy it to the host first")
-    # It is only borrowed, so the capsule keeps its name, and frees the tensor when it goes.
-    capsule = source.__dlpack__()
+def read(capsule: object) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, str, int]:
+    """Its address, shape, strides in bytes, the name of its dtype, and the size of that.
+
+    The tensor is only borrowed, so the capsule keeps its name, and frees the tensor when it goes.
+    """
     tensor = _open_capsule(capsule, b"dltensor").contents
     is_bool = (tensor.kind, tensor.bits) == _BOOL
     if tensor.lanes != 1 or tensor.bits % 8 or not (is_bool or tensor.kind in _KINDS):
@@ -46,13 +45,23 @@ def view(source: Any, *, is_written: bool = False) -> tuple[np.ndarray, str]:
             f"DLPack's type {tensor.kind} of {tensor.lanes} x {tensor.bits} bits is not supported"
         )
     size, shape = tensor.bits // 8, tuple(tensor.shape[: tensor.rank])
+    strides = tuple(size * step for step in tensor.strides[: tensor.rank]) if tensor.strides else None
+    dtype = "bool" if is_bool else f"{_KINDS[tensor.kind]}{tensor.bits}"
+    return (tensor.data or 0) + tensor.byte_offset, shape, strides, dtype, size
+
+
+def view(source: Any, *, is_written: bool = False) -> tuple[np.ndarray, str]:
+    """The items as opaque bytes, and the name of their dtype."""
+    if source.__dlpack_device__()[0] not in _HOST_DEVICES:
+        raise ValueError("it is on a device; copy it to the host first")
+    capsule = source.__dlpack__()
+    address, shape, strides, dtype, size = read(capsule)
     interface = {
         "version": 3,
         "typestr": f"|V{size}",
         "shape": shape,
-        "strides": tuple(size * step for step in tensor.strides[: tensor.rank]) if tensor.strides else None,
-        "data": ((tensor.data or 0) + tensor.byte_offset, not is_written),
+        "strides": strides,
+        "data": (address, not is_written),
     }
     lender = SimpleNamespace(__array_interface__=interface, capsule=capsule)
-    array = np.empty(shape, f"V{size}") if 0 in shape else np.asarray(lender)
-    return array, "bool" if is_bool else f"{_KINDS[tensor.kind]}{tensor.bits}"
+    return np.empty(shape, f"V{size}") if 0 in shape else np.asarray(lender), dtype

@@ -26,4 +26,12 @@ class Group:
         output: np.ndarray | None,
         /,
     ) -> list[Outcome]: ...
+    def run_on_gpu(
+        self,
+        call: tuple[str, str, Sequence[int]],
+        name: str | None,
+        tensor: tuple[str, Sequence[int]],
+        memory: Sequence[tuple[int, int]],
+        stream: int,
+    ) -> Outcome: ...
     def compare(self, name: str, texts: tuple[str, str, str]) -> None: ...

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tfwire import _dlpack
+from tfwire import _dlpack, _gpu_arrays
 from tfwire._library import Error
 from tfwire._ranks import Ranks, Refusal
 
@@ -27,41 +27,74 @@ class Group(Ranks):
     that is given, and else a new NumPy array. `out` may be `x`. The ranks' calls are matched by their order,
     or by `name`, which threads need. A call releases the GIL while it waits, and Ctrl-C ends it.
 
+    An array on an NVIDIA GPU stays there, and needs an `out` on that GPU. Both are touched only after the
+    work on `stream`, which is the number of a CUDA stream. The result is complete when the call returns.
+
     Raises:
         Error: at all ranks if an argument is wrong at any, they disagree, or one has gone. Only the last
             ends the group.
     """
 
     def all_reduce(
-        self, x: Array, out: Array = None, op: Reduction = "sum", *, name: str | None = None
+        self,
+        x: Array,
+        out: Array = None,
+        op: Reduction = "sum",
+        *,
+        name: str | None = None,
+        stream: int | None = None,
     ) -> Array:
         """Reduces the ranks' arrays, element by element. Every rank gets the same bits."""
         try:
-            if name is None and self._group.all_reduce_into(x, out, op):
+            if name is None and stream is None and self._group.all_reduce_into(x, out, op):
                 return out
         except Refusal:
             pass  # It is refused again below.
-        return self._run("allreduce", x, out, name, reduction=op)
+        return self._run("allreduce", x, out, name, stream=stream, reduction=op)
 
     def reduce_scatter(
-        self, x: Array, out: Array = None, op: Reduction = "sum", *, name: str | None = None
+        self,
+        x: Array,
+        out: Array = None,
+        op: Reduction = "sum",
+        *,
+        name: str | None = None,
+        stream: int | None = None,
     ) -> Array:
         """As `all_reduce`, but each rank gets its share of the rows. The first get one more, if need be."""
-        return self._run("reducescatter", x, out, name, reduction=op)
+        return self._run("reducescatter", x, out, name, stream=stream, reduction=op)
 
-    def all_gather(self, x: Array, out: Array = None, *, name: str | None = None) -> Array:
+    def all_gather(
+        self, x: Array, out: Array = None, *, name: str | None = None, stream: int | None = None
+    ) -> Array:
         """Joins the ranks' arrays along the first dimension, in which they may differ."""
-        return self._run("allgather", x, out, name)
+        return self._run("allgather", x, out, name, stream=stream)
 
-    def broadcast(self, x: Array, out: Array = None, root: int = 0, *, name: str | None = None) -> Array:
+    def broadcast(
+        self,
+        x: Array,
+        out: Array = None,
+        root: int = 0,
+        *,
+        name: str | None = None,
+        stream: int | None = None,
+    ) -> Array:
         """The array of rank `root`. The others give one of the same type and shape."""
-        return self._run("broadcast", x, out, name, arguments=("root", [root]))
+        return self._run("broadcast", x, out, name, stream=stream, arguments=("root", [root]))
 
     def all_to_all(
-        self, x: Array, out: Array = None, splits: Iterable[int] | None = None, *, name: str | None = None
+        self,
+        x: Array,
+        out: Array = None,
+        splits: Iterable[int] | None = None,
+        *,
+        name: str | None = None,
+        stream: int | None = None,
     ) -> Array:
         """Deals the rows out to the ranks, equally or by `splits`, and joins those that come from each."""
-        return self._run("alltoall", x, out, name, arguments=None if splits is None else ("splits", splits))
+        return self._run(
+            "alltoall", x, out, name, stream=stream, arguments=None if splits is None else ("splits", splits)
+        )
 
     def barrier(self, *, name: str | None = None) -> None:
         """Waits for the other ranks."""
@@ -88,12 +121,18 @@ class Group(Ranks):
         name: str | None,
         reduction: str = "",
         arguments: tuple[str, Any] | None = None,
+        stream: int | None = None,
     ) -> Array:
         if not isinstance(reduction, str) or "\0" in reduction:
             raise Refusal(f'op must be "sum", "average", "min", "max" or "product", and not {reduction!r}')
         if not isinstance(name, str | None):
             raise Refusal(f"name must be a str, and not {name!r}")
         name = name and name.encode(errors="backslashreplace").decode()
+        call = (operation, reduction, [] if arguments is None else _integers(*arguments))
+        if _is_on_gpu(x) or _is_on_gpu(out):
+            return self._run_on_gpu(call, x, out, name, stream)
+        if stream is not None:
+            raise Refusal("stream is for arrays on a GPU, and x is not on one")
         source, dtype = _view("x", x)
         source = _contiguous(source)
         target = None if out is None else _output(out, dtype)
@@ -101,18 +140,38 @@ class Group(Ranks):
         # Any other is filled afterwards.
         is_direct = target is not None and target.flags.carray and target.dtype.isnative
         if target is not None and operation in ("allreduce", "broadcast"):
-            _check_shape(target, source.shape, Refusal)
+            _check_shape(target.shape, source.shape, Refusal)
 
-        call = (operation, reduction, [] if arguments is None else _integers(*arguments))
         (outcome,) = self._group.run(call, (name, ()), [(source, dtype)], target if is_direct else None)
         if target is not None:
-            _check_shape(target, tuple(outcome.shape), Error)
+            _check_shape(target.shape, tuple(outcome.shape), Error)
         if is_direct:
             return out
         result = outcome.bytes().view(result_type.newbyteorder("=")).reshape(outcome.shape)
         if target is None:
             return result
         target[...] = result
+        return out
+
+    def _run_on_gpu(
+        self, call: tuple[str, str, list[int]], x: Array, out: Array, name: str | None, stream: int | None
+    ) -> Array:
+        if not (_is_on_gpu(x) and _is_on_gpu(out)):
+            raise Refusal("if x or out is on a GPU, both must be. out may be x")
+        if stream is not None:
+            if not isinstance(stream, int) or not 0 <= stream < 1 << 64:
+                raise Refusal(f"stream must be the number of a CUDA stream, and not {stream!r}")
+            stream = stream or _gpu_arrays.LEGACY_STREAM
+        source, target = _gpu_array("x", x, stream), _gpu_array("out", out, stream)
+        _check_output(out, target.dtype, source.dtype, target.is_writable)
+        if call[0] in ("allreduce", "broadcast"):
+            _check_shape(target.shape, source.shape, Refusal)
+        streams = {stream} if stream else {it.stream for it in (source, target) if it.stream}
+        if len(streams) > 1:
+            raise Refusal("x and out are in use on different streams: give a stream that waits for both")
+        tensor, memory = (source.dtype, source.shape), (source.memory, target.memory)
+        outcome = self._group.run_on_gpu(call, name, tensor, memory, min(streams, default=0))
+        _check_shape(target.shape, tuple(outcome.shape), Error)
         return out
 
 
@@ -134,6 +193,20 @@ def _view(argument: str, value: Array, *, is_written: bool = False) -> tuple[np.
         raise Refusal(f"cannot take {argument} as an array: {cause}") from None
 
 
+def _is_on_gpu(value: Array) -> bool:
+    try:
+        return _gpu_arrays.is_on_gpu(value)
+    except (BufferError, RuntimeError, TypeError, ValueError):
+        return False  # Taking it as an array fails too, and says why.
+
+
+def _gpu_array(argument: str, value: Array, stream: int | None) -> _gpu_arrays.GpuArray:
+    try:
+        return _gpu_arrays.describe(value, stream)
+    except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as cause:
+        raise Refusal(f"cannot take {argument} as an array: {cause}") from None
+
+
 def _contiguous(array: np.ndarray) -> np.ndarray:
     if array.dtype.hasobject:
         raise Refusal(f"collectives do not carry {array.dtype}")
@@ -146,16 +219,20 @@ def _output(out: Array, dtype: str) -> np.ndarray:
     if not hasattr(out, "__dlpack__"):
         raise Refusal(f"out must be an array of NumPy or DLPack, and its type is {type(out).__name__}")
     target, found = _view("out", out, is_written=True)
-    if found != dtype:
-        raise Refusal(f"out is of {found}, and x of {dtype}")
-    if not target.flags.writeable or type(out).__module__.partition(".")[0] in _IMMUTABLE:
-        raise Refusal("out is read-only")
+    _check_output(out, found, dtype, target.flags.writeable)
     return target
 
 
-def _check_shape(target: np.ndarray, shape: tuple[int, ...], kind: type[Exception]) -> None:
-    if target.shape != shape:
-        raise kind(f"out has the shape {target.shape}, and the result {shape}")
+def _check_output(out: Array, found: str, dtype: str, is_writable: bool) -> None:
+    if found != dtype:
+        raise Refusal(f"out is of {found}, and x of {dtype}")
+    if not is_writable or type(out).__module__.partition(".")[0] in _IMMUTABLE:
+        raise Refusal("out is read-only")
+
+
+def _check_shape(found: tuple[int, ...], shape: tuple[int, ...], kind: type[Exception]) -> None:
+    if found != shape:
+        raise kind(f"out has the shape {found}, and the result {shape}")
 
 
 def _numpy_type(source: np.ndarray, dtype: str) -> np.dtype[Any]:

@@ -21,6 +21,7 @@ def gather() -> dict[str, Any]:
         "version": tfwire.__version__,
         "tensorflow": installed,
         "transports": tfwire.transports(),
+        "nccl": _library.report("nccl"),
         "settings": settings,
         "unknown_settings": sorted(
             name for name in os.environ if name.startswith("TFWIRE_") and name not in settings
@@ -43,6 +44,13 @@ def render(info: dict[str, Any]) -> str:
             for name, it in info["transports"].items()
             if (it["device"] is not None) == are_devices
         ]
+
+    nccl = info["nccl"]
+    lines += ["", "Collectives on GPUs"]
+    if nccl["usable"]:
+        lines.append(f"  by NCCL {nccl['version']}, if every rank can: {nccl['library']}")
+    else:
+        lines.append(f"  staged through the host: {nccl['reason']}")
 
     lines += ["", "Settings"]
     for name, setting in info["settings"].items():

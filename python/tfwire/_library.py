@@ -60,5 +60,5 @@ def text(subject: str) -> str:
         library.tfwire_report_free(answer)
 
 
-def report(subject: Literal["launcher", "pool", "settings", "stats", "transports"]) -> dict[str, Any]:
+def report(subject: Literal["launcher", "nccl", "pool", "settings", "stats", "transports"]) -> dict[str, Any]:
     return dict(json.loads(text(subject)))

@@ -15,9 +15,12 @@ use tfwire::{Code, Error};
 pub(crate) use self::stalls::{BLOCKED_DEADLOCK, Timeouts, has_passed};
 use crate::collective::Call;
 use crate::member::Names;
-use crate::message::{Request, Response, Turn};
+use crate::message::{Launch, Request, Response, Turn};
 use crate::protocol::is_direct;
 use crate::{CollectiveId, Operation, Rank, agreement};
+
+/// Every call on a GPU needs a coordinated view. So one lasts until this many in a row have been on the host.
+const HOST_RUNS_TO_END_VIEW: u64 = 64;
 
 pub(crate) struct Coordinator {
     names: Names,
@@ -34,6 +37,9 @@ pub(crate) struct Coordinator {
     /// By rank, since all last joined.
     missed: Vec<usize>,
     runs: u64,
+    /// The view does not end before this many runs.
+    view_lasts_until: u64,
+    last_caller: Rank,
     last_progress: Instant,
     last_warning: Instant,
     responses: BTreeMap<Rank, Vec<Response>>,
@@ -58,6 +64,8 @@ impl Coordinator {
             joined: vec![None; names.len()],
             missed: vec![0; names.len()],
             runs: 0,
+            view_lasts_until: 0,
+            last_caller: 0,
             last_progress: now,
             last_warning: now,
             responses: BTreeMap::new(),
@@ -67,7 +75,7 @@ impl Coordinator {
     }
 
     pub(crate) fn handle(&mut self, rank: Rank, view: u64, requests: Vec<Request>, now: Instant) {
-        self.last_progress = now;
+        (self.last_progress, self.last_caller) = (now, rank);
         for request in requests {
             match request {
                 _ if view != self.view => return,
@@ -88,7 +96,7 @@ impl Coordinator {
 
     /// What each rank is to be told.
     pub(crate) fn take_responses(&mut self) -> BTreeMap<Rank, Vec<Response>> {
-        if self.drained == self.names.len() && !self.is_waiting() {
+        if self.drained == self.names.len() && !self.is_waiting() && self.runs >= self.view_lasts_until {
             self.next_view();
         }
         mem::take(&mut self.responses)
@@ -163,13 +171,49 @@ impl Coordinator {
             absent.iter().for_each(|&rank| self.missed[rank] += 1);
             self.runs += 1;
         }
-        for &(rank, (id, _)) in calls {
+        let mut launches = Vec::new();
+        if checked.is_ok() && plain.iter().any(|(_, call)| call.is_on_gpu) {
+            self.view_lasts_until = self.runs + HOST_RUNS_TO_END_VIEW;
+            launches = self.launches(&plain, &absent);
+        }
+        let mut launches = launches.into_iter();
+        for &(rank, (id, ref call)) in calls {
             self.names_by_id.remove(&(rank, id));
-            match &checked {
-                Ok(()) => self.tell(rank, Response::Run { id, number: self.runs, absent: absent.clone() }),
-                Err(cause) => self.refuse(rank, id, cause.clone()),
+            let launch = launches.next().filter(|_| call.is_on_gpu);
+            match (&checked, launch) {
+                (Ok(()), Some(launch)) => self.tell(rank, Response::Launch(id, launch)),
+                (Ok(()), None) => {
+                    self.tell(rank, Response::Run { id, number: self.runs, absent: absent.clone() })
+                }
+                (Err(cause), _) => self.refuse(rank, id, cause.clone()),
             }
         }
+    }
+
+    /// One for each of `calls`, which agree.
+    fn launches(&self, calls: &[(Rank, &Call)], absent: &[Rank]) -> Vec<Launch> {
+        let size = self.names.len();
+        let launch = Launch {
+            number: self.runs,
+            absent: absent.to_vec(),
+            is_on_all_gpus: absent.is_empty() && calls.iter().all(|(_, call)| call.is_on_gpu),
+            counts: Vec::new(),
+            root: agreement::claims(calls).first().map_or(0, |&(_, root)| root as Rank),
+            last: self.last_caller,
+        };
+        let mut launches = vec![launch; calls.len()];
+        for &(from, call) in calls {
+            let sent = match call.operation {
+                Operation::AllGather => vec![call.rows(); calls.len()],
+                Operation::AllToAll { .. } => agreement::splits(call, size).unwrap_or_default(),
+                _ => break,
+            };
+            for (launch, rows) in launches.iter_mut().zip(sent) {
+                launch.counts.resize(size, 0);
+                launch.counts[from] = rows;
+            }
+        }
+        launches
     }
 
     fn refuse(&mut self, rank: Rank, id: CollectiveId, cause: Error) {

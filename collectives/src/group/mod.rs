@@ -18,12 +18,12 @@ use tfwire::{Code, Error, Result};
 pub use self::compare::Listing;
 use self::progress::Waiter;
 pub use self::request::Request;
-use self::request::Results;
-pub(crate) use self::shared::Shared;
-use self::shared::{State, panicked};
+use self::shared::State;
+pub(crate) use self::shared::{Shared, panicked};
 use self::wire::{Envelope, MOST_RANKS};
 use crate::coordinator::{Timeouts, cancelled};
 use crate::done::Done;
+use crate::gpu::Worker;
 use crate::monitor::timeline::{self, TraceFile};
 use crate::protocol::Waits;
 use crate::{Collective, CollectiveId, Member, Node, Outcome, Rank};
@@ -93,8 +93,7 @@ impl Group {
         collectives: Vec<(Collective, impl FnOnce(Result<Outcome>) + Send + 'static)>,
     ) -> Result<CollectiveId> {
         self.check(collectives.iter().map(|(collective, _)| collective))?;
-        Ok(self
-            .start_checked(collectives.into_iter().map(|(collective, done)| (collective, Done::new(done)))))
+        Ok(self.shared.start(collectives.into_iter().map(|(collective, done)| (collective, Done::new(done)))))
     }
 
     /// Starts all or none, and [waits](Request::wait) for them for up to `timeout`.
@@ -107,14 +106,7 @@ impl Group {
     ) -> Result<Request> {
         let collectives: SmallVec<[_; 1]> = collectives.into_iter().collect();
         self.check(collectives.iter())?;
-        let results = Results::new(collectives.len());
-        let waiter = (timeout != Some(Duration::ZERO)).then(|| Waiter::new(&self.shared));
-        let first =
-            self.start_checked(collectives.into_iter().enumerate().map(|(at, it)| (it, results.done(at))));
-        if let Some(waiter) = waiter {
-            waiter.wait(|| results.is_complete.load(SeqCst), timeout);
-        }
-        Ok(Request { shared: self.shared.clone(), first, results })
+        Ok(self.shared.submit(collectives, timeout))
     }
 
     /// Does a collective and waits for it.
@@ -148,6 +140,9 @@ impl Group {
     pub fn leave(&self) {
         if self.start_leaving().is_some() {
             Waiter::new(&self.shared).wait(|| self.shared.is_closed.load(SeqCst), None);
+            if let Some(wait) = self.with(|state| state.gpu.as_mut().map(Worker::exit)).flatten() {
+                wait();
+            }
         }
     }
 
@@ -213,20 +208,10 @@ impl Group {
         if self.shared.origin.is_inherited() {
             return Err(Code::FailedPrecondition.because("a forked process cannot use its parent's group"));
         }
-        collectives.try_for_each(|collective| collective.check(self.rank()))
-    }
-
-    fn start_checked(&self, mut collectives: impl Iterator<Item = (Collective, Done)>) -> CollectiveId {
-        let mut first = CollectiveId(0);
-        self.with(|state| {
-            first = state.protocol.next_id();
-            collectives.by_ref().for_each(|(collective, done)| state.protocol.start(collective, done));
-            // If this rank is the last to come, they may complete right here.
-            state.read_arena();
-        });
-        // There are some only after a panic.
-        collectives.for_each(|(_, mut done)| done.call(Err(panicked())));
-        first
+        collectives.try_for_each(|collective| {
+            collective.check(self.rank())?;
+            if collective.call.is_on_gpu { self.shared.start_gpu_thread() } else { Ok(()) }
+        })
     }
 
     fn start_leaving(&self) -> Option<()> {

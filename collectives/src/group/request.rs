@@ -9,21 +9,21 @@ use tfwire::api::sync::Mutex;
 use tfwire::{Code, Result};
 
 use super::progress::Waiter;
-use super::shared::Shared;
+use super::shared::{Shared, panicked};
 use crate::coordinator::cancelled;
 use crate::done::Done;
-use crate::{CollectiveId, Outcome};
+use crate::{Collective, CollectiveId, Outcome};
 
 /// The collectives of one [`Group::submit`](crate::Group::submit). Dropping it leaves them running.
 #[derive(Clone)]
 pub struct Request {
-    pub(super) shared: Arc<Shared>,
-    pub(super) first: CollectiveId,
-    pub(super) results: Arc<Results>,
+    shared: Arc<Shared>,
+    first: CollectiveId,
+    results: Arc<Results>,
 }
 
-pub(super) struct Results {
-    pub(super) is_complete: AtomicBool,
+struct Results {
+    is_complete: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -33,14 +33,47 @@ struct State {
     on_complete: Option<Box<dyn FnOnce() + Send>>,
 }
 
+impl Shared {
+    /// As [`Group::submit`](crate::Group::submit), for collectives that have been checked.
+    pub(crate) fn submit(
+        self: &Arc<Self>,
+        collectives: SmallVec<[Collective; 1]>,
+        timeout: Option<Duration>,
+    ) -> Request {
+        let results = Results::new(collectives.len());
+        let waiter = (timeout != Some(Duration::ZERO)).then(|| Waiter::new(self));
+        let first = self.start(collectives.into_iter().enumerate().map(|(at, it)| (it, results.done(at))));
+        if let Some(waiter) = waiter {
+            waiter.wait(|| results.is_complete.load(SeqCst), timeout);
+        }
+        Request { shared: self.clone(), first, results }
+    }
+
+    pub(super) fn start(
+        self: &Arc<Self>,
+        mut collectives: impl Iterator<Item = (Collective, Done)>,
+    ) -> CollectiveId {
+        let mut first = CollectiveId(0);
+        self.with(|state| {
+            first = state.protocol.next_id();
+            collectives.by_ref().for_each(|(collective, done)| state.protocol.start(collective, done));
+            // If this rank is the last to come, they may complete right here.
+            state.read_arena();
+        });
+        // There are some only after a panic.
+        collectives.for_each(|(_, mut done)| done.call(Err(panicked())));
+        first
+    }
+}
+
 impl Results {
-    pub(super) fn new(count: usize) -> Arc<Self> {
+    fn new(count: usize) -> Arc<Self> {
         let state = State { outcomes: (0..count).map(|_| None).collect(), missing: count, on_complete: None };
         Arc::new(Self { is_complete: AtomicBool::new(count == 0), state: Mutex::new(state) })
     }
 
     /// The callback for one of the collectives.
-    pub(super) fn done(self: &Arc<Self>, index: usize) -> Done {
+    fn done(self: &Arc<Self>, index: usize) -> Done {
         let results = self.clone();
         Done::new(move |outcome| {
             let mut state = results.state.lock();

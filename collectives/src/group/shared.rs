@@ -15,12 +15,13 @@ use super::links::{Event, Links, Received};
 use super::wire::{self, Envelope, Kind};
 use crate::arena::{Arena, Doorbells, Sleeper};
 use crate::coordinator::Timeouts;
+use crate::gpu::Worker;
 use crate::layout::Layout;
 use crate::member::Names;
 use crate::monitor::{Monitor, timeline};
 use crate::network::Token;
 use crate::protocol::{Completion, Protocol, Setup, TICK};
-use crate::{CollectiveId, Member, Node, Rank};
+use crate::{CollectiveId, Member, Node, Outcome, Rank};
 
 /// A process may exit as soon as its collective completes, so that waits for what the rank has to tell
 /// others. A frozen rank delays it by no more than this.
@@ -53,6 +54,8 @@ pub(super) struct State {
     /// Since when envelopes have been on their way.
     sending_since: Option<Instant>,
     has_background_thread: bool,
+    /// From the first collective on a GPU.
+    pub(super) gpu: Option<Worker>,
     is_closing: bool,
     notes: Vec<(Rank, Vec<u8>)>,
 }
@@ -87,6 +90,7 @@ impl Shared {
                 timer: None,
                 sending_since: None,
                 has_background_thread: false,
+                gpu: None,
                 is_closing: false,
                 notes: Vec::new(),
             };
@@ -164,6 +168,15 @@ impl Shared {
         result.ok()
     }
 
+    /// Before a collective on a GPU is started.
+    pub(super) fn start_gpu_thread(self: &Arc<Self>) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.gpu.is_none() && !state.is_closing {
+            state.gpu = Some(Worker::spawn(self.clone())?);
+        }
+        Ok(())
+    }
+
     /// Reads the arena. Returns whether it had news, and whether the endpoint has transfers of the group.
     pub(super) fn poll(self: &Arc<Self>) -> (bool, bool) {
         let state = self.state.lock();
@@ -177,6 +190,19 @@ impl Shared {
 
     pub(crate) fn is_busy(&self) -> bool {
         self.state.lock().protocol.is_busy()
+    }
+
+    pub(crate) fn end_cause(&self) -> Option<Error> {
+        self.state.lock().protocol.end_cause().cloned()
+    }
+
+    pub(crate) fn abort(self: &Arc<Self>, cause: Error) {
+        self.with(|state| state.protocol.abort(cause));
+    }
+
+    /// As [`Protocol::finish_launched`].
+    pub(crate) fn finish_on_gpu(self: &Arc<Self>, id: CollectiveId, result: Option<Result<Outcome>>) {
+        self.with(|state| state.protocol.finish_launched(id, result));
     }
 
     pub(crate) fn clock_offset(&self) -> i64 {
@@ -248,6 +274,9 @@ impl Shared {
     fn settle(self: &Arc<Self>, state: &mut State) {
         loop {
             state.protocol.flush();
+            if let Some(worker) = &state.gpu {
+                state.protocol.launched.drain(..).for_each(|job| worker.send(job));
+            }
             if state.protocol.end_cause().is_some() {
                 state.protocol.network.dial_all();
             }
@@ -320,6 +349,9 @@ impl Shared {
             state.protocol.end_cause().filter(|_| !state.protocol.is_busy() && !state.is_closing)?.clone();
         state.is_closing = true;
         state.protocol.network.close();
+        if let Some(worker) = &mut state.gpu {
+            worker.stop();
+        }
         Some(cause)
     }
 }
@@ -381,6 +413,6 @@ fn create_arena(node: &Node, own: &Member, members: &[Member]) -> Option<Arena> 
     arena.inspect_err(|cause| tracing::info!("cannot make an arena for collectives: {cause}")).ok()
 }
 
-pub(super) fn panicked() -> Error {
+pub(crate) fn panicked() -> Error {
     Code::Internal.because("the group has stopped after a fault in tfwire")
 }

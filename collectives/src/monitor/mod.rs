@@ -9,7 +9,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tfwire::{Code, Error, Result};
 
-pub use self::stats::{Stats, stats};
+pub use self::stats::{GpuPath, Stats, stats};
+pub(crate) use self::stats::{count_gpu_bytes, note_gpu_path};
 use self::straggler::Stragglers;
 use crate::collective::Call;
 use crate::member::Names;

@@ -18,6 +18,21 @@ pub struct Stats {
     pub time: Duration,
     /// The part of `time` that passed before the last rank had started, by that rank's name.
     pub waited_for: BTreeMap<String, Duration>,
+    /// What the latest group to decide has chosen for tensors on GPUs, with NCCL's version or why it stages.
+    pub gpu_path: Option<(GpuPath, String)>,
+    /// The bytes of this rank's tensors that NCCL has moved.
+    pub gpu_bytes_direct: u64,
+    /// The bytes of this rank's tensors on GPUs that went through host memory.
+    pub gpu_bytes_staged: u64,
+}
+
+/// How a group moves tensors on GPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GpuPath {
+    /// From GPU to GPU.
+    Nccl,
+    /// Through pinned host memory.
+    Staged,
 }
 
 impl Stats {
@@ -28,6 +43,9 @@ impl Stats {
             format!("tfwire_collectives_total {}", self.count),
             "# TYPE tfwire_collective_seconds_total counter".to_owned(),
             format!("tfwire_collective_seconds_total {}", self.time.as_secs_f64()),
+            "# TYPE tfwire_collective_gpu_bytes_total counter".to_owned(),
+            format!("tfwire_collective_gpu_bytes_total{{path=\"nccl\"}} {}", self.gpu_bytes_direct),
+            format!("tfwire_collective_gpu_bytes_total{{path=\"staged\"}} {}", self.gpu_bytes_staged),
             "# TYPE tfwire_collective_wait_seconds_total counter".to_owned(),
         ];
         for (rank, time) in &self.waited_for {
@@ -55,6 +73,16 @@ pub fn stats() -> Stats {
 /// Counts a collective, and returns the part of its wait that no other has covered.
 pub(super) fn add(timing: Timing, last_rank: &str) -> Duration {
     TOTALS.get().lock().add(timing, last_rank)
+}
+
+pub(crate) fn note_gpu_path(path: GpuPath, detail: String) {
+    TOTALS.get().lock().stats.gpu_path = Some((path, detail));
+}
+
+pub(crate) fn count_gpu_bytes(direct: usize, staged: usize) {
+    let stats = &mut TOTALS.get().lock().stats;
+    stats.gpu_bytes_direct += direct as u64;
+    stats.gpu_bytes_staged += staged as u64;
 }
 
 impl Totals {
@@ -94,6 +122,9 @@ mod tests {
             totals.add(Timing { start, all_started, end, last_rank: 1 }, "rank 1");
         }
         let waited_for = [("rank 1".to_owned(), Duration::from_micros(320))].into();
-        assert_eq!(totals.stats, Stats { count: 4, time: Duration::from_micros(370), waited_for });
+        assert_eq!(
+            totals.stats,
+            Stats { count: 4, time: Duration::from_micros(370), waited_for, ..Stats::default() }
+        );
     }
 }

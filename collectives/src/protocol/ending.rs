@@ -124,7 +124,7 @@ impl<N: Network> Protocol<N> {
         let (call, cause) = (&pending.collective.call, &ending.cause);
         let error = cause.code.because(format!("{} {:?} failed: {cause}", call.operation, call.name));
         match pending.state {
-            State::Stopping(Some(_)) => return,
+            State::Launched | State::Stopping(Some(_)) => return,
             State::Running(_) => {
                 ending.told.clear();
                 self.has_stale_messages = true;

@@ -9,6 +9,7 @@
 mod clock;
 mod ending;
 mod history;
+mod launches;
 mod report;
 #[cfg(test)]
 mod simulator;
@@ -44,7 +45,7 @@ use crate::message::{Control, Request, Response, Turn};
 use crate::monitor::{Monitor, Time};
 use crate::network::{Header, LastStart, Network, Token};
 use crate::schedule::Planner;
-use crate::{Collective, CollectiveId, Outcome, Rank};
+use crate::{Collective, CollectiveId, Outcome, Rank, gpu};
 
 /// After any of its methods, call [`flush`](Self::flush). While it [is busy](Self::is_busy), call
 /// [`tick`](Self::tick) too. It must not be dropped until it is no longer busy.
@@ -75,6 +76,8 @@ pub(crate) struct Protocol<N: Network> {
     queue: Vec<CollectiveId>,
     requests: Vec<Request>,
     completions: Vec<Completion>,
+    /// For the GPU's thread, in the coordinator's order.
+    pub(crate) launched: Vec<gpu::Job>,
 
     clock: Clock,
     monitor: Monitor,
@@ -109,6 +112,8 @@ enum State {
     Asked,
     /// With its turn, if it was started directly.
     Running(Option<Turn>),
+    /// The GPU's thread has it, and alone can end it.
+    Launched,
     /// It waits for its transfers to end. Then it fails so, or is queued again.
     Stopping(Option<Error>),
 }
@@ -168,6 +173,7 @@ impl<N: Network> Protocol<N> {
             queue: Vec::new(),
             requests: vec![Request::Drained],
             completions: Vec::new(),
+            launched: Vec::new(),
             clock: Clock::default(),
             monitor,
             history: History::default(),
@@ -396,6 +402,10 @@ impl<N: Network> Protocol<N> {
         let Some(pending) = self.pending.remove(&id) else { return };
         let timing = self.timing(&pending);
         let Pending { mut collective, done, .. } = *pending;
+        // A part is counted with the collective that it belongs to.
+        if collective.matched.is_some() {
+            return self.completions.push(Completion { collective: Some(collective), done, result });
+        }
         self.monitor.record(&collective.call, timing, result.as_ref().err());
         let status = match &result {
             Ok(_) => Status::Done,

@@ -46,7 +46,8 @@ impl<N: Network> Protocol<N> {
         {
             self.leave_direct_view();
         }
-        let is_running = self.pending.values().any(|pending| matches!(pending.state, State::Running(_)));
+        let is_running =
+            self.pending.values().any(|it| matches!(it.state, State::Running(_) | State::Launched));
         match self.coordinator.as_mut().map(|it| it.check_stalls(now, is_running)) {
             Some(Err(cause)) => self.end(cause),
             Some(Ok(true)) => self.report_stall(),
@@ -84,7 +85,8 @@ impl<N: Network> Protocol<N> {
             // A join may wait for as long as the others work, and hears nothing meanwhile.
             State::Asked if pending.collective.call.operation == Operation::Join => None,
             State::Queued | State::Asked => Some(pending.last_progress.max(self.last_response)),
-            State::Stopping(Some(_)) => None,
+            // The GPU's thread keeps its own deadlines.
+            State::Launched | State::Stopping(Some(_)) => None,
         };
         let stalled = self.pending.iter().filter_map(|(id, pending)| Some((since(pending)?, id, pending)));
         let Some((since, _, pending)) = stalled.min_by_key(|(since, id, _)| (*since, **id)) else { return };

@@ -8,7 +8,7 @@
 //! Void            ->, and on to all     From a rank that has not started it, or not alike. Then nobody has
 //!                                       finished it either, so all stop it. Any other runs to its end.
 //! Ask ..., Drained ->                   For all that was stopped or has been started since, in order.
-//!                 <- Run, Refuse, Joined
+//!                 <- Run, Launch, Refuse, Joined
 //!                 <- View, to all       Once all have drained, and nothing waits.
 //! ```
 
@@ -69,7 +69,7 @@ impl<N: Network> Protocol<N> {
             State::Queued => self.complete_with(id, Err(cause)),
             State::Asked => self.requests.push(Request::Withdraw(id)),
             State::Running(Some(_)) => self.leave_direct_view(),
-            State::Running(None) | State::Stopping(_) => {}
+            State::Running(None) | State::Launched | State::Stopping(_) => {}
         }
     }
 
@@ -83,6 +83,10 @@ impl<N: Network> Protocol<N> {
         }
         if self.ending.is_some() {
             return self.fail(id);
+        }
+        if let Some(matched) = &pending.collective.matched {
+            let (header, absent) = (matched.header, matched.absent.clone());
+            return self.run(id, header, None, &absent);
         }
         let call = &pending.collective.call;
         match self.mode {
@@ -120,12 +124,13 @@ impl<N: Network> Protocol<N> {
             Response::Refuse(id, cause) => self.refused(id, cause.into()),
             Response::Joined { id, last, missed } => self.joined(id, last, missed),
             Response::Warn(stall) => tracing::warn!("{stall}"),
-            Response::Run { id, .. } if self.ending.is_some() => self.fail(id),
+            Response::Run { id, .. } | Response::Launch(id, _) if self.ending.is_some() => self.fail(id),
             _ if self.ending.is_some() => {}
             Response::Run { id, number, absent } if self.is_asked(id) => {
                 self.run(id, Header { view: self.view, collective: number, part: 0 }, None, &absent);
             }
-            Response::Run { .. } => {}
+            Response::Launch(id, launch) if self.is_asked(id) => self.launch(id, launch),
+            Response::Run { .. } | Response::Launch(..) => {}
             Response::View => {
                 // They belong to the view that has ended.
                 self.requests.clear();

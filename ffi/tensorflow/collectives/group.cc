@@ -71,11 +71,10 @@ absl::StatusOr<GroupResult> Take(const GroupRequest& request,
   return result;
 }
 
-}  // namespace
-
-absl::StatusOr<GroupRequest> Submit(const Group& group, const GroupCall& call,
-                                    absl::Span<const Operand> operands,
-                                    const tfwire_output* outputs) {
+// `submit` takes the collectives and a place for their request.
+template <typename Function>
+absl::StatusOr<GroupRequest> SubmitBy(const GroupCall& call, absl::Span<const Operand> operands,
+                                      Function submit) {
   const size_t count = operands.size();
   absl::InlinedVector<std::string, 1> names(count), dtypes(count);
   absl::InlinedVector<tfwire_collective, 1> collectives(count);
@@ -101,9 +100,40 @@ absl::StatusOr<GroupRequest> Submit(const Group& group, const GroupCall& call,
     }
   }
   tfwire_group_request* request = nullptr;
-  TF_RETURN_IF_ERROR(CallStatus(tfwire_group_submit(group.get(), collectives.data(), outputs, count,
-                                                    InlineWait(operands), &request)));
+  TF_RETURN_IF_ERROR(CallStatus(submit(collectives.data(), &request)));
   return GroupRequest(request, tfwire_group_request_free);
+}
+
+}  // namespace
+
+absl::StatusOr<GroupRequest> Submit(const Group& group, const GroupCall& call,
+                                    absl::Span<const Operand> operands,
+                                    const tfwire_output* outputs) {
+  return SubmitBy(call, operands, [&](auto* collectives, auto** request) {
+    return tfwire_group_submit(group.get(), collectives, outputs, operands.size(),
+                               InlineWait(operands), request);
+  });
+}
+
+absl::StatusOr<GroupRequest> SubmitOnGpu(const Group& group, const GroupCall& call,
+                                         absl::Span<const Operand> operands,
+                                         const tfwire_gpu_output* outputs, void* stream) {
+  return SubmitBy(call, operands, [&](auto* collectives, auto** request) {
+    return tfwire_group_submit_on_gpu(group.get(), collectives, outputs, operands.size(), stream, 0,
+                                      request);
+  });
+}
+
+absl::StatusOr<std::vector<int64_t>> TakeCounts(const GroupRequest& request, size_t count) {
+  std::vector<int64_t> counts;
+  for (size_t i = 0; i < count; ++i) {
+    const tfwire_outcome* outcome = nullptr;
+    TF_RETURN_IF_ERROR(
+        WithLostRanks(CallStatus(tfwire_group_request_take(request.get(), i, &outcome))));
+    counts.assign(outcome->counts, outcome->counts + outcome->counts_len);
+    tfwire_buffer_free(outcome->buffer);
+  }
+  return counts;
 }
 
 void RunOn(const Group& group, const GroupCall& call, absl::Span<const Tensor> tensors,

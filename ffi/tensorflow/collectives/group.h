@@ -44,6 +44,14 @@ absl::StatusOr<GroupRequest> Submit(const Group& group, const GroupCall& call,
                                     absl::Span<const Operand> operands,
                                     const tfwire_output* outputs);
 
+// The same for operands on a GPU, after the work on its `stream`. It does not wait.
+absl::StatusOr<GroupRequest> SubmitOnGpu(const Group& group, const GroupCall& call,
+                                         absl::Span<const Operand> operands,
+                                         const tfwire_gpu_output* outputs, void* stream);
+
+// Takes the outcomes of `count` collectives that had outputs, and gives the counts of the last.
+absl::StatusOr<std::vector<int64_t>> TakeCounts(const GroupRequest& request, size_t count);
+
 struct GroupResult {
   std::vector<tensorflow::Tensor> tensors;
   // Of the last tensor.

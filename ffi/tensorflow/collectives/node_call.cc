@@ -1,5 +1,7 @@
 #include "collectives/node_call.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "collectives/node_name.h"
@@ -43,6 +45,25 @@ GroupCall NodeCall::ForCollective(absl::Span<const int64_t> arguments) const {
   GroupCall call{key, operation.c_str(), reduction.c_str(), {}, is_blocking, labels};
   call.arguments.assign(arguments.begin(), arguments.end());
   return call;
+}
+
+GroupCall NodeCall::ForKernel(tensorflow::OpKernelContext* c) const {
+  const auto arguments = c->input(c->num_inputs() - 1).unaligned_flat<int64_t>();
+  GroupCall call = ForCollective({arguments.data(), static_cast<size_t>(arguments.size())});
+  call.name = KeyIn(c);
+  return call;
+}
+
+std::string NodeCall::KeyIn(const tensorflow::OpKernelContext* c) const {
+  return is_keyed_by_iteration ? absl::StrCat(key, " #", c->frame_iter().iter_id) : key;
+}
+
+absl::Status SetCounts(tensorflow::OpKernelContext* c, absl::Span<const int64_t> counts) {
+  tensorflow::Tensor* output = nullptr;
+  const int64_t size = counts.size();
+  TF_RETURN_IF_ERROR(c->allocate_output(c->num_outputs() - 1, {size}, &output));
+  std::copy(counts.begin(), counts.end(), output->flat<int64_t>().data());
+  return absl::OkStatus();
 }
 
 absl::Status NodeCall::Compare(const std::string& name,

@@ -7,6 +7,7 @@
 
 #include "collectives/group.h"
 #include "tensorflow/core/framework/node_def.pb.h"
+#include "tensorflow/core/framework/op_kernel.h"
 
 namespace tfwire {
 
@@ -17,6 +18,12 @@ struct NodeCall {
 
   // It points into this.
   GroupCall ForCollective(absl::Span<const int64_t> arguments) const;
+
+  // The same for a kernel, whose last input has the arguments, in host memory.
+  GroupCall ForKernel(tensorflow::OpKernelContext* c) const;
+
+  // What a kernel's call is matched by.
+  std::string KeyIn(const tensorflow::OpKernelContext* c) const;
 
   // Waits for the other ranks. `cancellation` may be null.
   absl::Status Compare(const std::string& name,
@@ -33,5 +40,8 @@ struct NodeCall {
   std::string aliases;
   std::string complaint;
 };
+
+// Sets the last output of a kernel of TfwireCollective.
+absl::Status SetCounts(tensorflow::OpKernelContext* c, absl::Span<const int64_t> counts);
 
 }  // namespace tfwire

@@ -1,11 +1,9 @@
 // The ops behind tfwire.collectives. Loading this file registers them.
 
-#include <algorithm>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "collectives/node_call.h"
 #include "offload.h"
 #include "status.h"
@@ -62,11 +60,6 @@ REGISTER_OP("TfwireCollective")
     .SetIsDistributedCommunication()
     .SetShapeFn(CollectiveShapes);
 
-std::string KeyIn(const OpKernelContext* c, const NodeCall& node) {
-  if (!node.is_keyed_by_iteration) return node.key;
-  return absl::StrCat(node.key, " #", c->frame_iter().iter_id);
-}
-
 class CollectiveOp final : public tensorflow::AsyncOpKernel {
  public:
   explicit CollectiveOp(OpKernelConstruction* c) : AsyncOpKernel(c), node_(def()) {}
@@ -76,19 +69,12 @@ class CollectiveOp final : public tensorflow::AsyncOpKernel {
     OP_REQUIRES_OK_ASYNC(c, group.status(), done);
     absl::InlinedVector<Tensor, 1> tensors;
     for (int i = 0; i + 1 < c->num_inputs(); ++i) tensors.push_back(c->input(i));
-    const auto arguments = c->input(tensors.size()).unaligned_flat<int64_t>();
-    GroupCall call = node_.ForCollective({arguments.data(), static_cast<size_t>(arguments.size())});
-    call.name = KeyIn(c, node_);
-
-    RunOn(*group, call, tensors, c->cancellation_manager(),
+    RunOn(*group, node_.ForKernel(c), tensors, c->cancellation_manager(),
           [c, done = std::move(done)](absl::StatusOr<GroupResult> result) {
             OP_REQUIRES_OK_ASYNC(c, result.status(), done);
             int output = 0;
             for (Tensor& tensor : result->tensors) c->set_output(output++, std::move(tensor));
-            Tensor* counts = nullptr;
-            const int64_t size = result->counts.size();
-            OP_REQUIRES_OK_ASYNC(c, c->allocate_output(output, {size}, &counts), done);
-            std::copy_n(result->counts.begin(), size, counts->flat<int64_t>().data());
+            OP_REQUIRES_OK_ASYNC(c, SetCounts(c, result->counts), done);
             done();
           });
   }
@@ -118,7 +104,7 @@ class CompareOp final : public tensorflow::AsyncOpKernel {
 
   void ComputeAsync(OpKernelContext* c, DoneCallback done) override {
     Offload([this, c, done = std::move(done)] {
-      OP_REQUIRES_OK_ASYNC(c, node_.Compare(KeyIn(c, node_), c->cancellation_manager()), done);
+      OP_REQUIRES_OK_ASYNC(c, node_.Compare(node_.KeyIn(c), c->cancellation_manager()), done);
       done();
     });
   }
@@ -128,6 +114,7 @@ class CompareOp final : public tensorflow::AsyncOpKernel {
 };
 
 REGISTER_KERNEL_BUILDER(Name("TfwireCompare").Device(tensorflow::DEVICE_CPU), CompareOp);
+REGISTER_KERNEL_BUILDER(Name("TfwireCompare").Device(tensorflow::DEVICE_GPU), CompareOp);
 
 // Joins the job, for programs that do so in a session.
 REGISTER_OP("TfwireInit")
@@ -169,6 +156,13 @@ class PlaceOp final : public tensorflow::OpKernel {
 };
 
 REGISTER_KERNEL_BUILDER(Name("TfwirePlace").Device(tensorflow::DEVICE_CPU), PlaceOp);
+REGISTER_KERNEL_BUILDER(Name("TfwirePlace")
+                            .Device(tensorflow::DEVICE_GPU)
+                            .HostMemory("rank")
+                            .HostMemory("size")
+                            .HostMemory("local_rank")
+                            .HostMemory("local_size"),
+                        PlaceOp);
 
 }  // namespace
 }  // namespace tfwire

@@ -74,15 +74,13 @@ absl::StatusOr<std::vector<xla::Shape>> CollectiveResults(const NodeCall& call,
 
 class XlaNodeOp final : public tensorflow::XlaOpKernel {
  public:
-  explicit XlaNodeOp(tensorflow::OpKernelConstruction* c)
-      : XlaOpKernel(c), is_for_cpu_(c->device_type().type_string() == "XLA_CPU_JIT") {}
+  using XlaOpKernel::XlaOpKernel;
 
   void Compile(tensorflow::XlaOpKernelContext* c) override { OP_REQUIRES_OK(c, Lower(c)); }
 
  private:
   absl::Status Lower(tensorflow::XlaOpKernelContext* c) {
-    if (!is_for_cpu_) return CannotCompile("collectives for a GPU");
-    TF_RETURN_IF_ERROR(RegisterXlaHandler());
+    TF_RETURN_IF_ERROR(RegisterXlaHandlers());
     const NodeCall call(def());
     std::vector<xla::XlaOp> operands;
     std::vector<xla::Shape> inputs, results;
@@ -126,8 +124,6 @@ class XlaNodeOp final : public tensorflow::XlaOpKernel {
     chain->token = xla::GetTupleElement(tuple, c->num_outputs());
     return absl::OkStatus();
   }
-
-  const bool is_for_cpu_;
 };
 
 // As ordinary kernels, since REGISTER_XLA_OP is ignored once the process has run any op.

@@ -40,6 +40,13 @@ pub(crate) struct Collective {
     pub(crate) callbacks: [*mut c_void; 4],
 }
 
+#[repr(C)]
+pub(crate) struct GpuOutput {
+    pub(crate) memory: Memory,
+    /// `allocate` and its context.
+    pub(crate) callback: [*mut c_void; 2],
+}
+
 pub(crate) const NO_CALLBACKS: [*mut c_void; 4] = [ptr::null_mut(); 4];
 
 #[repr(C)]
@@ -102,6 +109,8 @@ functions! {
     group_compare: fn(*const Exchange, *const c_char, *const c_char, *const c_char) -> Status;
     group_free: fn(Handle);
     group_submit: fn(Handle, *const Collective, *const Memory, usize, u64, *mut Handle) -> Status;
+    group_submit_on_gpu:
+        fn(Handle, *const Collective, *const GpuOutput, usize, *mut c_void, u64, *mut Handle) -> Status;
     group_request_test: fn(Handle) -> bool;
     group_request_wait: fn(Handle, u64) -> Status;
     group_request_cancel: fn(Handle) -> Status;

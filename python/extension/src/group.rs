@@ -6,10 +6,10 @@ use std::ptr;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::abi::{self, Functions, Handle, Status};
+use crate::abi::{self, Functions, GpuOutput, Handle, Memory, Status};
 use crate::array::Array;
 use crate::outcome::Outcome;
-use crate::request::Request;
+use crate::request::{Outputs, Request};
 
 /// Collectives without a name are matched by their order, whatever they do.
 const UNNAMED: &CStr = c"(unnamed)";
@@ -55,7 +55,9 @@ impl Group {
         }
         let call = Call { operation: c"allreduce", reduction, arguments: &[] };
         // SAFETY: the arrays outlive the request.
-        let request = unsafe { Request::run(py, self, &[call.on(UNNAMED, &input, dtype)], &output.memory) }?;
+        let request = unsafe {
+            Request::run(py, self, &[call.on(UNNAMED, &input, dtype)], Outputs::Host(&output.memory))
+        }?;
         request.check(py, 0)?;
         Ok(true)
     }
@@ -83,8 +85,30 @@ impl Group {
             (0..inputs.len()).map(|index| call.on(&names[index], &arrays[index], &inputs[index].1)).collect();
         let output = output.as_ref().map_or(ptr::null(), |output| &raw const output.memory);
         // SAFETY: the arrays outlive the request.
-        let request = unsafe { Request::run(py, self, &collectives, output) }?;
+        let request = unsafe { Request::run(py, self, &collectives, Outputs::Host(output)) }?;
         (0..inputs.len()).map(|index| request.take(py, index)).collect()
+    }
+
+    /// Runs one collective on a GPU. The memory is given by address and length, and is the caller's to keep.
+    fn run_on_gpu(
+        &self,
+        py: Python<'_>,
+        call: (CString, CString, Vec<i64>),
+        name: Option<&str>,
+        tensor: (CString, Vec<usize>),
+        memory: [(usize, usize); 2],
+        stream: usize,
+    ) -> PyResult<Outcome> {
+        let ((operation, reduction, arguments), (dtype, shape)) = (call, tensor);
+        let [input, output] =
+            memory.map(|(at, len)| Memory { data: ptr::with_exposed_provenance_mut(at), len });
+        let (name, output) =
+            (names(name, &[], 1)?, GpuOutput { memory: output, callback: [ptr::null_mut(); 2] });
+        let call = Call { operation: &operation, reduction: &reduction, arguments: &arguments };
+        let outputs = Outputs::Gpu(&output, ptr::with_exposed_provenance_mut(stream));
+        // SAFETY: libtfwire asks the driver about the memory, and the caller vouches for the stream.
+        unsafe { Request::run(py, self, &[call.on_memory(&name[0], input, &shape, &dtype)], outputs) }?
+            .take(py, 0)
     }
 
     /// As `tfwire_group_compare`.
@@ -141,6 +165,10 @@ struct Call<'a> {
 
 impl Call<'_> {
     fn on(&self, name: &CStr, input: &Array<'_>, dtype: &CStr) -> abi::Collective {
+        self.on_memory(name, input.memory, &input.shape, dtype)
+    }
+
+    fn on_memory(&self, name: &CStr, data: Memory, shape: &[usize], dtype: &CStr) -> abi::Collective {
         abi::Collective {
             name: name.as_ptr(),
             operation: self.operation.as_ptr(),
@@ -148,9 +176,9 @@ impl Call<'_> {
             arguments: self.arguments.as_ptr(),
             arguments_len: self.arguments.len(),
             dtype: dtype.as_ptr(),
-            shape: input.shape.as_ptr(),
-            shape_len: input.shape.len(),
-            data: input.memory,
+            shape: shape.as_ptr(),
+            shape_len: shape.len(),
+            data,
             is_blocking: true,
             callbacks: abi::NO_CALLBACKS,
         }

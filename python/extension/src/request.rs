@@ -1,10 +1,11 @@
 //! Waiting for collectives without the GIL, and with Python's signal handlers running.
 
+use std::ffi::c_void;
 use std::ptr;
 
 use pyo3::prelude::*;
 
-use crate::abi::{self, Handle, Memory};
+use crate::abi::{self, GpuOutput, Handle, Memory};
 use crate::group::Group;
 use crate::outcome::Outcome;
 
@@ -19,8 +20,16 @@ pub(crate) struct Request<'a> {
     handle: Handle,
 }
 
+/// Where results go.
+#[derive(Clone, Copy)]
+pub(crate) enum Outputs {
+    Host(*const Memory),
+    /// With the stream.
+    Gpu(*const GpuOutput, *mut c_void),
+}
+
 /// Pointers that the thread takes along while it does not hold the GIL.
-struct Submission(*const abi::Collective, *const Memory);
+struct Submission(*const abi::Collective, Outputs);
 
 // SAFETY: they stay on their thread, and lead to no Python object.
 unsafe impl Send for Submission {}
@@ -32,7 +41,7 @@ impl<'a> Request<'a> {
         py: Python<'_>,
         group: &'a Group,
         collectives: &[abi::Collective],
-        outputs: *const Memory,
+        outputs: Outputs,
     ) -> PyResult<Self> {
         let (submission, count) = (Submission(collectives.as_ptr(), outputs), collectives.len());
         let mut request = Self { group, handle: Handle::NULL };
@@ -40,9 +49,29 @@ impl<'a> Request<'a> {
             // As a whole, since its fields alone are not `Send`.
             let submission = submission;
             let Submission(collectives, outputs) = submission;
-            let submit = group.library.group_submit;
+            let (library, handle) = (group.library, &mut request.handle);
             // SAFETY: by the caller. Dropping the request waits until its memory is let go.
-            unsafe { submit(group.handle, collectives, outputs, count, SIGNAL_CHECKS, &mut request.handle) }
+            unsafe {
+                match outputs {
+                    Outputs::Host(outputs) => (library.group_submit)(
+                        group.handle,
+                        collectives,
+                        outputs,
+                        count,
+                        SIGNAL_CHECKS,
+                        handle,
+                    ),
+                    Outputs::Gpu(outputs, stream) => (library.group_submit_on_gpu)(
+                        group.handle,
+                        collectives,
+                        outputs,
+                        count,
+                        stream,
+                        0,
+                        handle,
+                    ),
+                }
+            }
         });
         group.check_start(py, status)?;
         while !request.is_complete() {

@@ -1,4 +1,4 @@
-"""Collectives on eager tensors. They go round TensorFlow's executor, which takes longer than they do."""
+"""Collectives on eager tensors. In host memory they go round TensorFlow's executor, which is slower."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tfwire import _extension, _job, _library, _private
+from tfwire import _extension, _interrupts, _job, _library, _private, _shim
+from tfwire.collectives import _placement
 
 Tensor: TypeAlias = Any
 
@@ -25,6 +26,14 @@ def run(
 ) -> tuple[list[Tensor], Tensor]:
     """Does what the op TfwireCollective would."""
     words = [] if isinstance(arguments, tuple) and not arguments else _integers(arguments)
+    if _placement.is_on_gpu(operation, tensors):
+        attributes = {
+            "operation": operation,
+            "reduction": reduction,
+            "ranks": list(ranks),
+            "labels": list(labels),
+        }
+        return _run_on_gpu(tensors, words, key=name or _UNNAMED, **attributes)
     inputs = [(_memory(tensor), tensor.dtype.name) for tensor in tensors]
     key = tf.compat.as_str(name) if name else None
     outcomes = group(ranks).run((operation, reduction, words), (key, labels), inputs, None)
@@ -34,12 +43,10 @@ def run(
     counts = outcomes[-1].counts if outcomes else []
     if not _private.is_recording_gradients():
         return results, counts
-    attributes: tuple[Any, ...] = ("key", tf.compat.as_bytes(key or _UNNAMED), "is_keyed_by_depth", False)
-    attributes += ("operation", operation.encode(), "reduction", reduction.encode(), "ranks", list(ranks))
+    recorded: tuple[Any, ...] = ("key", tf.compat.as_bytes(key or _UNNAMED), "is_keyed_by_depth", False)
+    recorded += ("operation", operation.encode(), "reduction", reduction.encode(), "ranks", list(ranks))
     outputs = [*results, tf.convert_to_tensor(counts, tf.int64)]
-    _private.record_gradient(
-        "TfwireCollective", [*tensors, tf.cast(arguments, tf.int64)], attributes, outputs
-    )
+    _private.record_gradient("TfwireCollective", [*tensors, tf.cast(arguments, tf.int64)], recorded, outputs)
     return results, outputs[-1]
 
 
@@ -48,8 +55,23 @@ def group(ranks: Sequence[int]) -> _extension.Group:
     return _extension.Group(ranks, _error, _error)
 
 
+def _run_on_gpu(
+    tensors: Sequence[Tensor], words: list[int], **attributes: Any
+) -> tuple[list[Tensor], Tensor]:
+    """By the op, whose kernel has TensorFlow's stream and allocator."""
+    _interrupts.watch()
+    with tf.device("CPU:0"):
+        arguments = tf.constant(words, tf.int64)
+    with tf.device(next(it.backing_device for it in tensors if "GPU" in it.backing_device)):
+        results, counts = _shim.load().tfwire_collective(tensors, arguments, is_blocking=True, **attributes)
+    return list(results), counts
+
+
 def _integers(arguments: Tensor) -> list[int]:
-    return list(tf.cast(arguments, tf.int64).numpy().ravel().tolist())
+    if type(arguments) is int and 0 <= arguments < 1 << 31:
+        return [arguments]
+    with tf.device("CPU:0"):
+        return list(tf.cast(arguments, tf.int64).numpy().ravel().tolist())
 
 
 def _memory(tensor: Tensor) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from tfwire import _interrupts, _private, _shim
-from tfwire.collectives import _eager
+from tfwire.collectives import _eager, _placement
 
 Tensor: TypeAlias = Any
 
@@ -36,11 +36,13 @@ def run(
 
     if operation == "join":
         refuse_xla("join")
-    tensors, arguments = [tf.convert_to_tensor(it) for it in tensors], tf.cast(arguments, tf.int64)
+    tensors = [tf.convert_to_tensor(it) for it in tensors]
+    with tf.device("CPU:0"):
+        arguments = tf.cast(arguments, tf.int64)
     graph = tf.compat.v1.get_default_graph()
     with graph.name_scope(None) if ignore_name_scope else contextlib.nullcontext():
         key = name if labels else graph.unique_name(name) if name else ""
-    with tf.device("CPU:0"):
+    with _placement.scope(operation, tensors):
         results, counts = _shim.load().tfwire_collective(
             tensors,
             arguments,

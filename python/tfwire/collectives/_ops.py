@@ -242,7 +242,11 @@ def alltoall(
         _kernel.refuse_xla("alltoall with splits, whose result has no fixed shape")
     arguments = () if splits is None else splits
     (result,), counts = _kernel.run("alltoall", [tensor], arguments=arguments, name=name, **where)
-    return result if splits is None else (result, tf.cast(counts, tf.int32))
+    if splits is None:
+        return result
+    # The counts are in host memory, wherever the op runs.
+    with tf.device("CPU:0"):
+        return result, tf.cast(counts, tf.int32)
 
 
 def reducescatter(

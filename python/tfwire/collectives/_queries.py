@@ -2,17 +2,28 @@
 
 import tensorflow as tf
 
+from tfwire import _library
 from tfwire.collectives import _kernel, _world
 from tfwire.collectives._kernel import Tensor
 
 
 def _is_used(verbose: bool = False) -> bool:
-    """False: the collectives run on tfwire's own transports, and need none of Horovod's libraries."""
+    """False: the collectives run on tfwire's own transports, and need none of these libraries."""
     return False
 
 
-ccl_built = cuda_built = ddl_built = gloo_built = mpi_built = nccl_built = rocm_built = _is_used
+ccl_built = ddl_built = gloo_built = mpi_built = rocm_built = _is_used
 gloo_enabled = mpi_enabled = mpi_threads_supported = _is_used
+
+
+def cuda_built(verbose: bool = False) -> bool:
+    """Whether the ops can run on NVIDIA's GPUs, which is so if this TensorFlow can."""
+    return bool(tf.test.is_built_with_cuda())
+
+
+def nccl_built(verbose: bool = False) -> bool:
+    """Whether they will try NCCL there. `tfwire.stats()` tells whether the ranks have come to use it."""
+    return cuda_built() and bool(_library.report("nccl")["usable"])
 
 
 def check_num_rank_power_of_2(num_rank: int) -> bool:

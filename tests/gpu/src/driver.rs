@@ -2,7 +2,7 @@
 
 use std::ffi::{CString, c_char};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 use std::{env, ptr};
 
 use cudarc::driver::sys::{self, CUresult::CUDA_SUCCESS};
@@ -10,6 +10,11 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use tfwire::api::plugin::{Plugin, PluginTable};
 use tfwire::api::{MemoryKind, Segment};
 use tfwire_conformance::Accelerator;
+use tfwire_cuda::{Gpu, GpuMemory};
+
+/// With this in the environment, memory comes from `cuMemAlloc` as in TensorFlow 2.21, and not from
+/// `cuMemCreate`.
+pub const OLD_ALLOCATOR: &str = "TFWIRE_TEST_CU_MEM_ALLOC=1";
 
 static STAND_IN: OnceLock<Library> = OnceLock::new();
 
@@ -52,7 +57,11 @@ pub fn plug_in(file: &str, name: &str) -> Plugin {
 }
 
 /// A GPU, reached as an application reaches it.
-pub struct Card(usize);
+pub struct Card {
+    context: usize,
+    gpu: Gpu,
+    memory: Mutex<Vec<GpuMemory>>,
+}
 
 /// GPU 0.
 pub fn first_gpu() -> &'static Card {
@@ -78,7 +87,8 @@ fn cards() -> &'static [Card] {
                 let (mut device, mut context) = (0, ptr::null_mut());
                 assert_eq!(sys::cuDeviceGet(&mut device, ordinal), CUDA_SUCCESS);
                 assert_eq!(sys::cuDevicePrimaryCtxRetain(&mut context, device), CUDA_SUCCESS);
-                Card(context.expose_provenance())
+                let gpu = Gpu::in_use().unwrap()[ordinal as usize];
+                Card { context: context.expose_provenance(), gpu, memory: Mutex::default() }
             };
             (0..gpus.min(2)).map(retain).collect()
         }
@@ -86,11 +96,27 @@ fn cards() -> &'static [Card] {
 }
 
 impl Card {
+    /// As TensorFlow does for the GPUs that reach this one.
+    fn open_to_all(&self, memory: Segment) {
+        for card in cards() {
+            let type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+            let access = sys::CUmemAccessDesc {
+                location: sys::CUmemLocation { type_, id: card.gpu.ordinal() },
+                flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+            };
+            // SAFETY: there is one description.
+            unsafe { sys::cuMemSetAccess(memory.data.addr() as u64, memory.len, &access, 1) };
+        }
+    }
+
     /// Runs `calls` in its context, and checks what they return.
     pub fn run<const N: usize>(&self, calls: impl FnOnce() -> [sys::CUresult; N]) {
         // SAFETY: the context is retained for good.
         unsafe {
-            assert_eq!(sys::cuCtxPushCurrent_v2(ptr::with_exposed_provenance_mut(self.0)), CUDA_SUCCESS);
+            assert_eq!(
+                sys::cuCtxPushCurrent_v2(ptr::with_exposed_provenance_mut(self.context)),
+                CUDA_SUCCESS
+            );
             let results = calls();
             sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
             assert_eq!(results, [CUDA_SUCCESS; N]);
@@ -104,16 +130,23 @@ impl Accelerator for Card {
     }
 
     fn store(&self, bytes: &[u8]) -> Segment {
-        let (mut address, len, mut last) = (0, bytes.len(), 0u8);
+        let is_old = env::var_os(OLD_ALLOCATOR.trim_end_matches("=1")).is_some();
+        let allocate = if is_old { GpuMemory::allocate } else { GpuMemory::create };
+        let memory = allocate(self.gpu, bytes.len()).unwrap();
+        let (whole, len, mut last) = (memory.segment(), bytes.len(), 0u8);
+        let address = whole.data.addr() as u64;
+        self.memory.lock().unwrap().push(memory);
+        if !is_old {
+            self.open_to_all(whole);
+        }
         // SAFETY: both sides of each copy are long enough. The first may return early; the second waits for it.
         self.run(|| unsafe {
             [
-                sys::cuMemAlloc_v2(&mut address, len),
                 sys::cuMemcpyHtoD_v2(address, bytes.as_ptr().cast(), len),
                 sys::cuMemcpyDtoH_v2((&raw mut last).cast(), address + len as u64 - 1, 1),
             ]
         });
-        Segment { data: ptr::with_exposed_provenance_mut(address as usize), len, kind: MemoryKind::Cuda }
+        whole.slice(0, len)
     }
 
     fn load(&self, memory: Segment) -> Vec<u8> {
@@ -125,7 +158,8 @@ impl Accelerator for Card {
     }
 
     fn free(&self, memory: Segment) {
-        // SAFETY: `store` made it.
-        self.run(|| [unsafe { sys::cuMemFree_v2(memory.data.addr() as u64) }]);
+        let mut all = self.memory.lock().unwrap();
+        let index = all.iter().position(|it| it.segment().data == memory.data).unwrap();
+        drop(all.swap_remove(index));
     }
 }

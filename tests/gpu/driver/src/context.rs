@@ -7,7 +7,7 @@ use std::ptr;
 use cudarc::driver::sys::CUresult::{self, *};
 use cudarc::driver::sys::{CUcontext, CUdevice_attribute};
 
-use crate::{Outcome, count, driver, is_on, require};
+use crate::{Outcome, count, driver, is_on, require, tensorflow};
 
 const GPUS: c_int = 2;
 
@@ -18,12 +18,23 @@ thread_local! {
 
 pub(crate) fn may_call(function: &str) -> Outcome {
     assert!(!IS_IN_CALLBACK.get(), "{function} was called inside a callback");
-    require(function == "cuInit" || is_on("initialised"), CUDA_ERROR_NOT_INITIALIZED)
+    require(
+        matches!(function, "cuInit" | "cuDriverGetVersion") || is_on("initialised"),
+        CUDA_ERROR_NOT_INITIALIZED,
+    )
 }
 
 /// The GPU whose context is current.
 pub(crate) fn current() -> Outcome<c_int> {
     STACK.with_borrow(|stack| stack.last().copied()).ok_or(CUDA_ERROR_INVALID_CONTEXT)
+}
+
+/// Replaces the top of the stack.
+pub(crate) fn set_current(gpu: Option<c_int>) {
+    STACK.with_borrow_mut(|stack| {
+        stack.pop();
+        stack.extend(gpu);
+    });
 }
 
 fn retained(gpu: c_int) -> String {
@@ -47,9 +58,21 @@ driver! {
         require((0..GPUS).contains(&ordinal), CUDA_ERROR_INVALID_DEVICE).map(|()| gpu.write(ordinal))
     }
 
-    fn cuDeviceGetAttribute(value: *mut c_int, attribute: CUdevice_attribute, _gpu: c_int) {
-        require(attribute == CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, CUDA_ERROR_INVALID_VALUE)?;
-        value.write(is_on("dma-buf").into());
+    fn cuDeviceGetAttribute(value: *mut c_int, attribute: u32, _gpu: c_int) {
+        let is_dma_buf = attribute == CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED as u32;
+        value.write(if is_dma_buf { is_on("dma-buf").into() } else { tensorflow::attribute(attribute) });
+        Ok(())
+    }
+
+    fn cuDriverGetVersion(version: *mut c_int) {
+        version.write(12090);
+        Ok(())
+    }
+
+    fn cuDeviceGetName(text: *mut c_char, room: c_int, _gpu: c_int) {
+        let name = c"a stand-in GPU";
+        require(room as usize > name.count_bytes(), CUDA_ERROR_INVALID_VALUE)?;
+        text.copy_from(name.as_ptr(), name.count_bytes() + 1);
         Ok(())
     }
 
@@ -66,7 +89,8 @@ driver! {
         Ok(())
     }
 
-    fn cuDevicePrimaryCtxGetState(gpu: c_int, _flags: *mut u32, is_active: *mut c_int) {
+    fn cuDevicePrimaryCtxGetState(gpu: c_int, flags: *mut u32, is_active: *mut c_int) {
+        flags.write(0);
         is_active.write(is_on(&retained(gpu)).into());
         Ok(())
     }

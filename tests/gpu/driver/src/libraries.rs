@@ -11,7 +11,7 @@ use std::{mem, ptr};
 use parking_lot::Mutex;
 
 use crate::context::current;
-use crate::memory::on_gpu;
+use crate::memory::{Origin, on_gpu};
 use crate::{count, is_on};
 
 type Pointer = *mut c_void;
@@ -43,7 +43,8 @@ unsafe fn register(
     access: c_int,
 ) -> Pointer {
     let range = on_gpu(address).expect("it is a GPU's memory");
-    assert!(range.has_synchronous_copies.load(Ordering::Relaxed), "GPUDirect needs SYNC_MEMOPS");
+    let is_mapped = matches!(range.origin, Origin::Mapped(_));
+    assert!(is_mapped || range.has_synchronous_copies.load(Ordering::Relaxed), "GPUDirect needs SYNC_MEMOPS");
     // SAFETY: the types are those of <infiniband/verbs.h>.
     unsafe {
         let Some(backing) = range.backing(address, len).ok().filter(|_| is_on(way)) else {
@@ -104,9 +105,13 @@ unsafe extern "C" fn ibv_dereg_mr(region: Pointer) -> c_int {
     unsafe { real::<unsafe extern "C" fn(Pointer) -> c_int>(VERBS, c"ibv_dereg_mr")(region) }
 }
 
-/// What a library that knows CUDA makes of `data`. One that does not faults on it.
+/// What a library that knows CUDA makes of `data`. One that does not uses it as host memory.
 fn for_library(data: Pointer, len: usize) -> Pointer {
     let Some(range) = on_gpu(data.addr()).ok().filter(|_| is_on("aware libraries")) else { return data };
+    let is_mapped = matches!(range.origin, Origin::Mapped(_));
+    if is_on("CUDA support is off") || (is_mapped && is_on("libraries predate cuMemCreate")) {
+        return data;
+    }
     current().expect("a library needs a context for GPU memory");
     count("bytes through libraries", len as i64);
     range.backing(data.addr(), len).expect("it lies in one allocation").cast()

@@ -1,12 +1,12 @@
-//! A GPU's memory is a file, mapped twice: without access at its own addresses, and elsewhere for the stand-in.
+//! A GPU's memory is a file. Its own addresses are only reserved, and the stand-in maps it elsewhere.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::{process, ptr, slice};
 
 use cudarc::driver::sys::CUpointer_attribute::{self, *};
@@ -15,6 +15,7 @@ use cudarc::driver::sys::{CU_MEMHOSTREGISTER_PORTABLE, CUmemorytype};
 use parking_lot::Mutex;
 
 use crate::context::current;
+use crate::mapped::Physical;
 use crate::{Outcome, count, driver, is_on, require};
 
 const PAGE: usize = 4096;
@@ -25,21 +26,31 @@ static RANGES: Mutex<BTreeMap<usize, Arc<Range>>> = Mutex::new(BTreeMap::new());
 /// Memory that the driver knows. Whoever uses it holds a reference, and it must not end meanwhile.
 pub(crate) struct Range {
     start: usize,
-    len: usize,
+    pub(crate) len: usize,
     /// Where its bytes really are.
     backing: usize,
-    gpu: c_int,
+    pub(crate) gpu: c_int,
     id: u64,
     /// Pinned host memory has none.
     file: Option<File>,
-    is_imported: bool,
+    pub(crate) origin: Origin,
+    /// A bit for each GPU that may use it.
+    pub(crate) access: AtomicU32,
     pub(crate) has_synchronous_copies: AtomicBool,
 }
 
-/// An IPC handle: the owner's process, its descriptor of the file, and the allocation's id and size.
+pub(crate) enum Origin {
+    Pinned,
+    Allocated,
+    /// By an IPC handle.
+    Opened,
+    Mapped(Arc<Physical>),
+}
+
+/// An IPC handle: the owner's process, its descriptor of the file, and the file's inode and size.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Handle([u64; 8]);
+pub(crate) struct Handle([u64; 8]);
 
 impl Range {
     pub(crate) fn is_on_gpu(&self) -> bool {
@@ -49,6 +60,7 @@ impl Range {
     /// Where the `len` bytes at `address` really are, if they are all inside.
     pub(crate) fn backing(&self, address: usize, len: usize) -> Outcome<*mut u8> {
         require(address + len <= self.start + self.len, CUDA_ERROR_INVALID_VALUE)?;
+        assert_ne!(self.access.load(Ordering::SeqCst), 0, "no GPU was given access to a mapping");
         Ok(ptr::with_exposed_provenance_mut(self.backing + address - self.start))
     }
 }
@@ -62,7 +74,7 @@ pub(crate) fn on_gpu(address: usize) -> Outcome<Arc<Range>> {
     find(address).filter(|range| range.is_on_gpu()).ok_or(CUDA_ERROR_INVALID_VALUE)
 }
 
-fn file(name: &str, len: usize) -> File {
+pub(crate) fn file(name: &str, len: usize) -> File {
     // SAFETY: the name is terminated, and the descriptor is new.
     let file = unsafe {
         File::from_raw_fd(libc::memfd_create(format!("{name}\0").as_ptr().cast(), libc::MFD_CLOEXEC))
@@ -71,41 +83,75 @@ fn file(name: &str, len: usize) -> File {
     file
 }
 
-fn map(file: File, len: usize, id: u64, is_imported: bool) -> Outcome<u64> {
-    let gpu = current()?;
-    let [start, backing] = [libc::PROT_NONE, libc::PROT_READ | libc::PROT_WRITE].map(|access| {
-        // SAFETY: the kernel picks the address.
-        unsafe { libc::mmap(ptr::null_mut(), len, access, libc::MAP_SHARED, file.as_raw_fd(), 0) }
-            .expose_provenance()
-    });
-    let (file, has_synchronous_copies) = (Some(file), AtomicBool::new(false));
-    let range = Range { start, len, backing, gpu, id, file, is_imported, has_synchronous_copies };
-    RANGES.lock().insert(start, Arc::new(range));
+pub(crate) fn reserve(len: usize) -> usize {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    // SAFETY: the kernel picks the address.
+    unsafe { libc::mmap(ptr::null_mut(), len, libc::PROT_NONE, flags, -1, 0) }.expose_provenance()
+}
+
+pub(crate) fn unmap(address: usize, len: usize) {
+    // SAFETY: the stand-in has mapped it.
+    unsafe { libc::munmap(ptr::with_exposed_provenance_mut(address), len) };
+}
+
+pub(crate) fn map(start: usize, len: usize, file: File, gpu: c_int, origin: Origin) {
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: the kernel picks the address.
+    let backing = unsafe { libc::mmap(ptr::null_mut(), len, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+    RANGES.lock().insert(start, Range::new(start, len, backing.expose_provenance(), gpu, Some(file), origin));
+}
+
+impl Range {
+    fn new(
+        start: usize,
+        len: usize,
+        backing: usize,
+        gpu: c_int,
+        file: Option<File>,
+        origin: Origin,
+    ) -> Arc<Self> {
+        let access = AtomicU32::new(if matches!(origin, Origin::Mapped(_)) { 0 } else { u32::MAX });
+        let (id, has_synchronous_copies) = (count("allocations", 1) as u64, AtomicBool::new(false));
+        Arc::new(Self { start, len, backing, gpu, id, file, origin, access, has_synchronous_copies })
+    }
+}
+
+/// Gives the address.
+fn reserve_and_map(len: usize, file: File, origin: Origin) -> Outcome<u64> {
+    let (gpu, start) = (current()?, reserve(len));
+    map(start, len, file, gpu, origin);
     Ok(start as u64)
 }
 
-fn end(start: usize, is_that_kind: impl Fn(&Range) -> bool) -> Outcome {
-    current()?;
+pub(crate) fn end(start: usize, is_that_kind: impl Fn(&Range) -> bool) {
     let range = RANGES.lock().remove(&start).filter(|range| is_that_kind(range));
     let range = range.expect("memory was ended that had not been begun in that way");
     // A query on another thread holds a reference for a moment only.
-    assert!(!crate::stream::is_copying(&range), "memory was ended under a copy");
-    for mapping in [range.start, range.backing].into_iter().filter(|_| range.is_on_gpu()) {
-        // SAFETY: `map` made it.
-        unsafe { libc::munmap(ptr::with_exposed_provenance_mut(mapping), range.len) };
+    assert!(!crate::stream::is_in_use(&range), "memory was ended under a copy or a kernel");
+    if range.is_on_gpu() {
+        unmap(range.backing, range.len);
     }
-    Ok(())
+    if matches!(range.origin, Origin::Allocated | Origin::Opened) {
+        unmap(range.start, range.len);
+    }
 }
 
 driver! {
     fn cuMemAlloc_v2(address: *mut u64, len: usize) {
         require(len > 0, CUDA_ERROR_INVALID_VALUE)?;
-        let id = count("allocations", 1) as u64;
-        map(file(&format!("gpu {id} "), len.next_multiple_of(PAGE)), len, id, false).map(|it| address.write(it))
+        address.write(reserve_and_map(len, file("gpu", len.next_multiple_of(PAGE)), Origin::Allocated)?);
+        Ok(())
     }
 
     fn cuMemFree_v2(address: u64) {
-        end(address as usize, |range| range.is_on_gpu() && !range.is_imported)
+        current().map(|_| end(address as usize, |range| matches!(range.origin, Origin::Allocated)))
+    }
+
+    fn cuMemGetAddressRange_v2(start: *mut u64, len: *mut usize, address: u64) {
+        let (_, range) = (current()?, on_gpu(address as usize)?);
+        start.write(range.start as u64);
+        len.write(range.len);
+        Ok(())
     }
 
     fn cuMemcpyHtoD_v2(to: u64, from: *const u8, len: usize) {
@@ -122,15 +168,16 @@ driver! {
         require(!is_on("no pinning"), CUDA_ERROR_OUT_OF_MEMORY)?;
         let is_free = ranges.range(..start + len).next_back().is_none_or(|(_, it)| it.start + it.len <= start);
         require(is_free, CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)?;
-        let has_synchronous_copies = AtomicBool::new(false);
-        let range = Range { start, len, backing: start, gpu, id: 0, file: None, is_imported: false, has_synchronous_copies };
-        ranges.insert(start, Arc::new(range));
+        ranges.insert(start, Range::new(start, len, start, gpu, None, Origin::Pinned));
         count("pins", 1);
         Ok(())
     }
 
     fn cuMemHostUnregister(data: *mut c_void) {
-        end(data.addr(), |range| !range.is_on_gpu()).map(|()| _ = count("pins", -1))
+        current()?;
+        end(data.addr(), |range| !range.is_on_gpu());
+        count("pins", -1);
+        Ok(())
     }
 
     fn cuPointerGetAttributes(len: u32, names: *const CUpointer_attribute, places: *const *mut c_void, address: u64) {
@@ -152,33 +199,41 @@ driver! {
 
     fn cuPointerSetAttribute(value: *const u32, name: CUpointer_attribute, address: u64) {
         require(name == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, CUDA_ERROR_INVALID_VALUE)?;
-        on_gpu(address as usize)?.has_synchronous_copies.store(*value != 0, Ordering::Relaxed);
+        let range = on_gpu(address as usize)?;
+        require(!matches!(range.origin, Origin::Mapped(_)), CUDA_ERROR_NOT_SUPPORTED)?;
+        range.has_synchronous_copies.store(*value != 0, Ordering::Relaxed);
         Ok(())
     }
 
     fn cuIpcGetMemHandle(handle: *mut Handle, address: u64) {
         let range = on_gpu(address as usize)?;
-        require(current()? == range.gpu && !range.is_imported, CUDA_ERROR_INVALID_VALUE)?;
+        let has_handle = matches!(range.origin, Origin::Allocated);
+        require(current()? == range.gpu && has_handle, CUDA_ERROR_INVALID_VALUE)?;
         let fd = range.file.as_ref().map_or(0, |file| file.as_raw_fd() as u64);
-        handle.write_unaligned(Handle([process::id().into(), fd, range.id, range.len as u64, 0, 0, 0, 0]));
+        let inode = range.file.as_ref().map_or(0, |file| file.metadata().unwrap().ino());
+        handle.write_unaligned(Handle([process::id().into(), fd, inode, range.len as u64, 0, 0, 0, 0]));
         Ok(())
     }
 
     fn cuIpcOpenMemHandle_v2(address: *mut u64, handle: Handle, _flags: u32) {
-        let Handle([owner, fd, id, len, ..]) = handle;
+        let Handle([owner, fd, inode, len, ..]) = handle;
         require(owner != u64::from(process::id()), CUDA_ERROR_INVALID_CONTEXT)?;
         count("attempts to open", 1);
         require(!is_on("no peer access"), CUDA_ERROR_PEER_ACCESS_UNSUPPORTED)?;
         let path = format!("/proc/{owner}/fd/{fd}");
-        let is_that_one = std::fs::read_link(&path).is_ok_and(|it| it.to_string_lossy().contains(&format!("gpu {id} ")));
+        let is_that_one = std::fs::metadata(&path).is_ok_and(|it| it.ino() == inode);
         let file = File::options().read(true).write(true).open(path).ok().filter(|_| is_that_one);
-        address.write(map(file.ok_or(CUDA_ERROR_INVALID_HANDLE)?, len as usize, count("allocations", 1) as u64, true)?);
+        let file = file.ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+        address.write(reserve_and_map(len as usize, file, Origin::Opened)?);
         count("open handles", 1);
         Ok(())
     }
 
     fn cuIpcCloseMemHandle(address: u64) {
-        end(address as usize, |range| range.is_imported).map(|()| _ = count("open handles", -1))
+        current()?;
+        end(address as usize, |range| matches!(range.origin, Origin::Opened));
+        count("open handles", -1);
+        Ok(())
     }
 
     // The file holds the range that it stands for.

@@ -51,6 +51,11 @@ fn shm_without_reads_stages() {
 }
 
 #[test]
+fn a_setting_has_shm_stage() {
+    across_processes("shm", &[INLINE, ("TFWIRE_GPU_DIRECT", "0")], false);
+}
+
+#[test]
 fn checksums_pass_through_the_host() {
     across_processes("shm", &[INLINE, ("TFWIRE_CHECKSUM", "1")], false);
 }

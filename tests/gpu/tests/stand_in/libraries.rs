@@ -2,9 +2,9 @@
 
 use tfwire_conformance::{Rig, cases};
 use tfwire_gpu_checks::At::{Gpu, Host};
-use tfwire_gpu_checks::{alone_under, count, first_gpu, plug_in};
+use tfwire_gpu_checks::{Node, alone_under, count, first_gpu, plug_in};
 
-use crate::{LARGE, pair};
+use crate::{LARGE, capture_log, pair};
 
 const ON_LOOPBACK: &str = "UCX_NET_DEVICES=lo";
 const MPIRUN: &[&str] = &[
@@ -63,4 +63,40 @@ fn an_mpi_that_knows_cuda_takes_device_pointers() {
 #[test]
 fn any_other_mpi_is_given_host_memory() {
     alone_under(MPIRUN, || is_given_host_memory("mpi"));
+}
+
+/// Both libraries say that they know CUDA. Without a probe, they would fault on the GPU's addresses.
+fn fail_the_probe(switch: &str, allocator: &str) {
+    let log = capture_log();
+    ["aware libraries", "one GPU", switch].into_iter().for_each(|switch| _ = count(switch, 1));
+    for name in ["ucx", "mpi"] {
+        (0..2).for_each(|_| is_given_host_memory(name));
+        let why =
+            format!("it failed a probe: with 1024 bytes from {allocator}: the bytes did not reach the GPU");
+        let line = format!("{} has GPU memory staged through the host: {why}", name.to_uppercase());
+        assert_eq!(log().matches(&line).count(), 1, "{}", log());
+    }
+}
+
+#[test]
+fn a_library_whose_cuda_support_is_off_fails_the_probe() {
+    alone_under(MPIRUN, || fail_the_probe("CUDA support is off", "cuMemAlloc"));
+}
+
+#[test]
+fn a_library_that_does_not_know_the_new_allocator_fails_the_probe() {
+    alone_under(MPIRUN, || fail_the_probe("libraries predate cuMemCreate", "cuMemCreate"));
+}
+
+#[test]
+fn a_setting_keeps_gpu_memory_from_the_libraries() {
+    alone_under(MPIRUN, || {
+        ["aware libraries", "one GPU"].into_iter().for_each(|switch| _ = count(switch, 1));
+        for name in ["ucx", "mpi"] {
+            let [server, client] = [(); 2].map(|()| Node::new(name, &[("TFWIRE_GPU_DIRECT", "0")]));
+            let peer = client.endpoint.connect(server.endpoint.ticket());
+            assert_eq!(client.pull(&peer, Gpu, Gpu, LARGE), (0, LARGE));
+        }
+        assert_eq!(count("bytes through libraries", 0), 0);
+    });
 }

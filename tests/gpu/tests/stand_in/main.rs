@@ -1,16 +1,21 @@
 //! The checks that need the stand-in: its counts, its faults, and the libraries that it plays.
 
+mod collectives;
 mod gdr;
 mod libraries;
 
+use std::io::{Read, Seek};
 use std::time::Duration;
+use std::{env, fs, process};
 
 use tfwire::api::{MemoryKind, Provider};
 use tfwire::{Code, Runtime, Settings};
 use tfwire_conformance::{Memory, Rig};
 use tfwire_cuda::Cuda;
 use tfwire_gpu_checks::At::{Gpu, Host};
-use tfwire_gpu_checks::{Node, PATIENCE, Remote, alone, count, eventually, first_gpu};
+use tfwire_gpu_checks::{
+    Node, OLD_ALLOCATOR, PATIENCE, Remote, alone, alone_under, count, eventually, first_gpu,
+};
 
 const LARGE: usize = 6 << 20;
 
@@ -18,6 +23,19 @@ fn pair(transport: &str) -> (Node, Node, tfwire::Peer) {
     let [server, client] = [(); 2].map(|()| Node::new(transport, &[]));
     let peer = client.endpoint.connect(server.endpoint.ticket());
     (server, client, peer)
+}
+
+/// Gives a function that reads what the process has logged since.
+fn capture_log() -> impl Fn() -> String {
+    let path = env::temp_dir().join(format!("tfwire-test-log-{}", process::id()));
+    let (written, read) = (fs::File::create(&path).unwrap(), fs::File::open(&path).unwrap());
+    fs::remove_file(path).unwrap();
+    tracing_subscriber::fmt().with_writer(written).init();
+    move || {
+        let mut text = String::new();
+        (&read).rewind().and_then(|()| (&read).read_to_string(&mut text)).unwrap();
+        text
+    }
 }
 
 #[test]
@@ -119,30 +137,52 @@ fn a_gpu_that_fails_under_a_sleeping_engine_fails_the_fetch() {
     });
 }
 
-#[test]
-fn a_peers_allocation_is_opened_once_and_few_stay_open() {
-    alone(|| {
-        let (remote, node) = (Remote::new("shm", &[]), Node::new("shm", &[]));
-        let peer = node.endpoint.connect(&remote.ticket);
-        (0..3).for_each(|_| assert_eq!(node.pull(&peer, Gpu, Gpu, LARGE), (LARGE, 0)));
-        assert_eq!(
-            ["attempts to open", "bytes between GPUs"].map(|name| count(name, 0)),
-            [1, 3 * LARGE as i64]
-        );
-        (200_000..200_040).for_each(|len| _ = node.pull(&peer, Gpu, Gpu, len));
-        assert_eq!(count("open handles", 0), 16);
-        drop(remote);
-        eventually(|| count("open handles", 0) == 0);
-    });
+fn opens_once_and_keeps_few() {
+    let (remote, node) = (Remote::new("shm", &[]), Node::new("shm", &[]));
+    let peer = node.endpoint.connect(&remote.ticket);
+    (0..3).for_each(|_| assert_eq!(node.pull(&peer, Gpu, Gpu, LARGE), (LARGE, 0)));
+    assert_eq!(["attempts to open", "bytes between GPUs"].map(|name| count(name, 0)), [1, 3 * LARGE as i64]);
+    (200_000..200_040).for_each(|len| assert_eq!(node.pull(&peer, Gpu, Gpu, len), (len, 0)));
+    assert_eq!(count("open handles", 0), 16);
+    assert_eq!(node.pull(&peer, Gpu, Gpu, LARGE), (LARGE, 0), "one that was closed is opened again");
+    drop(remote);
+    eventually(|| count("open handles", 0) == 0);
+    assert_eq!(count("references to physical memory", 0), 0);
 }
 
 #[test]
-fn gpus_that_do_not_reach_each_other_stage() {
+fn a_peers_allocation_is_opened_once_and_few_stay_open() {
+    alone(opens_once_and_keeps_few);
+}
+
+#[test]
+fn memory_from_the_old_allocator_is_opened_by_its_ipc_handle() {
+    alone_under(&[OLD_ALLOCATOR], opens_once_and_keeps_few);
+}
+
+#[test]
+fn gpus_that_do_not_reach_each_other_stage_and_say_so_once() {
     alone(|| {
-        let (remote, node) = (Remote::new("shm", &[]), Node::new("shm", &[]));
+        let (remote, node, log) = (Remote::new("shm", &[]), Node::new("shm", &[]), capture_log());
         count("no peer access", 1);
         let peer = node.endpoint.connect(&remote.ticket);
         (0..2).for_each(|_| assert_eq!(node.pull(&peer, Gpu, Gpu, LARGE), (0, LARGE)));
         assert_eq!((count("attempts to open", 0), node.counts().fallbacks), (1, 1));
+        assert_eq!(
+            log().matches("is staged through the host: giving this GPU access").count(),
+            1,
+            "{}",
+            log()
+        );
+    });
+}
+
+#[test]
+fn memory_that_cannot_be_shared_is_staged_and_its_sender_says_so_once() {
+    alone(|| {
+        let ((_server, client, peer), log) = (pair("shm"), capture_log());
+        count("unshareable memory", 1);
+        (0..2).for_each(|more| assert_eq!(client.pull(&peer, Gpu, Gpu, LARGE + more), (0, LARGE + more)));
+        assert_eq!(log().matches("is staged through the host: the memory was not created to").count(), 1);
     });
 }
