@@ -22,7 +22,7 @@ PIP := $(ENV)/bin/pip --disable-pip-version-check -q
 SOURCES = git ls-files --cached --others --exclude-standard
 
 .NOTPARALLEL:
-.PHONY: demo install dist crates test test-rust test-python test-full faults lint format headers interface bench
+.PHONY: demo install dist crates test test-rust test-python test-full test-gpu-wheel faults lint format headers interface bench
 .PHONY: demo-setup test-setup full-setup
 
 demo: demo-setup
@@ -63,8 +63,15 @@ test-full: full-setup test faults bench
 	scripts/fuzz.sh 10
 	buildifier -mode=check -lint=warn -warnings=-canonical-repository,-external-path *.bazel bazel/*
 	$(ENV)/bin/pytest -m slow
+	$(MAKE) test-gpu-wheel TENSORFLOW_PACKAGE=tensorflow
 	$(MAKE) test-python TENSORFLOW=2.21
 	tests/guest/tensorflow.sh $(ENV)/bin/python
+
+# With TENSORFLOW_PACKAGE=tensorflow. Of NVIDIA's packages it needs only NCCL, the headers and ptxas.
+test-gpu-wheel: test-setup
+	$(PIP) install --no-deps nvidia-nccl-cu12 nvidia-cuda-runtime-cu12 nvidia-cuda-nvcc-cu12
+	CARGO_PROFILE_RELEASE_LTO=off $(PIP) install --no-build-isolation .
+	$(ENV)/bin/pytest -m slow tests/test_gpu_wheel.py
 
 faults: test-setup
 	cargo test --locked --workspace --test faults -- --faults 1000 --seed $(SEED)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import tfwire
 from tfwire import _bench, _cli_elastic, _cli_jobs, _demo, _info, _library, _shim
+from tfwire._check import command as check_command
 from tfwire._cli_jobs import count, positive
 from tfwire._launch import elastic, fixed
 from tfwire._library import say
@@ -40,6 +41,11 @@ def _parser() -> argparse.ArgumentParser:
     info = commands.add_parser("info", help="list the transports, whether each is usable, and the settings")
     info.add_argument("--json", action="store_true", help="print JSON")
     info.set_defaults(run=_run_info)
+
+    check = commands.add_parser("check", help="move known bytes over each transport, GPU path and collective")
+    check.add_argument("--transports", type=_transports, help="such as shm,tcp; default: all")
+    check_command.add_options(check)
+    check.set_defaults(run=_run_check)
 
     demo = commands.add_parser("demo", help="train in two processes, on gRPC and then on tfwire")
     demo.add_argument("--transport", type=_transport, default="wire", help="default: wire, the best one")
@@ -94,6 +100,13 @@ def _parser() -> argparse.ArgumentParser:
 def _run_info(options: argparse.Namespace) -> None:
     info = _info.gather()
     print(json.dumps(info, indent=2) if options.json else _info.render(info))
+
+
+def _run_check(options: argparse.Namespace) -> int:
+    if "wire" in (options.transports or ()):
+        raise tfwire.Error("wire picks among the transports: name those, or leave --transports out")
+    _check(options.transports or (), must_be_usable=False)
+    return check_command.run(options)
 
 
 def _run_demo(options: argparse.Namespace) -> None:

@@ -91,7 +91,7 @@ def start_anew(
         for i, variables in enumerate(environments)
     ]
     processes = []
-    for index, command in enumerate([_under_mpirun(commands)] if mpirun else commands):
+    for index, command in enumerate([under_mpirun(commands)] if mpirun else commands):
         with (folder / f"{index}.log").open("w") as log:
             processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log))
         # MultiWorkerMirroredStrategy catches SIGTERM, but mpirun needs it to end its ranks.
@@ -127,7 +127,7 @@ def launch(
         yield [tasks[index] for index in sorted(tasks)]
 
 
-def _under_mpirun(commands: list[list[str]]) -> list[str]:
+def under_mpirun(commands: list[list[str]]) -> list[str]:
     if not shutil.which("mpirun"):
         raise Error("grpc+mpi needs mpirun on the PATH")
     # As variables, Open MPI's options do not upset MPICH's launcher.

@@ -1,0 +1,50 @@
+"""The options of `tfwire check`."""
+
+import argparse
+import dataclasses
+import json
+
+from tfwire import _check, _cli_jobs
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout",
+        type=_cli_jobs.positive,
+        default=300,
+        metavar="SECONDS",
+        help="for each part; default: 300",
+    )
+    parser.add_argument("--no-tensorflow", action="store_true", help="leave its ops out, and so the shim")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    _cli_jobs.add_options(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    hosts = _cli_jobs.job(options, [], default_workers=2).hosts
+    ranks, is_local = sum(host.slots for host in hosts), options.hosts is None and options.hostfile is None
+    passed_on = {
+        "-n": [ranks],
+        "-H": options.hosts or [],
+        "--hostfile": [options.hostfile],
+        "-p": [options.ssh_port],
+        "-i": [options.ssh_identity_file],
+        "--start-timeout": [options.start_timeout],
+        "-x": options.exported,
+    }
+    words = [word for flag, values in passed_on.items() for it in values if it for word in (flag, str(it))]
+    plan = _check.Plan(
+        ranks,
+        0 if is_local else len(hosts),
+        words,
+        options.transports,
+        not options.no_tensorflow,
+        options.timeout,
+    )
+    rows = _check.run(plan)
+    print(
+        json.dumps([dataclasses.asdict(it) for it in rows], indent=2)
+        if options.json
+        else _check.render(plan, rows)
+    )
+    return int(any(row.result == _check.FAILED for row in rows))
