@@ -22,7 +22,8 @@ class Case:
 
 
 def noise(rank: int, size: int) -> np.ndarray:
-    return np.random.default_rng([rank, size]).integers(0, 256, size, np.uint8)
+    values: np.ndarray = np.random.default_rng([rank, size]).integers(0, 256, size, np.uint8)
+    return values
 
 
 def compare(found: np.ndarray, expected: np.ndarray) -> None:
