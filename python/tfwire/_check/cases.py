@@ -22,8 +22,7 @@ class Case:
 
 
 def noise(rank: int, size: int) -> np.ndarray:
-    values: np.ndarray = np.random.default_rng([rank, size]).integers(0, 256, size, np.uint8)
-    return values
+    return np.random.default_rng([rank, size]).integers(0, 256, size, np.uint8)
 
 
 def compare(found: np.ndarray, expected: np.ndarray) -> None:
@@ -41,7 +40,7 @@ def cases(operation: str, rank: int, size: int) -> Iterator[Case]:
     """All numbers are small and whole, so that the order of the ranks changes no bit."""
 
     def numbers(dtype: str, rows: int, of: int) -> np.ndarray:
-        return (noise(of, 3 * rows) % 8).astype(dtype).reshape(rows, 3)
+        return np.array(noise(of, 3 * rows) % 8, dtype).reshape(rows, 3)
 
     def reduced(dtype: str, rows: int, op: str) -> Case:
         inputs = [numbers(dtype, rows, of) for of in range(size)]
