@@ -228,6 +228,24 @@ def test_xla_runs_each_kind_of_node_on_the_gpu_and_reports_a_mismatch(ranks):
     assert gpus.on_all(ranks, under_xla) == [([[3] * 4] * 2, rank, 3, [32, 0]) for rank in range(3)]
 
 
+def fit():
+    import keras
+
+    model, x = keras.Sequential([keras.Input([1000]), keras.layers.PReLU()]), np.ones((12, 1000), "float32")
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
+    model.fit(x, x, batch_size=4, shuffle=False, verbose=0)
+    before = gpu_bytes()
+    model.fit(x, x, batch_size=4, shuffle=False, verbose=0)
+    return model.jit_compile, list(gpu_bytes() - before)
+
+
+def test_keras_compiles_its_step_by_default_and_the_gradients_go_by_nccl(variables):
+    """The weights mean nothing, since no kernel computes them."""
+    switches = {"STAND_IN": variables["STAND_IN"] + ",kernels do nothing", "TFWIRE_CHECK_SYNC": "0"}
+    with job(variables | switches, 3) as tasks:
+        assert gpus.on_all(tasks, fit) == [(True, [3 * 4000, 0])] * 3
+
+
 def reduce_until_rank_2_is_lost(jit_compile):
     reduce, x = tf.function(lambda x: hvd.allreduce(x, name="w"), jit_compile=jit_compile), on("GPU:0", [1])
     reduce(x)

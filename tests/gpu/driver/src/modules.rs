@@ -1,4 +1,6 @@
-//! The constants of a program that XLA has compiled. Its kernels cannot run.
+//! Compiled programs, with their constants. Their kernels cannot run.
+//!
+//! A launch is an error. With the switch "kernels do nothing" it succeeds, for tests that look at no value.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
@@ -8,9 +10,10 @@ use cudarc::driver::sys::CUresult::{self, *};
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 
 use crate::memory::{cuMemAlloc_v2, cuMemFree_v2, cuMemcpyHtoD_v2};
-use crate::{driver, outcome};
+use crate::{driver, is_on, outcome, require};
 
 /// The address and the size of each variable, by its name.
+#[derive(Default)]
 pub(crate) struct Module(BTreeMap<String, (u64, usize)>);
 
 /// An ELF file ends with its table of sections, or with that of its segments.
@@ -30,8 +33,12 @@ unsafe fn whole_file<'a>(image: *const u8) -> &'a [u8] {
 
 driver! {
     fn cuModuleLoadData(module: *mut *mut Module, image: *const u8) {
+        module.write(Box::into_raw(Box::default()));
+        // TensorFlow's own programs come in another format, and have no constants.
+        if slice::from_raw_parts(image, 4) != b"\x7fELF" {
+            return Ok(());
+        }
         let file = object::File::parse(whole_file(image)).map_err(|_| CUDA_ERROR_INVALID_IMAGE)?;
-        let mut variables = BTreeMap::new();
         for symbol in file.symbols().filter(|it| it.size() > 0 && it.kind() != SymbolKind::Text) {
             let Some(section) = symbol.section_index() else { continue };
             let (mut address, len) = (0, symbol.size() as usize);
@@ -40,9 +47,8 @@ driver! {
             if let Some(initial) = data.get(symbol.address() as usize..).and_then(|it| it.get(..len)) {
                 outcome(cuMemcpyHtoD_v2(address, initial.as_ptr(), len))?;
             }
-            variables.insert(symbol.name().unwrap().into(), (address, len));
+            (**module).0.insert(symbol.name().unwrap().into(), (address, len));
         }
-        module.write(Box::into_raw(Box::new(Module(variables))));
         Ok(())
     }
 
@@ -50,6 +56,32 @@ driver! {
         let found = module.0.get(&*CStr::from_ptr(name).to_string_lossy()).ok_or(CUDA_ERROR_NOT_FOUND)?;
         address.write(found.0);
         len.write(found.1);
+        Ok(())
+    }
+
+    fn cuModuleGetFunction(function: *mut usize) {
+        function.write(1);
+        Ok(())
+    }
+
+    fn cuFuncGetAttribute(value: *mut u32) {
+        value.write(0);
+        Ok(())
+    }
+
+    fn cuLaunchKernel() {
+        require(is_on("kernels do nothing"), CUDA_ERROR_NOT_SUPPORTED)
+    }
+
+    fn cudaLaunchKernel() {
+        outcome(cuLaunchKernel())
+    }
+
+    fn __cudaPushCallConfiguration() {
+        Ok(())
+    }
+
+    fn __cudaPopCallConfiguration() {
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! What TensorFlow's GPU wheel needs beyond tfwire, to make its device, allocate and copy. It can run no
+//! What TensorFlow's GPU wheel needs beyond tfwire, to make its device, allocate and copy. It runs no
 //! kernel.
 //!
 //! The library then also stands for CUDA's runtime, and for the others that TensorFlow only opens.
@@ -159,8 +159,11 @@ driver! {
         outcome(context::cuDriverGetVersion(version))
     }
 
-    // Only kernels would read them.
-    fn cudaGetDeviceProperties_v2(_properties: *mut c_void, _gpu: c_int) {
+    // Those by which a launch is sized, as their offsets in a `cudaDeviceProp` and their attributes.
+    fn cudaGetDeviceProperties_v2(properties: *mut c_int, _gpu: c_int) {
+        for (offset, name) in [(308, 10), (320, 1), (360, 75), (388, 16), (624, 39)] {
+            properties.byte_add(offset).write(attribute(name));
+        }
         Ok(())
     }
 
