@@ -242,6 +242,7 @@ def fit():
 def test_keras_compiles_its_step_by_default_and_the_gradients_go_by_nccl(variables):
     """The weights mean nothing, since no kernel computes them."""
     switches = {"STAND_IN": variables["STAND_IN"] + ",kernels do nothing", "TFWIRE_CHECK_SYNC": "0"}
+    switches["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
     with job(variables | switches, 3) as tasks:
         assert gpus.on_all(tasks, fit) == [(True, [3 * 4000, 0])] * 3
 

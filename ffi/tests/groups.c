@@ -53,6 +53,20 @@ static void run(tfwire_group* groups[2], Call calls[2], size_t first_length, siz
   for (int rank = 0; rank < 2; rank++) sem_wait(&calls[rank].done);
 }
 
+// With a driver or without, this is no GPU's memory.
+static void host_memory_is_refused_as_a_gpus_and_released(tfwire_group* group) {
+  Call call;
+  tfwire_collective it = sum(&call, numbers[0], 1);
+  it.done = NULL;
+  const tfwire_gpu_output output = {.data = numbers[1], .len = 4};
+  tfwire_group_request* request = NULL;
+  CHECK(tfwire_group_submit_on_gpu(group, &it, &output, 1, NULL, 0, &request) ==
+        TFWIRE_INVALID_ARGUMENT);
+  CHECK(strstr(tfwire_last_error(), "its input: ") && call.releases == 1 && request == NULL);
+  CHECK(tfwire_group_submit_on_gpu(group, &it, NULL, 1, NULL, 0, &request) != TFWIRE_OK);
+  CHECK(strstr(tfwire_last_error(), "outputs is null") && call.releases == 2);
+}
+
 static void a_failed_start_releases_all_and_completes_none(tfwire_group* group) {
   const char* complaints[] = {"name",  "string", "gossip",  "reduction",
                               "shape", "done",   "4 bytes", "group"};
@@ -215,6 +229,7 @@ int main(void) {
     CHECK_OK(tfwire_group_form(endpoints[rank], "pair", members, &groups[rank]));
   }
   a_failed_start_releases_all_and_completes_none(groups[1]);
+  host_memory_is_refused_as_a_gpus_and_released(groups[1]);
   rosters_form_a_group_only_of_ranks_that_answer(endpoints);
 
   a_request_that_is_cancelled_or_freed_leaves_its_output_alone(groups[1]);

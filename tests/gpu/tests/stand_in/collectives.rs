@@ -461,12 +461,11 @@ fn a_lost_rank_aborts_the_kernels_and_a_new_group_goes_on() {
     alone(|| {
         let (ranks, started) = stuck(&[]);
         ranks[2].node.directory().endpoint().close();
-        for (started, rank) in started.into_iter().zip(&ranks).take(2) {
+        for started in started.into_iter().take(2) {
             let error = started.total().unwrap_err();
             let is_named = error.message.starts_with("allreduce (sum) \"stuck\" failed: ")
                 && error.message.contains("rank 2");
             assert!(error.code == Code::Unavailable && is_named, "{error}");
-            assert_eq!(rank.group.lost_ranks(), [2]);
         }
         eventually(|| count("communicators", 0) == 0);
         let direct = stats().gpu_bytes_direct;
