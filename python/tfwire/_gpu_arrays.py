@@ -31,8 +31,6 @@ class GpuArray:
 
 
 def is_on_gpu(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return False
     if hasattr(value, "__dlpack_device__"):
         return value.__dlpack_device__()[0] in _CUDA_DEVICES
     return hasattr(value, "__cuda_array_interface__")

@@ -194,6 +194,8 @@ def _view(argument: str, value: Array, *, is_written: bool = False) -> tuple[np.
 
 
 def _is_on_gpu(value: Array) -> bool:
+    if value is None or isinstance(value, np.ndarray):
+        return False
     try:
         return _gpu_arrays.is_on_gpu(value)
     except (BufferError, RuntimeError, TypeError, ValueError):
