@@ -112,6 +112,7 @@ bench: test-setup
 	benches/link.sh
 	benches/transports.sh
 	$(ENV)/bin/python -m tfwire run -n 2 benches/timeline.py
+	$(ENV)/bin/python benches/elastic.py
 	$(ENV)/bin/python benches/streams.py
 	$(ENV)/bin/python benches/embedding.py
 

@@ -113,7 +113,7 @@ def _replay_steps(package, jit, steps):
     import tfwire.collectives as hvd
 
     if not _replayed:
-        _, model = _, _replayed["model"] = new_model(package, jit, 0)
+        model = _replayed["model"] = new_model(package, jit, 0)[1]
         model.optimizer.build(model.trainable_weights)
     model, (x, y) = _replayed["model"], data()
     hvd.broadcast_variables([*model.weights, *model.optimizer.variables], 0)

@@ -195,6 +195,13 @@ def variant_of(dataset: Any) -> Any:
     return dataset._variant_tensor
 
 
+def datasets_within(dataset: Any) -> Iterator[Any]:
+    """It, and all that it is made from."""
+    yield dataset
+    for source in dataset._inputs():
+        yield from datasets_within(source)
+
+
 def flat_structure(dataset: Any) -> dict[str, Any]:
     return dict(dataset._flat_structure)
 
@@ -445,11 +452,11 @@ def wrap_epochs(
     wrap(kind, "_enumerate_iterator" if is_keras3 else "steps", steps)
 
 
-def forget_epoch_length(epochs: Any) -> None:
-    """With a dataset of unknown length, Keras would cut every epoch to the length of the first."""
+def set_epoch_length(epochs: Any, steps: int) -> None:
+    """For a dataset of unknown length. Keras would take that of the first epoch for all."""
     name = "_num_batches" if hasattr(epochs, "data_adapter") else "_inferred_steps"
     require(epochs, name)
-    setattr(epochs, name, None)
+    setattr(epochs, name, steps)
 
 
 def executions_of(epoch: Any) -> Iterator[Any]:

@@ -115,9 +115,8 @@ class LearningRateScheduleCallback(Callback):
             self._initial_rate = broadcast_object(self._initial_rate, name="initial rate")
         if not self._is_staircase and self._steps is None:
             # The most of any rank, since all must use one rate.
-            self._steps = (
-                max(allgather_object(self.params.get("steps") or 0, name="steps of an epoch")) or None
-            )
+            own = self.params.get("steps") or _progress.steps_of_sampler()
+            self._steps = max(allgather_object(own, name="steps of an epoch")) or None
             if self._steps is None:
                 raise ValueError(
                     f"{type(self).__name__} cannot tell an epoch's length: give it steps_per_epoch"

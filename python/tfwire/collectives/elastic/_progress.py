@@ -5,16 +5,17 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
 
+import tensorflow as tf
+
 from tfwire import _job, _private
 from tfwire._library import Error
 from tfwire.collectives._callback_list import Callback, Logs
 
 
-class Position(Protocol):
-    """A place in an epoch's data, which follows the batches that have been trained on."""
+class Sampler(Protocol):
+    """What `fit` needs of an `ElasticSampler`."""
 
-    @property
-    def remaining(self) -> int: ...
+    def _steps_left(self, *, of_whole_epoch: bool = False) -> int: ...
     def _advance(self, batches: int) -> None: ...
     def _finish_epoch(self) -> None: ...
 
@@ -28,9 +29,9 @@ class ElasticCallback(Callback):
 class Progress(Callback):
     """That of one `fit`, in whose list it comes first."""
 
-    def __init__(self) -> None:
+    def __init__(self, samplers: list[Sampler]) -> None:
         super().__init__()
-        self.samplers: list[Position] = []
+        self.samplers = samplers
         self.epochs: Any = None
         """Keras's object for the training data."""
         self.epoch_of_job: Callable[[], int] | None = None
@@ -40,24 +41,24 @@ class Progress(Callback):
 
     def is_epoch_over(self) -> bool:
         steps = self.params.get("steps")
-        return self.batches >= steps if steps else any(it.remaining == 0 for it in self.samplers)
+        return self.batches >= steps if steps else any(it._steps_left() == 0 for it in self.samplers)
 
     def resume_at(self, batch: int) -> None:
         """At least one batch is left, since tf-keras refuses an empty epoch."""
         steps = self.params.get("steps")
         self.batches = min(batch, steps - 1) if steps else batch
 
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self.samplers and self.params.get("steps"):
+            raise ValueError("a sampler's dataset ends with its epoch: give fit no steps_per_epoch")
+
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self.batches = 0
-        if self.samplers and not self.params.get("steps"):
-            _private.forget_epoch_length(self.epochs)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._begun = batch
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        if self.samplers and self.params.get("steps"):
-            raise ValueError("a sampler's dataset ends with its epoch: give fit no steps_per_epoch")
         count = batch + 1 - self._begun
         self.batches += count
         for sampler in self.samplers:
@@ -83,6 +84,11 @@ def batch_of_epoch(batch: int) -> int:
     return batch if current is None else current.batches
 
 
+def steps_of_sampler() -> int:
+    """Those of a whole epoch with the present ranks, or 0 if `fit` reads no sampler."""
+    return min((it._steps_left(of_whole_epoch=True) for it in current.samplers), default=0) if current else 0
+
+
 def patch(package: ModuleType) -> None:
     def fit(original: Callable[..., Any], model: Any, *arguments: Any, **options: Any) -> Any:
         is_newcomer = _job.generation().is_newcomer
@@ -94,7 +100,7 @@ def patch(package: ModuleType) -> None:
         return _fit_with_progress(original, call)
 
     _private.wrap(package.Model, "fit", fit)
-    _private.wrap_epochs(package, _note_epochs, _first_step)
+    _private.wrap_epochs(package, _note_epochs, _start_epoch)
 
 
 def _skip_warm_up(package: ModuleType, model: Any, data: Any) -> Any:
@@ -111,7 +117,10 @@ def _fit_with_progress(original: Callable[..., Any], call: inspect.BoundArgument
         return original(*call.args, **call.kwargs)
     callbacks = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
     callbacks.sort(key=lambda it: it._order + 1 if isinstance(it, ElasticCallback) else 0)
-    outer, current = current, Progress()
+    data = call.arguments.get("x")
+    datasets = _private.datasets_within(data) if isinstance(data, tf.data.Dataset) else ()
+    samplers = {it._tfwire_sampler: None for it in datasets if hasattr(it, "_tfwire_sampler")}
+    outer, current = current, Progress(list(samplers))
     call.arguments["callbacks"] = [current, *callbacks]
     try:
         return original(*call.args, **call.kwargs)
@@ -130,5 +139,11 @@ def _note_epochs(epochs: Any) -> None:
         current.epochs = epochs
 
 
-def _first_step(epochs: Any) -> int:
-    return current.batches if current is not None and current.epochs is epochs else 0
+def _start_epoch(epochs: Any) -> int:
+    """Gives the first step."""
+    if current is None or current.epochs is not epochs:
+        return 0
+    # Finding the end by a step that fails would cost tf-keras's optimizers an iteration.
+    if current.samplers:
+        _private.set_epoch_length(epochs, current.batches + min(it._steps_left() for it in current.samplers))
+    return current.batches

@@ -69,6 +69,7 @@ class ElasticSampler:
         numbers = tf.data.Dataset.from_generator(
             self._read_ahead, output_signature=tf.TensorSpec([None], tf.int64)
         )
+        numbers._tfwire_sampler = self
         if data is None:
             return numbers
         tensors = tf.nest.map_structure(tf.convert_to_tensor, data)
@@ -85,14 +86,20 @@ class ElasticSampler:
         self._epoch, self._position, self._seed = state["epoch"], state["position"], state["seed"]
 
     def _read_ahead(self) -> Iterator[np.ndarray]:
-        samplers = _progress.require("a sampler's dataset").samplers
-        if self not in samplers:
-            samplers.append(self)
+        if _progress.current is None or self not in _progress.current.samplers:
+            raise ValueError(
+                "a sampler's dataset works only in Model.fit: elsewhere, iterate over the sampler"
+            )
         epoch, position, place = self._epoch, self._position, _job.place()
         assert place is not None
         while position < self._count:
             yield self._batch_at(epoch, position, place.rank, place.size)
             position += self._step_at(position, place.size)
+
+    def _steps_left(self, *, of_whole_epoch: bool = False) -> int:
+        samples, ranks = self._count if of_whole_epoch else self.remaining, _world.size()
+        full, rest = divmod(samples, ranks * self._batch_size)
+        return full + (rest >= ranks or (rest > 0 and full == 0))
 
     def _step_at(self, position: int, ranks: int) -> int:
         """The samples of all ranks. It takes along a rest that would leave some rank with an empty batch."""
