@@ -66,22 +66,24 @@ def test_a_half_done_step_is_undone_and_traced_ops_follow_without_a_new_trace():
     assert survivors_of(half_done_step, 1) == [("done", 4, 10, log, [2], ["ops"])] * 2
 
 
-def constants_in_traces():
+def constants_in_traces(is_compiled):
     import tensorflow as tf
 
     hvd = _hvd()
     task = hvd.rank()
     state = hvd.elastic.ObjectState(log=[])
     inner = tf.function(lambda: tf.constant([hvd.rank(), hvd.size()]))
-    inner()
     outer = tf.function(lambda: inner() + 0)
     gather = tf.function(lambda: hvd.allgather([hvd.rank_op()]), jit_compile=True)
+
+    # The outer one then uses a trace without running its Python.
+    function = gather if is_compiled else (inner(), outer)[1]
 
     @hvd.elastic.run
     def train(state):
         while len(state.log) < 2:
             die_if(task == 0 and state.log)
-            state.log.append((outer().numpy().tolist(), gather().numpy().tolist()))
+            state.log.append(function().numpy().tolist())
             state.commit()
 
     train(state)
@@ -89,7 +91,28 @@ def constants_in_traces():
 
 
 def test_size_rank_and_compiled_shapes_follow_in_functions_that_were_traced():
-    assert survivors_of(constants_in_traces, 0) == [([0, 2], [0, 1]), ([1, 2], [0, 1])]
+    assert survivors_of(constants_in_traces, 0, False) == [[0, 2], [1, 2]]
+    assert survivors_of(constants_in_traces, 0, True) == [[0, 1], [0, 1]]
+
+
+def own_fault_after_a_loss():
+    import tensorflow as tf
+
+    hvd = _hvd()
+
+    @hvd.elastic.run
+    def train(state):
+        die_if(hvd.rank() == 1)
+        elastic.wait_until(hvd.lost_ranks)
+        tf.debugging.assert_positive(tf.constant(-1), "the program's own")
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="the program's own"):
+        train(hvd.elastic.ObjectState())
+    return hvd.size()
+
+
+def test_an_error_of_the_programs_own_is_raised_although_a_rank_has_died():
+    assert survivors_of(own_fault_after_a_loss, 1, size=2) == [2]
 
 
 def horovods_example(folder):

@@ -127,6 +127,31 @@ def test_a_program_on_two_ranks(reader, example, expected):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("example", "ending", "expected"),
+    [
+        (blocks("elastic.md", "Elastic training"), "print(state.epoch, 'epochs')", "3 epochs"),
+        (blocks("elastic.md", "Every sample once"), "print(400 < mean.numpy() < 600)", "True"),
+        (blocks("elastic.md", "Without TensorFlow"), "", "[100. 100. 100. 100.]"),
+    ],
+    ids=["Keras", "sampler", "Group"],
+)
+def test_an_elastic_program_outlives_its_first_rank(reader, example, ending, expected):
+    # Rank 0 dies at its twentieth commit.
+    fault = """
+import os, tfwire._ranks as ranks
+def ask(*arguments, calls=[], original=ranks.is_true_anywhere):
+    calls.append(1)
+    if len(calls) == 20 and os.environ["TFWIRE_ELASTIC_TASK"] == "0":
+        os.kill(os.getpid(), 9)
+    return original(*arguments)
+ranks.is_true_anywhere = ask
+"""
+    printed = reader("tfwire run -n 4 --min-np 2 example.py", example="".join([fault, *example, ending]))
+    assert printed.count(expected) == 3 and "gone: worker 0" in printed
+
+
+@slow
 def test_tables_train_and_resume(reader):
     (train,), (save,) = (
         blocks("embedding.md", "Embedding tables"),

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from tfwire import _interrupts, _private, _shim
-from tfwire.collectives import _eager, _placement
+from tfwire.collectives import _eager, _placement, _traces
 
 Tensor: TypeAlias = Any
 
@@ -36,6 +36,9 @@ def run(
 
     if operation == "join":
         refuse_xla("join")
+    if operation in ("allgather", "alltoall", "reducescatter") and _private.is_in_xla():
+        # XLA fixes the shapes of the results, which depend on the ranks.
+        _traces.note_use_of_place()
     tensors = [tf.convert_to_tensor(it) for it in tensors]
     with tf.device("CPU:0"):
         arguments = tf.cast(arguments, tf.int64)

@@ -189,7 +189,7 @@ def _make_function(original: Function, model: Any, step_function: Function) -> F
 
 
 def _new_share() -> Any:
-    with tf.init_scope(), tf.device("CPU:0"):
+    with tf.init_scope():
         return tf.Variable(1.0, trainable=False, dtype=tf.float64)
 
 

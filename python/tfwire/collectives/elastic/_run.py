@@ -59,8 +59,8 @@ class _Run:
                 pass
             except HorovodInternalError:
                 self._is_change_planned = False
-            except (tf.errors.OpError, _library.Error):
-                if not _job.generation().needs_reforming:
+            except (tf.errors.OpError, _library.Error) as error:
+                if not _is_from_groups_end(error):
                     raise
                 self._is_change_planned = False
             self._reform()
@@ -125,6 +125,15 @@ class _Run:
         self.state.sync()
         self.state.save()
         self._has_state = True
+
+
+def _is_from_groups_end(error: Exception) -> bool:
+    """An error of the program's own is none, even if another rank has died of the same one meanwhile."""
+    # Keras and tf.py_function change an error's type, and keep its text.
+    is_loss = isinstance(error, tf.errors.UnavailableError | tf.errors.AbortedError) or '" failed: ' in str(
+        error
+    )
+    return is_loss and bool(_job.generation().needs_reforming)
 
 
 current: _Run | None = None
