@@ -217,3 +217,11 @@ def test_info_says_how_collectives_move_gpu_memory(tmp_path):
     assert f"by NCCL 2.30.7, if every rank can: {tmp_path}/lib" in command("info", **variables).stdout
     staged = command("info", **variables, TFWIRE_GPU_COLLECTIVES="staged").stdout
     assert "staged through the host: TFWIRE_GPU_COLLECTIVES is staged" in staged
+
+
+def test_check_refuses_to_pass_on_nothing_and_names_a_bad_setting():
+    assert "at least two ranks" in command("check", "-n", "1").stderr
+    assert command("check", "--transports", "verbs", "--no-tensorflow").returncode == 1
+    options = ("--transports", "mpi,tcp", "--no-tensorflow", "--json", "--timeout", "9999999999")
+    found = rows(command("check", *options, "-x", "TFWIRE_GPU_DIRECT=maybe"))
+    assert all("TFWIRE_GPU_DIRECT=maybe" in found[part, "the job"][1] for part in ("mpi", "tcp"))

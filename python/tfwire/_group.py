@@ -199,13 +199,16 @@ def _is_on_gpu(value: Array) -> bool:
     try:
         return _gpu_arrays.is_on_gpu(value)
     except (BufferError, RuntimeError, TypeError, ValueError):
-        return False  # Taking it as an array fails too, and says why.
+        # Taking it as one fails too, and says why.
+        return not hasattr(value, "__dlpack_device__")
 
 
 def _gpu_array(argument: str, value: Array, stream: int | None) -> _gpu_arrays.GpuArray:
     try:
         return _gpu_arrays.describe(value, stream)
-    except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as cause:
+    except KeyError as key:
+        raise Refusal(f"the __cuda_array_interface__ of {argument} has no {key}") from None
+    except (BufferError, RuntimeError, TypeError, ValueError) as cause:
         raise Refusal(f"cannot take {argument} as an array: {cause}") from None
 
 

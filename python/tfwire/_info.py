@@ -49,6 +49,8 @@ def render(info: dict[str, Any]) -> str:
     lines += ["", "Collectives on GPUs"]
     if nccl["usable"]:
         lines.append(f"  by NCCL {nccl['version']}, if every rank can: {nccl['library']}")
+    elif (info["settings"]["TFWIRE_GPU_COLLECTIVES"]["value"] or "").lower() == "nccl":
+        lines.append(f"  fail, since TFWIRE_GPU_COLLECTIVES demands NCCL: {nccl['reason']}")
     else:
         lines.append(f"  staged through the host: {nccl['reason']}")
 

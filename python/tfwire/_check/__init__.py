@@ -6,6 +6,7 @@ Each part runs as a job of its own, so one that crashes or hangs spoils no other
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -36,6 +37,8 @@ class Plan:
     """Their number, or 0 for this machine alone."""
     launch_options: Sequence[str]
     """Those of `tfwire run`."""
+    variables: Mapping[str, str]
+    """Those of -x, for a job that mpirun starts."""
     transports: Sequence[str] | None
     has_tensorflow: bool
     seconds: int
@@ -60,7 +63,7 @@ def _transport(plan: Plan, name: str, found: tfwire.Transport) -> list[Row]:
     variables = {"TFWIRE_TRANSPORTS": name}
     if name == "mpi" and found["plugin"] and shutil.which("mpirun") and not plan.hosts:
         command = _tasks.under_mpirun([[*_RANK, "transport", name]] * plan.ranks)
-        return _run(plan, name, command, variables)
+        return _run(plan, name, command, {**plan.variables, **variables})
     if name == "shm" and plan.hosts > 1:
         return [Row(name, "all", SKIPPED, "the ranks are on several hosts")]
     if not found["usable"]:
@@ -108,7 +111,8 @@ def _run(plan: Plan, part: str, command: Sequence[str], variables: Mapping[str, 
             job.terminate()
     rows = list(_merge(plan, part, output))
     if problem is None and (job.returncode != 0 or not rows):
-        problem = f"it ended with status {job.returncode}"
+        causes = re.findall(r"\w*Error: (.+)", output)
+        problem = ": ".join([f"it ended with status {job.returncode}", *causes[:1]])
     if problem is not None:
         rows.append(Row(part, "the job", FAILED, problem))
     if any(row.result == FAILED for row in rows):

@@ -5,6 +5,10 @@ import dataclasses
 import json
 
 from tfwire import _check, _cli_jobs
+from tfwire._library import Error
+
+# That a system call can wait.
+_LONGEST_SECONDS = 2_000_000
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +25,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    hosts = _cli_jobs.job(options, [], default_workers=2).hosts
+    job = _cli_jobs.job(options, [], default_workers=2)
+    hosts = job.hosts
     ranks, is_local = sum(host.slots for host in hosts), options.hosts is None and options.hostfile is None
+    if ranks < 2:
+        raise Error("a check needs at least two ranks")
     passed_on = {
         "-n": [ranks],
         "-H": options.hosts or [],
@@ -37,9 +44,10 @@ def run(options: argparse.Namespace) -> int:
         ranks,
         0 if is_local else len(hosts),
         words,
+        job.variables,
         options.transports,
         not options.no_tensorflow,
-        options.timeout,
+        min(options.timeout, _LONGEST_SECONDS),
     )
     rows = _check.run(plan)
     print(
@@ -47,4 +55,5 @@ def run(options: argparse.Namespace) -> int:
         if options.json
         else _check.render(plan, rows)
     )
-    return int(any(row.result == _check.FAILED for row in rows))
+    results = {row.result for row in rows}
+    return int(_check.FAILED in results or _check.OK not in results)
