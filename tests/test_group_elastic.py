@@ -95,7 +95,7 @@ def barrier():
     group().barrier()
 
 
-@pytest.mark.parametrize("index", [0, 2])
+@pytest.mark.parametrize("index", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_restarted_task_finds_the_job_through_any_member_with_the_secret(index):
     with elastic.job(4) as job:
         job.call(total, 0)
@@ -133,6 +133,17 @@ def test_below_the_minimum_a_rank_leaves_and_the_others_say_so_and_then_fail():
         left, *failures = job.call(retire_or_reform)
         assert left is None and "gave up after 2.5s (TFWIRE_ELASTIC_TIMEOUT)" in failures[0]
         assert "waiting for the next group: the job is down to 2 of at least 3 ranks" in job.tasks[2].output()
+
+
+def first_retires():
+    return group().retire(3) if group().rank == 0 else group().reform(3)
+
+
+def test_the_decision_of_a_leader_that_leaves_still_reaches_the_others():
+    with elastic.job(6, TFWIRE_ELASTIC_TIMEOUT="20s") as job:
+        for first in range(5):
+            assert job.call(first_retires) == [None] + [3] * (5 - first)
+            del job.tasks[first]
 
 
 def test_a_job_without_a_secret_says_that_it_admits_nobody():

@@ -25,6 +25,8 @@ pub(crate) const CHANNEL: u64 = 0;
 
 /// How often a thread that waits looks at the timers and at the arbiter's decisions.
 const TICK: Duration = Duration::from_millis(5);
+/// How long a process that leaves waits for its last messages to go out. One of them may be the decision.
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_REMINDER: Duration = Duration::from_secs(2);
 const REMINDERS: Duration = Duration::from_secs(20);
 
@@ -42,6 +44,8 @@ struct State {
     arbiter: Option<(Arbiter, Receiver<Generation>)>,
     /// The connection that each process is sent to on, with the time when it was first used.
     connections: HashMap<String, (Peer, Instant)>,
+    /// Messages that have yet to leave this process.
+    unsent: usize,
     /// It ends any wait.
     failure: Option<Error>,
 }
@@ -60,7 +64,13 @@ impl Membership {
             this: this.clone(),
             min_ranks: config.min_ranks,
             timeout: settings.elastic_timeout,
-            state: Mutex::new(State { protocol, arbiter, connections: HashMap::new(), failure: None }),
+            state: Mutex::new(State {
+                protocol,
+                arbiter,
+                connections: HashMap::new(),
+                unsent: 0,
+                failure: None,
+            }),
             changed: Condvar::new(),
         });
         for message in node.router.open_membership(&this) {
@@ -126,13 +136,14 @@ impl Membership {
         }
     }
 
-    /// Ends any wait, and the connection to the arbiter.
+    /// Ends any wait, and the connection to the arbiter. The node may be closed once it returns.
     pub(crate) fn close(&self) {
         let mut state = self.state.lock();
         state.failure.get_or_insert(Code::Cancelled.because("this process has left its job"));
         if let Some((arbiter, _)) = state.arbiter.take() {
             arbiter.close();
         }
+        self.changed.wait_while_for(&mut state, |state| state.unsent > 0, DELIVERY_TIMEOUT);
     }
 
     pub(crate) fn receive(&self, Incoming { peer, body, .. }: Incoming) {
@@ -211,7 +222,16 @@ impl Membership {
             self.watch(state, to, peer);
         }
         let bytes = postcard::to_stdvec(envelope).expect("it is plain data");
-        state.connection(to)?.send([CHANNEL, 0, 0, 0, 0], bytes, || {}).ok()
+        let this = self.this.clone();
+        let sent = move || {
+            if let Some(this) = this.upgrade() {
+                this.state.lock().unsent -= 1;
+                this.changed.notify_all();
+            }
+        };
+        state.connection(to)?.send([CHANNEL, 0, 0, 0, 0], bytes, sent).ok()?;
+        state.unsent += 1;
+        Some(())
     }
 
     /// Says whether the connection still stands.

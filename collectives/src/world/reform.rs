@@ -111,7 +111,8 @@ impl World {
         if next.rank() != 0 {
             return;
         }
-        let mut news = format!("the job goes on from step {} with {} ranks", next.step, next.size());
+        let ranks = if next.size() == 1 { "rank" } else { "ranks" };
+        let mut news = format!("the job goes on from step {} with {} {ranks}", next.step, next.size());
         for (members, label) in [(missing(self, next), "gone"), (missing(next, self), "new")] {
             if !members.is_empty() {
                 news += &format!("; {label}: {}", names(&members));
