@@ -1,5 +1,6 @@
 """hvd.elastic in loops of the user's own: states, traced functions, callbacks and misuse."""
 
+import importlib
 import os
 import signal
 import time
@@ -83,6 +84,7 @@ def constants_in_traces(is_compiled):
     def train(state):
         while len(state.log) < 2:
             die_if(task == 0 and state.log)
+            hvd.barrier()
             state.log.append(function().numpy().tolist())
             state.commit()
 
@@ -299,3 +301,26 @@ def test_a_newcomer_is_never_rank_0_and_does_nothing_alone_or_in_another_functio
         job.kill(0)
         (tmp_path / "stop").touch()
         assert job.results() == [2, 2]
+
+
+def fit_on(package, samples, passes, steps_per_execution):
+    """The finished epochs, the batches at each commit, and whether the weights are finite."""
+    hvd, keras = _hvd(), importlib.import_module(package)
+    model = keras.Sequential([keras.Input([1]), keras.layers.Dense(2), keras.layers.BatchNormalization()])
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(), backward_passes_per_step=passes)
+    model.compile(optimizer, "mse", steps_per_execution=steps_per_execution)
+    sampler, commits = hvd.elastic.ElasticSampler(samples, 1), []
+    state = hvd.elastic.KerasState(model, sampler=sampler, batch=0)
+    state.commit = lambda: commits.append(state.batch)
+    callbacks = [hvd.elastic.CommitStateCallback(state), hvd.elastic.UpdateBatchStateCallback(state)]
+    data = sampler.dataset((np.ones((samples, 1), "float32"), np.ones((samples, 2), "float32")))
+    hvd.elastic.run(lambda _: model.fit(data, epochs=2, callbacks=callbacks, verbose=0))(state)
+    return sampler.epoch, commits, all(np.isfinite(it).all() for it in model.get_weights())
+
+
+def test_a_sampler_with_too_few_samples_with_rounds_of_passes_and_with_long_executions():
+    with ranks.processes(2) as tasks, ranks.job(tasks) as on_all:
+        assert on_all(fit_on, "keras", 1, 1, 1) == [(2, [0, 0], True)] * 2
+        assert "so rank 1 repeats one" in tasks[1].output()
+        assert on_all(fit_on, "keras", 12, 3, 1) == [(2, [3, 0, 3, 0], True)] * 2
+        assert on_all(fit_on, "tf_keras", 14, 1, 3) == [(2, [3, 6, 0, 3, 6, 0], True)] * 2

@@ -121,7 +121,7 @@ def test_200_random_faults(seed, tmp_path):
     with elastic.job(4, forks.launch, TFWIRE_PEER_TIMEOUT="1.5s") as job:
         chaos = Chaos(job, tmp_path, seed)
         chaos.settle(True)
-        while sum(chaos.counts.values()) < 200:
+        while sum(chaos.counts.values()) - chaos.counts["notice"] < 200:
             chaos.next_fault()
         chaos.settle(True)
         results = stop(job, tmp_path)

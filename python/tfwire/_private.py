@@ -452,6 +452,12 @@ def wrap_epochs(
     wrap(kind, "_enumerate_iterator" if is_keras3 else "steps", steps)
 
 
+def waive_known_length(is_waived: Callable[[], bool]) -> None:
+    """With `steps_per_execution`, tf-keras refuses a dataset of unknown length before it can be told one."""
+    handler = sys.modules["tf_keras.src.engine.data_adapter"].DataHandler
+    wrap(handler, "_validate_data_handler", lambda original, epochs: is_waived() or original(epochs))
+
+
 def set_epoch_length(epochs: Any, steps: int) -> None:
     """For a dataset of unknown length. Keras would take that of the first epoch for all."""
     name = "_num_batches" if hasattr(epochs, "data_adapter") else "_inferred_steps"

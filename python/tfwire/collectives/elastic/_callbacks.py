@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from tfwire.collectives import _keras
+import tensorflow as tf
+
+from tfwire.collectives import _keras, _models
 from tfwire.collectives._callback_list import Logs
 from tfwire.collectives.elastic import _progress
 from tfwire.collectives.elastic._progress import ElasticCallback
@@ -33,13 +35,22 @@ class CommitStateCallback(_StateCallback):
             raise ValueError(f"batches_per_commit is {batches_per_commit}, and the least is 1")
         self.batches_per_commit = batches_per_commit
         self._committed = 0
+        self._accumulators: list[Any] = []
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        distributions = _models.distributions_of(self.model) if tf.executing_eagerly() else []
+        self._accumulators = [it.accumulator for it in distributions if it.accumulator is not None]
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._committed = self._fit.batches
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         # The last batch waits for the epoch's end, so that no epoch is resumed with nothing left to do.
-        if self._fit.batches - self._committed >= self.batches_per_commit and not self._fit.is_epoch_over():
+        is_due = (
+            self._fit.batches - self._committed >= self.batches_per_commit and not self._fit.is_epoch_over()
+        )
+        # Gradients that a rank has only added up so far would go with it.
+        if is_due and not any(it.is_within_round() for it in self._accumulators):
             self._committed = self._fit.batches
             self.state.commit()
 

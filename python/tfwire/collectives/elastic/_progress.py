@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfwire import _job, _private
 from tfwire._library import Error
+from tfwire.collectives import _lockstep
 from tfwire.collectives._callback_list import Callback, Logs
 
 
@@ -29,9 +30,9 @@ class ElasticCallback(Callback):
 class Progress(Callback):
     """That of one `fit`, in whose list it comes first."""
 
-    def __init__(self, samplers: list[Sampler]) -> None:
+    def __init__(self, samplers: list[Sampler], takes_empty_batches: bool) -> None:
         super().__init__()
-        self.samplers = samplers
+        self.samplers, self.takes_empty_batches = samplers, takes_empty_batches
         self.epochs: Any = None
         """Keras's object for the training data."""
         self.epoch_of_job: Callable[[], int] | None = None
@@ -101,6 +102,10 @@ def patch(package: ModuleType) -> None:
 
     _private.wrap(package.Model, "fit", fit)
     _private.wrap_epochs(package, _note_epochs, _start_epoch)
+    if package.__name__ == "tf_keras":
+        _private.waive_known_length(
+            lambda: current is not None and current.epochs is None and bool(current.samplers)
+        )
 
 
 def _skip_warm_up(package: ModuleType, model: Any, data: Any) -> Any:
@@ -120,7 +125,7 @@ def _fit_with_progress(original: Callable[..., Any], call: inspect.BoundArgument
     data = call.arguments.get("x")
     datasets = _private.datasets_within(data) if isinstance(data, tf.data.Dataset) else ()
     samplers = {it._tfwire_sampler: None for it in datasets if hasattr(it, "_tfwire_sampler")}
-    outer, current = current, Progress(list(samplers))
+    outer, current = current, Progress(list(samplers), _lockstep.is_needed(call.args[0]))
     call.arguments["callbacks"] = [current, *callbacks]
     try:
         return original(*call.args, **call.kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfwire import _job
+from tfwire import _job, _library
 from tfwire.collectives import _world
 from tfwire.collectives.elastic import _progress
 
@@ -92,8 +92,17 @@ class ElasticSampler:
             )
         epoch, position, place = self._epoch, self._position, _job.place()
         assert place is not None
+        takes_empty_batches = _progress.current.takes_empty_batches
         while position < self._count:
-            yield self._batch_at(epoch, position, place.rank, place.size)
+            rank, remaining = place.rank, self._count - position
+            # A mean over no samples is NaN, which batch normalization would spread to every rank's weights.
+            if rank >= remaining and not takes_empty_batches:
+                rank %= remaining
+                _library.say(
+                    f"{remaining} samples are left for {place.size} ranks, so rank {place.rank} repeats one. "
+                    "With weight_by_samples=True it would not"
+                )
+            yield self._batch_at(epoch, position, rank, place.size)
             position += self._step_at(position, place.size)
 
     def _steps_left(self, *, of_whole_epoch: bool = False) -> int:
