@@ -19,6 +19,6 @@
 #define CHECK_REFUSED(call, name) \
   CHECK((call) == TFWIRE_INVALID_ARGUMENT && strstr(tfwire_last_error(), name))
 
-static void copy_text(char* target, size_t room, tfwire_bytes bytes) {
+static inline void copy_text(char* target, size_t room, tfwire_bytes bytes) {
   snprintf(target, room, "%.*s", (int)bytes.len, (const char*)bytes.data);
 }
