@@ -98,7 +98,7 @@ def reader(tmp_path):
 @pytest.mark.parametrize(
     ("example", "expected"),
     [
-        (blocks("../README.md", "Use it"), "\n4000000\n"),
+        (blocks("../README.md", "TensorFlow's own servers"), "\n4000000\n"),
         (blocks("input.md", "Prefetching to a device"), "[0, 1, 2, 3, 4]"),
         (blocks("input.md", "The tf.data service"), "[0, 1, 2, 3, 4]"),
         (blocks("migrating.md", "From tensorcom, nvda-zmq-op and zmq_ops"), "(32, 8)"),
@@ -114,13 +114,14 @@ def test_a_program(reader, example, expected):
     ("example", "expected"),
     [
         (blocks("tensorflow.md", "Using tfwire with TensorFlow"), "workers: 2"),
+        (blocks("../README.md", "Keras 3 on several ranks"), "slope 3.0"),
         (blocks("collectives.md", "Collectives"), "slope 3.0"),
         (blocks("keras.md", "With the collectives"), "slope 3.0"),
         (blocks("keras.md", "Under a strategy"), "slope 3.0"),
         (blocks("groups.md", "Collectives without TensorFlow"), "mean 0.5 of ranks [0 1]"),
         (blocks("migrating.md", "From tensorflow/networking"), "total 3"),
     ],
-    ids=["strategy", "collectives", "Keras", "Keras under a strategy", "groups", "mpi_collectives"],
+    ids=["strategy", "README", "collectives", "Keras", "Keras under a strategy", "groups", "mpi_collectives"],
 )
 def test_a_program_on_two_ranks(reader, example, expected):
     assert reader("tfwire run -n 2 example.py", example="".join(example)).count(expected) == 2
