@@ -40,6 +40,7 @@ def test_demo_trains_to_the_same_weights_on_shared_memory():
     assert float(row[1]) > 75 and "the same weights" in run.stdout
 
 
+@pytest.mark.slow
 def test_bench_sweeps_sizes_and_transports_beside_grpc():
     run = tfwire(
         "bench",
