@@ -426,6 +426,11 @@ def epoch_iterator_class() -> Any:
     return sys.modules["keras.src.backend.tensorflow.trainer"].TFEpochIterator
 
 
+def _data_handler_class() -> Any:
+    """What tf-keras has in place of an epoch iterator."""
+    return sys.modules["tf_keras.src.engine.data_adapter"].DataHandler
+
+
 def wrap_epochs(
     package: ModuleType, on_create: Callable[[Any], None], first_step: Callable[[Any], int]
 ) -> None:
@@ -434,9 +439,7 @@ def wrap_epochs(
     No data is read for the steps that are skipped.
     """
     is_keras3 = package.__name__ == "keras"
-    kind = (
-        epoch_iterator_class() if is_keras3 else sys.modules["tf_keras.src.engine.data_adapter"].DataHandler
-    )
+    kind = epoch_iterator_class() if is_keras3 else _data_handler_class()
 
     def create(original: Function, epochs: Any, /, *arguments: Any, **options: Any) -> None:
         original(epochs, *arguments, **options)
@@ -454,7 +457,7 @@ def wrap_epochs(
 
 def waive_known_length(is_waived: Callable[[], bool]) -> None:
     """With `steps_per_execution`, tf-keras refuses a dataset of unknown length before it can be told one."""
-    handler = sys.modules["tf_keras.src.engine.data_adapter"].DataHandler
+    handler = _data_handler_class()
     wrap(handler, "_validate_data_handler", lambda original, epochs: is_waived() or original(epochs))
 
 

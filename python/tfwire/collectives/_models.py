@@ -81,10 +81,15 @@ def rate_of(optimizer: Any) -> list[Any]:
     return [rate] if isinstance(_private.unwrapped(rate), tf.Variable) else []
 
 
+def variables_of(optimizer: Any) -> list[Any]:
+    """Some optimizers have them as a property, and others as a method."""
+    variables = optimizer.variables
+    return list(variables if isinstance(variables, list | tuple) else variables())
+
+
 def state_of(optimizer: Any, left_out: Iterable[Any]) -> list[Any]:
     """Its variables, but for its rate and what it keeps for those `left_out`."""
-    variables = optimizer.variables
-    variables = list(variables if isinstance(variables, list | tuple) else variables())
+    variables = variables_of(optimizer)
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     slots = [slot for variable in left_out for slot in _private.slots_of(inner, variable).values()]
     excluded = {id(_private.unwrapped(it)) for it in [*slots, *rate_of(optimizer)]}

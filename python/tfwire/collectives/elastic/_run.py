@@ -113,13 +113,11 @@ class _Run:
         _Run.committed, self._is_in_commit = agreed, False
 
     def _sync(self, was_reset: bool) -> None:
-        found = gather_by_rank(
-            (self._name, self._is_change_planned or not self._has_state), "elastic function"
-        )
-        if self._name != found[0][0]:
-            raise _library.Error(f"this rank has called {self._name}, but the job is in {found[0][0]}")
-        was_planned, self._is_change_planned = all(it for _, it in found.values()), False
-        self.state._after_change(was_planned)
+        names = gather_by_rank(self._name, "elastic function")
+        if self._name != names[0]:
+            raise _library.Error(f"this rank has called {self._name}, but the job is in {names[0]}")
+        self._is_change_planned = False
+        self.state._after_change()
         if was_reset:
             self.state.on_reset()
         self.state.sync()

@@ -18,12 +18,12 @@ class Snapshot:
         self._values: Sequence[Any] = []
         self._read_all: Any = None
 
-    def take(self, variables: Sequence[Any]) -> None:
+    def take(self, variables: list[Any]) -> None:
         """The same list as before, or one with the same variables, saves tracing a function for it."""
         if variables is not self._variables:
             if list(map(id, variables)) != list(map(id, self._variables)):
                 self._read_all = None
-            self._variables = variables if isinstance(variables, list) else list(variables)
+            self._variables = variables
         self._values = self._read()
 
     def restore(self, variables: Sequence[Any]) -> None:

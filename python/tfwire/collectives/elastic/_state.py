@@ -64,7 +64,7 @@ class State:
     def _before_change(self, leaving: list[int]) -> None:
         """In the old group, at a planned change."""
 
-    def _after_change(self, was_planned: bool) -> None:
+    def _after_change(self) -> None:
         """In each new group, and at the start, before `sync`."""
 
 

@@ -48,7 +48,7 @@ class _VariableState(ObjectState):
         if self._tables:
             self._tables.before_change(leaving)
 
-    def _after_change(self, was_planned: bool) -> None:
+    def _after_change(self) -> None:
         if self._tables:
             self._tables.after_change()
 
@@ -149,7 +149,7 @@ class TensorFlowKerasState(_VariableState):
         return self._variables
 
     def _outline(self) -> object:
-        counts = [(len(_all_variables(it)), len(_accumulated(it))) for it in self._optimizers.values()]
+        counts = [(len(_models.variables_of(it)), len(_accumulated(it))) for it in self._optimizers.values()]
         return id(self.model), id(getattr(self.model, "optimizer", None)), id(self.optimizer), counts
 
     def _find_variables(self) -> None:
@@ -182,11 +182,6 @@ class KerasState(TensorFlowKerasState):
 
     def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
         super().__init__(model, optimizer, **kwargs)
-
-
-def _all_variables(optimizer: Any) -> Any:
-    variables = optimizer.variables
-    return variables if isinstance(variables, list | tuple) else variables()
 
 
 def _accumulated(optimizer: Any) -> list[Any]:
