@@ -103,7 +103,7 @@ def test_each_loop_over_a_subscriber_reads_one_epoch():
     ("open_it", "complaint"),
     [
         (lambda: Subscriber(ANYWHERE, on_lost="ignore"), "expected `raise` or `skip`"),
-        (lambda: Subscriber("zpull://127.0.0.1:0", on_lost="skip"), "ZeroMQ notices no loss"),
+        (lambda: Subscriber("zpull://127.0.0.1:0", on_lost="skip"), "ZeroMQ does not report lost peers"),
         (lambda: Publisher("zrpush://127.0.0.1:0", equal_shares=True), "are for wire://"),
         (lambda: Publisher("zrpush://127.0.0.1:0").end_epoch(), "epochs are for wire://"),
         (lambda: Publisher(ANYWHERE, bind=True, epochs=5), "True or False, not 5"),

@@ -126,7 +126,7 @@ def test_what_is_no_array_is_refused_and_the_publisher_still_works(element, erro
         (Subscriber, ANYWHERE, {"on_error": "ignore"}, "expected `raise` or `skip`"),
         (Subscriber, ANYWHERE, {"buffer_bytes": 0}, "buffer_bytes is a whole number"),
         (Subscriber, ANYWHERE, {"timeout": -1}, "timeout is a number of seconds"),
-        (Subscriber, "zpull://127.0.0.1:0", {"producers": 2}, "ZeroMQ has no end"),
+        (Subscriber, "zpull://127.0.0.1:0", {"producers": 2}, "a ZeroMQ stream never ends"),
         (Publisher, "zpull://127.0.0.1:1", {}, "this side's is zpush"),
         (Publisher, ANYWHERE, {"bind": True, "format": "json"}, "has its own format"),
         (Publisher, ["zrpush://127.0.0.1:0", "zpub://127.0.0.1:0"], {}, "each needs its own publisher"),

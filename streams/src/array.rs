@@ -1,4 +1,4 @@
-//! What a stream is given to send.
+//! The arrays that a caller hands to a publisher.
 
 use std::ops::Range;
 
@@ -21,7 +21,7 @@ pub struct Array<'a> {
     memory: &'a [u8],
     /// Where the first item is in `memory`, and the bytes from one to the next along each dimension.
     strides: Option<(usize, &'a [isize])>,
-    /// It has no memory, and is filled in the message.
+    /// Whether it has no memory of its own, because the caller will fill it in place in the message.
     is_blank: bool,
 }
 
@@ -43,17 +43,20 @@ impl<'a> Array<'a> {
 
     /// An array whose items are `strides` bytes apart, which may be zero or negative.
     ///
-    /// `lend` is told which bytes that covers, counted from the first item, and returns those.
+    /// `get_memory` is given the range of bytes that the strides cover, relative to the first item, and must
+    /// return exactly those bytes.
     pub fn strided(
         path: Path,
         dtype: &str,
         shape: &'a [usize],
         strides: &'a [isize],
-        lend: impl FnOnce(Range<isize>) -> Result<&'a [u8]>,
+        get_memory: impl FnOnce(Range<isize>) -> Result<&'a [u8]>,
     ) -> Result<Self> {
         let array = Self::describe(path, dtype, shape, &[])?;
         if array.dtype == Dtype::String || strides.len() != shape.len() {
-            return Err(array.refuse("strides are for numbers, and there is one for each dimension"));
+            return Err(
+                array.refuse("a strided array must be numeric and have one stride for each dimension")
+            );
         }
         if array.count == 0 {
             return Ok(array);
@@ -64,7 +67,7 @@ impl<'a> Array<'a> {
         };
         let extent = shape.iter().zip(strides).try_fold(0..array.dtype.size() as isize, extend);
         let extent = extent.ok_or_else(|| array.refuse("its strides overflow"))?;
-        match lend(extent.clone())? {
+        match get_memory(extent.clone())? {
             memory if memory.len() == extent.len() => {
                 Ok(Self { memory, strides: Some((extent.start.unsigned_abs(), strides)), ..array })
             }
@@ -72,7 +75,8 @@ impl<'a> Array<'a> {
         }
     }
 
-    /// An array of numbers that is to be filled in place, for [`Publisher::reserve`](crate::Publisher::reserve).
+    /// An array of numbers that is to be filled in place, for
+    /// [`Publisher::reserve`](crate::Publisher::reserve).
     pub fn blank(path: Path, dtype: &str, shape: &'a [usize]) -> Result<Self> {
         let array = Self::describe(path, dtype, shape, &[])?;
         if array.dtype == Dtype::String || array.is_big_endian {
@@ -81,7 +85,7 @@ impl<'a> Array<'a> {
         Ok(Self { is_blank: true, ..array })
     }
 
-    /// Stands in for a value that is no tensor. A reader that wants it gets `reason` as an error.
+    /// A placeholder for a value that is not a tensor. A reader that asks for it gets `reason` as an error.
     ///
     /// `reason` is one string, as for [`new`](Self::new).
     pub fn unsendable(path: Path, reason: &'a [u8]) -> Result<Self> {
@@ -103,8 +107,8 @@ impl<'a> Array<'a> {
     }
 
     fn describe(path: Path, dtype: &str, shape: &'a [usize], memory: &'a [u8]) -> Result<Self> {
-        let refuse = |why: String| path.blame(Code::InvalidArgument.because(why));
-        let (dtype, is_big_endian) = match Layout::parse(dtype).map_err(|cause| path.blame(cause))? {
+        let refuse = |why: String| path.annotate(Code::InvalidArgument.because(why));
+        let (dtype, is_big_endian) = match Layout::parse(dtype).map_err(|cause| path.annotate(cause))? {
             Layout::Native(dtype) => (dtype, false),
             Layout::BigEndian(dtype) => (dtype, true),
             _ => return Err(refuse(format!("strings are sent with their lengths, not as {dtype}"))),
@@ -127,7 +131,7 @@ impl<'a> Array<'a> {
     }
 
     pub(crate) fn refuse(&self, why: impl Into<String>) -> Error {
-        self.path.blame(Code::InvalidArgument.because(why))
+        self.path.annotate(Code::InvalidArgument.because(why))
     }
 
     /// The bytes that it takes in a message.

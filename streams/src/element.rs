@@ -16,7 +16,8 @@ pub(crate) const MAX_RANK: usize = 32;
 pub struct Element {
     /// As they were sent or, after [`Signature::apply`](crate::Signature::apply), as they were asked for.
     pub components: Vec<Component>,
-    /// Whether the keys only label a list, as tenbin's infos do, so that the order means something too.
+    /// Whether the keys are only names for the items of a list, as in tenbin, so that the order is meaningful
+    /// too.
     pub(crate) is_list: bool,
 }
 
@@ -37,7 +38,7 @@ pub struct Component {
 }
 
 impl Component {
-    /// Fails for [the stand-in](crate::Array::unsendable) for a value that is no tensor.
+    /// Fails for [the placeholder](crate::Array::unsendable) of a value that is not a tensor.
     pub(crate) fn check_sent(&self) -> Result<()> {
         if self.dtype != Dtype::String || !self.is_literal {
             return Ok(());

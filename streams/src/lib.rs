@@ -27,18 +27,14 @@
 compile_error!("the formats take this machine for little-endian");
 
 mod array;
-mod braces;
-mod budget;
-mod connections;
-mod dialer;
 mod dtype;
 mod element;
-mod epochs;
-mod fleet;
+mod errors;
 mod formats;
 mod inbox;
-mod memory;
+mod net;
 mod options;
+mod outbox;
 mod path;
 mod publisher;
 pub mod service;
@@ -47,36 +43,19 @@ mod signature;
 mod source;
 mod stats;
 mod subscriber;
-mod url;
 mod wait;
 mod wire;
 mod zmtp;
-
-use std::fmt::Display;
-
-use tfwire::{Code, Error};
 
 pub use array::Array;
 pub use dtype::Dtype;
 pub use element::{Component, Element};
 pub use formats::{Format, decode};
-pub use memory::Reserved;
 pub use options::{OnError, PublisherOptions, SubscriberOptions};
+pub use outbox::Reserved;
 pub use path::{Path, Step};
 pub use publisher::Publisher;
 pub use signature::Signature;
 pub use stats::{Stats, stats};
 pub use subscriber::Subscriber;
 pub use wait::{Wait, wait};
-
-/// Puts where something went wrong in front of the cause.
-fn within(place: impl Display, cause: Error) -> Error {
-    Error { message: format!("{place}: {}", cause.message), ..cause }
-}
-
-/// Leaves out the line and column, which mean nothing to a caller that wrote no JSON itself.
-fn bad_json(what: &str, cause: &serde_json::Error) -> Error {
-    let cause = cause.to_string();
-    let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
-    Code::InvalidArgument.because(format!("bad {what}: {cause}"))
-}

@@ -6,7 +6,8 @@ use std::str::FromStr;
 use serde::Deserialize;
 use tfwire::{Error, Result};
 
-use crate::{Format, bad_json};
+use crate::Format;
+use crate::errors::bad_json;
 
 const BUFFER_BYTES: NonZero<usize> = NonZero::new(64 << 20).unwrap();
 const BUFFER_ELEMENTS: NonZero<usize> = NonZero::new(1000).unwrap();
@@ -19,27 +20,27 @@ const MAX_MESSAGE_BYTES: NonZero<usize> = NonZero::new(1 << 30).unwrap();
 pub struct SubscriberOptions {
     /// Where from. Braces are expanded as in a shell.
     pub urls: Vec<String>,
-    /// Whether to listen, where the URL does not say. The default is to.
+    /// Whether to listen, for a URL whose scheme does not decide it. The default is to listen.
     pub bind: Option<bool>,
-    /// The format of every message. By default each is recognised.
+    /// The format of every message. By default it is detected for each.
     pub format: Option<Format>,
-    /// What becomes of a bad message.
+    /// What to do about a bad message.
     pub on_error: OnError,
-    /// What becomes of a publisher on `wire://` that goes without closing. If it is skipped, an epoch or the
+    /// What to do when a publisher on `wire://` disconnects without closing. With `Skip`, an epoch or the
     /// stream ends without it.
     pub on_lost: OnError,
-    /// The most bytes in messages that have not been read. One that is larger waits alone.
+    /// The most bytes in unread messages. A larger message is still admitted when the buffer is empty.
     pub buffer_bytes: NonZero<usize>,
     /// The most messages that have not been read.
     pub buffer_elements: NonZero<usize>,
-    /// A larger message is a bad one, and takes no memory.
+    /// A larger message is treated as a bad one, and no memory is allocated for it.
     pub max_message_bytes: NonZero<usize>,
-    /// How many publishers must have closed before a stream on `wire://` ends. The default is one a URL.
+    /// How many publishers must close before a stream on `wire://` ends. The default is one for each URL.
     pub producers: Option<NonZero<usize>>,
     /// The kernel's buffer for each ZeroMQ connection, if not its default.
     pub socket_buffer_bytes: Option<NonZero<usize>>,
-    /// Subscribers of a process that have the same URLs and the same name here share one stream. If it
-    /// listens, any name will do.
+    /// Subscribers in one process that have the same URLs and the same name here share one stream. If the
+    /// stream listens on a fixed address, the names need not match.
     pub shared_as: Option<String>,
 }
 
@@ -60,16 +61,17 @@ pub enum OnError {
 pub struct PublisherOptions {
     /// Where to. Braces are expanded as in a shell.
     pub urls: Vec<String>,
-    /// Whether to listen, where the URL does not say. The default is to connect.
+    /// Whether to listen, for a URL whose scheme does not decide it. The default is to connect.
     pub bind: Option<bool>,
     /// The default is [`Format::Wire`] on `wire://`, which takes no other, and else [`Format::Tenbin`].
     pub format: Option<Format>,
-    /// The most bytes in messages that have not left. One that is larger waits alone.
+    /// The most bytes in unsent messages. A larger message is still admitted when the buffer is empty.
     pub buffer_bytes: NonZero<usize>,
-    /// How many readers on `wire://` must have come before closing is done. The default is one a URL.
+    /// How many readers on `wire://` must have connected before `close` completes. The default is one for
+    /// each URL.
     pub readers: Option<NonZero<usize>>,
-    /// Whether all those readers get the same number of elements, give or take one, from all publishers that
-    /// have this. Otherwise each takes what it has room for.
+    /// Whether those readers all get the same number of elements, give or take one, summed over the
+    /// publishers that set this. Otherwise each reader takes what it has room for.
     pub equal_shares: bool,
     /// Tells the readers from the start that there will be [epochs](crate::Publisher::end_epoch).
     pub epochs: bool,

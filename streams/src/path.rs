@@ -36,9 +36,9 @@ impl Path {
         self.0.iter().any(|step| matches!(step, Step::Key(_)))
     }
 
-    /// Names the component in an error.
-    pub(crate) fn blame(&self, cause: Error) -> Error {
-        crate::within(format_args!("component {self}"), cause)
+    /// Prefixes an error's message with this path.
+    pub(crate) fn annotate(&self, cause: Error) -> Error {
+        crate::errors::within(format_args!("component {self}"), cause)
     }
 }
 

@@ -5,33 +5,13 @@ use std::time::Instant;
 
 use tfwire::{Code, Result, Runtime};
 
-use crate::budget::Budget;
-use crate::connections::Connections;
-use crate::memory::{Memory, Outgoing};
-use crate::shared::Slot;
+use crate::errors::within;
+use crate::net::connections::Connections;
+use crate::net::dialer::Dialer;
+use crate::net::url::{Pattern, Role, Url, summary};
+use crate::outbox::{Budget, Memory, Outgoing, Sink};
 use crate::stats::{Count, Counters};
-use crate::url::{Pattern, Role, Url, summary};
-use crate::{Array, Format, PublisherOptions, Reserved, Stats, Wait, wire, within, zmtp};
-
-/// Where a publisher's messages wait for their readers. It drops each once that has left.
-pub(crate) trait Sink: Send + Sync {
-    /// Listens or connects, and returns the URL with the port that was picked.
-    fn open(self: Arc<Self>, url: &Url, connections: &Arc<Connections>) -> Result<Url>;
-
-    /// The reader that the next message will go to, if that is known, and memory that it has mapped, if it has.
-    fn shared_memory(self: Arc<Self>, _len: usize) -> Option<(u64, Option<Slot>)> {
-        None
-    }
-
-    fn push(self: Arc<Self>, message: Outgoing);
-
-    fn end_epoch(self: Arc<Self>) -> Result<()> {
-        Err(Code::InvalidArgument.because("epochs are for wire://: ZeroMQ has no end"))
-    }
-
-    /// Tells the readers that there is no more, and says whether they have all heard.
-    fn finish(self: Arc<Self>, until: Instant) -> bool;
-}
+use crate::{Array, Format, PublisherOptions, Reserved, Stats, Wait, wire, zmtp};
 
 /// Sends elements to the readers of a stream. Any number of threads may.
 ///
@@ -47,7 +27,7 @@ pub struct Publisher {
 }
 
 impl Publisher {
-    /// Listens, or starts to connect. The readers may come later.
+    /// Listens, or starts to connect. The readers may start later.
     pub fn open(runtime: &Runtime, options: PublisherOptions) -> Result<Self> {
         let urls = Url::parse_all(&options.urls, Role::Publisher, options.bind)?;
         let (first, cap) = (&urls[0], options.buffer_bytes.get());
@@ -56,7 +36,7 @@ impl Publisher {
             urls.iter().find(|url| (url.pattern, &url.topic) != (first.pattern, &first.topic))
         {
             return refuse(&format!(
-                "{first} and {other} deliver differently, so each needs its own publisher"
+                "{first} and {other} differ in socket type or topic, so each needs its own publisher"
             ));
         }
         let is_wire = first.pattern == Pattern::Wire;
@@ -67,29 +47,39 @@ impl Publisher {
             Pattern::Wire if format != Format::Wire => {
                 return refuse("wire:// has its own format, and takes no other");
             }
-            Pattern::Wire => (Arc::new(wire::Dealer::new(readers, &options, counters.clone())), cap),
-            _ if options.readers.is_some() => return refuse("readers= is for wire://: ZeroMQ has no end"),
+            Pattern::Wire => (Arc::new(wire::Dispatcher::new(readers, &options, counters.clone())), cap),
+            _ if options.readers.is_some() => {
+                return refuse("readers= is for wire://: a ZeroMQ stream never ends");
+            }
             _ if options.equal_shares || options.epochs => {
                 return refuse("equal_shares= and epochs= are for wire://");
             }
             Pattern::Pipeline => (Arc::new(zmtp::Sender::pipeline()), cap),
-            // It never waits: each subscriber has the cap to itself, and misses what is over it.
+            // A broadcast never waits: the limit applies to each subscriber, which misses the messages that
+            // exceed it.
             Pattern::Broadcast => (Arc::new(zmtp::Sender::broadcast(&first.topic, cap)), usize::MAX),
         };
 
         let connections = Connections::new(runtime);
-        let open = |url: &Url| sink.clone().open(url, &connections).map_err(|cause| within(url, cause));
-        let urls = urls.iter().map(open).collect::<Result<_>>().inspect_err(|_| connections.stop())?;
+        let dialer = Dialer::new(&connections);
+        let open = |url: &Url| sink.clone().open(url, &dialer).map_err(|cause| within(url, cause));
+        let urls = match urls.iter().map(open).collect() {
+            Ok(urls) => urls,
+            Err(cause) => {
+                connections.stop();
+                return Err(cause);
+            }
+        };
         Ok(Self { urls, format, budget: Budget::new(cap, counters.clone()), counters, sink, connections })
     }
 
-    /// Waits for room, and queues a copy of the arrays as one element. After an error it has not.
+    /// Waits for room, and queues a copy of the arrays as one element. After an error nothing was queued.
     ///
     /// A wait without a timeout fails with [`Code::Unavailable`] once every reader on `wire://` has
     /// been gone for `TFWIRE_CONNECT_TIMEOUT`. So does one in [`flush`](Self::flush) or `close`.
     pub fn send(&self, arrays: &[Array<'_>], wait: &mut Wait) -> Result<Poll<()>> {
         if let Some(blank) = arrays.iter().find(|array| array.is_blank()) {
-            return Err(blank.refuse("a blank array is for reserve"));
+            return Err(blank.refuse("a blank array can only be passed to reserve()"));
         }
         match self.write(arrays, wait)? {
             Poll::Ready(mut reserved) => {
@@ -107,44 +97,47 @@ impl Publisher {
     pub fn reserve(&self, arrays: &[Array<'_>], wait: &mut Wait) -> Result<Poll<Reserved>> {
         let mut progress = self.write(arrays, wait)?;
         if let Poll::Ready(Reserved { outgoing: Some(outgoing), .. }) = &mut progress {
-            outgoing.reservation.open();
+            outgoing.reservation.start_filling();
         }
         Ok(progress)
     }
 
     /// Waits for room, and writes all of a message but its blank arrays.
     fn write(&self, arrays: &[Array<'_>], wait: &mut Wait) -> Result<Poll<Reserved>> {
-        let draft = self.format.draft(arrays)?;
-        let (len, limit) = (draft.len(), self.connections.runtime.settings().max_tensor);
+        let encoder = self.format.lay_out(arrays)?;
+        let (len, limit) = (encoder.len(), self.connections.runtime.settings().max_tensor);
         if len > limit && arrays.iter().any(Array::is_blank) {
             let problem = format!("cannot reserve {len} bytes: TFWIRE_MAX_TENSOR is {limit}");
             return Err(Code::ResourceExhausted.because(problem));
         }
         self.waiting(wait, "no room to send to", |until| {
-            let Poll::Ready(reservation) = self.budget.reserve(draft.len(), until)? else {
+            let Poll::Ready(reservation) = self.budget.reserve(encoder.len(), until)? else {
                 return Ok(Poll::Pending);
             };
-            let (reader, slot) = self.sink.clone().shared_memory(draft.len()).unzip();
+            let (reader, slot) = self.sink.clone().shared_memory(encoder.len()).unzip();
             let mut memory = match slot.flatten() {
                 Some(slot) => Memory::Shared(slot),
-                None => Memory::Private(self.connections.runtime.pool().take(draft.len())?),
+                None => Memory::Private(self.connections.runtime.pool().take(encoder.len())?),
             };
-            draft.write(memory.as_mut());
+            encoder.write(memory.as_mut());
             let memory = Arc::new(memory);
-            let outgoing = Outgoing { memory: memory.clone(), frames: draft.frames(), reader, reservation };
-            Ok(Poll::Ready(Reserved { memory, items: draft.items(arrays), outgoing: Some(outgoing) }))
+            let outgoing = Outgoing { memory: memory.clone(), frames: encoder.frames(), reader, reservation };
+            Ok(Poll::Ready(Reserved { memory, items: encoder.items(arrays), outgoing: Some(outgoing) }))
         })
     }
 
     /// Queues an element that this publisher has [reserved](Self::reserve). Its arrays must not change again.
     pub fn commit(&self, reserved: &mut Reserved) -> Result<()> {
         self.connections.check_process()?;
-        let Some(outgoing) = reserved.outgoing.as_mut().filter(|it| it.reservation.is_of(&self.budget))
+        let Some(outgoing) = reserved.outgoing.as_mut().filter(|it| it.reservation.belongs_to(&self.budget))
         else {
-            let problem = "it has been committed or abandoned, or is another publisher's";
+            let problem = "the element was already committed or abandoned, or belongs to another publisher";
             return Err(Code::InvalidArgument.because(problem));
         };
-        outgoing.reservation.commit().inspect_err(|_| reserved.abandon())?;
+        if let Err(cause) = outgoing.reservation.commit() {
+            reserved.abandon();
+            return Err(cause);
+        }
         self.push(reserved);
         Ok(())
     }
@@ -156,10 +149,10 @@ impl Publisher {
         }
     }
 
-    /// Ends this publisher's part in an epoch, without waiting. It is for `wire://`.
+    /// Ends the current epoch for this publisher, without waiting. Only `wire://` has epochs.
     ///
-    /// A reader's epoch ends when all its publishers have done this. Until then it takes nothing more from
-    /// this one, whose further elements wait in its buffer.
+    /// A reader's epoch ends when all its publishers have called this. Until then the reader takes nothing
+    /// more from this publisher, whose further elements wait in its buffer.
     pub fn end_epoch(&self) -> Result<()> {
         self.connections.check_process()?;
         self.budget.check_open()?;
@@ -168,12 +161,12 @@ impl Publisher {
         Ok(())
     }
 
-    /// What it has done.
+    /// This publisher's counters.
     pub fn stats(&self) -> Stats {
         self.counters.snapshot()
     }
 
-    /// Waits until every element has left: on `wire://` for a reader, and else for the kernel.
+    /// Waits until every element has been sent: to a reader on `wire://`, and otherwise to the kernel.
     pub fn flush(&self, wait: &mut Wait) -> Result<Poll<()>> {
         self.waiting(wait, "cannot flush", |until| Ok(self.drain(until)))
     }
@@ -198,7 +191,7 @@ impl Publisher {
         self.waiting(wait, "cannot close", |until| Ok(attempt(until)))
     }
 
-    /// Leaves at once, as dropping does, and returns how many elements had not left.
+    /// Disconnects at once, as dropping does, and returns how many elements were not sent.
     pub fn abort(&self) -> usize {
         if self.connections.is_inherited() || self.connections.is_stopped() {
             return 0;
@@ -230,22 +223,22 @@ impl Publisher {
     ) -> Result<Poll<T>> {
         self.connections.check_process()?;
         let settings = self.connections.runtime.settings();
-        let lack = |time: &str| {
+        let describe_wait = |time: &str| {
             let (readers, unsent) = (self.connections.describe("reader"), self.budget.drain(Instant::now()));
             format!(
-                "{problem} {} {time}: {readers}, and {unsent} element(s) have not left",
+                "{problem} {} {time}: {readers}, and {unsent} element(s) have not been sent",
                 summary(&self.urls)
             )
         };
-        let progress = wait.slice(settings.stream_warn_after, attempt, lack)?;
-        let patience = settings.connect_timeout;
+        let progress = wait.slice(settings.stream_warn_after, attempt, describe_wait)?;
+        let timeout = settings.connect_timeout;
         if progress.is_pending()
             && wait.timeout.is_none()
             && self.urls[0].pattern == Pattern::Wire
-            && self.connections.deserted_for().is_some_and(|time| time.min(wait.waited) >= patience)
+            && self.connections.time_without_peers().is_some_and(|time| time.min(wait.waited) >= timeout)
         {
-            let time = format!("for {patience:?} after the last reader left (TFWIRE_CONNECT_TIMEOUT)");
-            return Err(Code::Unavailable.because(lack(&time)));
+            let time = format!("for {timeout:?} after the last reader left (TFWIRE_CONNECT_TIMEOUT)");
+            return Err(Code::Unavailable.because(describe_wait(&time)));
         }
         Ok(progress)
     }

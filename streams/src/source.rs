@@ -7,16 +7,18 @@ use std::ops::Deref;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock, Weak};
 
-use tfwire::api::fork::PerProcess;
+use tfwire::api::fork::{Origin, PerProcess};
 use tfwire::api::sync::Mutex;
 use tfwire::{Result, Runtime};
 
-use crate::connections::Connections;
+use crate::errors::within;
 use crate::inbox::Inbox;
-use crate::url::{Address, Pattern, Url};
-use crate::{wire, within, zmtp};
+use crate::net::connections::Connections;
+use crate::net::dialer::Dialer;
+use crate::net::url::{Address, Pattern, Url};
+use crate::{wire, zmtp};
 
-/// Sources are also dropped under this lock, so one that is not found has let go of its address.
+/// Sources are also dropped under this lock, so a source that is not found has released its address.
 static SHARED: PerProcess<Mutex<Vec<Weak<Source>>>> = PerProcess::new();
 
 pub(crate) struct Source {
@@ -26,46 +28,48 @@ pub(crate) struct Source {
     name: Option<String>,
     pub(crate) inbox: Arc<Inbox>,
     pub(crate) skipped: AtomicU64,
-    opened: Mutex<Opened>,
-    /// Never opened: it only tells a forked child from its parent.
-    pub(crate) origin: Arc<Connections>,
+    opened: Mutex<State>,
+    runtime: Runtime,
+    pub(crate) origin: Origin,
 }
 
-enum Opened {
-    NotYet,
-    Yes(Arc<Connections>),
-    NoLonger,
+enum State {
+    New,
+    Open(Arc<Connections>),
+    Closed,
 }
 
-/// A share in a source. The last one closes it.
-pub(crate) struct Share(Option<Arc<Source>>);
+/// A reference to a source. Dropping the last one closes the source.
+pub(crate) struct SourceHandle(Option<Arc<Source>>);
 
-impl Share {
+impl SourceHandle {
     pub(crate) fn new(runtime: &Runtime, urls: Vec<Url>, name: Option<String>) -> Self {
         let has_own_address = |url: &Url| url.binds && !matches!(url.address, Address::Tcp(_, 0));
         let name = name.map(|name| if urls.iter().any(has_own_address) { String::new() } else { name });
         let mut shared = SHARED.get().lock();
         shared.retain(|source| source.strong_count() > 0);
         let is_same = |it: &Arc<Source>| it.name == name && it.urls == urls;
-        let found = shared.iter().filter_map(Weak::upgrade).find(is_same);
-        Self(Some(found.unwrap_or_else(|| {
-            let (inbox, skipped, opened) = (Arc::default(), 0.into(), Mutex::new(Opened::NotYet));
-            let source = Arc::new(Source {
-                urls,
-                bound: OnceLock::new(),
-                name,
-                inbox,
-                skipped,
-                opened,
-                origin: Connections::new(runtime),
-            });
-            shared.extend(source.name.is_some().then(|| Arc::downgrade(&source)));
-            source
-        })))
+        if let Some(found) = shared.iter().filter_map(Weak::upgrade).find(is_same) {
+            return Self(Some(found));
+        }
+        let source = Arc::new(Source {
+            urls,
+            bound: OnceLock::new(),
+            name,
+            inbox: Arc::default(),
+            skipped: 0.into(),
+            opened: Mutex::new(State::New),
+            runtime: runtime.clone(),
+            origin: Origin::here(),
+        });
+        if source.name.is_some() {
+            shared.push(Arc::downgrade(&source));
+        }
+        Self(Some(source))
     }
 }
 
-impl Deref for Share {
+impl Deref for SourceHandle {
     type Target = Source;
 
     fn deref(&self) -> &Source {
@@ -73,7 +77,7 @@ impl Deref for Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for SourceHandle {
     fn drop(&mut self) {
         if self.origin.is_inherited() {
             // Its sockets are still the parent's.
@@ -87,29 +91,35 @@ impl Drop for Share {
 }
 
 impl Source {
-    /// Listens and connects, unless it has. If any URL fails, none stays open.
+    /// Listens and connects, unless that has been done. If any URL fails, none stays open.
     pub(crate) fn open(&self, socket_buffer: Option<usize>) -> Result<()> {
         let mut opened = self.opened.lock();
-        if let Opened::NotYet = *opened {
-            let connections = Connections::new(&self.origin.runtime);
+        if let State::New = *opened {
+            let connections = Connections::new(&self.runtime);
+            let dialer = Dialer::new(&connections);
             let open = |url: &Url| {
                 let opened = match url.pattern {
-                    Pattern::Wire => wire::receive(url, &self.inbox, &connections),
-                    _ => zmtp::receive(url, &self.inbox, &connections, socket_buffer),
+                    Pattern::Wire => wire::receive(url, &self.inbox, &dialer),
+                    _ => zmtp::receive(url, &self.inbox, &dialer, socket_buffer),
                 };
                 opened.map_err(|cause| within(url, cause))
             };
-            let urls =
-                self.urls.iter().map(open).collect::<Result<_>>().inspect_err(|_| connections.stop())?;
+            let urls = match self.urls.iter().map(open).collect() {
+                Ok(urls) => urls,
+                Err(cause) => {
+                    connections.stop();
+                    return Err(cause);
+                }
+            };
             self.bound.get_or_init(|| urls);
-            *opened = Opened::Yes(connections);
+            *opened = State::Open(connections);
         }
         Ok(())
     }
 
     pub(crate) fn close(&self) {
         self.inbox.close();
-        if let Opened::Yes(connections) = std::mem::replace(&mut *self.opened.lock(), Opened::NoLonger) {
+        if let State::Open(connections) = std::mem::replace(&mut *self.opened.lock(), State::Closed) {
             connections.stop();
         }
     }
@@ -121,7 +131,7 @@ impl Source {
 
     pub(crate) fn describe(&self) -> String {
         match &*self.opened.lock() {
-            Opened::Yes(connections) => connections.describe("producer"),
+            State::Open(connections) => connections.describe("producer"),
             _ => "it is not open".into(),
         }
     }

@@ -1,4 +1,4 @@
-//! Who waits for whom, in one stream and in all of a process.
+//! The counters of one stream, and their sums over the process.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -6,23 +6,24 @@ use std::time::Duration;
 use serde::Serialize;
 use tfwire::api::fork::PerProcess;
 
-/// What one side of a stream has done, or all of a process.
+/// The counters of one side of a stream, or of all streams of a process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
-    /// That were sent or read.
+    /// Elements sent or read.
     pub elements: u64,
-    /// Those of them that were in memory shared with the other side.
+    /// How many of them went through shared memory.
     pub shared: u64,
-    /// That have ended.
+    /// Epochs that have ended.
     pub epochs: u64,
-    /// Elements that a new iterator has found unread.
+    /// Elements dropped because a new iterator skipped the rest of their epoch.
     pub dropped: u64,
-    /// That have gone without closing.
+    /// Producers that disconnected without closing.
     pub lost_producers: u64,
     /// How long readers have waited for elements.
     pub starved_seconds: f64,
-    /// How long publishers have waited for room. At a reader on `wire://`, it is the sum that its own have reported.
+    /// How long publishers have waited for room. At a reader on `wire://`, the sum of what its publishers
+    /// reported.
     pub blocked_seconds: f64,
 }
 

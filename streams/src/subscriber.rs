@@ -7,24 +7,25 @@ use std::time::Instant;
 use bytes::Bytes;
 use tfwire::{Code, Error, Result, Runtime};
 
-use crate::epochs::Cursor;
+use crate::errors::within;
 use crate::formats::decode_for;
-use crate::inbox::{Arrival, Limits};
-use crate::source::Share;
+use crate::inbox::{Arrival, Limits, ReadPosition};
+use crate::net::connections::check_process;
+use crate::net::url::{Pattern, Role, Url, summary};
+use crate::source::SourceHandle;
 use crate::stats::Count;
-use crate::url::{Pattern, Role, Url, summary};
-use crate::{Element, Format, OnError, Signature, Stats, SubscriberOptions, Wait, within};
+use crate::{Element, Format, OnError, Signature, Stats, SubscriberOptions, Wait};
 
 /// Reads a stream up to its end. Any number of threads may; each element goes to one.
 pub struct Subscriber {
-    source: Share,
+    source: SourceHandle,
     runtime: Runtime,
     format: Option<Format>,
     on_error: OnError,
     limits: Limits,
     socket_buffer: Option<usize>,
-    /// There is none until it has started.
-    cursor: OnceLock<Cursor>,
+    /// Unset until it has started.
+    position: OnceLock<ReadPosition>,
 }
 
 impl Subscriber {
@@ -40,14 +41,18 @@ impl Subscriber {
             None => usize::MAX,
             Some(producers) if is_wire => producers.get(),
             Some(_) => {
-                return Err(Code::InvalidArgument.because("producers= is for wire://: ZeroMQ has no end"));
+                return Err(
+                    Code::InvalidArgument.because("producers= is for wire://: a ZeroMQ stream never ends")
+                );
             }
         };
         if options.on_lost == OnError::Skip && !urls.iter().any(|url| url.pattern == Pattern::Wire) {
-            return Err(Code::InvalidArgument.because("on_lost= is for wire://: ZeroMQ notices no loss"));
+            return Err(
+                Code::InvalidArgument.because("on_lost= is for wire://: ZeroMQ does not report lost peers")
+            );
         }
         Ok(Self {
-            source: Share::new(runtime, urls, options.shared_as),
+            source: SourceHandle::new(runtime, urls, options.shared_as),
             runtime: runtime.clone(),
             format: options.format,
             on_error: options.on_error,
@@ -59,35 +64,36 @@ impl Subscriber {
                 skips_lost: options.on_lost == OnError::Skip,
             },
             socket_buffer: options.socket_buffer_bytes.map(NonZero::get),
-            cursor: OnceLock::new(),
+            position: OnceLock::new(),
         })
     }
 
-    /// Listens and connects, unless this or a subscriber that shares its stream has.
+    /// Listens and connects, unless this subscriber or one that shares its stream has already done so.
     ///
-    /// The limits of the one that started last hold for all.
+    /// The limits of the subscriber that started last apply to all that share the stream.
     pub fn start(&self) -> Result<()> {
         self.started().map(drop)
     }
 
-    fn started(&self) -> Result<&Cursor> {
-        self.source.origin.check_process()?;
-        if self.cursor.get().is_none() {
+    fn started(&self) -> Result<&ReadPosition> {
+        check_process(self.source.origin)?;
+        if self.position.get().is_none() {
             self.source.inbox.set_limits(self.limits);
             self.source.open(self.socket_buffer)?;
         }
-        Ok(self.cursor.get_or_init(|| self.source.inbox.cursor()))
+        Ok(self.position.get_or_init(|| self.source.inbox.position()))
     }
 
-    /// The next element, or nothing from the end of the stream or of [the epoch](Self::next_epoch) on. It starts, if that is still to do.
+    /// The next element, or `None` once the stream or [the epoch](Self::next_epoch) has ended. Starts the
+    /// subscriber if necessary.
     ///
     /// After an error the stream goes on. A bad message is [`Code::DataLoss`] if it is malformed,
     /// [`Code::InvalidArgument`] if it is not what was asked for, and [`Code::ResourceExhausted`] if it is
     /// too large. A producer on `wire://` that has gone without closing is [`Code::Aborted`].
     pub fn recv(&self, signature: Option<&Signature>, wait: &mut Wait) -> Result<Poll<Option<Element>>> {
-        let cursor = self.started()?;
+        let position = self.started()?;
         let attempt = |until| {
-            while let Poll::Ready(arrival) = self.source.inbox.pop(cursor, until)? {
+            while let Poll::Ready(arrival) = self.source.inbox.pop(position, until)? {
                 let (url, frames) = match arrival {
                     Arrival::Message { url, frames } => (url, frames),
                     Arrival::Lost(cause) => return Err(cause),
@@ -106,24 +112,26 @@ impl Subscriber {
             }
             Ok(Poll::Pending)
         };
-        wait.slice(self.runtime.settings().stream_warn_after, attempt, |time| self.lack(time))
+        wait.slice(self.runtime.settings().stream_warn_after, attempt, |time| self.describe_wait(time))
     }
 
-    /// Has the next read be the first of an epoch, as a new subscriber's is.
+    /// Makes the next read the first of an epoch, as it is for a new subscriber.
     ///
-    /// If the stream has [epochs](crate::Publisher::end_epoch) and the current one has been begun, the rest of
-    /// that is dropped. In any other stream this changes nothing.
+    /// If the stream has [epochs](crate::Publisher::end_epoch) and part of the current one has been read, the
+    /// rest of it is dropped. In any other stream this changes nothing.
     pub fn next_epoch(&self) {
-        self.cursor.get().inspect(|cursor| cursor.rewind());
+        if let Some(position) = self.position.get() {
+            position.rewind();
+        }
     }
 
     /// Whether this has read the end of the stream, and not only that of an epoch.
     pub fn has_ended(&self) -> bool {
         !self.source.origin.is_inherited()
-            && self.cursor.get().is_some_and(|it| self.source.inbox.has_ended(it))
+            && self.position.get().is_some_and(|it| self.source.inbox.has_ended(it))
     }
 
-    /// What all subscribers that share its stream have done.
+    /// The counters of all subscribers that share this stream.
     pub fn stats(&self) -> Stats {
         self.source.inbox.counters.snapshot()
     }
@@ -152,7 +160,10 @@ impl Subscriber {
         if let Some(signature) = signature {
             signature.apply(&mut element, pool).map_err(|cause| within(format, cause))?;
         }
-        element.components.iter().try_for_each(|it| it.check_sent().map_err(|cause| it.path.blame(cause)))?;
+        element
+            .components
+            .iter()
+            .try_for_each(|it| it.check_sent().map_err(|cause| it.path.annotate(cause)))?;
         Ok(element)
     }
 
@@ -167,10 +178,10 @@ impl Subscriber {
         Ok(())
     }
 
-    fn lack(&self, time: &str) -> String {
+    fn describe_wait(&self, time: &str) -> String {
         let (urls, mut producers) = (summary(&self.source.urls()), self.source.describe());
         if let Some((missing, expected)) = self.source.inbox.missing_producers() {
-            producers += &format!(", and {missing} of the {expected} that it expects have yet to come");
+            producers += &format!(", and {missing} of the {expected} that it expects have not connected");
         }
         match self.skipped() {
             0 => format!("no data from {urls} {time}: {producers}"),

@@ -7,10 +7,10 @@ use tfwire::{Code, Result};
 
 const SLICE: Duration = Duration::from_millis(50);
 
-/// One wait, over as many calls as it takes.
+/// The state of one wait, which may span several calls.
 ///
-/// A call that takes it blocks for at most 50 ms. If it returns [`Poll::Pending`] it has done nothing
-/// that matters: call it again with the same `Wait`, or do not.
+/// A call that takes it blocks for at most 50 ms. If the call returns [`Poll::Pending`] it has had no effect:
+/// call it again with the same `Wait` to go on waiting, or give up.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Wait {
     /// After this long the call fails with [`Code::DeadlineExceeded`].
@@ -30,12 +30,13 @@ pub fn wait<T>(timeout: Option<Duration>, mut call: impl FnMut(&mut Wait) -> Res
 }
 
 impl Wait {
-    /// Runs `attempt`, which gives up at the time that it is told. `lack` says what has not happened.
+    /// Runs `attempt`, which must give up at the time that it is passed. `describe_wait` words a timeout or a
+    /// warning.
     pub(crate) fn slice<T>(
         &mut self,
         warn_after: Duration,
         attempt: impl FnOnce(Instant) -> Result<Poll<T>>,
-        lack: impl FnOnce(&str) -> String,
+        describe_wait: impl FnOnce(&str) -> String,
     ) -> Result<Poll<T>> {
         let (start, before) = (Instant::now(), self.waited);
         let left = self.timeout.map_or(SLICE, |timeout| timeout.saturating_sub(before).min(SLICE));
@@ -45,10 +46,10 @@ impl Wait {
         self.waited = before.saturating_add(start.elapsed());
         if let Some(timeout) = self.timeout.filter(|&timeout| self.waited >= timeout) {
             return Err(Code::DeadlineExceeded
-                .because(lack(&format!("within the timeout of {}s", timeout.as_secs_f32()))));
+                .because(describe_wait(&format!("within the timeout of {}s", timeout.as_secs_f32()))));
         }
         if before < warn_after && warn_after <= self.waited {
-            tracing::warn!("{}; still waiting", lack(&format!("for {warn_after:?}")));
+            tracing::warn!("{}; still waiting", describe_wait(&format!("for {warn_after:?}")));
         }
         Ok(Poll::Pending)
     }

@@ -6,10 +6,10 @@ mod codec;
 
 use std::io::{self, sink};
 
-use codec::{Header, Kind};
+use codec::{Header, SocketType};
 
 fn converse(mut input: &[u8]) -> io::Result<()> {
-    codec::handshake(Kind::Pull, &mut input, &mut sink())?;
+    codec::handshake(SocketType::Pull, &mut input, &mut sink())?;
     while codec::await_frame(&mut input) {
         match Header::read(&mut input)? {
             header if header.is_command() => {

@@ -3,33 +3,34 @@
 use bytes::{BufMut, Bytes};
 use tfwire::{ALIGNMENT, Buffer, Code, Error, Pool, Result};
 
-use super::malformed;
+use super::checks::malformed;
 use crate::dtype::Layout;
 use crate::element::{MAX_COMPONENTS, MAX_RANK, count_items, strings};
 use crate::{Component, Dtype, Element, Path, Signature, Step};
 
-/// Up to this size a tensor is copied out of its frame, so that keeping labels does not keep the images.
+/// A tensor up to this size is copied out of its frame, so that keeping a small tensor, such as a label, does
+/// not keep the memory of a large one alive.
 const SMALL: usize = 16 << 10;
 
 pub(super) struct Builder<'a> {
     element: Element,
     signature: Option<&'a Signature>,
-    /// The first reason why something that the signature ignores was left out.
+    /// The first error under a key that the signature ignores. It is reported if no tensor is left.
     left_out: Option<Error>,
     pool: &'a Pool,
     limit: usize,
     used: usize,
 }
 
-/// A tensor as it lies in a message.
-pub(super) struct Found {
+/// A tensor as it is encoded in a message.
+pub(super) struct RawTensor {
     pub(super) layout: Layout,
     pub(super) shape: Vec<usize>,
     pub(super) data: Bytes,
     pub(super) is_literal: bool,
 }
 
-impl Found {
+impl RawTensor {
     pub(super) fn new(layout: Layout, shape: Vec<usize>, data: Bytes) -> Self {
         Self { layout, shape, data, is_literal: false }
     }
@@ -40,7 +41,8 @@ impl<'a> Builder<'a> {
         Self { element: Element::default(), signature, left_out: None, pool, limit, used: 0 }
     }
 
-    /// Adds what is under a key. If the signature ignores the key, a failure only leaves that out.
+    /// Adds the tensors under a dict's key. If that fails and the signature ignores the key, they are left
+    /// out.
     pub(super) fn add_under(&mut self, key: &Path, add: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let before = (self.element.components.len(), self.used);
         match add(self) {
@@ -54,19 +56,20 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// Adds a tensor, or names it in the error of finding it.
-    pub(super) fn add(&mut self, path: Path, found: Result<Found>) -> Result<()> {
+    /// Adds a tensor. If it could not be decoded, puts its path in the error.
+    pub(super) fn add(&mut self, path: Path, raw: Result<RawTensor>) -> Result<()> {
         if self.element.components.len() == MAX_COMPONENTS {
             return Err(Code::ResourceExhausted.because(format!("it has over {MAX_COMPONENTS} tensors")));
         }
-        let settled = found.and_then(|found| Ok((self.settle(&found)?, found)));
-        let ((dtype, data), Found { shape, is_literal, .. }) = settled.map_err(|cause| path.blame(cause))?;
+        let raw = raw.map_err(|cause| path.annotate(cause))?;
+        let (dtype, data) = self.normalize(&raw).map_err(|cause| path.annotate(cause))?;
+        let RawTensor { shape, is_literal, .. } = raw;
         self.element.components.push(Component { path, dtype, shape, data, is_literal });
         Ok(())
     }
 
-    /// Gives the tensors of a list their names, if each has one of its own.
-    pub(super) fn label(&mut self, names: Vec<String>) {
+    /// Names the tensors of a list, if each has a distinct name.
+    pub(super) fn set_names(&mut self, names: Vec<String>) {
         let mut sorted: Vec<_> = names.iter().filter(|name| !name.is_empty()).collect();
         sorted.sort_unstable();
         sorted.dedup();
@@ -86,7 +89,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn settle(&mut self, Found { layout, shape, data, .. }: &Found) -> Result<(Dtype, Bytes)> {
+    fn normalize(&mut self, RawTensor { layout, shape, data, .. }: &RawTensor) -> Result<(Dtype, Bytes)> {
         check_rank(shape.len())?;
         let count = count_items(shape, layout.item_size().max(Dtype::String.size()));
         let count = count.ok_or_else(|| malformed(format!("the shape {shape:?} overflows")))?;
@@ -102,7 +105,8 @@ impl<'a> Builder<'a> {
         }
 
         Ok(match *layout {
-            // C++ may not meet a bool that is neither 0 nor 1, which NumPy takes for true.
+            // NumPy takes any nonzero byte for true, but in C++ a bool other than 0 or 1 is undefined
+            // behaviour.
             Layout::Native(Dtype::Bool) | Layout::BigEndian(Dtype::Bool) => {
                 (Dtype::Bool, self.copy(data, |items| items.iter_mut().for_each(|it| *it = (*it).min(1)))?)
             }
@@ -137,21 +141,21 @@ impl<'a> Builder<'a> {
         self.pool.take(len)
     }
 
-    fn copy(&mut self, data: &[u8], mend: impl FnOnce(&mut [u8])) -> Result<Bytes> {
+    fn copy(&mut self, data: &[u8], fix_up: impl FnOnce(&mut [u8])) -> Result<Bytes> {
         let mut copy = self.take(data.len())?;
         copy.copy_from_slice(data);
-        mend(&mut copy);
+        fix_up(&mut copy);
         Ok(Bytes::from_owner(copy))
     }
 
-    /// A tensor of `count` strings that have at most `most` bytes in all.
+    /// Builds a tensor of `count` strings that have at most `max_bytes` in all.
     fn strings<T: AsRef<[u8]>>(
         &mut self,
         count: usize,
-        most: usize,
+        max_bytes: usize,
         text: impl Fn(usize) -> Result<T>,
     ) -> Result<Bytes> {
-        let mut buffer = self.take(count * Dtype::String.size() + most)?;
+        let mut buffer = self.take(count * Dtype::String.size() + max_bytes)?;
         let (mut lengths, mut bytes) = buffer.split_at_mut(count * Dtype::String.size());
         for index in 0..count {
             let text = text(index)?;

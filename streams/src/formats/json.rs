@@ -4,8 +4,9 @@ use bytes::Bytes;
 use serde_json::{Value, json};
 use tfwire::{Code, Result};
 
-use super::builder::{Builder, Found};
-use super::{Draft, beyond_format, label, malformed, pickle};
+use super::builder::{Builder, RawTensor};
+use super::checks::{cannot_carry, flat_key, malformed, pickle};
+use super::encoder::Encoder;
 use crate::dtype::Layout;
 use crate::{Array, Dtype, Path, Step};
 
@@ -13,9 +14,12 @@ use crate::{Array, Dtype, Path, Step};
 const MAX_HEADER: usize = 1 << 20;
 
 pub(super) fn is_header(frame: &[u8]) -> bool {
-    // Any further, so that a topic such as `[train]` is not taken for one.
-    let mut marks = frame.iter().filter(|byte| !byte.is_ascii_whitespace());
-    matches!([marks.next(), marks.next()], [Some(b'{'), Some(b'"' | b'\'' | b'}')] | [Some(b'['), Some(b'{')])
+    // The second character counts too, so that a topic such as `[train]` is not taken for a header.
+    let mut characters = frame.iter().filter(|byte| !byte.is_ascii_whitespace());
+    matches!(
+        [characters.next(), characters.next()],
+        [Some(b'{'), Some(b'"' | b'\'' | b'}')] | [Some(b'['), Some(b'{')]
+    )
 }
 
 pub(super) fn read(frames: &[Bytes], builder: &mut Builder<'_>) -> Result<()> {
@@ -44,11 +48,11 @@ pub(super) fn read(frames: &[Bytes], builder: &mut Builder<'_>) -> Result<()> {
             builder.add_under(&Path(vec![Step::Key(name.clone())]), add)?
         }
     }
-    builder.label(names);
+    builder.set_names(names);
     Ok(())
 }
 
-fn array(header: &Value, data: &Bytes) -> Result<Found> {
+fn array(header: &Value, data: &Bytes) -> Result<RawTensor> {
     let layout = match header["dtype"].as_str().ok_or_else(|| malformed("its header has no \"dtype\""))? {
         "object" | "|O" => return Err(pickle()),
         dtype => Layout::parse(dtype)?,
@@ -56,19 +60,19 @@ fn array(header: &Value, data: &Bytes) -> Result<Found> {
     let size = |size: &Value| size.as_u64().and_then(|size| size.try_into().ok());
     let shape = header["shape"].as_array().and_then(|shape| shape.iter().map(size).collect());
     let shape = shape.ok_or_else(|| malformed("its header has no \"shape\" that is a list of sizes"))?;
-    // Ignoring this key, unlike any other, would scramble the items.
+    // Other unknown keys are ignored, but ignoring these would scramble the items.
     if header["order"] == "F" || header["fortran_order"] == true {
         return Err(Code::InvalidArgument.because("it is in Fortran order; send np.ascontiguousarray(array)"));
     }
-    Ok(Found::new(layout, shape, data.clone()))
+    Ok(RawTensor::new(layout, shape, data.clone()))
 }
 
-pub(super) fn write<'a>(arrays: &'a [Array<'a>], draft: &mut Draft<'a>) -> Result<()> {
+pub(super) fn write<'a>(arrays: &'a [Array<'a>], encoder: &mut Encoder<'a>) -> Result<()> {
     let describe = |array: &Array<'_>| {
         let mut header = json!({"dtype": array.dtype.name(), "shape": array.shape});
-        match label(array)? {
-            _ if array.dtype == Dtype::String => return Err(beyond_format(array, "strings")),
-            Some("") => return Err(beyond_format(array, "an empty key")),
+        match flat_key(array)? {
+            _ if array.dtype == Dtype::String => return Err(cannot_carry(array, "strings")),
+            Some("") => return Err(cannot_carry(array, "an empty key")),
             Some(name) => header["name"] = name.into(),
             None => {}
         }
@@ -76,10 +80,10 @@ pub(super) fn write<'a>(arrays: &'a [Array<'a>], draft: &mut Draft<'a>) -> Resul
     };
     let mut headers = arrays.iter().map(describe).collect::<Result<Vec<_>>>()?;
     let header = if headers.len() == 1 { headers.remove(0) } else { headers.into() };
-    draft.bytes = header.to_string().into_bytes();
+    encoder.bytes = header.to_string().into_bytes();
     for array in arrays {
-        draft.start_frame();
-        draft.put_array(array);
+        encoder.start_frame();
+        encoder.put_array(array);
     }
     Ok(())
 }

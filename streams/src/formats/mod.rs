@@ -1,8 +1,9 @@
-//! The ways of writing an element as the frames of a message. Nothing here touches a socket.
+//! The formats that encode an element as the frames of a message. Nothing here touches a socket.
 
 mod builder;
-mod cursor;
-mod draft;
+mod checks;
+mod encoder;
+mod frame_reader;
 mod json;
 mod msgpack;
 mod tenbin;
@@ -17,11 +18,13 @@ use serde::Deserialize;
 use tfwire::{Code, Error, Pool, Result};
 
 use self::builder::Builder;
-pub(crate) use self::draft::Draft;
+use self::checks::{malformed, pickle};
+pub(crate) use self::encoder::Encoder;
 use crate::element::MAX_COMPONENTS;
-use crate::{Array, Element, Signature, within};
+use crate::errors::within;
+use crate::{Array, Element, Signature};
 
-/// A way of writing an element.
+/// An encoding of elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub enum Format {
@@ -42,7 +45,7 @@ pub enum Format {
 }
 
 impl Format {
-    /// Every one.
+    /// Every format.
     pub const ALL: [Self; 7] = [
         Self::Tenbin,
         Self::TenbinSingle,
@@ -68,14 +71,14 @@ impl Format {
 
     /// Writes the frames of a message.
     pub fn encode(self, arrays: &[Array<'_>], pool: &Pool) -> Result<Vec<Bytes>> {
-        let draft = self.draft(arrays)?;
-        let mut buffer = pool.take(draft.len())?;
-        draft.write(&mut buffer);
+        let encoder = self.lay_out(arrays)?;
+        let mut buffer = pool.take(encoder.len())?;
+        encoder.write(&mut buffer);
         let whole = Bytes::from_owner(buffer);
-        Ok(draft.frames().into_iter().map(|range| whole.slice(range)).collect())
+        Ok(encoder.frames().into_iter().map(|range| whole.slice(range)).collect())
     }
 
-    pub(crate) fn draft<'a>(self, arrays: &'a [Array<'a>]) -> Result<Draft<'a>> {
+    pub(crate) fn lay_out<'a>(self, arrays: &'a [Array<'a>]) -> Result<Encoder<'a>> {
         if !(1..=MAX_COMPONENTS).contains(&arrays.len()) {
             let problem = format!("an element has 1 to {MAX_COMPONENTS} arrays, not {}", arrays.len());
             return Err(Code::InvalidArgument.because(problem));
@@ -83,23 +86,24 @@ impl Format {
         if let Some(array) = arrays.iter().find(|array| self != Self::Wire && array.is_unsendable()) {
             return Err(array.refuse(String::from_utf8_lossy(array.strings().next().unwrap_or_default())));
         }
-        let mut draft = Draft::default();
-        let drafted = match self {
-            Self::Tenbin => tenbin::write_multipart(arrays, &mut draft),
-            Self::TenbinSingle => tenbin::write_single(arrays, &mut draft),
-            Self::Nvzmq => msgpack::write_nvzmq(arrays, &mut draft),
-            Self::ZmqOps => zmq_ops::write(arrays, &mut draft),
-            Self::MsgpackNumpy => msgpack::write_numpy(arrays, &mut draft),
-            Self::Json => json::write(arrays, &mut draft),
-            Self::Wire => wire::write(arrays, &mut draft),
+        let mut encoder = Encoder::default();
+        let written = match self {
+            Self::Tenbin => tenbin::write_multipart(arrays, &mut encoder),
+            Self::TenbinSingle => tenbin::write_single(arrays, &mut encoder),
+            Self::Nvzmq => msgpack::write_nvzmq(arrays, &mut encoder),
+            Self::ZmqOps => zmq_ops::write(arrays, &mut encoder),
+            Self::MsgpackNumpy => msgpack::write_numpy(arrays, &mut encoder),
+            Self::Json => json::write(arrays, &mut encoder),
+            Self::Wire => wire::write(arrays, &mut encoder),
         };
-        drafted.map(|()| draft).map_err(|cause| within(self, cause))
+        written.map(|()| encoder).map_err(|cause| within(self, cause))
     }
 
-    /// The format that a message starts as. It may yet turn out to be malformed.
+    /// Guesses the format from the start of a message, which may still turn out to be malformed.
     fn recognise(frames: &[Bytes]) -> Option<Self> {
         let first = frames.first()?;
-        // It has no mark of its own, and its count can imitate any other's.
+        // zmq_ops has no magic number, and its leading count can look like another format's, so it is tried
+        // first.
         let zmq_ops = zmq_ops::resemblance(frames);
         Some(match first[..] {
             _ if zmq_ops == Some(true) => Self::ZmqOps,
@@ -146,7 +150,7 @@ pub(crate) fn decode_for(
     limit: usize,
     pool: &Pool,
 ) -> Result<(Format, Element)> {
-    // A leading frame that is nothing else is a topic.
+    // A first frame that matches no format is taken for a PUB/SUB topic.
     let recognise = |skip| frames.get(skip..).and_then(|it| Some((it, Some(Format::recognise(it)?))));
     let (frames, recognised) = recognise(0).or_else(|| recognise(1)).unwrap_or((frames, None));
     let Some(first) = frames.first() else { return Err(malformed("a message has no frames")) };
@@ -186,38 +190,5 @@ impl TryFrom<String> for Format {
 impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} format", self.name())
-    }
-}
-
-fn malformed(why: impl Into<String>) -> Error {
-    Code::DataLoss.because(why)
-}
-
-fn pickle() -> Error {
-    Code::InvalidArgument.because(
-        "it is a pickle, which is never loaded because that can run any code. Send the arrays with \
-         tfwire.Publisher instead; with tensorpack, pass format='zmq_ops' or set TENSORPACK_SERIALIZE=msgpack",
-    )
-}
-
-/// The one frame of a format that has no more.
-fn only_frame(frames: &[Bytes]) -> Result<&Bytes> {
-    match frames {
-        [frame] => Ok(frame),
-        _ => Err(malformed(format!("the message has {} frames, not one", frames.len()))),
-    }
-}
-
-/// Refuses an array that a format would not carry whole, and names the one that would.
-fn beyond_format(array: &Array<'_>, what: impl fmt::Display) -> Error {
-    array.refuse(format!("the format cannot carry {what}; format=\"wire\" can"))
-}
-
-/// The key of an array in a flat dict, or nothing in a flat list.
-fn label<'a>(array: &'a Array<'_>) -> Result<Option<&'a str>> {
-    match &array.path.0[..] {
-        [] | [crate::Step::Index(_)] => Ok(None),
-        [crate::Step::Key(key)] => Ok(Some(key)),
-        _ => Err(beyond_format(array, "nested lists and dicts")),
     }
 }

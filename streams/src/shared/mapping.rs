@@ -9,17 +9,17 @@ use tfwire::ALIGNMENT;
 use tfwire::api::Segment;
 
 pub(super) const FREE: u32 = 0;
-pub(super) const LENT: u32 = 1;
+pub(super) const SENT: u32 = 1;
 pub(super) const RETIRED: u32 = 2;
 
-/// The state, and then the bytes.
+/// A state word, padded to [`ALIGNMENT`], and then the bytes.
 pub(super) struct Mapping(Segment);
 
 impl Mapping {
     /// Returns the file too, for the reader.
     pub(super) fn create(capacity: usize) -> io::Result<(Self, OwnedFd)> {
         let file = fs::memfd_create("tfwire-slot", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        // Now rather than by SIGBUS at the first touch, if memory is short.
+        // Allocated now, so that a lack of memory is an error here and not SIGBUS at the first write.
         fs::fallocate(&file, FallocateFlags::empty(), 0, (ALIGNMENT + capacity) as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok((Self::map(&file, libc::MAP_POPULATE)?, file))
@@ -33,7 +33,8 @@ impl Mapping {
         Self::map(file, 0)
     }
 
-    /// Through the C library, where UCX and MPI see it.
+    /// Maps through the C library, whose `mmap` UCX and MPI intercept to keep their registration caches
+    /// valid.
     fn map(file: &OwnedFd, flags: i32) -> io::Result<Self> {
         let len = fs::fstat(file)?.st_size as usize;
         if len < ALIGNMENT {

@@ -5,56 +5,23 @@
 //! From then on a message names the slot by its number. A word at its start says who has it:
 //!
 //! ```text
-//! FREE --the writer sends it--> LENT --the reader drops its last tensor--> FREE
+//! FREE --the writer sends it--> SENT --the reader drops its last tensor--> FREE
 //!   \--the writer needs another size--> RETIRED <--the reader has forked meanwhile
 //! ```
 //!
 //! The writer has a limit. Past it, as when the reader keeps every tensor, it sends copies instead.
 
-mod borrower;
-mod lender;
+mod address;
 mod mapping;
+mod reader;
+mod writer;
 
-use std::fmt;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::SocketAddr;
-use std::str::FromStr;
+pub(crate) use self::address::SlotAddress;
+pub(crate) use self::reader::SlotReader;
+pub(crate) use self::writer::{Slot, SlotWriter};
 
-pub(crate) use self::borrower::Borrower;
-pub(crate) use self::lender::{Lender, Slot};
-
-/// Up to this length a copy rides in the message that would name the slot.
-pub(crate) const LONGEST_COPIED: usize = 32 << 10;
-
-/// What a writer needs to lend to a reader. It must stay between the two.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Invitation {
-    /// Of the reader's socket, which anyone on the host can see.
-    name: u64,
-    /// Proves that a descriptor comes from the writer.
-    pub(crate) token: u64,
-}
-
-impl Invitation {
-    fn address(self) -> std::io::Result<SocketAddr> {
-        SocketAddr::from_abstract_name(format!("tfwire-slots-{:016x}", self.name))
-    }
-}
-
-impl fmt::Display for Invitation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}", self.name, self.token)
-    }
-}
-
-impl FromStr for Invitation {
-    type Err = ();
-
-    fn from_str(text: &str) -> Result<Self, ()> {
-        let (name, token) = text.split_once('-').ok_or(())?;
-        Ok(Self { name: name.parse().map_err(drop)?, token: token.parse().map_err(drop)? })
-    }
-}
+/// A message up to this length is copied, since it fits in the response that would name its slot.
+pub(crate) const MAX_COPIED: usize = 32 << 10;
 
 #[cfg(test)]
 mod tests {
@@ -62,41 +29,47 @@ mod tests {
 
     const LEN: usize = 100_000;
 
-    fn pair(limit: usize) -> (Lender, Borrower) {
-        let borrower = Borrower::open().unwrap();
-        (Lender::connect(borrower.invitation(), limit).unwrap(), borrower)
+    fn pair(limit: usize) -> (SlotWriter, SlotReader) {
+        let slot_reader = SlotReader::open().unwrap();
+        (SlotWriter::connect(slot_reader.slot_address(), limit).unwrap(), slot_reader)
     }
 
-    fn pass(lender: &Lender, borrower: &Borrower, byte: u8, len: usize) -> Option<bytes::Bytes> {
-        let mut slot = lender.take(len)?;
+    fn pass(
+        slot_writer: &SlotWriter,
+        slot_reader: &SlotReader,
+        byte: u8,
+        len: usize,
+    ) -> Option<bytes::Bytes> {
+        let mut slot = slot_writer.take(len)?;
         slot.as_mut().fill(byte);
-        Some(borrower.borrow(slot.lend(), len).unwrap())
+        Some(slot_reader.read_slot(slot.hand_over(), len).unwrap())
     }
 
     #[test]
     fn a_slot_is_used_again_only_after_the_reader_has_dropped_it_and_outlives_the_writer() {
-        let (lender, borrower) = pair(0);
-        let mut held: Vec<_> = (0..).map_while(|byte| pass(&lender, &borrower, byte, LEN)).collect();
-        assert_eq!(held.len(), lender::SPARE_SLOTS);
+        let (slot_writer, slot_reader) = pair(0);
+        let mut held: Vec<_> = (0..).map_while(|byte| pass(&slot_writer, &slot_reader, byte, LEN)).collect();
+        assert_eq!(held.len(), writer::SPARE_SLOTS);
         let place = held.remove(0).as_ptr();
-        let again = pass(&lender, &borrower, 9, LEN).unwrap();
-        drop((lender, borrower));
+        let again = pass(&slot_writer, &slot_reader, 9, LEN).unwrap();
+        drop((slot_writer, slot_reader));
         assert!(again.as_ptr() == place && again == vec![9; LEN] && held[0] == vec![1; LEN]);
     }
 
     #[test]
     fn free_slots_give_way_to_one_of_another_size() {
-        let (lender, borrower) = pair(0);
+        let (slot_writer, slot_reader) = pair(0);
         for len in [80 * LEN, LEN, 3 * LEN, 8 * LEN, LEN / 2, 70 * LEN] {
-            assert_eq!(pass(&lender, &borrower, 1, len).unwrap().len(), len);
+            assert_eq!(pass(&slot_writer, &slot_reader, 1, len).unwrap().len(), len);
         }
     }
 
     #[test]
-    fn a_strangers_slot_and_a_length_past_the_end_are_refused() {
-        let (lender, borrower) = pair(10 * LEN);
-        let stranger = Lender::connect(Invitation { token: 1, ..borrower.invitation() }, 10 * LEN).unwrap();
-        assert!(borrower.borrow(stranger.take(LEN).unwrap().lend(), LEN).is_err());
-        assert!(borrower.borrow(lender.take(LEN).unwrap().lend(), 2 * LEN).is_err());
+    fn a_slot_with_the_wrong_token_and_a_length_past_the_end_are_refused() {
+        let (slot_writer, slot_reader) = pair(10 * LEN);
+        let other =
+            SlotWriter::connect(SlotAddress { token: 1, ..slot_reader.slot_address() }, 10 * LEN).unwrap();
+        assert!(slot_reader.read_slot(other.take(LEN).unwrap().hand_over(), LEN).is_err());
+        assert!(slot_reader.read_slot(slot_writer.take(LEN).unwrap().hand_over(), 2 * LEN).is_err());
     }
 }

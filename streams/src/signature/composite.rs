@@ -5,13 +5,13 @@
 use bytes::Buf;
 use tfwire::Result;
 
-use super::{Shape, mismatch};
+use super::shape::{Shape, mismatch};
 use crate::{Component, Dtype};
 
-/// A dense tensor's name in a dict, if it has one, and its type and shape.
-type Part = (&'static str, Dtype, Shape);
+/// One of the dense tensors of a composite: its key if it is sent in a dict, its type and its shape.
+type DenseComponent = (&'static str, Dtype, Shape);
 
-pub(super) fn sparse_parts(dtype: Dtype, shape: &Shape) -> Vec<Part> {
+pub(super) fn sparse_components(dtype: Dtype, shape: &Shape) -> Vec<DenseComponent> {
     let rank = shape.0.as_ref().map(Vec::len);
     vec![
         ("indices", Dtype::Int64, Shape(Some(vec![None, rank]))),
@@ -20,7 +20,12 @@ pub(super) fn sparse_parts(dtype: Dtype, shape: &Shape) -> Vec<Part> {
     ]
 }
 
-pub(super) fn ragged_parts(dtype: Dtype, shape: &Shape, rank: usize, splits: Dtype) -> Vec<Part> {
+pub(super) fn ragged_components(
+    dtype: Dtype,
+    shape: &Shape,
+    rank: usize,
+    splits: Dtype,
+) -> Vec<DenseComponent> {
     let inner =
         shape.0.as_ref().map(|lens| [None].iter().chain(lens.iter().skip(1 + rank)).copied().collect());
     let splits = (if rank == 1 { "row_splits" } else { "" }, splits, Shape(Some(vec![None])));
@@ -30,8 +35,8 @@ pub(super) fn ragged_parts(dtype: Dtype, shape: &Shape, rank: usize, splits: Dty
         .collect()
 }
 
-pub(super) fn check_sparse(parts: &[Component], shape: &Shape) -> Result<()> {
-    let (indices, values, dense_shape) = (&parts[0], &parts[1], &parts[2]);
+pub(super) fn check_sparse(components: &[Component], shape: &Shape) -> Result<()> {
+    let (indices, values, dense_shape) = (&components[0], &components[1], &components[2]);
     let expected = [values.shape[0], dense_shape.shape[0]];
     if indices.shape != expected {
         return Err(mismatch(format!("its indices have the shape {:?}, not {expected:?}", indices.shape)));
@@ -46,8 +51,8 @@ pub(super) fn check_sparse(parts: &[Component], shape: &Shape) -> Result<()> {
     }
 }
 
-pub(super) fn check_ragged(parts: &[Component], shape: &Shape) -> Result<()> {
-    let (values, splits) = (&parts[0], &parts[1..]);
+pub(super) fn check_ragged(components: &[Component], shape: &Shape) -> Result<()> {
+    let (values, splits) = (&components[0], &components[1..]);
     let mut items = *values.shape.first().ok_or_else(|| mismatch("its values are a scalar"))?;
     for (axis, splits) in splits.iter().enumerate().rev() {
         let mut lengths =

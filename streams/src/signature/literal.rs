@@ -4,7 +4,7 @@ use bytes::{Buf, Bytes};
 use half::{bf16, f16};
 use tfwire::{Pool, Result};
 
-use super::mismatch;
+use super::shape::mismatch;
 use crate::{Component, Dtype};
 
 /// Converts a literal, or leaves it as it is if its kind of number never becomes a `dtype`.
@@ -34,8 +34,9 @@ pub(super) fn convert(component: &mut Component, dtype: Dtype, pool: &Pool) -> R
             .ok_or_else(|| mismatch(format!("{float} does not fit in {dtype}")))?;
         out.copy_from_slice(&bits.to_le_bytes()[..dtype.size()]);
     }
-    (component.dtype, component.data) = (dtype, Bytes::from_owner(converted));
-    // Among strings the mark means a value that could not be sent.
+    component.dtype = dtype;
+    component.data = Bytes::from_owner(converted);
+    // On a string the flag would mean a value that could not be sent.
     component.is_literal = dtype != Dtype::String;
     Ok(())
 }

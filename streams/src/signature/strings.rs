@@ -1,15 +1,16 @@
-//! A list of strings at the top of an element is sent as an element of several tensors. A signature may say
-//! that it is one.
+//! A Python list of strings is sent as an element with a tensor for each string. If the signature expects one
+//! tensor, they are stacked.
 
 use bytes::{BufMut, Bytes};
 use tfwire::{Pool, Result};
 
-use super::Slot;
+use super::shape::Shape;
 use crate::element::{MAX_RANK, strings};
 use crate::{Component, Dtype, Element, Step};
 
-/// Stacks the element's tensors, if they are a list of strings that is not what `only` asks for as it is.
-pub(super) fn stack(element: &mut Element, only: &Slot, pool: &Pool) -> Result<()> {
+/// Stacks the element's tensors if they are a list of strings, unless the element already has the `expected`
+/// shape.
+pub(super) fn stack(element: &mut Element, dtype: Dtype, expected: &Shape, pool: &Pool) -> Result<()> {
     let Some(first) = element.components.first() else { return Ok(()) };
     let is_row = |(index, it): (usize, &Component)| {
         it.dtype == Dtype::String
@@ -17,9 +18,9 @@ pub(super) fn stack(element: &mut Element, only: &Slot, pool: &Pool) -> Result<(
             && it.shape == first.shape
             && it.path.0 == [Step::Index(index)]
     };
-    let fits_as_it_is = element.components.len() == 1 && only.shape.check(&first.shape).is_ok();
+    let fits_as_it_is = element.components.len() == 1 && expected.check(&first.shape).is_ok();
     let is_list = first.shape.len() < MAX_RANK && element.components.iter().enumerate().all(is_row);
-    if only.dtype != Dtype::String || fits_as_it_is || !is_list {
+    if dtype != Dtype::String || fits_as_it_is || !is_list {
         return Ok(());
     }
 

@@ -1,22 +1,23 @@
-//! The keys and answers of a stream. Keys are text, because errors quote them.
+//! The commands of a stream, which are the keys of fetches, and their responses. Keys are text because errors
+//! quote them.
 
 use std::sync::mpsc;
 
 use bytes::{Buf, Bytes};
 use tfwire::{Code, Fetch, Fetched, Peer, Request, Result};
 
-use crate::shared::Invitation;
-use crate::url::Role;
+use crate::net::url::Role;
+use crate::shared::SlotAddress;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Ask {
+pub(super) enum Command {
     Join(Role),
     Hello {
-        /// The same for all of a reader's producers, which put their readers in its order.
+        /// Identifies the reader to all its producers, which sort their readers by it.
         id: u64,
         buffer_bytes: usize,
         message_bytes: usize,
-        invitation: Option<Invitation>,
+        slot_address: Option<SlotAddress>,
     },
     Offer,
     /// An element of over `limit` bytes is dropped, and answered with its size.
@@ -31,14 +32,14 @@ pub(super) enum Ask {
     End,
 }
 
-impl Ask {
+impl Command {
     pub(super) fn fetch(self) -> Fetch {
         let key: Bytes = match self {
             Self::Join(Role::Reader) => "stream/2 reader".into(),
             Self::Join(Role::Publisher) => "stream/2 publisher".into(),
-            Self::Hello { id, buffer_bytes, message_bytes, invitation } => {
-                let invitation = invitation.map_or("none".into(), |it| it.to_string());
-                format!("hello {id} {buffer_bytes}/{message_bytes} {invitation}").into()
+            Self::Hello { id, buffer_bytes, message_bytes, slot_address } => {
+                let slot_address = slot_address.map_or("none".into(), |it| it.to_string());
+                format!("hello {id} {buffer_bytes}/{message_bytes} {slot_address}").into()
             }
             Self::Offer => "offer".into(),
             Self::Take { room, limit } => format!("take {room} {limit}").into(),
@@ -56,13 +57,13 @@ impl Ask {
         Some(match [(); 4].map(|()| words.next().unwrap_or_default()) {
             ["stream/2", "reader", "", ""] => Self::Join(Role::Reader),
             ["stream/2", "publisher", "", ""] => Self::Join(Role::Publisher),
-            ["hello", id, limits, invitation] => {
+            ["hello", id, limits, slot_address] => {
                 let (buffer_bytes, message_bytes) = limits.split_once('/')?;
                 Self::Hello {
                     id: id.parse().ok()?,
                     buffer_bytes: buffer_bytes.parse().ok()?,
                     message_bytes: message_bytes.parse().ok()?,
-                    invitation: invitation.parse().ok(),
+                    slot_address: slot_address.parse().ok(),
                 }
             }
             ["offer", "", "", ""] => Self::Offer,
@@ -77,25 +78,24 @@ impl Ask {
     }
 }
 
-/// Answers with no element, but some numbers or none.
-pub(crate) fn answer(request: Request, numbers: impl IntoIterator<Item = u64>) {
+/// Responds with some numbers, or none, in place of an element.
+pub(super) fn respond(request: Request, numbers: impl IntoIterator<Item = u64>) {
     request.reply(Bytes::from_iter(numbers.into_iter().flat_map(u64::to_le_bytes)), Bytes::new());
 }
 
-/// Those of an [`answer`].
-pub(super) fn numbers(answer: &Fetched) -> impl Iterator<Item = u64> {
-    answer.meta.chunks_exact(size_of::<u64>()).map(|mut number| number.get_u64_le())
+/// The numbers in a response that [`respond`] made.
+pub(super) fn numbers(response: &Fetched) -> impl Iterator<Item = u64> {
+    response.meta.chunks_exact(size_of::<u64>()).map(|mut number| number.get_u64_le())
 }
 
 pub(super) fn refuse(request: Request) {
-    request.fail(Code::FailedPrecondition.because("that is out of turn, or of another version of tfwire"));
+    request.fail(
+        Code::FailedPrecondition.because("unexpected request; do both sides run the same version of tfwire?"),
+    );
 }
 
-/// Starts a fetch, and returns what waits for it.
-pub(crate) fn start(peer: &Peer, fetch: Fetch) -> impl FnOnce() -> Result<Fetched> + use<> {
+pub(crate) fn fetch_and_wait(peer: &Peer, fetch: Fetch) -> Result<Fetched> {
     let (sender, receiver) = mpsc::sync_channel(1);
-    let started = peer.fetch(fetch, move |result| _ = sender.send(result));
-    move || {
-        started.and_then(|_| receiver.recv().map_err(|_| Code::Aborted.because("the endpoint is closed"))?)
-    }
+    peer.fetch(fetch, move |result| _ = sender.send(result))?;
+    receiver.recv().map_err(|_| Code::Aborted.because("the endpoint is closed"))?
 }

@@ -8,23 +8,25 @@
 //!                                        publisher was blocked, and their sizes.
 //! Take {room, limit} -->                 The oldest element, if it fits, or else the number of its slot. The
 //!                                        reader has the room already.
-//! Pass               -->                 It has none for now, so others should be offered the elements.
+//! Pass               -->                 It has no room for now, so others should be offered the elements.
 //!                   <--      HasEpochs   As soon as the publisher knows.
-//!                   <--      EndEpoch    Answered once all its producers have asked. Until then it gets nothing.
-//!                   <--      Turns       To the first reader, for equal shares: see `dealer`.
+//!                   <--      EndEpoch    Answered once all its producers have asked. Until then it gets
+//! nothing.
+//!                   <--      Turns       To the first reader, for equal shares: see `dispatcher`.
 //!                   <--      End         Answered once the reader has all that it took.
 //! ```
 //!
-//! An offer binds nothing. So a reader that stalls or dies holds up no element that it has not taken, a
-//! parked request holds no room, and no element is sent twice.
+//! An offer reserves nothing: an element stays available to every reader until one takes it. So a reader
+//! that stalls or dies delays no element that it has not taken, a waiting `Offer` holds no memory, and no
+//! element is sent twice.
 
-mod dealer;
-mod feed;
-mod meeting;
+mod dispatcher;
 mod message;
 mod queues;
+mod receiver;
+mod session;
 
-pub(crate) use self::dealer::Dealer;
-pub(crate) use self::feed::receive;
-pub(crate) use self::meeting::dialing_endpoint;
-pub(crate) use self::message::{answer, start};
+pub(crate) use self::dispatcher::Dispatcher;
+pub(crate) use self::message::fetch_and_wait;
+pub(crate) use self::receiver::receive;
+pub(crate) use self::session::dialing_endpoint;

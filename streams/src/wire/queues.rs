@@ -1,4 +1,4 @@
-//! What waits at a publisher, and which reader may take it.
+//! The elements that wait at a publisher, and which reader may take them.
 //!
 //! Elements wait in one queue, from which any reader takes. The end of an epoch is for every reader, so when
 //! it reaches the front each gets a copy in a queue of its own. With equal shares the elements go there too.
@@ -8,47 +8,47 @@ use std::sync::Arc;
 
 use tfwire::{Peer, Request};
 
-use crate::memory::Outgoing;
-use crate::shared::Lender;
+use crate::outbox::Outgoing;
+use crate::shared::SlotWriter;
 
 pub(super) enum Item {
     Element(Outgoing),
     EpochEnd,
 }
 
-pub(super) struct Reader {
+pub(super) struct ReaderConnection {
     pub(super) peer: Peer,
-    /// Different for each connection.
+    /// Numbers the connections of this publisher.
     pub(super) number: u64,
-    /// As it has said in its hello.
+    /// The reader's own id, from its `Hello`.
     pub(super) id: u64,
-    pub(super) lender: Option<Arc<Lender>>,
+    pub(super) slot_writer: Option<Arc<SlotWriter>>,
     /// The most that it takes in one message.
     pub(super) message_bytes: usize,
     pub(super) queue: VecDeque<Item>,
-    /// The ends of epochs that are in its queue, or that it has yet to answer.
+    /// How many ends of epochs are in its queue, or have been sent to it and not answered.
     pub(super) epochs_behind: usize,
     /// It has been told of an epoch's end, and waits for its other producers.
     pub(super) is_paused: bool,
-    /// Its request for an offer.
-    pub(super) parked: Option<Request>,
-    /// How many elements it has been offered and not taken. So many are offered to nobody else.
-    pub(super) promised: usize,
-    pub(super) end: End,
+    /// Its `Offer` request, while there is nothing to offer.
+    pub(super) pending_offer: Option<Request>,
+    /// How many elements it has been offered and not taken. That many are not offered to other readers.
+    pub(super) offered: usize,
+    pub(super) end: EndState,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum End {
-    NotTold,
-    Told,
-    Known,
+pub(super) enum EndState {
+    NotSent,
+    Sent,
+    Acknowledged,
 }
 
 #[derive(Default)]
 pub(super) struct Queues {
     pub(super) common: VecDeque<Item>,
-    /// The one that was offered something longest ago is first.
-    pub(super) readers: Vec<Reader>,
+    /// Ordered by their last offer, the oldest first.
+    pub(super) readers: Vec<ReaderConnection>,
     pub(super) has_equal_shares: bool,
 }
 
@@ -62,7 +62,7 @@ impl Queues {
         let reader = &self.readers[index];
         let queue = if self.takes_from_common(index) { &self.common } else { &reader.queue };
         queue.iter().map_while(move |item| match item {
-            // It lies in another reader's memory, where nothing of this one's may be.
+            // The element is in memory that another reader has mapped, so only that reader may take it.
             Item::Element(element)
                 if element.reader.is_some_and(|it| it != reader.number && self.find(it).is_some()) =>
             {
@@ -88,7 +88,7 @@ impl Queues {
         !self.has_equal_shares && self.readers[index].queue.is_empty()
     }
 
-    /// Among the first `limit` elements of this epoch in the common queue, how many are not yet any reader's.
+    /// How many of this epoch's first `limit` elements in the common queue are not yet assigned to a reader.
     pub(super) fn count_without_reader(&self, limit: usize) -> usize {
         let readers = self.common.iter().take(limit).map_while(|item| match item {
             Item::Element(element) => Some(element.reader.and_then(|number| self.find(number))),
@@ -103,7 +103,7 @@ impl Queues {
     }
 
     /// Moves the end of an epoch from the front of the common queue to every reader's.
-    pub(super) fn spread_epoch_end(&mut self) {
+    pub(super) fn distribute_epoch_end(&mut self) {
         self.common.pop_front();
         for reader in &mut self.readers {
             reader.queue.push_back(Item::EpochEnd);
@@ -111,11 +111,12 @@ impl Queues {
         }
     }
 
-    /// Gives a reader's elements of the current epoch to the others, and returns how many earlier ones it had.
+    /// Removes a reader, and returns its elements of the current epoch to the common queue. Returns how many
+    /// elements of earlier epochs it had, which are dropped.
     ///
-    /// The last reader gives back everything, so that the next finds all its producers in one epoch.
+    /// The last reader returns everything, so that the next reader finds all its producers in the same epoch.
     pub(super) fn remove(&mut self, index: usize) -> usize {
-        let Reader { mut queue, is_paused, .. } = self.readers.remove(index);
+        let ReaderConnection { mut queue, is_paused, .. } = self.readers.remove(index);
         if self.readers.is_empty() {
             if is_paused {
                 queue.push_front(Item::EpochEnd);

@@ -13,19 +13,19 @@ const MORE: u8 = 1;
 const LONG: u8 = 2;
 const COMMAND: u8 = 4;
 
-/// The most that a command or a subscription may have.
+/// The longest command or subscription that is accepted.
 const MAX_SHORT: u64 = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum SocketType {
     Push,
     Pull,
     Pub,
     Sub,
 }
 
-impl Kind {
-    /// Its own name, and those of the sockets that it talks to.
+impl SocketType {
+    /// Its own name, and the names of the socket types that it may be connected to.
     fn names(self) -> (&'static str, &'static [&'static str]) {
         match self {
             Self::Push => ("PUSH", &["PULL"]),
@@ -83,7 +83,7 @@ impl Header {
 }
 
 /// Greets the peer, and checks that its socket is one that a `kind` talks to.
-pub(super) fn handshake(kind: Kind, input: &mut impl Read, output: &mut impl Write) -> io::Result<()> {
+pub(super) fn handshake(kind: SocketType, input: &mut impl Read, output: &mut impl Write) -> io::Result<()> {
     let (mut ours, mut theirs) = ([0; GREETING], [0; GREETING]);
     ours[..16].copy_from_slice(b"\xff\0\0\0\0\0\0\0\x01\x7f\x03\x00NULL");
     output.write_all(&ours)?;
@@ -160,7 +160,7 @@ pub(super) fn write_message(output: &mut impl Write, frames: &[Bytes]) -> io::Re
     Ok(())
 }
 
-/// Waits for a frame to start, through any number of read timeouts, and says whether one has.
+/// Waits for a frame to start, ignoring read timeouts. Returns false if the connection has ended.
 pub(super) fn await_frame(input: &mut impl BufRead) -> bool {
     loop {
         match input.fill_buf() {
@@ -188,7 +188,7 @@ mod tests {
 
     use super::*;
 
-    fn opening(kind: Kind) -> Vec<u8> {
+    fn opening(kind: SocketType) -> Vec<u8> {
         let (mut greeting, mut all) = (Vec::new(), Vec::new());
         handshake(kind, &mut io::empty(), &mut greeting).unwrap_err();
         handshake(kind, &mut &greeting[..], &mut all).unwrap_err();
@@ -197,16 +197,16 @@ mod tests {
 
     #[test]
     fn a_peer_of_the_wrong_kind_is_named() {
-        let meet = |theirs: &[u8]| handshake(Kind::Pull, &mut &theirs[..], &mut io::sink());
-        meet(&opening(Kind::Push)).unwrap();
-        let mut curve = opening(Kind::Push);
+        let shake_hands = |theirs: &[u8]| handshake(SocketType::Pull, &mut &theirs[..], &mut io::sink());
+        shake_hands(&opening(SocketType::Push)).unwrap();
+        let mut curve = opening(SocketType::Push);
         curve[12..17].copy_from_slice(b"CURVE");
         for (theirs, complaint) in [
-            (&opening(Kind::Pub)[..], "its socket is a \"PUB\", and a PULL needs a PUSH"),
+            (&opening(SocketType::Pub)[..], "its socket is a \"PUB\", and a PULL needs a PUSH"),
             (&curve, "it wants \"CURVE\" security"),
             (b"GET / HTTP/1.1\r\n", "it does not speak"),
         ] {
-            assert!(meet(theirs).unwrap_err().to_string().starts_with(complaint), "{complaint}");
+            assert!(shake_hands(theirs).unwrap_err().to_string().starts_with(complaint), "{complaint}");
         }
     }
 
@@ -226,12 +226,12 @@ mod tests {
 
         #[test]
         fn a_damaged_handshake_is_refused_or_harmless(at in 0..92usize, byte: u8, cut in 0..92usize) {
-            let mut theirs = opening(Kind::Push);
-            prop_assert!(handshake(Kind::Pull, &mut &theirs[..cut], &mut io::sink()).is_err());
+            let mut theirs = opening(SocketType::Push);
+            prop_assert!(handshake(SocketType::Pull, &mut &theirs[..cut], &mut io::sink()).is_err());
             let is_same = std::mem::replace(&mut theirs[at], byte) == byte;
             let is_checked = at == 0 || MECHANISM.contains(&at) || at >= theirs.len() - 8;
-            let met = handshake(Kind::Pull, &mut &theirs[..], &mut io::sink());
-            prop_assert!(is_same || !is_checked || met.is_err());
+            let outcome = handshake(SocketType::Pull, &mut &theirs[..], &mut io::sink());
+            prop_assert!(is_same || !is_checked || outcome.is_err());
         }
     }
 }

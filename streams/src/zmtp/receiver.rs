@@ -6,51 +6,55 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tfwire::{Code, Pool, Result};
 
-use super::codec::{Header, Kind, answer_ping, await_frame, command, skip, write_message};
+use super::codec::{Header, SocketType, answer_ping, await_frame, command, skip, write_message};
 use super::heartbeat::Heartbeat;
 use super::socket::{Connection, Service};
-use crate::connections::Connections;
 use crate::element::MAX_COMPONENTS;
 use crate::inbox::{Claim, Inbox, too_large};
-use crate::url::{Pattern, Url};
+use crate::net::dialer::Dialer;
+use crate::net::url::{Pattern, Url};
 
 /// A topic, and a header and data for each component.
 const MAX_FRAMES: usize = 1 + 2 * MAX_COMPONENTS;
 
-/// Delivers to `inbox` from `url` until the stop, and returns the URL with the port that was picked.
+/// Delivers to `inbox` from `url` until the stream stops, and returns the URL with the port that was picked.
 pub(crate) fn receive(
     url: &Url,
     inbox: &Arc<Inbox>,
-    connections: &Arc<Connections>,
+    dialer: &Arc<Dialer>,
     receive_buffer: Option<usize>,
 ) -> Result<Url> {
-    let kind = if url.pattern == Pattern::Broadcast { Kind::Sub } else { Kind::Pull };
-    let (inbox, runtime) = (inbox.clone(), connections.runtime.clone());
+    let kind = if url.pattern == Pattern::Broadcast { SocketType::Sub } else { SocketType::Pull };
+    let (inbox, runtime) = (inbox.clone(), dialer.connections().runtime.clone());
     let serve = move |mut connection: Connection<'_>| {
-        if kind == Kind::Sub {
+        if kind == SocketType::Sub {
             write_message(&mut connection.output, &[format!("\x01{}", connection.url.topic).into()])?;
         }
         let (counters, mut heartbeat) = (runtime.counters("zmtp"), Heartbeat::default());
         while await_frame(&mut connection.input) {
             let header = Header::read(&mut connection.input).map_err(explain)?;
             if header.is_command() {
-                obey(header, &mut connection, &mut heartbeat)?;
+                handle_command(header, &mut connection, &mut heartbeat)?;
                 continue;
             }
             let mut claim = inbox.claim(0, || heartbeat.keep_alive(&connection)).map_err(io::Error::other)?;
             let limit = inbox.limits().message_bytes;
-            let frames = message(header, &mut connection, &mut heartbeat, &mut claim, limit, runtime.pool())
-                .map_err(explain)?;
-            frames.iter().for_each(|frames| counters.received(frames.iter().map(|it| it.len() as u64).sum()));
+            let frames =
+                read_message(header, &mut connection, &mut heartbeat, &mut claim, limit, runtime.pool())
+                    .map_err(explain)?;
+            if let Ok(frames) = &frames {
+                counters.received(frames.iter().map(|it| it.len() as u64).sum());
+            }
             claim.deliver(&connection.url.text, frames);
         }
         Ok(())
     };
-    Service { kind, url: url.clone(), connections: connections.clone(), receive_buffer, serve }.open()
+    Service { kind, url: url.clone(), connections: dialer.connections().clone(), receive_buffer, serve }
+        .open(dialer)
 }
 
-/// Reads a message to its end, so that the connection outlasts one that is refused.
-fn message(
+/// Reads a message to its end even if it is refused, so that the connection stays usable.
+fn read_message(
     mut header: Header,
     connection: &mut Connection<'_>,
     heartbeat: &mut Heartbeat,
@@ -79,20 +83,27 @@ fn message(
                 frames.push(Bytes::from_owner(buffer));
                 Ok(frames)
             }
-            Err(refusal) => skip(&mut connection.input, header.len).map(|()| Err(refusal))?,
+            Err(refusal) => {
+                skip(&mut connection.input, header.len)?;
+                Err(refusal)
+            }
         };
         if !header.has_more() {
             return Ok(message);
         }
         header = Header::read(&mut connection.input)?;
         while header.is_command() {
-            obey(header, connection, heartbeat)?;
+            handle_command(header, connection, heartbeat)?;
             header = Header::read(&mut connection.input)?;
         }
     }
 }
 
-fn obey(header: Header, connection: &mut Connection<'_>, heartbeat: &mut Heartbeat) -> io::Result<()> {
+fn handle_command(
+    header: Header,
+    connection: &mut Connection<'_>,
+    heartbeat: &mut Heartbeat,
+) -> io::Result<()> {
     let body = header.read_short(&mut connection.input)?;
     heartbeat.sender_pings |= command(&body, "PING").is_some();
     answer_ping(&body, &mut connection.output)

@@ -10,21 +10,20 @@ use bytes::Bytes;
 use tfwire::api::sync::{Condvar, Mutex, MutexGuard};
 use tfwire::{Counters, Result};
 
-use super::codec::{Header, Kind, answer_ping, await_frame, command, write_message};
+use super::codec::{Header, SocketType, answer_ping, await_frame, command, write_message};
 use super::socket::{Connection, Output, Service};
-use crate::connections::Connections;
-use crate::memory::Outgoing;
-use crate::publisher::Sink;
-use crate::url::Url;
+use crate::net::dialer::Dialer;
+use crate::net::url::Url;
+use crate::outbox::{Outgoing, Sink};
 
-/// How long closing waits for subscribers, none of which may hold a broadcast up.
+/// How long closing waits for subscribers. It is bounded so that no subscriber can block a broadcast.
 const LINGER: Duration = Duration::from_secs(5);
 const MAX_TOPICS: usize = 1024;
 
 type Message = Vec<Bytes>;
 
 pub(crate) struct Sender {
-    /// Nothing in a pipeline.
+    /// `None` for PUSH.
     broadcast: Option<Broadcast>,
     state: Mutex<State>,
     work: Condvar,
@@ -39,16 +38,16 @@ struct Broadcast {
 
 #[derive(Default)]
 struct State {
-    /// A pipeline's: whichever connection is free takes the next.
+    /// The queue of a PUSH socket: whichever connection is free takes the next message.
     shared: VecDeque<Message>,
-    readers: HashMap<u64, Reader>,
-    readers_met: u64,
+    readers: HashMap<u64, PeerQueue>,
+    last_reader_id: u64,
     finishing_since: Option<Instant>,
 }
 
-/// Only a broadcast uses its fields.
+/// One connection's subscriptions and queue. Only PUB uses the fields.
 #[derive(Default)]
-struct Reader {
+struct PeerQueue {
     topics: Vec<Vec<u8>>,
     queue: VecDeque<Message>,
     queued_bytes: usize,
@@ -68,26 +67,31 @@ impl Sender {
         if state.finishing_since.is_some() {
             return Ok(());
         }
-        state.readers_met += 1;
-        let (id, output) = (state.readers_met, &Mutex::new(connection.output));
-        state.readers.insert(id, Reader::default());
+        state.last_reader_id += 1;
+        let (id, output) = (state.last_reader_id, &Mutex::new(connection.output));
+        state.readers.insert(id, PeerQueue::default());
         drop(state);
 
         thread::scope(|scope| {
             let writer = thread::Builder::new().name("tfwire-stream".into());
             let writer = writer.spawn_scoped(scope, || self.write(id, output, counters));
-            let heard = writer.and_then(|_| self.listen(id, &mut connection, output));
-            // Also to free a writer that the peer has left waiting.
+            let outcome = writer.and_then(|_| self.read_commands(id, &mut connection, output));
+            // Also unblocks a writer that waits for the peer to read.
             let _ = connection.output.0.shutdown(Shutdown::Both);
             self.state.lock().readers.remove(&id);
             self.work.notify_all();
             self.reader_left.notify_all();
-            heard
+            outcome
         })
     }
 
     /// Takes heartbeats and subscriptions until the peer closes.
-    fn listen(&self, id: u64, connection: &mut Connection<'_>, output: &Mutex<Output<'_>>) -> io::Result<()> {
+    fn read_commands(
+        &self,
+        id: u64,
+        connection: &mut Connection<'_>,
+        output: &Mutex<Output<'_>>,
+    ) -> io::Result<()> {
         while await_frame(&mut connection.input) {
             let header = Header::read(&mut connection.input)?;
             let body = header.read_short(&mut connection.input)?;
@@ -98,9 +102,13 @@ impl Sender {
             if wanted.or(unwanted).is_none() {
                 // It fails once the writer has finished, and the peer may still be reading.
                 let _ = answer_ping(&body, &mut *output.lock());
-            } else if let Some(Reader { topics, .. }) = self.state.lock().readers.get_mut(&id) {
+            } else if let Some(PeerQueue { topics, .. }) = self.state.lock().readers.get_mut(&id) {
                 topics.retain(|topic| Some(&topic[..]) != wanted.or(unwanted));
-                topics.extend(wanted.filter(|_| topics.len() < MAX_TOPICS).map(<[u8]>::to_vec));
+                if let Some(topic) = wanted
+                    && topics.len() < MAX_TOPICS
+                {
+                    topics.push(topic.to_vec());
+                }
             }
         }
         Ok(())
@@ -111,8 +119,14 @@ impl Sender {
         while let State { shared, readers, finishing_since, .. } = &mut *state
             && let Some(reader) = readers.get_mut(&id)
         {
-            let own = reader.queue.pop_front().inspect(|message| reader.queued_bytes -= len(message));
-            let Some(message) = own.or_else(|| shared.pop_front()) else {
+            let next = match reader.queue.pop_front() {
+                Some(message) => {
+                    reader.queued_bytes -= len(&message);
+                    Some(message)
+                }
+                None => shared.pop_front(),
+            };
+            let Some(message) = next else {
                 if finishing_since.is_some() {
                     break;
                 }
@@ -120,7 +134,7 @@ impl Sender {
                 continue;
             };
             if MutexGuard::unlocked(&mut state, || write_message(&mut *output.lock(), &message)).is_err() {
-                // Nobody has it whole, so the next reader may.
+                // The peer did not get the whole message, so another reader may take it.
                 if self.broadcast.is_none() {
                     state.shared.push_front(message);
                     self.work.notify_one();
@@ -136,13 +150,14 @@ impl Sender {
 }
 
 impl Sink for Sender {
-    fn open(self: Arc<Self>, url: &Url, connections: &Arc<Connections>) -> Result<Url> {
-        let kind = if self.broadcast.is_some() { Kind::Pub } else { Kind::Push };
+    fn open(self: Arc<Self>, url: &Url, dialer: &Arc<Dialer>) -> Result<Url> {
+        let connections = dialer.connections();
+        let kind = if self.broadcast.is_some() { SocketType::Pub } else { SocketType::Push };
         let (sender, counters) = (self.clone(), connections.runtime.counters("zmtp"));
         connections.on_stop(move || sender.state.lock().shared.clear());
         let serve = move |connection: Connection<'_>| self.serve(connection, &counters);
         Service { kind, url: url.clone(), connections: connections.clone(), receive_buffer: None, serve }
-            .open()
+            .open(dialer)
     }
 
     fn push(self: Arc<Self>, element: Outgoing) {

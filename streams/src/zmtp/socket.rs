@@ -1,4 +1,4 @@
-//! Listening and connecting as ZeroMQ does: either side may come first, and come again.
+//! Listens and connects as ZeroMQ does: either side may start first, and may reconnect.
 
 use std::io::{self, BufReader, ErrorKind, IoSlice, Write};
 use std::net::Shutdown;
@@ -10,12 +10,12 @@ use std::{fs, path};
 use socket2::{SockAddr, Socket, Type};
 use tfwire::{Code, Result, descriptors};
 
-use super::codec::{Kind, handshake};
-use crate::connections::{Connections, spawn};
-use crate::dialer;
-use crate::url::Url;
+use super::codec::{SocketType, handshake};
+use crate::net::connections::{Connections, spawn};
+use crate::net::dialer::{self, Dialer};
+use crate::net::url::Url;
 
-/// How long to let descriptors come free, if that is why accepting failed.
+/// The pause after a failed `accept`, in which descriptors may come free.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// A connection after its handshake. A read fails once it has waited for `TFWIRE_PEER_TIMEOUT`.
@@ -45,21 +45,20 @@ impl Write for Output<'_> {
 }
 
 pub(super) struct Service<F> {
-    pub(super) kind: Kind,
+    pub(super) kind: SocketType,
     pub(super) url: Url,
     pub(super) connections: Arc<Connections>,
     pub(super) receive_buffer: Option<usize>,
-    /// Has each connection for as long as that lasts.
+    /// Runs a connection, and returns when it has ended.
     pub(super) serve: F,
 }
 
 impl<F: Fn(Connection<'_>) -> io::Result<()> + Send + Sync + 'static> Service<F> {
-    /// Listens or keeps connecting until the stop, and returns the URL with the port that was picked.
-    pub(super) fn open(mut self) -> Result<Url> {
+    /// Listens or keeps connecting until the stream stops, and returns the URL with the port that was picked.
+    pub(super) fn open(mut self, dialer: &Arc<Dialer>) -> Result<Url> {
         if !self.url.binds {
-            let (url, connections) = (self.url.clone(), self.connections.clone());
-            let receive_buffer = self.receive_buffer;
-            dialer::keep_dialing(&connections, &url, receive_buffer, move |socket| {
+            let (url, receive_buffer) = (self.url.clone(), self.receive_buffer);
+            dialer.keep_dialing(&url, receive_buffer, move |socket| {
                 self.run(socket);
                 Ok(())
             })?;
@@ -69,10 +68,11 @@ impl<F: Fn(Connection<'_>) -> io::Result<()> + Send + Sync + 'static> Service<F>
         let listener = Arc::new(self.listen().map_err(cannot)?);
         let address = listener.local_addr().map_err(cannot)?;
         self.url = self.url.bound_to(address.as_socket().map_or(0, |address| address.port()));
-        let (url, connections, door) = (self.url.clone(), self.connections.clone(), listener.clone());
+        let (url, connections, thread_listener) =
+            (self.url.clone(), self.connections.clone(), listener.clone());
         let file = address.as_pathname().and_then(|file| Some((path::absolute(file).ok()?, inode(file)?)));
 
-        let accepting = spawn(move || Arc::new(self).accept(&door))?;
+        let accepting = spawn(move || Arc::new(self).accept(&thread_listener))?;
         connections.on_stop(move || {
             if let Some((file, _)) = file.filter(|(file, ours)| inode(file) == Some(*ours)) {
                 let _ = fs::remove_file(file);
@@ -84,7 +84,7 @@ impl<F: Fn(Connection<'_>) -> io::Result<()> + Send + Sync + 'static> Service<F>
     }
 
     fn bind(&self, socket: &Socket, address: &SockAddr) -> io::Result<()> {
-        // A process that died has left its file. libzmq would also take it from one that lives.
+        // Remove the socket file of a process that has died. libzmq would remove that of a live one too.
         if let Some(file) = address.as_pathname()
             && fs::symlink_metadata(file).is_ok_and(|it| it.file_type().is_socket())
         {
@@ -105,7 +105,7 @@ impl<F: Fn(Connection<'_>) -> io::Result<()> + Send + Sync + 'static> Service<F>
                 listener.accept().map_err(|cause| Code::Unavailable.because(cause.to_string()))
             });
             if let Err(cause) = accepted.and_then(|(socket, _)| spawn(move || service.run(socket))) {
-                self.connections.complain(&self.url, format_args!("cannot accept a connection: {cause}"));
+                self.connections.warn(&self.url, format_args!("cannot accept a connection: {cause}"));
                 if !self.connections.pause(ACCEPT_RETRY) {
                     return;
                 }
@@ -128,24 +128,28 @@ impl<F: Fn(Connection<'_>) -> io::Result<()> + Send + Sync + 'static> Service<F>
     fn run(&self, socket: Socket) {
         let socket = Arc::new(socket);
         let to_stop = socket.clone();
-        let _hook = self.connections.on_stop_while(move || _ = to_stop.shutdown(Shutdown::Both));
+        let _hook = self.connections.on_stop_scoped(move || _ = to_stop.shutdown(Shutdown::Both));
         let (settings, mut input) = (self.connections.runtime.settings(), BufReader::new(&*socket));
-        // Both mean nothing on ipc.
+        // Both fail harmlessly on ipc.
         let _ = (socket.set_tcp_nodelay(true), socket.set_keepalive(true));
         let greeted = socket.set_read_timeout(Some(settings.peer_timeout));
         match greeted.and_then(|()| handshake(self.kind, &mut input, &mut Output(&socket))) {
             Ok(()) => {
-                let _presence = self.connections.arrive();
+                let _peer = self.connections.add_peer();
                 if let Err(cause) =
                     (self.serve)(Connection { url: &self.url, input, output: Output(&socket) })
                 {
-                    self.connections.complain(&self.url, format_args!("dropped a connection: {cause}"));
+                    self.connections.warn(&self.url, format_args!("dropped a connection: {cause}"));
                 }
             }
             Err(cause) if cause.kind() == ErrorKind::InvalidData => {
-                self.connections.complain(&self.url, format_args!("turned a peer away: {cause}"));
+                self.connections.warn(&self.url, format_args!("refused a peer: {cause}"));
             }
-            Err(cause) => _ = self.connections.note(&self.url, format_args!("a peer did not greet: {cause}")),
+            Err(cause) => {
+                _ = self
+                    .connections
+                    .record_problem(&self.url, format_args!("a peer did not finish the handshake: {cause}"))
+            }
         }
         // Closing is not enough if a forked child has a copy.
         let _ = socket.shutdown(Shutdown::Both);

@@ -149,7 +149,7 @@ fn a_publisher_waits_for_its_reader_to_come_back_but_not_for_ever() {
     send(&publisher, 2, 0, PATIENCE).unwrap();
     let refusal = wait(None, |it| publisher.close(it)).unwrap_err();
     assert!(
-        refusal.code == Code::Unavailable && refusal.message.contains("1 element(s) have not left"),
+        refusal.code == Code::Unavailable && refusal.message.contains("1 element(s) have not been sent"),
         "{refusal}"
     );
     let reader = subscriber(&runtime, &url, "");

@@ -208,5 +208,5 @@ fn a_wait_says_how_many_producers_have_yet_to_come() {
     let reader = subscriber(&runtime, ANYWHERE, r#", "producers": 3"#);
     close(&publisher(&runtime, &reader.urls()[0], ""));
     let complaint = next(&reader, BRIEFLY).unwrap_err().message;
-    assert!(complaint.contains("2 of the 3 that it expects have yet to come"), "{complaint}");
+    assert!(complaint.contains("2 of the 3 that it expects have not connected"), "{complaint}");
 }

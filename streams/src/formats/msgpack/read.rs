@@ -3,8 +3,8 @@ use tfwire::{Code, Error, Result};
 
 use super::value::Value;
 use crate::dtype::Layout;
-use crate::formats::builder::{Builder, Found};
-use crate::formats::{malformed, only_frame, pickle};
+use crate::formats::builder::{Builder, RawTensor};
+use crate::formats::checks::{malformed, only_frame, pickle};
 use crate::path::MAX_DEPTH;
 use crate::{Dtype, Path, Step};
 
@@ -32,22 +32,25 @@ pub(in crate::formats) fn read_nvzmq(frames: &[Bytes], builder: &mut Builder<'_>
     if !has_nvzmq_array(&document) {
         return Err(malformed("it holds no map with \"_dtype\" and \"_shape\""));
     }
-    // Each is handed out once, because two tensors may not share memory.
-    let mut parts: Vec<_> = frames.iter().enumerate().map(|(at, it)| (at > 0).then(|| it.clone())).collect();
-    let mut array = |map: &Value<'_>| is_nvzmq_array(map).then(|| nvzmq_array(map, &frames[0], &mut parts));
+    // Each frame may be used once, because two tensors must not share memory.
+    let mut data_frames: Vec<_> =
+        frames.iter().enumerate().map(|(at, it)| (at > 0).then(|| it.clone())).collect();
+    let mut array =
+        |map: &Value<'_>| is_nvzmq_array(map).then(|| nvzmq_array(map, &frames[0], &mut data_frames));
     walk(&document, Path::default(), &mut array, builder)
 }
 
-fn nvzmq_array(map: &Value<'_>, frame: &Bytes, parts: &mut [Option<Bytes>]) -> Result<Found> {
+fn nvzmq_array(map: &Value<'_>, frame: &Bytes, data_frames: &mut [Option<Bytes>]) -> Result<RawTensor> {
     let layout = Layout::parse(field(map, "_dtype", Value::text)?)?;
     let data = if map.get("_part").is_some() {
-        let part = field(map, "_part", Value::size)?;
-        let absent = || malformed(format!("its \"_part\" is {part}, which is no frame of its own"));
-        parts.get_mut(part).and_then(Option::take).ok_or_else(absent)?
+        let index = field(map, "_part", Value::size)?;
+        let absent =
+            || malformed(format!("its \"_part\" is {index}, but that frame is missing or already in use"));
+        data_frames.get_mut(index).and_then(Option::take).ok_or_else(absent)?
     } else {
         frame.slice_ref(field(map, "_data", Value::bytes)?)
     };
-    Ok(Found::new(layout, field(map, "_shape", Value::shape)?, data))
+    Ok(RawTensor::new(layout, field(map, "_shape", Value::shape)?, data))
 }
 
 pub(in crate::formats) fn read_numpy(frames: &[Bytes], builder: &mut Builder<'_>) -> Result<()> {
@@ -60,7 +63,7 @@ pub(in crate::formats) fn read_numpy(frames: &[Bytes], builder: &mut Builder<'_>
     walk(&Value::parse(frame)?, Path::default(), &mut array, builder)
 }
 
-fn numpy_array(map: &Value<'_>, has_shape: bool, frame: &Bytes) -> Result<Found> {
+fn numpy_array(map: &Value<'_>, has_shape: bool, frame: &Bytes) -> Result<RawTensor> {
     match map.get("kind").and_then(Value::bytes) {
         Some(b"O") => return Err(pickle()),
         Some(b"V") => return Err(unsupported("a structured array; send its fields as a dict")),
@@ -68,11 +71,11 @@ fn numpy_array(map: &Value<'_>, has_shape: bool, frame: &Bytes) -> Result<Found>
     }
     let layout = Layout::parse(field(map, "type", Value::text)?)?;
     let shape = if has_shape { field(map, "shape", Value::shape)? } else { Vec::new() };
-    Ok(Found::new(layout, shape, frame.slice_ref(field(map, "data", Value::bytes)?)))
+    Ok(RawTensor::new(layout, shape, frame.slice_ref(field(map, "data", Value::bytes)?)))
 }
 
-/// From its `repr`: `(1-2e-05j)` or `3j`.
-fn python_complex(map: &Value<'_>) -> Result<Found> {
+/// Parses a Python complex number from its `repr`: `(1-2e-05j)` or `3j`.
+fn python_complex(map: &Value<'_>) -> Result<RawTensor> {
     let parse = |text: &Value<'_>| {
         let text = text.text()?.trim_matches(['(', ')']).strip_suffix('j')?;
         let sign = text.rmatch_indices(['+', '-']).map(|(at, _)| at).find(|&at| !text[..at].ends_with('e'));
@@ -80,22 +83,22 @@ fn python_complex(map: &Value<'_>) -> Result<Found> {
         Some([if real.is_empty() { 0.0 } else { real.parse().ok()? }, imaginary.parse::<f64>().ok()?])
     };
     let data = field(map, "data", parse)?.map(f64::to_le_bytes).concat();
-    Ok(Found::new(Layout::Native(Dtype::Complex128), Vec::new(), data.into()))
+    Ok(RawTensor::new(Layout::Native(Dtype::Complex128), Vec::new(), data.into()))
 }
 
 fn field<'m, 'a, T>(map: &'m Value<'a>, key: &str, read: impl Fn(&'m Value<'a>) -> Option<T>) -> Result<T> {
     let value = map.get(key).ok_or_else(|| malformed(format!("it has no {key:?}")))?;
-    read(value).ok_or_else(|| malformed(format!("its {key:?} is not one")))
+    read(value).ok_or_else(|| malformed(format!("its {key:?} has the wrong type")))
 }
 
 /// Adds the tensors at and below `path`. `array` reads a map that stands for one.
 fn walk(
     value: &Value<'_>,
     path: Path,
-    array: &mut impl FnMut(&Value<'_>) -> Option<Result<Found>>,
+    array: &mut impl FnMut(&Value<'_>) -> Option<Result<RawTensor>>,
     builder: &mut Builder<'_>,
 ) -> Result<()> {
-    // The outermost list is always the element's.
+    // The outermost list holds the element's components, and is never a tensor itself.
     let is_element = path.0.is_empty() && matches!(value, Value::List(_));
     if let Some(found) = array(value).or_else(|| if is_element { None } else { literal(value).map(Ok) }) {
         return builder.add(path, found);
@@ -117,14 +120,15 @@ fn walk(
                 None => Err(malformed(format!("a key is not text of up to {MAX_KEY} bytes"))),
             })
         }),
-        // In a dict it is as good as absent. In a list, leaving it out would move the others.
+        // In a dict, nil counts as absent. In a list it is an error, since leaving it out would shift the
+        // others.
         Value::Nil if matches!(path.0.last(), Some(Step::Key(_))) => Ok(()),
-        _ => Err(path.blame(unsupported("nil or an extension type"))),
+        _ => Err(path.annotate(unsupported("nil or an extension type"))),
     }
 }
 
 /// A plain value, or a rectangular list of plain values of one kind, as a tensor.
-fn literal(value: &Value<'_>) -> Option<Found> {
+fn literal(value: &Value<'_>) -> Option<RawTensor> {
     let (mut shape, mut items) = (Vec::new(), vec![value]);
     while let Some(Value::List(first)) = items.first() {
         shape.push(first.len());
@@ -139,9 +143,11 @@ fn literal(value: &Value<'_>) -> Option<Found> {
         let mut data = Vec::new();
         items.iter().try_for_each(|item| put_item(item, dtype, &mut data)).map(|()| (dtype, data))
     })?;
-    items.iter().filter_map(|item| item.bytes()).for_each(|text| data.extend(text));
+    for text in items.iter().filter_map(|item| item.bytes()) {
+        data.extend(text);
+    }
     let is_literal = !matches!(dtype, Dtype::Bool | Dtype::String);
-    Some(Found { layout: Layout::Native(dtype), shape, data: data.into(), is_literal })
+    Some(RawTensor { layout: Layout::Native(dtype), shape, data: data.into(), is_literal })
 }
 
 fn put_item(item: &Value<'_>, dtype: Dtype, data: &mut Vec<u8>) -> Option<()> {

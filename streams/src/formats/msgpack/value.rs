@@ -4,11 +4,11 @@ use bytes::Bytes;
 use rmp::Marker;
 use tfwire::{Code, Result};
 
-use crate::formats::cursor::Cursor;
-use crate::formats::malformed;
+use crate::formats::checks::malformed;
+use crate::formats::frame_reader::FrameReader;
 use crate::path::MAX_DEPTH;
 
-/// One byte of a message can be a value, which takes 32 here.
+/// One byte of a message can encode a value that takes 32 bytes here, so their number is limited.
 const MAX_VALUES: usize = 1 << 20;
 
 pub(super) enum Value<'a> {
@@ -25,7 +25,7 @@ pub(super) enum Value<'a> {
 
 impl<'a> Value<'a> {
     pub(super) fn parse(frame: &'a Bytes) -> Result<Self> {
-        let mut parser = Parser { frame: Cursor::new(frame), values_left: MAX_VALUES };
+        let mut parser = Parser { frame: FrameReader::new(frame), values_left: MAX_VALUES };
         let value = parser.value(0)?;
         parser.frame.finish().map(|()| value)
     }
@@ -53,7 +53,7 @@ impl<'a> Value<'a> {
 }
 
 struct Parser<'a> {
-    frame: Cursor<'a>,
+    frame: FrameReader<'a>,
     values_left: usize,
 }
 

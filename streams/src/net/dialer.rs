@@ -1,4 +1,5 @@
-//! One thread that keeps connecting to all the URLs of a stream. A URL gets a thread only once it answers.
+//! One thread that keeps trying to connect to all the URLs of a stream. A URL gets a thread of its own only
+//! while it is connected.
 
 use std::io::{self, ErrorKind};
 use std::mem;
@@ -11,21 +12,22 @@ use socket2::{SockAddr, Socket, Type};
 use tfwire::api::sync::{Condvar, Mutex};
 use tfwire::{Result, address, descriptors};
 
-use crate::connections::{Connections, spawn};
-use crate::url::{Address, Url};
+use crate::net::connections::{Connections, spawn};
+use crate::net::url::{Address, Url};
 
 const FIRST_RETRY: Duration = Duration::from_millis(5);
 /// ZeroMQ's own interval.
 const SLOWEST_RETRY: Duration = Duration::from_millis(100);
 /// Each attempt holds a descriptor.
-const MOST_ATTEMPTS: usize = 128;
-/// An attempt on a host that is down gives way after this long, if others are waiting for a descriptor.
+const MAX_ATTEMPTS: usize = 128;
+/// The timeout of an attempt while others wait for their turn, so that hosts that are down do not starve
+/// them.
 const CROWDED_TIMEOUT: Duration = Duration::from_secs(1);
 
 type Serve = Box<dyn FnMut(Socket) -> io::Result<()> + Send>;
 
-#[derive(Default)]
 pub(crate) struct Dialer {
+    connections: Arc<Connections>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -39,7 +41,7 @@ struct State {
 struct Target {
     url: Url,
     receive_buffer: Option<usize>,
-    /// Has the socket for as long as the connection lasts.
+    /// Runs a connection, and returns when it has ended.
     serve: Serve,
     due: Instant,
     pause: Duration,
@@ -53,53 +55,66 @@ struct Attempt {
     since: Instant,
 }
 
-/// Has `serve` called with each connection to `url`, one after the other, until the stop.
-pub(crate) fn keep_dialing(
-    connections: &Arc<Connections>,
-    url: &Url,
-    receive_buffer: Option<usize>,
-    serve: impl FnMut(Socket) -> io::Result<()> + Send + 'static,
-) -> Result<()> {
-    let (url, serve, due) = (url.clone(), Box::new(serve), Instant::now());
-    let mut state = connections.dialer.state.lock();
-    if !state.has_thread {
-        let connections = connections.clone();
-        spawn(move || run(&connections))?;
-        state.has_thread = true;
-    }
-    state.waiting.push(Target {
-        url,
-        receive_buffer,
-        serve,
-        due,
-        pause: Duration::ZERO,
-        untried: Vec::new(),
-    });
-    connections.dialer.changed.notify_one();
-    Ok(())
-}
-
 impl Dialer {
-    /// After the stop.
-    pub(crate) fn wake(&self) {
-        // What they hold may take other locks.
+    pub(crate) fn new(connections: &Arc<Connections>) -> Arc<Self> {
+        let (state, changed) = Default::default();
+        let dialer = Arc::new(Self { connections: connections.clone(), state, changed });
+        let weak = Arc::downgrade(&dialer);
+        connections.on_stop(move || {
+            if let Some(dialer) = weak.upgrade() {
+                dialer.stop();
+            }
+        });
+        dialer
+    }
+    pub(crate) fn connections(&self) -> &Arc<Connections> {
+        &self.connections
+    }
+    /// Calls `serve` with each connection to `url`, and reconnects when it returns, until the stream stops.
+    pub(crate) fn keep_dialing(
+        self: &Arc<Self>,
+        url: &Url,
+        receive_buffer: Option<usize>,
+        serve: impl FnMut(Socket) -> io::Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let (url, serve, due) = (url.clone(), Box::new(serve), Instant::now());
+        let mut state = self.state.lock();
+        if !state.has_thread {
+            let dialer = self.clone();
+            spawn(move || run(&dialer))?;
+            state.has_thread = true;
+        }
+        state.waiting.push(Target {
+            url,
+            receive_buffer,
+            serve,
+            due,
+            pause: Duration::ZERO,
+            untried: Vec::new(),
+        });
+        self.changed.notify_one();
+        Ok(())
+    }
+    /// Drops the waiting targets and wakes the thread, which then exits.
+    fn stop(&self) {
+        // Dropped outside the lock, since what they have captured may take other locks.
         let targets = mem::take(&mut self.state.lock().waiting);
         self.changed.notify_one();
         drop(targets);
     }
 }
 
-fn run(connections: &Arc<Connections>) {
-    let (dialer, mut attempts) = (&connections.dialer, Vec::new());
+fn run(dialer: &Arc<Dialer>) {
+    let mut attempts = Vec::new();
     loop {
         let mut state = dialer.state.lock();
-        if connections.is_stopped() {
+        if dialer.connections.is_stopped() {
             return;
         }
         let now = Instant::now();
         state.waiting.sort_by_key(|target| target.due);
         let due = state.waiting.partition_point(|target| target.due <= now);
-        let room = MOST_ATTEMPTS - attempts.len();
+        let room = MAX_ATTEMPTS - attempts.len();
         if due == 0 && attempts.is_empty() {
             match state.waiting.first().map(|target| target.due) {
                 Some(due) => dialer.changed.wait_until(&mut state, due),
@@ -113,24 +128,20 @@ fn run(connections: &Arc<Connections>) {
         for mut target in targets {
             match target.connect() {
                 Ok(socket) => attempts.push(Attempt { target, socket, since: now }),
-                Err(cause) => retry(connections, target, Err(cause)),
+                Err(cause) => retry(dialer, target, Err(cause)),
             }
         }
-        let timeout = connections.runtime.settings().connect_timeout;
+        let timeout = dialer.connections.runtime.settings().connect_timeout;
         attempts = finish_attempts(
-            connections,
+            dialer,
             attempts,
             if due > room { timeout.min(CROWDED_TIMEOUT) } else { timeout },
         );
     }
 }
 
-/// Waits briefly, and returns those that are still under way.
-fn finish_attempts(
-    connections: &Arc<Connections>,
-    attempts: Vec<Attempt>,
-    timeout: Duration,
-) -> Vec<Attempt> {
+/// Polls briefly, and returns the attempts that are still in progress.
+fn finish_attempts(dialer: &Arc<Dialer>, attempts: Vec<Attempt>, timeout: Duration) -> Vec<Attempt> {
     if attempts.is_empty() {
         return attempts;
     }
@@ -142,10 +153,10 @@ fn finish_attempts(
     let mut unfinished = Vec::new();
     for (attempt, has_ended) in attempts.into_iter().zip(have_ended) {
         match has_ended.then(|| check_connected(&attempt.socket)) {
-            Some(Ok(())) => serve(connections, attempt),
-            Some(Err(cause)) => retry(connections, attempt.target, Err(cause)),
+            Some(Ok(())) => serve(dialer, attempt),
+            Some(Err(cause)) => retry(dialer, attempt.target, Err(cause)),
             None if attempt.since.elapsed() >= timeout => {
-                retry(connections, attempt.target, Err(ErrorKind::TimedOut.into()));
+                retry(dialer, attempt.target, Err(ErrorKind::TimedOut.into()));
             }
             None => unfinished.push(attempt),
         }
@@ -155,7 +166,7 @@ fn finish_attempts(
 
 fn check_connected(socket: &Socket) -> io::Result<()> {
     socket.take_error()?.map_or(Ok(()), Err)?;
-    // TCP connects to itself if it happens to pick the very port that nobody listens on.
+    // TCP connects a socket to itself if the kernel picks the destination port, which is free, as the source.
     let peer = socket.peer_addr()?;
     if !peer.is_unix() && socket.local_addr()? == peer {
         return Err(ErrorKind::ConnectionRefused.into());
@@ -163,34 +174,34 @@ fn check_connected(socket: &Socket) -> io::Result<()> {
     socket.set_nonblocking(false)
 }
 
-fn serve(connections: &Arc<Connections>, Attempt { mut target, socket, .. }: Attempt) {
+fn serve(dialer: &Arc<Dialer>, Attempt { mut target, socket, .. }: Attempt) {
     target.untried.clear();
-    // Passed through a cell, so that it is not lost if there is no thread to be had.
+    // Passed through a cell, so that the target can be retried if no thread can be started.
     let cell = Arc::new(Mutex::new(Some(target)));
-    let (connections_there, cell_there) = (connections.clone(), cell.clone());
+    let (thread_dialer, thread_cell) = (dialer.clone(), cell.clone());
     let spawned = spawn(move || {
-        let mut target = cell_there.lock().take().expect("only one side takes it");
+        let mut target = thread_cell.lock().take().expect("only one side takes it");
         let outcome = (target.serve)(socket);
-        retry(&connections_there, target, outcome);
+        retry(&thread_dialer, target, outcome);
     });
     if let Err(cause) = spawned {
         let target = cell.lock().take().expect("only one side takes it");
-        retry(connections, target, Err(io::Error::other(cause)));
+        retry(dialer, target, Err(io::Error::other(cause)));
     }
 }
 
-fn retry(connections: &Connections, mut target: Target, outcome: io::Result<()>) {
+fn retry(dialer: &Dialer, mut target: Target, outcome: io::Result<()>) {
     if let Err(cause) = outcome {
-        connections.note(&target.url, cause);
+        dialer.connections.record_problem(&target.url, cause);
     }
     if target.untried.is_empty() {
         target.pause = (2 * target.pause).clamp(FIRST_RETRY, SLOWEST_RETRY);
         target.due = target.due.max(Instant::now() + target.pause);
     }
-    let mut state = connections.dialer.state.lock();
-    if !connections.is_stopped() {
+    let mut state = dialer.state.lock();
+    if !dialer.connections.is_stopped() {
         state.waiting.push(target);
-        connections.dialer.changed.notify_one();
+        dialer.changed.notify_one();
     }
 }
 
@@ -200,7 +211,7 @@ impl Target {
         if self.untried.is_empty() {
             let start = Instant::now();
             let found = addresses(&self.url);
-            // A name server that is slow holds up the other URLs, so it is asked seldom.
+            // A slow name server blocks the other URLs, so lookups get at most a tenth of the time.
             self.due = start + 10 * start.elapsed();
             self.untried = found?.into_iter().rev().collect();
         }
@@ -223,7 +234,7 @@ pub(crate) fn addresses(url: &Url) -> io::Result<Vec<SockAddr>> {
             Ok(vec![SockAddr::unix(name.strip_prefix('@').map_or(name.clone(), |it| format!("\0{it}")))?])
         }
         Address::Tcp(host, port) => {
-            // libzmq leaves IPv6 off unless it is told, so a peer's `localhost` is 127.0.0.1.
+            // libzmq uses IPv6 only on request, so a peer's `localhost` means 127.0.0.1.
             let mut addresses = address::resolve((host.as_str(), *port))?;
             addresses.sort_by_key(SocketAddr::is_ipv6);
             Ok(addresses.into_iter().map(SockAddr::from).collect())

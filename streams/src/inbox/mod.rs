@@ -1,8 +1,13 @@
-//! The memory of a reader: its messages, from before their first byte arrives until they are read.
+//! A reader's queue of messages and its memory limit. A message counts against the limit from before its
+//! first byte arrives until it is read.
 //!
-//! A connection claims room before it takes memory, and ZeroMQ's claim again for each frame. Claims are
-//! served oldest first. The cap gives way only when nothing else could ever move, and to one message.
+//! A connection claims room before it allocates, and a ZeroMQ connection claims again for each frame. Claims
+//! are served oldest first. The limit is exceeded only by one message, when all the room is held by claims
+//! that wait.
 
+mod arrival;
+mod epochs;
+mod producers;
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::mem;
@@ -14,12 +19,13 @@ use bytes::Bytes;
 use tfwire::api::sync::{Condvar, Mutex, MutexGuard};
 use tfwire::{Code, Error, Peer, Request, Result};
 
-use crate::epochs::{Cursor, Epochs};
-use crate::fleet::Fleet;
+pub(crate) use self::arrival::Arrival;
+use self::epochs::Epochs;
+pub(crate) use self::epochs::ReadPosition;
+use self::producers::Producers;
 use crate::stats::{Count, Counters};
-use crate::wire;
 
-/// How often a connection that waits for room gets to look after its peer.
+/// How often a connection that waits for room is woken to attend to its peer.
 const WAIT_SLICE: Duration = Duration::from_millis(25);
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,22 +33,10 @@ pub(crate) struct Limits {
     pub(crate) bytes: usize,
     pub(crate) messages: usize,
     pub(crate) message_bytes: usize,
-    /// How many must close to end the stream.
+    /// How many producers must close to end the stream.
     pub(crate) producers: usize,
-    /// Whether one that is lost counts among them.
+    /// Whether a lost producer counts as closed.
     pub(crate) skips_lost: bool,
-}
-
-pub(crate) enum Arrival {
-    /// The frames of a message, or why they were not taken.
-    Message {
-        url: Arc<str>,
-        frames: Result<Vec<Bytes>>,
-    },
-    /// A producer has gone without closing.
-    Lost(Error),
-    EpochEnd,
-    End,
 }
 
 pub(crate) struct Inbox {
@@ -59,15 +53,16 @@ struct State {
     limits: Limits,
     /// Each message with the bytes that it has claimed.
     queue: VecDeque<(Arrival, usize)>,
-    /// In all claims, and their number.
+    /// The bytes in all claims. `messages` is their number.
     held: usize,
     messages: usize,
-    /// From the limit on messages until half are read, so that not every read has to wake a thread.
+    /// Set at the limit on messages and cleared when half are read, so that not every read wakes a thread.
     is_throttled: bool,
-    /// By age, the claims that wait, and what each holds already unless it is new.
+    /// The claims that wait, by age, each with the bytes that it holds already, if it has been admitted
+    /// before.
     waiting: BTreeMap<u64, Option<usize>>,
     claims_made: u64,
-    fleet: Fleet<Request>,
+    producers: Producers<Request>,
     epochs: Epochs,
     is_closed: bool,
 }
@@ -76,7 +71,7 @@ struct State {
 pub(crate) struct Claim {
     inbox: Arc<Inbox>,
     age: u64,
-    /// Nothing until it has been admitted.
+    /// `None` until it has been admitted.
     len: Option<usize>,
 }
 
@@ -97,13 +92,13 @@ impl Inbox {
         self.state.lock().limits
     }
 
-    /// For a reader that starts now.
-    pub(crate) fn cursor(&self) -> Cursor {
-        self.state.lock().epochs.cursor()
+    /// The position of a reader that starts now.
+    pub(crate) fn position(&self) -> ReadPosition {
+        self.state.lock().epochs.position()
     }
 
-    pub(crate) fn has_ended(&self, cursor: &Cursor) -> bool {
-        self.state.lock().epochs.has_stream_ended(cursor)
+    pub(crate) fn has_ended(&self, position: &ReadPosition) -> bool {
+        self.state.lock().epochs.has_stream_ended(position)
     }
 
     /// Waits for room. It fails once the inbox is closed, which is the only way to end the wait.
@@ -117,7 +112,7 @@ impl Inbox {
         Ok(claim)
     }
 
-    /// Returns what the claim then holds.
+    /// Waits until `more` bytes fit, and returns the claim's new total.
     fn admit(
         &self,
         mut state: MutexGuard<'_, State>,
@@ -128,7 +123,7 @@ impl Inbox {
         state.waiting.insert(claim.age, claim.len);
         if !state.admits(claim, more) {
             // An older claim may have been waiting for this one to finish.
-            self.offer_room(&state);
+            self.wake_waiting_claims(&state);
             let must_wait = |state: &mut State| !state.is_closed && !state.admits(claim, more);
             while must_wait(&mut state) {
                 MutexGuard::unlocked(&mut state, &mut while_waiting);
@@ -140,19 +135,26 @@ impl Inbox {
             return Err(closed());
         }
         state.held += more;
-        state.messages += usize::from(claim.len.is_none());
-        state.is_throttled |= state.messages >= state.limits.messages;
-        self.offer_room(&state);
+        if claim.len.is_none() {
+            state.messages += 1;
+        }
+        if state.messages >= state.limits.messages {
+            state.is_throttled = true;
+        }
+        self.wake_waiting_claims(&state);
         Ok(claim.len.unwrap_or(0) + more)
     }
 
     fn release(&self, state: &mut State, len: usize) {
-        (state.held, state.messages) = (state.held - len, state.messages - 1);
-        state.is_throttled &= state.messages > state.limits.messages / 2;
-        self.offer_room(state);
+        state.held -= len;
+        state.messages -= 1;
+        if state.messages <= state.limits.messages / 2 {
+            state.is_throttled = false;
+        }
+        self.wake_waiting_claims(state);
     }
 
-    fn offer_room(&self, state: &State) {
+    fn wake_waiting_claims(&self, state: &State) {
         if state.waiting.first_key_value().is_some_and(|(_, held)| held.is_some() || !state.is_throttled) {
             self.room.notify_all();
         }
@@ -167,37 +169,39 @@ impl Inbox {
     }
 
     pub(crate) fn producer_joined(&self) {
-        self.state.lock().fleet.join();
+        self.state.lock().producers.join();
     }
 
     pub(crate) fn expect_epochs(&self) {
-        self.state.lock().epochs.expect();
+        self.state.lock().epochs.enable();
     }
 
-    /// If it waits for some of several producers to come: how many, and of how many.
+    /// If some but not all of the expected producers have connected: how many are missing, and how many are
+    /// expected.
     pub(crate) fn missing_producers(&self) -> Option<(usize, usize)> {
         let state = self.state.lock();
-        let (missing, expected) = (state.fleet.missing(state.limits.producers), state.limits.producers);
+        let (missing, expected) = (state.producers.missing(state.limits.producers), state.limits.producers);
         (0 < missing && missing < expected && expected < usize::MAX).then_some((missing, expected))
     }
 
     pub(crate) fn take_turns(&self, count: u64) -> u64 {
-        self.state.lock().fleet.take_turns(count)
+        self.state.lock().producers.take_turns(count)
     }
 
-    /// To be called after its last message of the epoch. The request is answered when the next may start.
+    /// To be called after the producer's last message of the epoch. The request is answered when the next
+    /// epoch may start.
     pub(crate) fn producer_ended_epoch(&self, request: Request) {
         let mut state = self.state.lock();
-        state.fleet.end_epoch(request);
+        state.producers.end_epoch(request);
         self.queue_ends(&mut state);
     }
 
-    /// To be called after its last message.
-    pub(crate) fn producer_left(&self, peer: &Peer, farewell: Result<()>) {
+    /// To be called after the producer's last message. `outcome` is an error if it was lost.
+    pub(crate) fn producer_left(&self, peer: &Peer, outcome: Result<()>) {
         let mut state = self.state.lock();
-        let has_finished = farewell.is_ok() || state.limits.skips_lost;
-        state.fleet.leave(|request| request.peer() == peer, has_finished);
-        if let Some(cause) = farewell.err().filter(|_| !state.is_closed) {
+        let has_finished = outcome.is_ok() || state.limits.skips_lost;
+        state.producers.leave(|request| request.peer() == peer, has_finished);
+        if let Some(cause) = outcome.err().filter(|_| !state.is_closed) {
             self.counters.add(Count::LostProducers, 1);
             if has_finished {
                 tracing::warn!("{cause}; the stream goes on without it");
@@ -209,33 +213,36 @@ impl Inbox {
     }
 
     fn queue_ends(&self, state: &mut State) {
-        if let Some(waiting) = state.fleet.take_ended_epoch(state.limits.producers) {
+        if let Some(waiting) = state.producers.take_ended_epoch(state.limits.producers) {
             state.queue.push_back((Arrival::EpochEnd, 0));
-            waiting.into_iter().for_each(|request| wire::answer(request, []));
+            for request in waiting {
+                request.reply(Bytes::new(), Bytes::new());
+            }
         }
-        if state.fleet.take_end(state.limits.producers) {
+        if state.producers.take_end(state.limits.producers) {
             state.queue.push_back((Arrival::End, 0));
             state.epochs.end_arrived();
         }
         self.arrived.notify_all();
     }
 
-    /// The next arrival for a reader. One end is the end for all readers that are in that epoch.
-    pub(crate) fn pop(&self, cursor: &Cursor, until: Instant) -> Result<Poll<Arrival>> {
+    /// The next arrival for a reader. The end of an epoch or of the stream ends it for every reader in that
+    /// epoch.
+    pub(crate) fn pop(&self, position: &ReadPosition, until: Instant) -> Result<Poll<Arrival>> {
         let mut state = self.state.lock();
-        if state.epochs.enter(cursor) {
+        if state.epochs.enter(position) {
             self.arrived.notify_all();
         }
         loop {
             let has_nothing = |state: &mut State| {
-                !state.is_closed && state.epochs.is_current(cursor) && state.queue.is_empty()
+                !state.is_closed && state.epochs.is_current(position) && state.queue.is_empty()
             };
             if has_nothing(&mut state) {
                 let start = Instant::now();
                 self.arrived.wait_while_until(&mut state, has_nothing, until);
                 self.counters.add_time(Count::StarvedNanos, start.elapsed());
             }
-            if !state.epochs.is_current(cursor) {
+            if !state.epochs.is_current(position) {
                 return Ok(Poll::Ready(Arrival::End));
             }
             if state.is_closed {

@@ -1,4 +1,4 @@
-//! The writer's side: the slots for one reader.
+//! The writer's side of shared memory: it creates and reuses the slots for one reader.
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
@@ -12,15 +12,16 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg}
 use tfwire::api::Segment;
 use tfwire::api::sync::Mutex;
 
-use super::Invitation;
-use super::mapping::{FREE, LENT, Mapping, RETIRED};
+use super::address::SlotAddress;
+use super::mapping::{FREE, Mapping, RETIRED, SENT};
 
-/// Each is a mapping at both sides, and the kernel allows a process 65,530.
-const MOST_SLOTS: usize = 2048;
-/// So many fit beyond the limit, for the messages in a reader's prefetch and in its step.
+/// Each slot is a mapping in both processes, and the kernel allows a process 65,530.
+const MAX_SLOTS: usize = 2048;
+/// This many slots may exceed the limit, for the messages that a reader has prefetched or is using in its
+/// step.
 pub(super) const SPARE_SLOTS: usize = 6;
 
-pub(crate) struct Lender {
+pub(crate) struct SlotWriter {
     socket: UnixDatagram,
     token: u64,
     limit: usize,
@@ -33,26 +34,26 @@ struct State {
     slots: Vec<(u64, Arc<Mapping>)>,
     bytes: usize,
     made: u64,
-    /// Where the last search has ended. Slots come back in the order in which they went.
+    /// Where the last search ended. Slots are usually freed in the order in which they were sent.
     cursor: usize,
 }
 
-/// A slot in the writer's hands. It is not taken again while this lives.
+/// A slot that the writer is filling. It is not handed out again while this lives.
 pub(crate) struct Slot {
     number: u64,
     mapping: Arc<Mapping>,
     len: usize,
 }
 
-impl Lender {
+impl SlotWriter {
     /// `limit` is for the bytes in all its slots. It fails unless the reader is in this network namespace.
-    pub(crate) fn connect(invitation: Invitation, limit: usize) -> io::Result<Self> {
+    pub(crate) fn connect(slot_address: SlotAddress, limit: usize) -> io::Result<Self> {
         let socket = UnixDatagram::unbound()?;
-        socket.connect_addr(&invitation.address()?)?;
-        Ok(Self { socket, token: invitation.token, limit, state: Mutex::default() })
+        socket.connect_addr(&slot_address.socket_address()?)?;
+        Ok(Self { socket, token: slot_address.token, limit, state: Mutex::default() })
     }
 
-    /// There is none if the reader holds too many, or the system gives no more.
+    /// A slot of at least `len` bytes. `None` if the reader holds too many, or the system has no memory.
     pub(crate) fn take(&self, len: usize) -> Option<Slot> {
         let mut state = self.state.lock();
         let (number, mapping) = match state.find_free(len) {
@@ -69,7 +70,7 @@ impl Lender {
 
     fn make(&self, state: &mut State, capacity: usize) -> io::Result<(u64, Arc<Mapping>)> {
         tfwire::descriptors::make_room().map_err(io::Error::other)?;
-        // A reader that takes no descriptors should not cost the memory each time.
+        // If the reader is not receiving descriptors, fail before allocating the memory.
         let mut waiting = [rustix::event::PollFd::new(&self.socket, rustix::event::PollFlags::OUT)];
         if rustix::event::poll(&mut waiting, Some(&Default::default()))? == 0 {
             return Err(io::ErrorKind::WouldBlock.into());
@@ -80,9 +81,9 @@ impl Lender {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [file.as_fd()]);
         control.push(SendAncillaryMessage::ScmRights(&files));
-        let label = [self.token, state.made].map(u64::to_le_bytes);
+        let header = [self.token, state.made].map(u64::to_le_bytes);
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        sendmsg(&self.socket, &[IoSlice::new(label.as_flattened())], &mut control, flags)?;
+        sendmsg(&self.socket, &[IoSlice::new(header.as_flattened())], &mut control, flags)?;
 
         let slot = (state.made, Arc::new(mapping));
         state.bytes += capacity;
@@ -99,9 +100,9 @@ impl State {
         Some(self.slots[self.cursor].clone())
     }
 
-    /// Gives up free slots, which all have other sizes, until a new one fits.
+    /// Retires unused slots, which all have the wrong size, until a new one fits under the limit.
     fn make_room(&mut self, capacity: usize, limit: usize) -> Option<()> {
-        while self.bytes.saturating_add(capacity) > limit || self.slots.len() >= MOST_SLOTS {
+        while self.bytes.saturating_add(capacity) > limit || self.slots.len() >= MAX_SLOTS {
             let is_spare =
                 |mapping: &Arc<Mapping>| is_free(mapping) || mapping.state().load(Acquire) == RETIRED;
             let index = self.slots.iter().position(|(_, mapping)| is_spare(mapping))?;
@@ -113,7 +114,7 @@ impl State {
     }
 }
 
-/// In this order, since a [`Slot`] marks its mapping as lent before it lets go of it.
+/// The order of the checks matters: a [`Slot`] marks its mapping as sent before it drops its reference.
 fn is_free(mapping: &Arc<Mapping>) -> bool {
     let is_unheld = Arc::strong_count(mapping) == 1;
     std::sync::atomic::fence(Acquire);
@@ -127,8 +128,8 @@ fn size_class(len: usize) -> usize {
 
 impl Slot {
     /// Hands it to the reader, and returns its number. It must not be written again.
-    pub(crate) fn lend(&self) -> u64 {
-        self.mapping.state().store(LENT, Release);
+    pub(crate) fn hand_over(&self) -> u64 {
+        self.mapping.state().store(SENT, Release);
         self.number
     }
 

@@ -1,4 +1,4 @@
-//! A message that has been laid out but not written, so that its size is known before memory is taken.
+//! Lays a message out without writing it, so that its size is known before memory is allocated.
 
 use std::ops::Range;
 use std::{mem, ptr};
@@ -8,29 +8,29 @@ use tfwire::ALIGNMENT;
 use crate::Array;
 
 #[derive(Default)]
-pub(crate) struct Draft<'a> {
-    /// The bytes since the last array or frame. Encoders write here.
+pub(crate) struct Encoder<'a> {
+    /// The literal bytes since the last array. Formats append to it.
     pub(super) bytes: Vec<u8>,
-    /// What came before them.
-    pieces: Vec<Piece<'a>>,
-    /// The length of `pieces`.
+    /// Everything before `bytes`.
+    sections: Vec<Section<'a>>,
+    /// The total length of `sections`.
     laid_out: usize,
     frame_starts: Vec<usize>,
 }
 
-enum Piece<'a> {
+enum Section<'a> {
     Bytes(Vec<u8>),
     Array(&'a Array<'a>),
 }
 
-impl<'a> Draft<'a> {
+impl<'a> Encoder<'a> {
     pub(crate) fn len(&self) -> usize {
         self.laid_out.saturating_add(self.bytes.len())
     }
 
     pub(super) fn put_array(&mut self, array: &'a Array<'a>) {
         self.laid_out = self.len().saturating_add(array.len());
-        self.pieces.extend([Piece::Bytes(mem::take(&mut self.bytes)), Piece::Array(array)]);
+        self.sections.extend([Section::Bytes(mem::take(&mut self.bytes)), Section::Array(array)]);
     }
 
     /// Pads the `len` bytes before it to a multiple of [`ALIGNMENT`].
@@ -45,13 +45,13 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Fills `rest`, which has [`len`](Self::len) bytes.
+    /// Writes the message to `rest`, which must have [`len`](Self::len) bytes.
     pub(crate) fn write(&self, mut rest: &mut [u8]) {
-        let mut next = |len: usize| rest.split_off_mut(..len).expect("the buffer is as long as the draft");
-        for piece in &self.pieces {
-            match piece {
-                Piece::Bytes(bytes) => next(bytes.len()).copy_from_slice(bytes),
-                Piece::Array(array) => array.copy_to(next(array.len())),
+        let mut next = |len: usize| rest.split_off_mut(..len).expect("the buffer is as long as the message");
+        for section in &self.sections {
+            match section {
+                Section::Bytes(bytes) => next(bytes.len()).copy_from_slice(bytes),
+                Section::Array(array) => array.copy_to(next(array.len())),
             }
         }
         next(self.bytes.len()).copy_from_slice(&self.bytes);
@@ -63,16 +63,16 @@ impl<'a> Draft<'a> {
         starts.zip(ends).map(|(start, end)| start..end).collect()
     }
 
-    /// Where the items of each of `arrays` lie. There are none for one that the format writes in its own way.
+    /// The range of each array's items in the message. It is empty for an array that the format re-encodes.
     pub(crate) fn items(&self, arrays: &[Array<'_>]) -> Vec<Range<usize>> {
         let (mut items, mut offset) = (vec![0..0; arrays.len()], 0);
-        // Formats mostly keep the order.
+        // Most formats keep the order, so the search continues from the last match.
         let mut order = (0..arrays.len()).cycle();
-        for piece in &self.pieces {
+        for section in &self.sections {
             let start = offset;
-            match piece {
-                Piece::Bytes(bytes) => offset += bytes.len(),
-                Piece::Array(array) => {
+            match section {
+                Section::Bytes(bytes) => offset += bytes.len(),
+                Section::Array(array) => {
                     offset += array.len();
                     let is_it = |&index: &usize| ptr::addr_eq(&arrays[index], *array);
                     if let Some(index) = order.by_ref().take(arrays.len()).find(is_it) {

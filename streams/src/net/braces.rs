@@ -29,7 +29,10 @@ fn first_group(text: &str) -> Result<Option<Group<'_>>, String> {
     for (at, mark) in text.match_indices(['{', ',', '}']).skip_while(|&(at, _)| at < open) {
         match (mark, depth) {
             ("{", _) => depth += 1,
-            (",", 1) => choices.push(text[std::mem::replace(&mut start, at + 1)..at].to_owned()),
+            (",", 1) => {
+                choices.push(text[start..at].to_owned());
+                start = at + 1;
+            }
             ("}", 1) => {
                 let last = &text[start..at];
                 if choices.is_empty() {

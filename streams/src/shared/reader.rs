@@ -1,4 +1,4 @@
-//! The reader's side: the slots of one writer.
+//! The reader's side of shared memory: it maps the slots of one writer.
 
 use std::collections::HashMap;
 use std::io::{self, IoSliceMut};
@@ -15,28 +15,28 @@ use tfwire::api::fork::Origin;
 use tfwire::api::sync::Mutex;
 use tfwire::{Code, Peer, Result, Settings, descriptors};
 
-use super::Invitation;
-use super::mapping::{FREE, LENT, Mapping, RETIRED};
+use super::address::SlotAddress;
+use super::mapping::{FREE, Mapping, RETIRED, SENT};
 
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
-pub(crate) struct Borrower {
+pub(crate) struct SlotReader {
     socket: UnixDatagram,
-    invitation: Invitation,
+    slot_address: SlotAddress,
     /// By number.
     slots: Mutex<HashMap<u64, io::Result<Arc<Mapping>>>>,
 }
 
 /// Gives its slot back when it is dropped.
-struct Loan {
+struct SlotGuard {
     mapping: Arc<Mapping>,
     len: usize,
     origin: Origin,
     forks: u64,
 }
 
-impl Borrower {
-    /// There is one for a peer on this host, unless what arrives is to be checked against a checksum.
+impl SlotReader {
+    /// `None` unless the peer is on this host, or if checksums are on: shared memory would bypass them.
     pub(crate) fn for_peer(peer: &Peer, settings: &Settings) -> Option<Self> {
         if settings.checksum || peer.shared_memory_counters().is_none() {
             return None;
@@ -48,54 +48,55 @@ impl Borrower {
 
     pub(super) fn open() -> io::Result<Self> {
         count_forks();
-        let invitation = Invitation { name: getrandom::u64()?, token: getrandom::u64()? };
-        let socket = UnixDatagram::bind_addr(&invitation.address()?)?;
-        Ok(Self { socket, invitation, slots: Mutex::default() })
+        let slot_address = SlotAddress { name: getrandom::u64()?, token: getrandom::u64()? };
+        let socket = UnixDatagram::bind_addr(&slot_address.socket_address()?)?;
+        Ok(Self { socket, slot_address, slots: Mutex::default() })
     }
 
-    pub(crate) fn invitation(&self) -> Invitation {
-        self.invitation
+    pub(crate) fn slot_address(&self) -> SlotAddress {
+        self.slot_address
     }
 
-    /// The first `len` bytes of a slot that the writer has lent.
-    pub(crate) fn borrow(&self, number: u64, len: usize) -> Result<Bytes> {
+    /// The first `len` bytes of a slot that the writer has handed over.
+    pub(crate) fn read_slot(&self, number: u64, len: usize) -> Result<Bytes> {
         let mut slots = self.slots.lock();
         if !slots.contains_key(&number) {
             slots.retain(|_, slot| !slot.as_ref().is_ok_and(|it| it.state().load(Acquire) == RETIRED));
             self.receive_all(&mut slots);
         }
         match slots.get(&number) {
-            Some(Ok(mapping)) if len <= mapping.capacity() && mapping.state().load(Acquire) == LENT => {
+            Some(Ok(mapping)) if len <= mapping.capacity() && mapping.state().load(Acquire) == SENT => {
                 let (mapping, origin, forks) = (mapping.clone(), Origin::here(), FORKS.load(SeqCst));
-                Ok(Bytes::from_owner(Loan { mapping, len, origin, forks }))
+                Ok(Bytes::from_owner(SlotGuard { mapping, len, origin, forks }))
             }
             Some(Err(cause)) => {
                 Err(Code::ResourceExhausted.because(format!("cannot map an element: {cause}")))
             }
-            _ => Err(Code::DataLoss.because("the sender has named shared memory that it has not sent")),
+            _ => Err(Code::DataLoss
+                .because("the sender referred to shared memory that it never passed to this process")),
         }
     }
 
     fn receive_all(&self, slots: &mut HashMap<u64, io::Result<Arc<Mapping>>>) {
-        // If it fails, a descriptor below says so.
+        // If this fails, the missing descriptor is reported below.
         let _ = descriptors::make_room();
         loop {
-            let (mut label, mut space) =
+            let (mut header, mut space) =
                 ([0; 16], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
             let mut control = RecvAncillaryBuffer::new(&mut space);
             let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-            if recvmsg(&self.socket, &mut [IoSliceMut::new(&mut label)], &mut control, flags).is_err() {
+            if recvmsg(&self.socket, &mut [IoSliceMut::new(&mut header)], &mut control, flags).is_err() {
                 return;
             }
             let file = control.drain().find_map(|message| match message {
                 RecvAncillaryMessage::ScmRights(mut files) => files.next(),
                 _ => None,
             });
-            let mut label = &label[..];
-            if label.get_u64_le() == self.invitation.token {
+            let mut header = &header[..];
+            if header.get_u64_le() == self.slot_address.token {
                 let file =
                     file.ok_or_else(|| io::Error::other("the process is out of descriptors (ulimit -n)"));
-                slots.insert(label.get_u64_le(), file.and_then(|file| Mapping::open(&file)).map(Arc::new));
+                slots.insert(header.get_u64_le(), file.and_then(|file| Mapping::open(&file)).map(Arc::new));
             }
         }
     }
@@ -112,16 +113,17 @@ fn count_forks() {
     }
 }
 
-impl AsRef<[u8]> for Loan {
+impl AsRef<[u8]> for SlotGuard {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: the writer leaves the bytes alone while the slot is lent.
+        // SAFETY: the writer does not touch the bytes while the reader has the slot.
         unsafe { slice::from_raw_parts(self.mapping.bytes(self.len).data, self.len) }
     }
 }
 
-impl Drop for Loan {
+impl Drop for SlotGuard {
     fn drop(&mut self) {
-        // A child that was forked meanwhile has the tensor too, and cannot say when it is done with it.
+        // A child that was forked meanwhile has the tensor too, and cannot report when it is done with it. So
+        // after a fork the slot is retired, not reused.
         if !self.origin.is_inherited() {
             self.mapping
                 .state()

@@ -1,4 +1,4 @@
-//! Where a publisher writes a message.
+//! A message that a publisher has written, and the memory that holds it.
 
 use std::ops::Range;
 use std::slice;
@@ -8,12 +8,12 @@ use bytes::Bytes;
 use tfwire::Buffer;
 use tfwire::api::Segment;
 
-use crate::budget::Reservation;
+use super::budget::Reservation;
 use crate::shared::Slot;
 
 pub(crate) enum Memory {
     Private(Buffer),
-    /// One reader has it mapped.
+    /// Memory that one reader has mapped.
     Shared(Slot),
 }
 
@@ -70,12 +70,12 @@ pub struct Reserved {
     pub(crate) memory: Arc<Memory>,
     /// Where each array's items are, in the order in which they were given.
     pub(crate) items: Vec<Range<usize>>,
-    /// Gone once it is committed or abandoned.
+    /// `None` once it is committed or abandoned.
     pub(crate) outgoing: Option<Outgoing>,
 }
 
 impl Reserved {
-    /// The items of one array, row by row. They hold whatever they held last. There are none after the commit.
+    /// The items of one array, row by row. They start out with arbitrary contents. `None` after the commit.
     pub fn items(&mut self, index: usize) -> Option<&mut [u8]> {
         let range = self.items.get(index).filter(|_| self.outgoing.is_some())?;
         let items = self.memory.segment().slice(range.start, range.len());

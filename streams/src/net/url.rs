@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use tfwire::{Code, Result};
 
-use crate::{braces, within};
+use super::braces;
+use crate::errors::within;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -102,7 +103,7 @@ impl Url {
         Ok(Self { text: text.into(), pattern, address, binds, topic: topic.to_owned() })
     }
 
-    /// The same with the port that the system has picked, if it was left to.
+    /// This URL with the port that the system has picked, if its port was 0.
     pub(crate) fn bound_to(&self, port: u16) -> Self {
         let (Address::Tcp(host, 0), Some((scheme, _))) = (&self.address, self.text.split_once("://")) else {
             return self.clone();
@@ -115,7 +116,7 @@ impl Url {
 }
 
 impl PartialEq for Url {
-    /// However it is spelled.
+    /// Compares what the URLs mean, not how they are spelled.
     fn eq(&self, other: &Self) -> bool {
         (self.pattern, &self.address, self.binds, &self.topic)
             == (other.pattern, &other.address, other.binds, &other.topic)

@@ -1,15 +1,15 @@
 use bytes::Bytes;
 use tfwire::Result;
 
-use super::malformed;
+use super::checks::malformed;
 
-/// Takes fields off the front of a frame.
-pub(super) struct Cursor<'a> {
+/// Reads fields from the front of a frame.
+pub(super) struct FrameReader<'a> {
     frame: &'a Bytes,
     rest: &'a [u8],
 }
 
-impl<'a> Cursor<'a> {
+impl<'a> FrameReader<'a> {
     pub(super) fn new(frame: &'a Bytes) -> Self {
         Self { frame, rest: frame }
     }
@@ -24,12 +24,13 @@ impl<'a> Cursor<'a> {
 
     pub(super) fn take(&mut self, len: usize) -> Result<&'a [u8]> {
         let (at, left) = (self.position(), self.rest.len());
-        let cut_short =
-            || malformed(format!("it is cut short: {len} bytes are due at {at}, and {left} are left"));
+        let cut_short = || {
+            malformed(format!("it is cut short: expected {len} bytes at offset {at}, but {left} are left"))
+        };
         self.rest.split_off(..len).ok_or_else(cut_short)
     }
 
-    /// As [`take`](Self::take), with a share in the frame.
+    /// As [`take`](Self::take), but the result keeps the frame's memory alive.
     pub(super) fn share(&mut self, len: usize) -> Result<Bytes> {
         Ok(self.frame.slice_ref(self.take(len)?))
     }
@@ -51,7 +52,7 @@ impl<'a> Cursor<'a> {
     pub(super) fn finish(&self) -> Result<()> {
         match self.rest.len() {
             0 => Ok(()),
-            surplus => Err(malformed(format!("{surplus} bytes follow its end"))),
+            surplus => Err(malformed(format!("it has {surplus} unexpected bytes at its end"))),
         }
     }
 }

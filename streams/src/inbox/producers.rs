@@ -1,28 +1,28 @@
-//! The producers of one reader on `wire://`: when an epoch ends, and when the stream does.
+//! Counts the producers of one reader on `wire://`, to decide when an epoch ends and when the stream does.
 
 use std::mem;
 
-/// `T` is what a producer that has ended its epoch waits on.
-pub(crate) struct Fleet<T> {
+/// `T` is the request on which a producer waits once it has ended its epoch.
+pub(crate) struct Producers<T> {
     live: usize,
-    /// Those that have closed, or that the stream goes on without, since it last ended.
+    /// The producers that have closed, or were lost and are skipped, since the stream last ended.
     finished: usize,
     /// The live ones that have ended the current epoch.
     waiting: Vec<T>,
-    /// Whether any has, even one that has gone since.
+    /// Whether any producer has ended the current epoch, even one that has left since.
     is_ending_epoch: bool,
-    /// How many elements of the current epoch the producers have dealt, if they deal equal shares.
+    /// With equal shares, how many elements of the current epoch the producers have assigned to readers.
     turns: u64,
 }
 
-impl<T> Default for Fleet<T> {
+impl<T> Default for Producers<T> {
     fn default() -> Self {
         Self { live: 0, finished: 0, waiting: Vec::new(), is_ending_epoch: false, turns: 0 }
     }
 }
 
-impl<T> Fleet<T> {
-    /// A producer is in the current epoch from the time that it comes.
+impl<T> Producers<T> {
+    /// A producer belongs to the current epoch from the time that it connects.
     pub(crate) fn join(&mut self) {
         self.live += 1;
     }
@@ -32,7 +32,7 @@ impl<T> Fleet<T> {
         self.is_ending_epoch = true;
     }
 
-    /// One that has not `finished` is waited for, until another takes its place.
+    /// A producer that has not finished counts as missing until another takes its place.
     pub(crate) fn leave(&mut self, is_its_waiter: impl Fn(&T) -> bool, has_finished: bool) {
         self.live -= 1;
         self.finished += usize::from(has_finished);
@@ -44,7 +44,7 @@ impl<T> Fleet<T> {
         expected.saturating_sub(self.live + self.finished)
     }
 
-    /// Returns the number of the first of `count` turns.
+    /// Reserves `count` consecutive round-robin turns, and returns the number of the first.
     pub(crate) fn take_turns(&mut self, count: u64) -> u64 {
         let first = self.turns;
         self.turns = first.wrapping_add(count);
@@ -56,7 +56,8 @@ impl<T> Fleet<T> {
         if !self.is_ending_epoch || self.waiting.len() < self.live || self.missing(expected) > 0 {
             return None;
         }
-        (self.is_ending_epoch, self.turns) = (false, 0);
+        self.is_ending_epoch = false;
+        self.turns = 0;
         Some(mem::take(&mut self.waiting))
     }
 

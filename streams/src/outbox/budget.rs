@@ -1,4 +1,4 @@
-//! The memory of a publisher: its messages, from `send` until they have left.
+//! A publisher's memory limit. A message counts against it from `send` until it has been transmitted.
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -23,8 +23,9 @@ pub(crate) struct Budget {
 struct State {
     held: usize,
     messages: usize,
-    /// Those of the messages that the caller is still filling. Nothing waits for them: it may be their thread.
-    open: usize,
+    /// How many of those messages the caller is still filling. Nothing waits for them to be sent, because the
+    /// waiting thread may be the one that fills them.
+    filling: usize,
     is_closed: bool,
 }
 
@@ -32,7 +33,7 @@ struct State {
 pub(crate) struct Reservation {
     budget: Arc<Budget>,
     len: usize,
-    is_open: bool,
+    is_filling: bool,
 }
 
 impl Budget {
@@ -40,11 +41,12 @@ impl Budget {
         Arc::new(Self { cap, counters, state: Mutex::default(), released: Condvar::new() })
     }
 
-    /// Waits for room, or for all else to have left.
+    /// Waits until `len` more bytes fit. A message that exceeds the limit is admitted once it is the only
+    /// one.
     pub(crate) fn reserve(self: &Arc<Self>, len: usize, until: Instant) -> Result<Poll<Reservation>> {
         let len = len.saturating_add(OVERHEAD);
         let must_wait = |state: &mut State| {
-            !state.is_closed && state.messages > state.open && len > self.cap.saturating_sub(state.held)
+            !state.is_closed && state.messages > state.filling && len > self.cap.saturating_sub(state.held)
         };
         let mut state = self.state.lock();
         if must_wait(&mut state) {
@@ -58,8 +60,9 @@ impl Budget {
         if must_wait(&mut state) {
             return Ok(Poll::Pending);
         }
-        (state.held, state.messages) = (state.held + len, state.messages + 1);
-        Ok(Poll::Ready(Reservation { budget: self.clone(), len, is_open: false }))
+        state.held += len;
+        state.messages += 1;
+        Ok(Poll::Ready(Reservation { budget: self.clone(), len, is_filling: false }))
     }
 
     pub(crate) fn check_open(&self) -> Result<()> {
@@ -72,33 +75,36 @@ impl Budget {
         self.released.notify_all();
     }
 
-    /// Waits for every message to have left, and returns how many have not.
+    /// Waits until every message has been sent, and returns how many remain.
     pub(crate) fn drain(&self, until: Instant) -> usize {
         let mut state = self.state.lock();
-        self.released.wait_while_until(&mut state, |state| state.messages > state.open, until);
-        state.messages - state.open
+        self.released.wait_while_until(&mut state, |state| state.messages > state.filling, until);
+        state.messages - state.filling
     }
 }
 
 impl Reservation {
-    /// Says that the caller will fill it, for as long as it likes.
-    pub(crate) fn open(&mut self) {
-        self.is_open = true;
-        self.budget.state.lock().open += 1;
+    /// Marks the message as being filled by the caller, which may take any time.
+    pub(crate) fn start_filling(&mut self) {
+        self.is_filling = true;
+        self.budget.state.lock().filling += 1;
         self.budget.released.notify_all();
     }
 
-    /// Says that it has been filled. It fails if the publisher has closed meanwhile.
+    /// Marks the message as filled. Fails if the publisher has closed meanwhile.
     pub(crate) fn commit(&mut self) -> Result<()> {
         let mut state = self.budget.state.lock();
         if state.is_closed {
             return Err(closed());
         }
-        state.open -= usize::from(std::mem::take(&mut self.is_open));
+        if self.is_filling {
+            self.is_filling = false;
+            state.filling -= 1;
+        }
         Ok(())
     }
 
-    pub(crate) fn is_of(&self, budget: &Arc<Budget>) -> bool {
+    pub(crate) fn belongs_to(&self, budget: &Arc<Budget>) -> bool {
         Arc::ptr_eq(&self.budget, budget)
     }
 }
@@ -106,8 +112,9 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         let mut state = self.budget.state.lock();
-        (state.held, state.messages) = (state.held - self.len, state.messages - 1);
-        state.open -= usize::from(self.is_open);
+        state.held -= self.len;
+        state.messages -= 1;
+        state.filling -= usize::from(self.is_filling);
         drop(state);
         self.budget.released.notify_all();
     }

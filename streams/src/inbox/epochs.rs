@@ -1,25 +1,26 @@
-//! Where the readers of a stream are: in which epoch, and what a new iterator skips.
+//! Tracks which epoch each reader of a stream is in, and drops the rest of an epoch that a new iterator
+//! skips.
 
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::inbox::Arrival;
+use super::arrival::Arrival;
 use crate::stats::{Count, Counters};
 
-/// The epoch of a cursor that has yet to read.
+/// The epoch of a reader that has not read yet.
 const UNDECIDED: u64 = u64::MAX;
 
-/// One reader's place.
-pub(crate) struct Cursor {
-    /// How many times the stream had ended when it started.
+/// The stream and the epoch that one reader is in.
+pub(crate) struct ReadPosition {
+    /// How many times the stream had ended when the reader started.
     stream: u64,
-    /// It changes under the inbox's lock.
+    /// Changes under the inbox's lock.
     epoch: AtomicU64,
 }
 
-impl Cursor {
-    /// Has its next read be the first of an epoch.
+impl ReadPosition {
+    /// Makes the next read the first of an epoch.
     pub(crate) fn rewind(&self) {
         self.epoch.store(UNDECIDED, Relaxed);
     }
@@ -32,19 +33,20 @@ pub(crate) struct Epochs {
     epoch: u64,
     /// Whether any element of `epoch` has been read.
     is_begun: bool,
-    /// While the rest of the epoch before is being dropped, how many elements have been.
+    /// While the rest of the previous epoch is being dropped, the number of elements dropped so far.
     dropped: Option<u64>,
-    /// Whether the stream that is arriving has epochs, and the same for those whose ends are yet to be read.
+    /// Whether the stream that is arriving has epochs. The queue says the same of the streams that have
+    /// ended, but whose ends have not been read.
     arriving_has_epochs: bool,
     earlier_have_epochs: VecDeque<bool>,
 }
 
 impl Epochs {
-    pub(crate) fn cursor(&self) -> Cursor {
-        Cursor { stream: self.stream, epoch: AtomicU64::new(UNDECIDED) }
+    pub(crate) fn position(&self) -> ReadPosition {
+        ReadPosition { stream: self.stream, epoch: AtomicU64::new(UNDECIDED) }
     }
 
-    pub(crate) fn expect(&mut self) {
+    pub(crate) fn enable(&mut self) {
         self.arriving_has_epochs = true;
     }
 
@@ -52,11 +54,11 @@ impl Epochs {
         self.earlier_have_epochs.push_back(mem::take(&mut self.arriving_has_epochs));
     }
 
-    /// Gives a cursor its epoch at its first read, and says whether that has ended the one before.
+    /// Assigns a reader its epoch at its first read. Returns whether that cut the previous epoch short.
     ///
-    /// Not when it is made, since frameworks make iterators that they never read.
-    pub(crate) fn enter(&mut self, cursor: &Cursor) -> bool {
-        if cursor.epoch.load(Relaxed) != UNDECIDED || self.has_stream_ended(cursor) {
+    /// This is not done when the reader is created, since frameworks create iterators that they never read.
+    pub(crate) fn enter(&mut self, position: &ReadPosition) -> bool {
+        if position.epoch.load(Relaxed) != UNDECIDED || self.has_stream_ended(position) {
             return false;
         }
         let has_epochs = self.earlier_have_epochs.front().copied().unwrap_or(self.arriving_has_epochs);
@@ -65,19 +67,19 @@ impl Epochs {
             self.next_epoch();
             self.dropped = Some(0);
         }
-        cursor.epoch.store(self.epoch, Relaxed);
+        position.epoch.store(self.epoch, Relaxed);
         skips
     }
 
-    pub(crate) fn has_stream_ended(&self, cursor: &Cursor) -> bool {
-        cursor.stream != self.stream
+    pub(crate) fn has_stream_ended(&self, position: &ReadPosition) -> bool {
+        position.stream != self.stream
     }
 
-    pub(crate) fn is_current(&self, cursor: &Cursor) -> bool {
-        !self.has_stream_ended(cursor) && [self.epoch, UNDECIDED].contains(&cursor.epoch.load(Relaxed))
+    pub(crate) fn is_current(&self, position: &ReadPosition) -> bool {
+        !self.has_stream_ended(position) && [self.epoch, UNDECIDED].contains(&position.epoch.load(Relaxed))
     }
 
-    /// Notes what has been taken from the inbox, and says whether the reader gets it.
+    /// Records an arrival that was taken from the inbox. Returns whether to deliver it to the reader.
     pub(crate) fn read(&mut self, arrival: &Arrival, counters: &Counters) -> bool {
         match (arrival, &mut self.dropped) {
             (Arrival::Lost(_), _) => {}
@@ -109,7 +111,7 @@ impl Epochs {
         self.is_begun = false;
     }
 
-    /// Says whether any dropping was under way.
+    /// Returns whether elements were being dropped.
     fn finish_dropping(&mut self) -> bool {
         let dropped = self.dropped.take();
         if let Some(count @ 1..) = dropped {
