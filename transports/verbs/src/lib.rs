@@ -10,8 +10,8 @@
 //! ```
 //!
 //! Three things follow from that split:
-//! - A registration for our own use is made once and serves all peers, yet none of them can name
-//!   it. A key opens the exposed bytes only, to one peer only, and needs no memory windows.
+//! - Memory that only this side names is registered once for all peers, and no peer can access it. A remote
+//!   key covers only the exposed bytes, works for one peer only, and needs no memory windows.
 //! - A message never queues behind a tensor that is being read.
 //! - A failed read stops its rail, not the link, and the channel carries the repair.
 //!
@@ -27,25 +27,11 @@
 //! assert_eq!(Verbs.check(host).unwrap_err().kind, ErrorKind::Unusable);
 //! ```
 
-mod connection;
-mod credits;
-mod eager;
-mod events;
-mod exposures;
-mod gpu;
-mod handshake;
 mod ibv;
 mod link;
-mod namespace;
-mod port;
-mod rail;
-mod registration;
-mod route;
-mod select;
+mod memory;
+mod ports;
 mod settings;
-mod topology;
-mod transfers;
-mod wire;
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -53,10 +39,10 @@ use std::task::Waker;
 use tfwire_api::{Allocation, Host, Level, Link, Provider, Result, Setting, Side, Transport, export_plugin};
 use tfwire_cuda::Gpu;
 
-use crate::gpu::GpuDirect;
 use crate::link::VerbsLink;
-use crate::port::Port;
-use crate::registration::Registrar;
+use crate::memory::gpu::GpuDirect;
+use crate::memory::registration::Registrar;
+use crate::ports::port::Port;
 use crate::settings::Settings;
 
 /// Registering and deregistering this much takes about as long as copying it twice.
@@ -94,12 +80,12 @@ impl Provider for Gdr {
     }
 
     fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
-        // A task without a GPU, as a parameter server often is, still talks to those that have one.
+        // A task without a GPU, such as most parameter servers, must still reach the tasks that have one.
         let gpus =
             Gpu::in_use().and_then(|gpus| gpus.into_iter().map(Gpu::pci_address).collect::<Result<Vec<_>>>());
         let gpu = tfwire_cuda::may_move_directly(&*host).then(GpuDirect::default);
         let transport = VerbsTransport::open(host.clone(), gpus.as_deref().unwrap_or_default(), gpu)?;
-        let port = &transport.ports[0].choice.port;
+        let port = &transport.ports[0].selected.port;
         host.log(
             Level::Info,
             &match gpus {
@@ -146,7 +132,8 @@ impl Transport for VerbsTransport {
 
 impl Drop for VerbsTransport {
     fn drop(&mut self) {
-        // Links may live on, but `forget` can no longer reach them.
+        // Links may outlive the transport, but then nothing reports freed allocations, so nothing may stay
+        // cached.
         self.registrar.stop_caching();
     }
 }

@@ -1,5 +1,5 @@
-//! The `RDMA_*` variables of tensorflow/networking, whose code and README spell six differently,
-//! and tfwire's own.
+//! The settings of verbs: tfwire's own, and the `RDMA_*` variables of tensorflow/networking. That project's
+//! code and README spell six of them differently, so both spellings are read.
 
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use tfwire_api::{Context, ErrorKind, Host, Result, Setting};
 
-use crate::wire::MAX_RAILS;
+/// The most ports that one link uses.
+pub(crate) const MAX_RAILS: usize = 16;
 
 struct Variable {
     setting: Setting,
@@ -75,7 +76,7 @@ const COPY_LIMIT: Variable = variable(
     "",
     "Tensors up to this size are copied through registered rings; unset, 1MiB, or all where pinning harms a fork.",
 );
-/// The core's.
+/// Declared by the core.
 const PEER_TIMEOUT: Variable = variable("TFWIRE_PEER_TIMEOUT", None, "15s", "");
 
 /// Every variable, in every spelling.
@@ -101,7 +102,7 @@ pub(crate) fn declared() -> Vec<Setting> {
     all.into_iter().flat_map(spellings).flatten().collect()
 }
 
-/// A value that can only be judged against a port, with the words that set it, for the error.
+/// A value that can only be checked against a port, with the `NAME=VALUE` that set it, for the error.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Given<T> {
     pub value: T,
@@ -163,7 +164,7 @@ impl Settings {
     }
 }
 
-/// The least timeout at which the last of so many retries comes after `time`.
+/// The least `RDMA_TIMEOUT` at which the last of `retries` comes after `time`.
 fn outlasting(time: Duration, retries: u8) -> u8 {
     let last_retry = |power: u8| Duration::from_nanos(4096 << power) * retries.max(1).into();
     (1..31).find(|&power| last_retry(power) >= time).unwrap_or(31)

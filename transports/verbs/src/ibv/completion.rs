@@ -8,21 +8,22 @@ use std::{fmt, io};
 use arrayvec::ArrayVec;
 use tfwire_verbs_sys::*;
 
-use super::{Device, checked, created};
+use super::device::Device;
+use super::status::{checked, created};
 
 /// The most completions that one poll takes.
 const BATCH: usize = 32;
 
-/// The end of a work request.
+/// The completion of a work request.
 #[derive(Clone, Copy)]
-pub(crate) struct Done {
+pub(crate) struct WorkCompletion {
     /// As it was posted.
     pub tag: u64,
-    /// Once a request has failed, its queue pair carries nothing any more.
+    /// After a failed request, its queue pair carries nothing more.
     pub status: Result<(), Fault>,
     /// Of a receive: the bytes that arrived.
     pub len: usize,
-    /// Of a receive: the word that came with them.
+    /// Of a receive: the immediate data.
     pub immediate: u32,
 }
 
@@ -41,13 +42,13 @@ impl fmt::Display for Fault {
 pub(crate) struct CompletionQueue {
     pub(super) handle: Arc<Handle>,
     /// What `arm` found, for the next `poll`.
-    found: ArrayVec<Done, BATCH>,
+    found: ArrayVec<WorkCompletion, BATCH>,
     is_armed: bool,
 }
 
 impl CompletionQueue {
     pub(crate) fn new(device: &Arc<Device>, capacity: u32) -> io::Result<Self> {
-        let channel = Channel::new(device)?;
+        let channel = CompletionChannel::new(device)?;
         // SAFETY: the context is open, and the channel is one of its own.
         let raw = created(unsafe {
             ibv_create_cq(device.context(), capacity as i32, ptr::null_mut(), channel.raw.as_ptr(), 0)
@@ -56,7 +57,7 @@ impl CompletionQueue {
     }
 
     /// Takes the oldest completions, without a system call.
-    pub(crate) fn poll(&mut self) -> io::Result<ArrayVec<Done, BATCH>> {
+    pub(crate) fn poll(&mut self) -> io::Result<ArrayVec<WorkCompletion, BATCH>> {
         if !self.found.is_empty() {
             return Ok(mem::take(&mut self.found));
         }
@@ -74,12 +75,12 @@ impl CompletionQueue {
             };
             let status =
                 if entry.status == ibv_wc_status::IBV_WC_SUCCESS { Ok(()) } else { Err(Fault(entry.status)) };
-            Done { tag: entry.wr_id, status, len: entry.byte_len as usize, immediate }
+            WorkCompletion { tag: entry.wr_id, status, len: entry.byte_len as usize, immediate }
         };
         Ok(entries[..count].iter().map(describe).collect())
     }
 
-    /// Has the next completion make the descriptor readable, and says whether one is here already.
+    /// Makes the next completion signal the descriptor. Returns whether a completion is already there.
     pub(crate) fn arm(&mut self) -> io::Result<bool> {
         if !self.is_armed || self.handle.channel.take_event()? {
             // SAFETY: the queue is alive.
@@ -101,7 +102,7 @@ impl AsFd for CompletionQueue {
 /// The queue itself, which its queue pairs keep alive.
 pub(super) struct Handle {
     pub(super) raw: NonNull<ibv_cq>,
-    channel: Channel,
+    channel: CompletionChannel,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -116,12 +117,12 @@ impl Drop for Handle {
     }
 }
 
-struct Channel {
+struct CompletionChannel {
     raw: NonNull<ibv_comp_channel>,
     _device: Arc<Device>,
 }
 
-impl Channel {
+impl CompletionChannel {
     fn new(device: &Arc<Device>) -> io::Result<Self> {
         // SAFETY: the context is open.
         let raw = created(unsafe { ibv_create_comp_channel(device.context()) })?;
@@ -144,14 +145,14 @@ impl Channel {
     }
 }
 
-impl AsFd for Channel {
+impl AsFd for CompletionChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel keeps its descriptor open until `drop`.
         unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().fd) }
     }
 }
 
-impl Drop for Channel {
+impl Drop for CompletionChannel {
     fn drop(&mut self) {
         // SAFETY: its queue is gone.
         unsafe { ibv_destroy_comp_channel(self.raw.as_ptr()) };

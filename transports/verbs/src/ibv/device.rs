@@ -7,8 +7,8 @@ use std::{env, io, mem, slice};
 
 use tfwire_verbs_sys::*;
 
-use super::{checked, created};
-use crate::select::{Fabric, Gid, Limits, PortInfo};
+use super::port_info::{Fabric, Gid, Limits, PortInfo};
+use super::status::{checked, created};
 
 /// The most GIDs in use on one device. The kernel's answer must stay under 64 KiB.
 const MAX_GIDS: usize = 2000;
@@ -16,7 +16,7 @@ const MAX_GIDS: usize = 2000;
 /// Work requests that are kept out of a queue's depth, for probes and credit.
 const RESERVED_REQUESTS: i32 = 16;
 
-/// What a device reports by itself.
+/// An asynchronous event of a device.
 pub(crate) enum Event {
     PortDown(u8),
     PortActive(u8),
@@ -36,7 +36,8 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 impl Device {
-    /// Opens each device of this machine. The error of one that is of no use starts with its name.
+    /// Opens each device of this machine. A device that cannot be used gives an error that starts with its
+    /// name.
     pub(crate) fn open_all() -> io::Result<Vec<io::Result<Arc<Self>>>> {
         let mut count = 0;
         // SAFETY: the list has `count` devices and is freed last; open devices outlive it.
@@ -181,16 +182,16 @@ impl Drop for Device {
     }
 }
 
-/// Whether a forked child gets the pages of registered memory. On an older kernel, or if the user asks for
-/// that, the library keeps them from it, together with whatever else lies in those pages.
+/// Whether a forked child gets the pages of registered memory. On an older kernel, or on the user's request,
+/// libibverbs withholds them, together with any other data in those pages.
 pub(crate) fn children_inherit_regions() -> bool {
     let is_asked_for = ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| env::var_os(name).is_some());
     // SAFETY: it takes no arguments.
     !is_asked_for && unsafe { ibv_is_fork_initialized() } == IBV_FORK_UNNEEDED
 }
 
-/// Where the kernel does not copy pinned pages at a fork, the parent's next store would move it to a
-/// new page while the device keeps the old one.
+/// Calls `ibv_fork_init` on kernels that do not copy pinned pages at a fork. Without it, the parent's next
+/// store would move its data to a new page while the device keeps using the old one.
 fn survive_forks() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {

@@ -7,7 +7,8 @@ use tfwire_api::Segment;
 use tfwire_cuda::DmaBuf;
 use tfwire_verbs_sys::*;
 
-use super::{Device, created};
+use super::device::Device;
+use super::status::created;
 
 /// A protection domain. The key of a region works only through the queue pairs of its domain.
 pub(crate) struct Domain {
@@ -114,17 +115,17 @@ impl Region {
         self.fields().rkey
     }
 
-    /// As much of the start of `memory` as lies in this region, where it must begin.
+    /// Truncates `memory`, which must begin in this region, to the region's end.
     pub(crate) fn clip(&self, memory: Segment) -> Segment {
         let end = self.memory.data.addr() + self.memory.len;
         memory.slice(0, memory.len.min(end - memory.data.addr()))
     }
 
-    /// Names `part` in a work request. The device refuses what lies outside the region.
-    pub(super) fn entry(&self, part: Segment) -> ibv_sge {
+    /// The scatter-gather entry for `memory`. The device refuses what lies outside the region.
+    pub(super) fn entry(&self, memory: Segment) -> ibv_sge {
         ibv_sge {
-            addr: part.data.expose_provenance() as u64,
-            length: part.len as u32,
+            addr: memory.data.expose_provenance() as u64,
+            length: memory.len as u32,
             lkey: self.fields().lkey,
         }
     }

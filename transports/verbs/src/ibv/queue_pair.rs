@@ -7,9 +7,10 @@ use rustix::io::Errno;
 use tfwire_api::Segment;
 use tfwire_verbs_sys::{ibv_qp_attr_mask as Mask, *};
 
-use super::completion::Handle;
-use super::{CompletionQueue, Domain, Region, checked, created};
-use crate::route::Route;
+use super::completion::{CompletionQueue, Handle};
+use super::memory::{Domain, Region};
+use super::route::Route;
+use super::status::{checked, created};
 
 /// Sends up to this size travel in the work request, which saves the device a trip to memory.
 const INLINE: u32 = 220;
@@ -34,7 +35,7 @@ pub(crate) enum Role {
     Responder,
 }
 
-/// A request for the send queue. Memory is a part of a region.
+/// A request for the send queue. Each names a region, and a segment inside it.
 pub(crate) enum Work<'a> {
     Send {
         from: (&'a Region, Segment),
@@ -97,8 +98,8 @@ impl QueuePair {
                     max_inline_data,
                 },
                 qp_type: ibv_qp_type::IBV_QPT_RC,
-                // Each request is signalled by itself. With this set, mlx5 has the CPU store small reads,
-                // even at a GPU's address.
+                // Each request sets its own signalled flag. With `sq_sig_all`, mlx5 has the CPU store the
+                // result of a small read, which crashes at a GPU's address.
                 sq_sig_all: 0,
             };
             // SAFETY: the domain and the completion queue are alive.
@@ -160,7 +161,7 @@ impl QueuePair {
             }
         };
         for tried in 1.. {
-            match self.enter(ibv_qp_state::IBV_QPS_RTR, receiving, describe_path) {
+            match self.transition(ibv_qp_state::IBV_QPS_RTR, receiving, describe_path) {
                 Err(error) if error.kind() == io::ErrorKind::TimedOut && tried < tries => {
                     thread::sleep(RETRY_PAUSE)
                 }
@@ -173,7 +174,7 @@ impl QueuePair {
             | Mask::IBV_QP_RETRY_CNT
             | Mask::IBV_QP_RNR_RETRY
             | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
-        self.enter(ibv_qp_state::IBV_QPS_RTS, sending, |it| {
+        self.transition(ibv_qp_state::IBV_QPS_RTS, sending, |it| {
             it.sq_psn = our_psn;
             it.timeout = route.timeout;
             it.retry_cnt = route.retries;
@@ -182,14 +183,16 @@ impl QueuePair {
         })
     }
 
-    /// Destroys it, and says whether that is done: whether the device has stopped working for it.
+    /// Destroys the queue pair. Returns whether that succeeded, so that the device no longer accesses its
+    /// memory.
     pub(crate) fn destroy(&mut self) -> bool {
-        // SAFETY: it is alive, and forgotten here once it is not.
-        self.raw.take_if(|raw| match checked(unsafe { ibv_destroy_qp(raw.as_ptr()) }) {
-            Ok(()) => true,
-            // The device has been unplugged, and the kernel has destroyed all that it had.
-            Err(error) => Errno::from_io_error(&error) == Some(Errno::IO),
-        });
+        let Some(raw) = self.raw else { return true };
+        // SAFETY: it is alive, and is forgotten below once it is not.
+        let outcome = checked(unsafe { ibv_destroy_qp(raw.as_ptr()) });
+        // EIO means that the device was unplugged, and the kernel has destroyed all its objects.
+        if outcome.err().is_none_or(|error| Errno::from_io_error(&error) == Some(Errno::IO)) {
+            self.raw = None;
+        }
         self.raw.is_none()
     }
 
@@ -245,7 +248,7 @@ impl QueuePair {
 
     fn initialise(&mut self) -> io::Result<()> {
         let fields = Mask::IBV_QP_PORT | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_ACCESS_FLAGS;
-        self.enter(ibv_qp_state::IBV_QPS_INIT, fields, |it| {
+        self.transition(ibv_qp_state::IBV_QPS_INIT, fields, |it| {
             it.port_num = self.port;
             it.pkey_index = self.partition;
             use ibv_access_flags as Flag;
@@ -257,7 +260,7 @@ impl QueuePair {
         })
     }
 
-    fn enter(
+    fn transition(
         &self,
         state: ibv_qp_state::Type,
         fields: Mask,

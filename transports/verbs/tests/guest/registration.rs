@@ -106,7 +106,7 @@ fn a_reader_works_within_its_limit_or_refuses() {
         assert_eq!(pair.read(target, &key).unwrap_err().kind, ErrorKind::Refused);
         drop(too_low);
 
-        let _one_piece = Limit::new(pinned() + MIB);
+        let _one_chunk = Limit::new(pinned() + MIB);
         assert_eq!(pair.read(target, &key), Ok(4 * MIB));
         assert!(target.bytes() == source.bytes());
     }

@@ -1,4 +1,5 @@
-//! The queue pairs to one peer: an eager channel, a rail for each port, and what the peer may reach.
+//! An established link to one peer: the eager channel, a rail for each port, and the memory exposed to the
+//! peer.
 
 use std::mem;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -10,26 +11,26 @@ use rustix::event::epoll;
 use rustix::io::Errno;
 use tfwire_api::{Access, Completion, Context, ErrorKind, Level, Op, OpId, Result, Segment, Wait};
 
-use crate::eager::EagerChannel;
-use crate::exposures::Exposures;
+use super::eager::EagerChannel;
+use super::exposures::Exposures;
+use super::rail::{Rail, random_psn};
+use super::transfers::Transfers;
+use super::wire::{Endpoints, Key, Signal};
 use crate::ibv::CompletionQueue;
-use crate::port::Port;
-use crate::rail::{Rail, random_psn};
-use crate::registration::Registrar;
-use crate::route::Address;
-use crate::transfers::Transfers;
-use crate::wire::{Endpoints, Key, Signal};
+use crate::memory::registration::Registrar;
+use crate::ports::port::Port;
+use crate::ports::route::Address;
 
-/// How often a link that never sleeps reads the devices' events, and one whose port is down looks at the clock.
+/// How often a link polls the devices' events if it never sleeps, or if its port is down and may time out.
 const PORT_CHECK: Duration = Duration::from_millis(50);
-/// No event says that a probe is overdue.
+/// The polling interval during a probe, since no event signals its timeout.
 const PROBE_POLL: Duration = Duration::from_millis(1);
 
 pub(crate) struct Connection {
     channel: EagerChannel,
     /// The first shares its port with the channel.
     rails: Vec<Rail>,
-    /// A bit for each retired rail that the user and the peer have been told of.
+    /// A bit for each retired rail that has been logged and reported to the peer.
     reported: u32,
     transfers: Transfers,
     pub exposures: Exposures,
@@ -47,7 +48,8 @@ pub(crate) struct Connection {
 impl Connection {
     pub(crate) fn new(ports: &[Arc<Port>], registrar: &Arc<Registrar>, waker: &Waker) -> Result<Self> {
         let psn = random_psn()?;
-        // The rails come first: the channel can make do with whatever locked memory is left.
+        // The rails are created first, since the channel can shrink its rings to fit the locked memory that
+        // is left.
         let mut rails =
             ports.iter().map(|port| Rail::new(port, registrar, psn)).collect::<Result<Vec<_>>>()?;
         let mut channel = EagerChannel::new(&ports[0], &rails[0].peer_domain, registrar)?;
@@ -61,7 +63,7 @@ impl Connection {
         }
         for port in ports {
             match epoll::add(&epoll, &*port.monitor.device, data, epoll::EventFlags::IN) {
-                // Two ports of one device.
+                // Two ports of one device share its descriptor.
                 Err(Errno::EXIST) => continue,
                 added => added.context(ErrorKind::Unusable, "watching a device")?,
             }
@@ -86,8 +88,8 @@ impl Connection {
     }
 
     pub(crate) fn endpoints(&self) -> Endpoints {
-        let rails = self.rails.iter().map(Rail::offer).collect();
-        Endpoints { psn: self.psn, channel: self.channel.offer(), rails }
+        let rails = self.rails.iter().map(Rail::info).collect();
+        Endpoints { psn: self.psn, channel: self.channel.info(), rails }
     }
 
     /// Connects every queue pair to the peer's on `ports`. It may block for seconds.
@@ -95,18 +97,21 @@ impl Connection {
         let (port, address) = (&self.rails[0].port, &ports[0]);
         self.channel
             .connect(&port.route_to(address)?, &theirs.channel, (self.psn, theirs.psn))
-            .context(ErrorKind::Unreachable, &format!("connecting {} to {address}", port.choice.port))?;
-        for ((rail, address), offer) in self.rails.iter_mut().zip(ports).zip(&theirs.rails) {
-            rail.connect(*address, *offer, theirs.psn);
+            .context(ErrorKind::Unreachable, &format!("connecting {} to {address}", port.selected.port))?;
+        for ((rail, address), info) in self.rails.iter_mut().zip(ports).zip(&theirs.rails) {
+            rail.connect(*address, *info, theirs.psn);
         }
         self.rails[0].retirement().cloned().map_or(Ok(()), Err)
     }
 
     pub(crate) fn start_probes(&mut self) {
-        self.rails.iter_mut().for_each(Rail::start_probe);
+        for rail in &mut self.rails {
+            rail.start_probe();
+        }
     }
 
-    /// Whether the first rail has, or why it cannot. The others join as their own probes pass.
+    /// Whether the first rail has passed its probe, or why it never will. The other rails are used as their
+    /// own probes pass.
     pub(crate) fn has_passed_probe(&mut self) -> Result<bool> {
         for rail in &mut self.rails {
             rail.poll(|_, _| {})?;
@@ -117,17 +122,17 @@ impl Connection {
     /// # Safety
     /// As for [`Link::post`](tfwire_api::Link::post), until [`stop`](Self::stop) returns true.
     pub(crate) unsafe fn post(&mut self, id: OpId, op: Op<'_>) {
-        let part = |key, offset, local: Segment| Key::decode(key)?.narrow(offset, local.len as u64);
+        let remote = |key, offset, local: Segment| Key::decode(key)?.narrow(offset, local.len as u64);
         // SAFETY: by the caller.
         unsafe {
             match op {
                 Op::Send(segments) => self.channel.send(id, segments),
                 Op::Recv(segments) => self.channel.receive(id, segments),
                 Op::Read { into, key, offset } => {
-                    self.transfers.post(id, Access::Read, into, part(key, offset, into))
+                    self.transfers.post(id, Access::Read, into, remote(key, offset, into))
                 }
                 Op::Write { from, key, offset } => {
-                    self.transfers.post(id, Access::Write, from, part(key, offset, from))
+                    self.transfers.post(id, Access::Write, from, remote(key, offset, from))
                 }
             }
         }
@@ -139,7 +144,7 @@ impl Connection {
             self.check_ports()?;
         }
         for (index, rail) in (0..).zip(&mut self.rails) {
-            moved |= rail.poll(|piece, outcome| self.transfers.settle(piece, outcome, completions))?;
+            moved |= rail.poll(|chunk, outcome| self.transfers.finish_chunk(chunk, outcome, completions))?;
             if let Some((requester, psn)) = rail.take_reopen_request() {
                 self.channel.signal(Signal::Reopen { rail: index, requester, psn });
             }
@@ -148,15 +153,21 @@ impl Connection {
         for signal in self.exposures.progress() {
             self.channel.signal(signal);
         }
-        moved |= self.channel.progress(completions, &mut self.signals).or_else(|cause| {
-            self.check_ports()?;
-            let state = if self.is_first_port_down { ", which is down" } else { "" };
-            Err(cause.kind.because(format!("on {}{state}: {cause}", self.rails[0].port.choice.port)))
-        })?;
+        match self.channel.progress(completions, &mut self.signals) {
+            Ok(has_moved) => moved |= has_moved,
+            Err(cause) => {
+                self.check_ports()?;
+                let state = if self.is_first_port_down { ", which is down" } else { "" };
+                return Err(cause
+                    .kind
+                    .because(format!("on {}{state}: {cause}", self.rails[0].port.selected.port)));
+            }
+        }
         for signal in mem::take(&mut self.signals) {
             self.handle(signal)?;
         }
-        Ok(self.transfers.issue(&mut self.rails, &self.registrar, completions)? | moved)
+        moved |= self.transfers.issue(&mut self.rails, &self.registrar, completions)?;
+        Ok(moved)
     }
 
     pub(crate) fn arm(&mut self) -> Result<Wait> {
@@ -178,10 +189,13 @@ impl Connection {
         })
     }
 
-    /// Says whether the device has stopped, for us and for the peer.
+    /// Destroys the queue pairs. Returns whether the device has stopped accessing memory, for us and for the
+    /// peer.
     pub(crate) fn stop(&mut self) -> bool {
-        let is_quiet =
-            self.rails.iter_mut().fold(self.channel.stop(), |is_quiet, rail| rail.stop() & is_quiet);
+        let mut is_quiet = self.channel.stop();
+        for rail in &mut self.rails {
+            is_quiet &= rail.stop();
+        }
         if is_quiet {
             // The core frees the memory next, so none of it may stay pinned.
             self.exposures.withdraw_all();
@@ -190,7 +204,8 @@ impl Connection {
         is_quiet
     }
 
-    /// The others take over from a port that is down. The first is waited for, as a silent peer is.
+    /// Retires any further rail whose port is down. The first port carries the messages, so it gets
+    /// `TFWIRE_PEER_TIMEOUT` to come back before the link fails.
     fn check_ports(&mut self) -> Result<()> {
         self.next_port_check = Instant::now() + PORT_CHECK;
         for rail in self.rails[1..].iter_mut().filter(|rail| rail.port.down_since().is_some()) {
@@ -200,8 +215,10 @@ impl Connection {
         let (down_since, timeout) = (port.down_since(), port.settings.peer_timeout);
         self.is_first_port_down = down_since.is_some();
         if down_since.is_some_and(|since| since.elapsed() >= timeout) {
-            let problem =
-                format!("the port {} has been down for {timeout:?} (TFWIRE_PEER_TIMEOUT)", port.choice.port);
+            let problem = format!(
+                "the port {} has been down for {timeout:?} (TFWIRE_PEER_TIMEOUT)",
+                port.selected.port
+            );
             return Err(ErrorKind::Broken.because(problem));
         }
         Ok(())
@@ -215,7 +232,7 @@ impl Connection {
                 }
             }
             Signal::Reopened { rail, responder } => self.rail(rail)?.reopen_requester(responder),
-            Signal::Retired { rail } => self.rail(rail)?.retire(&"the peer has given it up"),
+            Signal::Retired { rail } => self.rail(rail)?.retire(&"the peer has stopped using it"),
             Signal::Registered { id, end, keys } => self.transfers.update(|blocks| blocks.add(id, end, keys)),
             Signal::Withdrawn { id } => self.transfers.update(|blocks| blocks.remove(id)),
         }

@@ -1,4 +1,4 @@
-//! GPUDirect: registering a GPU's memory with a card, and telling the user how that went.
+//! GPUDirect RDMA: registers a GPU's memory with a network card, and logs which method worked.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -11,12 +11,12 @@ use crate::ibv::{Domain, Region, Rights};
 
 #[derive(Default)]
 pub(crate) struct GpuDirect {
-    /// Each device's ways, and its lack of any, are reported once.
+    /// For each device, the methods that have been logged. `None` is the failure of all.
     reported: Mutex<HashSet<(String, Option<&'static str>)>>,
 }
 
 impl GpuDirect {
-    /// Tries the kernel's own way first, and then that of NVIDIA's module.
+    /// Tries dma-buf, and then NVIDIA's peer memory module.
     ///
     /// # Safety
     /// As for [`Region::new`].
@@ -29,15 +29,16 @@ impl GpuDirect {
     ) -> Result<Region> {
         let device = domain.device().name();
         // SAFETY: by the caller.
-        let outcome = unsafe { by_any_way(domain, memory, rights) };
-        if self.reported.lock().insert((device.to_owned(), outcome.as_ref().ok().map(|&(_, way)| way))) {
+        let outcome = unsafe { register_by_any_method(domain, memory, rights) };
+        if self.reported.lock().insert((device.to_owned(), outcome.as_ref().ok().map(|&(_, method)| method)))
+        {
             match &outcome {
-                Ok((_, way)) => {
-                    host.log(Level::Info, &format!("gdr: {device} reaches GPU memory directly, by {way}"))
+                Ok((_, method)) => {
+                    host.log(Level::Info, &format!("gdr: {device} reaches GPU memory directly, by {method}"))
                 }
                 Err(why) => host.log(
                     Level::Warn,
-                    &format!("gdr: {device} has GPU memory staged through the host: {why}"),
+                    &format!("gdr: {device} cannot access GPU memory, so tensors are copied through host memory: {why}"),
                 ),
             }
         }
@@ -45,7 +46,7 @@ impl GpuDirect {
     }
 }
 
-unsafe fn by_any_way(
+unsafe fn register_by_any_method(
     domain: &Arc<Domain>,
     memory: Segment,
     rights: Rights,

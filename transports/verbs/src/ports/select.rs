@@ -1,92 +1,44 @@
 //! Which ports and GIDs to use. It works on descriptions, so its tests need no device.
 
 use std::cmp::Reverse;
-use std::fmt::{self, Display};
-use std::net::{IpAddr, Ipv6Addr};
+use std::fmt::Display;
+use std::net::IpAddr;
 
-use serde::{Deserialize, Serialize};
 use tfwire_api::{Error, ErrorKind, Result};
 
-use crate::settings::{Devices, Settings};
-use crate::wire::MAX_RAILS;
-
-/// Best first: beside InfiniBand, Ethernet is mostly there for management.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Fabric {
-    InfiniBand,
-    Roce,
-}
-
-/// An address of a port.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Gid {
-    pub index: u8,
-    pub address: Ipv6Addr,
-    pub is_roce_v2: bool,
-}
-
-/// The most that a port and its device can do.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
-    pub mtu: u16,
-    pub partition_keys: u16,
-    /// Bytes in one work request.
-    pub message: usize,
-    pub queue_depth: u32,
-    /// Reads under way on one queue pair, as the reader.
-    pub reads_issued: u8,
-    /// The same, as the one who is read.
-    pub reads_served: u8,
-}
-
-/// A port, as its device describes it.
-#[derive(Clone, Debug)]
-pub(crate) struct PortInfo {
-    pub device: String,
-    pub number: u8,
-    pub is_active: bool,
-    pub fabric: Fabric,
-    /// In Mb/s.
-    pub speed: u32,
-    pub lid: u16,
-    /// Whether packets need GIDs even on InfiniBand, as those of a virtual function do.
-    pub needs_grh: bool,
-    pub gids: Vec<Gid>,
-    pub limits: Limits,
-}
-
-impl Display for PortInfo {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.device, self.number)
-    }
-}
+use crate::ibv::{Fabric, Gid, PortInfo};
+use crate::settings::{Devices, MAX_RAILS, Settings};
 
 /// A port that suits the settings.
 #[derive(Clone, Debug)]
-pub(crate) struct Choice {
+pub(crate) struct SelectedPort {
     pub port: PortInfo,
     pub gid: Gid,
     pub mtu: u16,
 }
 
-/// The ports that may be used, best first and at least one. Equals keep their order. `home` is the
+/// The ports that may be used, best first and at least one. Equals keep their order. `own_address` is the
 /// endpoint's own address.
-pub(crate) fn choose(ports: &[PortInfo], settings: &Settings, home: IpAddr) -> Result<Vec<Choice>> {
+pub(crate) fn choose(
+    ports: &[PortInfo],
+    settings: &Settings,
+    own_address: IpAddr,
+) -> Result<Vec<SelectedPort>> {
     // Every suitable port with this device and number, or why there is none.
     let suitable = |device: Option<&str>, number: Option<u8>| {
         let (mut chosen, mut reasons) = (Vec::new(), Vec::new());
         for port in ports {
             if device.is_none_or(|it| it == port.device) && number.is_none_or(|it| it == port.number) {
-                match fit(port, settings, home) {
-                    Ok(choice) => chosen.push(choice),
+                match check_port(port, settings, own_address) {
+                    Ok(selected) => chosen.push(selected),
                     Err(reason) => reasons.push(format!("{port} {reason}")),
                 }
             }
         }
-        chosen.sort_by_key(|Choice { port, gid, .. }| {
-            (port.fabric, rank(gid, home) >= LINK_LOCAL, Reverse(port.speed))
+        chosen.sort_by_key(|SelectedPort { port, gid, .. }| {
+            (port.fabric, rank(gid, own_address) >= LINK_LOCAL, Reverse(port.speed))
         });
-        if chosen.is_empty() { Err(none_suits(ports, settings, &reasons)) } else { Ok(chosen) }
+        if chosen.is_empty() { Err(no_usable_port(ports, settings, &reasons)) } else { Ok(chosen) }
     };
     let number = settings.port.as_ref().map(|given| given.value);
     match settings.devices.as_ref().map(|given| &given.value) {
@@ -98,7 +50,7 @@ pub(crate) fn choose(ports: &[PortInfo], settings: &Settings, home: IpAddr) -> R
     }
 }
 
-fn none_suits(ports: &[PortInfo], settings: &Settings, reasons: &[String]) -> Error {
+fn no_usable_port(ports: &[PortInfo], settings: &Settings, reasons: &[String]) -> Error {
     let asked =
         [settings.devices.as_ref().map(ToString::to_string), settings.port.as_ref().map(ToString::to_string)];
     let asked: String = asked.iter().flatten().map(|words| format!(" for {words}")).collect();
@@ -113,14 +65,18 @@ fn listed(items: impl IntoIterator<Item: Display>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-fn fit(port: &PortInfo, settings: &Settings, home: IpAddr) -> std::result::Result<Choice, String> {
+fn check_port(
+    port: &PortInfo,
+    settings: &Settings,
+    own_address: IpAddr,
+) -> std::result::Result<SelectedPort, String> {
     if !port.is_active {
         return Err(match port.fabric {
             Fabric::InfiniBand => "is not active (check its cable and the subnet manager)".into(),
             Fabric::Roce => "is not active (check its cable and bring its interface up)".into(),
         });
     }
-    let Some(best) = port.gids.iter().min_by_key(|gid| (rank(gid, home), gid.index)) else {
+    let Some(best) = port.gids.iter().min_by_key(|gid| (rank(gid, own_address), gid.index)) else {
         return Err("has no GID (give its interface an address in this network namespace)".into());
     };
     let gid = match &settings.gid_index {
@@ -137,19 +93,19 @@ fn fit(port: &PortInfo, settings: &Settings, home: IpAddr) -> std::result::Resul
         Some(given) if given.value <= port.limits.mtu => given.value,
         Some(given) => return Err(format!("has an MTU of {}, less than {given}", port.limits.mtu)),
     };
-    Ok(Choice { port: port.clone(), gid: *gid, mtu })
+    Ok(SelectedPort { port: port.clone(), gid: *gid, mtu })
 }
 
-/// The rank from which a GID passes no router.
+/// GIDs of this rank or worse cannot be routed.
 const LINK_LOCAL: u8 = 3;
 
 /// Orders GIDs by how likely a peer is to reach them.
-fn rank(gid: &Gid, home: IpAddr) -> u8 {
+fn rank(gid: &Gid, own_address: IpAddr) -> u8 {
     match gid.address.to_canonical() {
         _ if !gid.is_roce_v2 => 4,
         IpAddr::V4(address) if address.is_link_local() => LINK_LOCAL,
         IpAddr::V6(address) if address.is_unicast_link_local() => LINK_LOCAL,
-        address if address == home.to_canonical() => 0,
+        address if address == own_address.to_canonical() => 0,
         IpAddr::V4(_) => 1,
         IpAddr::V6(_) => 2,
     }
@@ -158,7 +114,9 @@ fn rank(gid: &Gid, home: IpAddr) -> u8 {
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
+    use crate::ibv::Limits;
     use crate::settings::tests::read;
+    use std::net::Ipv6Addr;
 
     /// An active RoCE port. As on real cards, each address has a v1 GID and then a v2 one.
     pub(crate) fn roce(device: &str, number: u8, addresses: &[&str]) -> PortInfo {
@@ -201,7 +159,7 @@ pub(crate) mod tests {
 
     fn chosen(ports: &[PortInfo], words: &str) -> Result<String> {
         let choices = choose(ports, &read(words)?, [192, 0, 2, 9].into())?;
-        Ok(listed(choices.iter().map(|choice| format!("{} gid {}", choice.port, choice.gid.index))))
+        Ok(listed(choices.iter().map(|selected| format!("{} gid {}", selected.port, selected.gid.index))))
     }
 
     #[test]

@@ -4,12 +4,12 @@ use arrayvec::ArrayVec;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::route::Address;
-use crate::settings::is_mtu;
+use crate::ports::route::Address;
+use crate::settings::{MAX_RAILS, is_mtu};
 
-/// Changes with any format in this file, and with the size of a slot or a probe.
+/// Must be raised with any change to a format in this file, or to the size of a slot or a probe.
 const VERSION: u8 = 2;
-pub(crate) const MAX_RAILS: usize = 16;
+
 /// Packet sequence numbers have 24 bits.
 pub(crate) const PSN_MASK: u32 = (1 << 24) - 1;
 /// The longest [`Signal`].
@@ -22,7 +22,7 @@ pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).expect("it is plain data")
 }
 
-/// Takes only all of `bytes`.
+/// Fails unless the value takes all of `bytes`.
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     match postcard::take_from_bytes(bytes) {
         Ok((value, [])) => Some(value),
@@ -49,10 +49,10 @@ impl Offer {
     }
 }
 
-/// For each rail, the places of its two ports in the dialer's offer and in the listener's.
+/// For each rail, the indices of its two ports in the dialer's offer and in the listener's.
 pub(crate) type Plan = Vec<[u8; 2]>;
 
-/// A step of the [handshake](crate::handshake).
+/// A step of the [handshake](super::handshake).
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Step {
     Try(Plan, Endpoints),
@@ -61,18 +61,18 @@ pub(crate) enum Step {
     Accept,
 }
 
-/// What one side has made for a plan.
+/// The queue pairs that one side has created for a plan.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Endpoints {
     /// The first packet sequence number of each queue pair.
     pub psn: u32,
     /// It is on the port of the first rail.
-    pub channel: ChannelOffer,
-    pub rails: Vec<RailOffer>,
+    pub channel: ChannelInfo,
+    pub rails: Vec<RailInfo>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct ChannelOffer {
+pub(crate) struct ChannelInfo {
     pub pair: u32,
     pub slots: u16,
     pub ring_address: u64,
@@ -80,12 +80,12 @@ pub(crate) struct ChannelOffer {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct RailOffer {
+pub(crate) struct RailInfo {
     pub requester: u32,
     pub responder: u32,
-    /// Some zeros to read as a probe.
-    pub beacon_address: u64,
-    pub beacon_key: u32,
+    /// Some zeros for a probe to read.
+    pub probe_address: u64,
+    pub probe_key: u32,
 }
 
 /// Exposed memory.
@@ -119,7 +119,7 @@ impl Key {
     }
 }
 
-/// What the two ends of a link say to each other, ahead of any message.
+/// A control message between the two ends of a link. It overtakes ordinary messages.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Signal {
     /// A read or write has failed. Make a new responder for this requester, whose packets start at `psn`.
@@ -160,7 +160,7 @@ impl Signal {
 /// The immediate data of a send or a write: three bits of kind, twelve of credits and 17 of length.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Header {
-    /// A part of a message is in the ring. The credits are for the other direction.
+    /// A fragment of a message is in the ring. The credits are for the other direction.
     Fragment { len: usize, is_last: bool, credits: u16 },
     /// Credit alone.
     Credit(u16),
@@ -192,7 +192,7 @@ impl Header {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::select::Fabric;
+    use crate::ibv::Fabric;
 
     #[test]
     fn an_offer_is_taken_only_whole_and_sane() {

@@ -1,5 +1,14 @@
-//! A link: first a handshake, and then the connection that this has found.
+//! A link to one peer: first a handshake, and then the connection that it has established.
 
+mod connection;
+mod credits;
+mod eager;
+mod exposures;
+mod handshake;
+mod plans;
+mod rail;
+mod transfers;
+mod wire;
 use std::net::TcpStream;
 use std::sync::Arc;
 use std::task::Waker;
@@ -9,12 +18,12 @@ use tfwire_api::{
     Segment, Side, Wait,
 };
 
-use crate::connection::Connection;
-use crate::handshake::Handshake;
-use crate::port::Port;
-use crate::registration::Registrar;
-use crate::route::Address;
-use crate::wire::Offer;
+use self::connection::Connection;
+use self::handshake::Handshake;
+use self::wire::Offer;
+use crate::memory::registration::Registrar;
+use crate::ports::port::Port;
+use crate::ports::route::Address;
 
 pub(crate) struct VerbsLink {
     side: Side,
@@ -43,10 +52,10 @@ impl VerbsLink {
     ) -> Result<Self> {
         let up: Vec<_> = ports.iter().filter(|port| port.down_since().is_none()).cloned().collect();
         if up.is_empty() {
-            let names: Vec<_> = ports.iter().map(|port| port.choice.port.to_string()).collect();
+            let names: Vec<_> = ports.iter().map(|port| port.selected.port.to_string()).collect();
             return Err(ErrorKind::Unreachable.because(format!("every port is down: {}", names.join(", "))));
         }
-        let addresses = up.iter().map(|port| Address::from(&port.choice)).collect();
+        let addresses = up.iter().map(|port| Address::from(&port.selected)).collect();
         let offer = Offer { is_striped: up[0].settings.devices.is_some(), ports: addresses };
         Ok(Self { side, registrar: registrar.clone(), offer, state: State::Offering(up, waker) })
     }

@@ -18,11 +18,12 @@ use std::{mem, thread};
 
 use tfwire_api::{Context, Error, ErrorKind, Result, Side};
 
-use crate::connection::Connection;
-use crate::port::Port;
-use crate::registration::Registrar;
-use crate::route::{Address, plans};
-use crate::wire::{self, Endpoints, Offer, Plan, Step};
+use super::connection::Connection;
+use super::plans::plans;
+use super::wire::{self, Endpoints, Offer, Plan, Step};
+use crate::memory::registration::Registrar;
+use crate::ports::port::Port;
+use crate::ports::route::Address;
 
 pub(crate) struct Handshake {
     side: Side,
@@ -32,7 +33,7 @@ pub(crate) struct Handshake {
     theirs: Offer,
     socket: TcpStream,
     incoming: Vec<u8>,
-    /// The dialer's that are left, last first.
+    /// At the dialer, the plans that are left to try, in reverse order.
     plans: Vec<Plan>,
     failures: Vec<String>,
     stage: Stage,
@@ -47,12 +48,12 @@ enum Stage {
     Probing(Box<Connection>),
 }
 
-fn out_of_turn() -> Error {
+fn bad_handshake() -> Error {
     ErrorKind::Unreachable.because("the peer's handshake is damaged")
 }
 
 impl Handshake {
-    /// `ports` are those of `ours`.
+    /// `ports` are the ports that `ours` describes.
     pub(crate) fn new(
         side: Side,
         (ports, registrar, waker): (Vec<Arc<Port>>, Arc<Registrar>, Waker),
@@ -79,7 +80,8 @@ impl Handshake {
             },
             Stage::Probing(mut connection) => match connection.has_passed_probe() {
                 Ok(true) if self.side == Side::Dialer => {
-                    return self.send(&Step::Accept).and(Ok(Some(connection)));
+                    self.send(&Step::Accept)?;
+                    return Ok(Some(connection));
                 }
                 Ok(true) => return Ok(Some(connection)),
                 Ok(false) => self.stage = Stage::Probing(connection),
@@ -111,7 +113,7 @@ impl Handshake {
     fn handle(&mut self, step: Step, stage: Stage) -> Result<()> {
         match (step, stage) {
             (Step::Try(plan, endpoints), earlier) if self.side == Side::Listener => {
-                // Its locked memory is needed for the next.
+                // Free the earlier attempt's locked memory first.
                 drop(earlier);
                 match self.prepare(&plan) {
                     Ok((connection, addresses)) => self.connect(connection, addresses, endpoints),
@@ -128,7 +130,7 @@ impl Handshake {
                 self.probe(connection);
                 Ok(())
             }
-            _ => Err(out_of_turn()),
+            _ => Err(bad_handshake()),
         }
     }
 
@@ -141,16 +143,19 @@ impl Handshake {
         };
         let picked: Option<(Vec<_>, Vec<_>)> = plan.iter().map(pick).collect();
         let is_sane = (1..=self.ports.len()).contains(&plan.len());
-        let (ports, addresses) = picked.filter(|_| is_sane).ok_or_else(out_of_turn)?;
+        let (ports, addresses) = picked.filter(|_| is_sane).ok_or_else(bad_handshake)?;
         ports[0].route_to(&addresses[0])?;
         // Most drivers lock a link's queues in memory, which the cache may have used up.
         let attempt = || Connection::new(&ports, &self.registrar, &self.waker);
-        let made =
-            attempt().or_else(|error| if self.registrar.release_idle() { attempt() } else { Err(error) });
+        let mut made = attempt();
+        if made.is_err() && self.registrar.release_idle() {
+            made = attempt();
+        }
         Ok((Box::new(made?), addresses))
     }
 
-    /// On RoCE the kernel looks the peer's MAC address up, which may take seconds. So that gets a thread.
+    /// Connects on a thread of its own, since on RoCE the kernel may take seconds to resolve the peer's MAC
+    /// address.
     fn connect(
         &mut self,
         mut connection: Box<Connection>,
@@ -158,7 +163,7 @@ impl Handshake {
         theirs: Endpoints,
     ) -> Result<()> {
         if theirs.rails.len() != ports.len() || theirs.channel.slots == 0 {
-            return Err(out_of_turn());
+            return Err(bad_handshake());
         }
         let (sender, outcome) = mpsc::channel();
         let work = move || drop(sender.send(connection.connect(&ports, &theirs).map(|()| connection)));
@@ -195,7 +200,7 @@ impl Handshake {
         Ok(())
     }
 
-    /// Each side has one step under way at most, so the socket has room.
+    /// Each side has at most one step in flight, so the socket's buffer has room.
     fn send(&mut self, step: &Step) -> Result<()> {
         let body = wire::encode(step);
         let record = [&(body.len() as u16).to_le_bytes(), &body[..]].concat();
@@ -209,7 +214,7 @@ impl Handshake {
             {
                 let (step, used) = (wire::decode(body), len.len() + body.len());
                 self.incoming.drain(..used);
-                return step.ok_or_else(out_of_turn).map(Some);
+                return step.ok_or_else(bad_handshake).map(Some);
             }
             let mut bytes = [0; 1024];
             match self.socket.read(&mut bytes) {

@@ -10,7 +10,7 @@ use tfwire_api::{Host, Level};
 
 use crate::ibv::{Device, Event};
 
-/// Any link on the device reads the events, and wakes the others if they matter.
+/// Watches one device. Whichever link reads an event wakes the device's other links.
 pub(crate) struct Monitor {
     pub device: Arc<Device>,
     host: Arc<dyn Host>,
@@ -52,10 +52,12 @@ impl Monitor {
                     state.failed_since = Some(Instant::now());
                     self.host.log(Level::Warn, &format!("verbs: the device {name} has failed"));
                 }
-                // What befalls a queue pair shows in its completions too.
+                // An error of a queue pair also shows in its completions.
                 _ => continue,
             }
-            state.wakers.iter().filter_map(Weak::upgrade).for_each(|waker| waker.wake_by_ref());
+            for waker in state.wakers.iter().filter_map(Weak::upgrade) {
+                waker.wake_by_ref();
+            }
         }
         state.failed_since.or(state.down_since.get(&port).copied())
     }

@@ -5,26 +5,26 @@ use std::time::Instant;
 
 use tfwire_api::{Context, Error, ErrorKind, Host, Level, Result};
 
-use crate::events::Monitor;
-use crate::ibv::{CompletionQueue, Device, Domain, QueuePair, Role};
-use crate::namespace::Namespace;
-use crate::registration::explain;
-use crate::route::{Address, Route};
-use crate::select::{Choice, choose};
+use super::events::Monitor;
+use super::namespace::Namespace;
+use super::route::{Address, route};
+use super::select::{SelectedPort, choose};
+use super::topology::{sort_by_address, sort_by_nearness};
+use crate::ibv::{CompletionQueue, Device, Domain, QueuePair, Role, Route};
+use crate::memory::registration::explain;
 use crate::settings::Settings;
-use crate::topology::{sort_by_address, sort_by_nearness};
 
 pub(crate) struct Port {
-    pub choice: Choice,
-    /// For memory that only we name. No region or queue pair in it grants a peer anything.
+    pub selected: SelectedPort,
+    /// The protection domain for memory that only this side names. Nothing in it grants a peer access.
     pub domain: Arc<Domain>,
     pub monitor: Arc<Monitor>,
     pub settings: Settings,
 }
 
 impl Port {
-    /// Opens the ports that the settings choose, best first: at least one. Among equals, the nearest to
-    /// the GPUs at those PCI addresses is best.
+    /// Opens the ports that the settings choose, best first, and at least one. Among equals, the one nearest
+    /// to `gpus`, which are PCI addresses, is best.
     pub(crate) fn open_chosen(
         host: &Arc<dyn Host>,
         settings: &Settings,
@@ -52,7 +52,9 @@ impl Port {
         }
         let namespace =
             Namespace::current().context(ErrorKind::Unusable, "listing the network interfaces")?;
-        ports.iter_mut().for_each(|port| namespace.drop_foreign_gids(port));
+        for port in &mut ports {
+            namespace.drop_foreign_gids(port);
+        }
         sort_by_address(&mut ports, "/sys".as_ref());
         if settings.devices.is_none() {
             sort_by_nearness(&mut ports, gpus, "/sys".as_ref());
@@ -60,9 +62,9 @@ impl Port {
         let chosen = choose(&ports, settings, host.address()).map_err(|error| {
             error.kind.because([&[error.message], problems.as_slice()].concat().join("; "))
         })?;
-        let open = |choice: Choice| {
-            let Choice { port, gid, mtu } = &choice;
-            let address = Address::from(&choice);
+        let open = |selected: SelectedPort| {
+            let SelectedPort { port, gid, mtu } = &selected;
+            let address = Address::from(&selected);
             host.log(
                 Level::Debug,
                 &format!("verbs may use {port}: {address}, GID index {}, MTU {mtu}", gid.index),
@@ -71,29 +73,32 @@ impl Port {
                 devices.iter().find(|it| it.device.name() == port.device).expect("a port has its device");
             let domain = Domain::new(&monitor.device, settings.is_relaxed);
             let domain = domain.context(ErrorKind::Unusable, &format!("opening {port}"))?;
-            Ok(Arc::new(Self { choice, domain, monitor: monitor.clone(), settings: settings.clone() }))
+            Ok(Arc::new(Self { selected, domain, monitor: monitor.clone(), settings: settings.clone() }))
         };
         chosen.into_iter().map(open).collect()
     }
 
     pub(crate) fn down_since(&self) -> Option<Instant> {
-        self.monitor.down_since(self.choice.port.number)
+        self.monitor.down_since(self.selected.port.number)
     }
 
     pub(crate) fn queue_depth(&self) -> u32 {
-        self.settings.queue_depth.min(self.choice.port.limits.queue_depth)
+        self.settings.queue_depth.min(self.selected.port.limits.queue_depth)
     }
 
     pub(crate) fn route_to(&self, address: &Address) -> Result<Route> {
-        Route::new(&self.choice, address, &self.settings)
+        route(&self.selected, address, &self.settings)
     }
 
     pub(crate) fn new_domain(&self) -> Result<Arc<Domain>> {
-        self.made("a protection domain", Domain::new(self.domain.device(), self.settings.is_relaxed))
+        self.explain_creation(
+            "a protection domain",
+            Domain::new(self.domain.device(), self.settings.is_relaxed),
+        )
     }
 
     pub(crate) fn new_completion_queue(&self, capacity: u32) -> Result<CompletionQueue> {
-        self.made("a completion queue", CompletionQueue::new(self.domain.device(), capacity))
+        self.explain_creation("a completion queue", CompletionQueue::new(self.domain.device(), capacity))
     }
 
     pub(crate) fn new_queue_pair(
@@ -102,13 +107,13 @@ impl Port {
         queue: &CompletionQueue,
         role: Role,
     ) -> Result<QueuePair> {
-        let (port, partition) = (self.choice.port.number, self.settings.partition.value);
-        self.made("a queue pair", QueuePair::new(domain, queue, role, port, partition))
+        let (port, partition) = (self.selected.port.number, self.settings.partition.value);
+        self.explain_creation("a queue pair", QueuePair::new(domain, queue, role, port, partition))
     }
 
-    fn made<T>(&self, what: &str, result: std::io::Result<T>) -> Result<T> {
+    fn explain_creation<T>(&self, what: &str, result: std::io::Result<T>) -> Result<T> {
         result.map_err(|cause| {
-            let (port, cause) = (&self.choice.port, explain(&cause));
+            let (port, cause) = (&self.selected.port, explain(&cause));
             ErrorKind::Unusable.because(format!("creating {what} on {port}: {cause}"))
         })
     }

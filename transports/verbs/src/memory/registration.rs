@@ -1,7 +1,7 @@
-//! Registration: what is cached, and what happens at the limit on locked memory.
+//! Memory registration, its cache, and what happens at the limit on locked memory.
 //!
-//! A registration names pages, not addresses, so it goes stale when its memory is unmapped. So it is
-//! cached only for the pool's memory and a GPU's, whose allocations have ids, and by those.
+//! A registration names pages, not addresses, so it goes stale when its memory is unmapped. It is therefore
+//! cached only for the pool's memory and a GPU's, and is keyed by the id of the allocation.
 
 use std::collections::HashMap;
 use std::io;
@@ -15,10 +15,10 @@ use tfwire_api::{
     Allocation, Error, ErrorKind, Host, Level, MemoryKind, MemoryKinds, Result, Segment, Staging,
 };
 
-use crate::gpu::GpuDirect;
+use super::gpu::GpuDirect;
 use crate::ibv::{Domain, Region, Rights};
 
-/// An allocation is registered in blocks of this size, so that a huge one stalls nothing.
+/// An allocation is registered in blocks of this size, so that a huge one does not stall the endpoint.
 const BLOCK: usize = 16 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -38,10 +38,11 @@ struct Block {
 /// Registers memory for all the links of one transport.
 pub(crate) struct Registrar {
     pub host: Arc<dyn Host>,
-    /// `None` once nobody is left to report the end of an allocation.
+    /// `None` once the transport is gone, since freed allocations are then no longer reported.
     cache: Mutex<Option<HashMap<Block, Arc<Region>>>>,
     has_warned: AtomicBool,
-    /// Host memory up to this size is not exposed. Without a limit, none but the rings is ever registered.
+    /// Host memory up to this size is not exposed. `None` means that no host memory but the rings is
+    /// registered.
     copy_limit: Option<usize>,
     gpu: Option<GpuDirect>,
 }
@@ -70,7 +71,7 @@ impl Registrar {
         self.copy_limit.is_some()
     }
 
-    /// The memory that it tries to register.
+    /// The kinds of memory that it can register.
     pub(crate) fn kinds(&self) -> MemoryKinds {
         let host = if self.pins_host_memory() { MemoryKinds::HOST } else { MemoryKinds::NONE };
         if self.gpu.is_some() { host.with(MemoryKind::Cuda) } else { host }
@@ -99,7 +100,7 @@ impl Registrar {
         Ok(Pinned { region, memory, _staging: staging })
     }
 
-    /// Registers exactly `memory`. At the limit, idle cached regions make way.
+    /// Registers exactly `memory`. At the limit on locked memory, evicts idle cached regions and tries again.
     ///
     /// # Safety
     /// As for [`Region::new`].
@@ -112,10 +113,14 @@ impl Registrar {
         if let (MemoryKind::Cuda, Some(gpu)) = (memory.kind, &self.gpu) {
             // SAFETY: by the caller.
             let attempt = || unsafe { gpu.register(&*self.host, domain, memory, rights) };
-            // A GPU shows other devices only so much of its memory at once: on some, 256 MiB.
-            let make_way =
+            // A GPU can map only so much of its memory for other devices at once: on some, 256 MiB.
+            let evict_idle =
                 || self.evict(|block, it| matches!(block.owner, Owner::Gpu(_)) && Arc::strong_count(it) == 1);
-            return attempt().or_else(|error| if make_way() { attempt() } else { Err(error) });
+            let region = attempt();
+            if region.is_err() && evict_idle() {
+                return attempt();
+            }
+            return region;
         }
         // SAFETY: by the caller.
         let attempt = || unsafe { Region::new(domain, memory, rights) };
@@ -123,15 +128,18 @@ impl Registrar {
             cause.kind() == io::ErrorKind::OutOfMemory && limit().is_none_or(|limit| memory.len <= limit)
         };
 
-        attempt()
-            .or_else(|cause| if could_fit(&cause) && self.release_idle() { attempt() } else { Err(cause) })
-            .map_err(|cause| {
-                let (len, cause) = (memory.len, explain(&cause));
-                ErrorKind::Refused.because(format!("cannot register {len} bytes for RDMA: {cause}"))
-            })
+        let mut region = attempt();
+        if region.as_ref().is_err_and(could_fit) && self.release_idle() {
+            region = attempt();
+        }
+        region.map_err(|cause| {
+            let (len, cause) = (memory.len, explain(&cause));
+            ErrorKind::Refused.because(format!("cannot register {len} bytes for RDMA: {cause}"))
+        })
     }
 
-    /// A region for our own end of a read or write. It holds the start of `memory`, perhaps not all.
+    /// A region for the local end of a read or write. It covers the start of `memory`, but perhaps not all of
+    /// it.
     ///
     /// # Safety
     /// `memory` stays valid, and open to what `rights` allow, while the device works on it.
@@ -157,15 +165,16 @@ impl Registrar {
         domain: &Arc<Domain>,
         owner: Owner,
         whole: Segment,
-        part: Segment,
+        wanted: Segment,
     ) -> Option<Arc<Region>> {
-        let index = (part.data.addr() - whole.data.addr()) / BLOCK;
+        let index = (wanted.data.addr() - whole.data.addr()) / BLOCK;
         let block = Block { owner, index, domain: Arc::as_ptr(domain).addr() };
         if let Some(region) = self.cache.lock().as_ref()?.get(&block) {
             return Some(region.clone());
         }
         if let Owner::Gpu(_) = owner {
-            // Nobody reports that GPU memory is freed, and a region keeps it from being used again.
+            // Nothing reports freed GPU memory, and a cached region keeps it from being reused. So look for
+            // it here.
             self.evict(|block, _| {
                 block.owner != owner && matches!(block.owner, Owner::Gpu(it) if !it.is_alive())
             });
@@ -181,7 +190,7 @@ impl Registrar {
         self.evict(|block, _| block.owner == Owner::Pool(allocation.id));
     }
 
-    /// Unpins what no transfer is using, and says whether there was any.
+    /// Deregisters what no transfer is using, and returns whether there was any.
     pub(crate) fn release_idle(&self) -> bool {
         self.evict(|_, region| Arc::strong_count(region) == 1)
     }
@@ -191,19 +200,19 @@ impl Registrar {
         self.cache.lock().take();
     }
 
-    /// Says whether anything went.
-    fn evict(&self, goes: impl Fn(&Block, &Arc<Region>) -> bool) -> bool {
+    /// Returns whether anything was evicted.
+    fn evict(&self, should_evict: impl Fn(&Block, &Arc<Region>) -> bool) -> bool {
         // Deregistering is slow, so it happens after the lock is released.
         let evicted: Vec<_> = self
             .cache
             .lock()
             .iter_mut()
-            .flat_map(|cache| cache.extract_if(|block, it| goes(block, it)))
+            .flat_map(|cache| cache.extract_if(|block, it| should_evict(block, it)))
             .collect();
         !evicted.is_empty()
     }
 
-    /// Tells the user, once, that `refusal` turns a tensor into messages. A GPU's has its own report.
+    /// Warns, once, that a tensor goes as messages because of `refusal`. `GpuDirect` warns about GPU memory.
     pub(crate) fn warn_of_staging(&self, memory: Segment, refusal: &Error) {
         if memory.kind == MemoryKind::Host && !self.has_warned.swap(true, Ordering::Relaxed) {
             self.host.log(
@@ -219,7 +228,7 @@ pub(crate) fn limit() -> Option<usize> {
     getrlimit(Resource::Memlock).current.and_then(|bytes| bytes.try_into().ok())
 }
 
-/// Adds the limit to an error that it can have caused. A limit of zero gives a denial.
+/// Adds the memlock limit to an error that the limit may have caused. A limit of zero gives EPERM.
 pub(crate) fn explain(cause: &io::Error) -> String {
     match (cause.kind(), limit()) {
         (io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied, Some(bytes)) => {

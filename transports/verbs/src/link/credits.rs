@@ -1,23 +1,23 @@
 //! Flow control: a fragment is written only to slots of the peer's ring that are known to be free.
 
-/// Receives beyond one for each slot, for sends that carry credit alone.
+/// Receives beyond one for each slot, for sends that carry only credit.
 ///
-/// Each of those returns half a ring or more, and no further credit falls due until its receiver
-/// has seen it and spent some. So two are the most that can wait.
+/// Each such send returns at least half a ring, and no more credit is due until the peer has seen it and
+/// spent some. So at most two can be outstanding.
 pub(crate) const SPARE_RECEIVES: u16 = 2;
 
 pub(crate) struct Credits {
-    /// In each side's ring.
+    /// The size of each side's ring.
     slots: u16,
-    /// Our slots that we have emptied without telling the peer yet.
-    owed: u16,
-    /// The peer's slots that we have filled without hearing of them since.
+    /// Slots of our ring that have been freed, but not yet granted to the peer.
+    freed: u16,
+    /// Slots of the peer's ring that we have filled, and that it has not granted again.
     spent: u16,
 }
 
 impl Credits {
     pub(crate) fn new(slots: u16) -> Self {
-        Self { slots, owed: 0, spent: 0 }
+        Self { slots, freed: 0, spent: 0 }
     }
 
     pub(crate) fn available(&self) -> u16 {
@@ -28,25 +28,25 @@ impl Credits {
         self.spent += slots;
     }
 
-    /// Takes credit back from the peer, or `None` if it is more than was spent.
+    /// Accepts credit from the peer. `None` if it is more than was spent.
     pub(crate) fn regain(&mut self, credits: u16) -> Option<()> {
         self.spent = self.spent.checked_sub(credits)?;
         Some(())
     }
 
     /// Notes that some of our slots are free again.
-    pub(crate) fn owe(&mut self, slots: u16) {
-        self.owed = (self.owed + slots).min(self.slots);
+    pub(crate) fn free_slots(&mut self, slots: u16) {
+        self.freed = (self.freed + slots).min(self.slots);
     }
 
-    /// Whether what we owe is worth a send of its own.
+    /// Whether enough slots are free to be worth a send that carries only credit.
     pub(crate) fn is_due(&self) -> bool {
-        self.owed >= self.slots.div_ceil(SPARE_RECEIVES)
+        self.freed >= self.slots.div_ceil(SPARE_RECEIVES)
     }
 
-    /// All that we owe, to go with the next send.
-    pub(crate) fn repay(&mut self) -> u16 {
-        std::mem::take(&mut self.owed)
+    /// Takes the credit to grant with the next send.
+    pub(crate) fn take_grant(&mut self) -> u16 {
+        std::mem::take(&mut self.freed)
     }
 }
 
@@ -64,8 +64,8 @@ mod tests {
                 let mut waiting = Vec::new();
                 while let fragment @ 1.. = sender.available().min(3) {
                     sender.spend(fragment);
-                    receiver.owe(fragment);
-                    waiting.extend(receiver.is_due().then(|| receiver.repay()));
+                    receiver.free_slots(fragment);
+                    waiting.extend(receiver.is_due().then(|| receiver.take_grant()));
                 }
                 assert!(waiting.len() <= SPARE_RECEIVES.into());
                 waiting.into_iter().for_each(|credits| sender.regain(credits).unwrap());

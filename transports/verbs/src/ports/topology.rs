@@ -1,24 +1,26 @@
-//! Where a card is, and how far from a GPU. Behind one PCI switch they talk at full speed; across sockets, hardly at all.
+//! Where a network card is on PCI, and how far from a GPU. Behind one PCI switch they exchange data at full
+//! speed; across CPU sockets, very slowly.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::select::PortInfo;
+use crate::ibv::PortInfo;
 
 /// A device's place in the machine.
-struct Place {
-    /// In sysfs, where a folder lies in that of the bridge above it.
+struct PciLocation {
+    /// Its folder in sysfs, which lies inside that of the bridge above it.
     path: PathBuf,
     numa_node: String,
 }
 
-impl Place {
+impl PciLocation {
     fn of(link: &Path) -> Option<Self> {
         let path = fs::canonicalize(link).ok()?;
         Some(Self { numa_node: fs::read_to_string(path.join("numa_node")).unwrap_or_default(), path })
     }
 
-    /// The bridges on the way, of which a socket's border outweighs any number.
+    /// The number of bridges between the two. Crossing CPU sockets counts for more than any number of
+    /// bridges.
     fn distance(&self, other: &Self) -> usize {
         let shared = self.path.iter().zip(&other.path).take_while(|(ours, theirs)| ours == theirs).count();
         let bridges = self.path.iter().count() + other.path.iter().count() - 2 * shared;
@@ -26,11 +28,11 @@ impl Place {
     }
 }
 
-fn card(port: &PortInfo, sysfs: &Path) -> Option<Place> {
-    Place::of(&sysfs.join("class/infiniband").join(&port.device).join("device"))
+fn card(port: &PortInfo, sysfs: &Path) -> Option<PciLocation> {
+    PciLocation::of(&sysfs.join("class/infiniband").join(&port.device).join("device"))
 }
 
-/// Sorts by PCI address. That is alike on like machines, and neither the library's order nor the names are.
+/// Sorts by PCI address, which is the same on identical machines. The library's order and the names are not.
 pub(crate) fn sort_by_address(ports: &mut [PortInfo], sysfs: &Path) {
     ports.sort_by_cached_key(|port| {
         let address = card(port, sysfs).and_then(|card| Some(card.path.file_name()?.to_owned()));
@@ -41,7 +43,7 @@ pub(crate) fn sort_by_address(ports: &mut [PortInfo], sysfs: &Path) {
 /// Puts the ports that are nearest to the GPUs at those PCI addresses first. Equals keep their order.
 pub(crate) fn sort_by_nearness(ports: &mut [PortInfo], gpus: &[String], sysfs: &Path) {
     let gpus: Vec<_> =
-        gpus.iter().filter_map(|gpu| Place::of(&sysfs.join("bus/pci/devices").join(gpu))).collect();
+        gpus.iter().filter_map(|gpu| PciLocation::of(&sysfs.join("bus/pci/devices").join(gpu))).collect();
     if gpus.is_empty() {
         return;
     }
@@ -55,7 +57,7 @@ mod tests {
     use std::os::unix::fs::symlink;
 
     use super::*;
-    use crate::select::tests::roce;
+    use crate::ports::select::tests::roce;
 
     #[test]
     fn a_shared_switch_beats_a_shared_socket_which_beats_the_rest() {

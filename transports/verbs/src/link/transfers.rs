@@ -1,39 +1,40 @@
-//! Reads and writes: cut into pieces, dealt to the rails, and completed when every piece has ended.
+//! Reads and writes. Each is cut into chunks, which are spread over the rails, and completes with its last
+//! chunk.
 
 use std::collections::{HashMap, VecDeque};
 
 use tfwire_api::{Access, Completion, Error, ErrorKind, OpId, Result, Segment};
 
-use crate::exposures::RemoteBlocks;
+use super::exposures::RemoteBlocks;
+use super::rail::{Chunk, Outcome, Rail};
+use super::wire::Key;
 use crate::ibv::Rights;
-use crate::rail::{Outcome, Piece, Rail};
-use crate::registration::Registrar;
-use crate::wire::Key;
+use crate::memory::registration::Registrar;
 
 /// Less than this is not worth a rail of its own.
-const MIN_PIECE: usize = 64 << 10;
-/// Borrowed memory is registered piece by piece, each while those before it are on the wire.
-const MAX_PIECE: usize = 1 << 20;
-/// Bounds the time that one turn spends on registering.
-const PIECES_PER_TURN: usize = 8;
+const MIN_CHUNK: usize = 64 << 10;
+/// Memory outside the pool is registered chunk by chunk, each while the earlier ones are on the wire.
+const MAX_CHUNK: usize = 1 << 20;
+/// Bounds the time that one call of `issue` spends on registration.
+const CHUNKS_PER_CALL: usize = 8;
 
 struct Transfer {
     access: Access,
     local: Segment,
-    /// Narrowed to this transfer. An error takes its place, and stops further pieces.
+    /// The peer's key, narrowed to this transfer. The first error replaces it, and stops further chunks.
     remote: Result<Key>,
-    /// The bytes that are queued or under way.
-    unsettled: usize,
+    /// The bytes that are queued or in flight.
+    outstanding: usize,
 }
 
 #[derive(Default)]
 pub(crate) struct Transfers {
     open: HashMap<OpId, Transfer>,
-    queue: VecDeque<Piece>,
+    queue: VecDeque<Chunk>,
     blocks: RemoteBlocks,
-    /// Pieces whose block the peer has yet to register.
-    parked: Vec<Piece>,
-    /// The next piece cannot be registered until one under way gives its pages back.
+    /// Chunks whose block the peer has not registered yet.
+    parked: Vec<Chunk>,
+    /// The next chunk cannot be registered until one in flight releases its locked pages.
     awaits_pages: bool,
 }
 
@@ -42,55 +43,56 @@ impl Transfers {
     /// `local` is valid and left alone until this completes or the rails have stopped.
     pub(crate) unsafe fn post(&mut self, id: OpId, access: Access, local: Segment, remote: Option<Key>) {
         let remote = remote.ok_or_else(|| ErrorKind::Refused.because("the key does not cover these bytes"));
-        self.open.insert(id, Transfer { access, local, remote, unsettled: local.len });
-        self.queue.push_back(Piece { id, offset: 0, len: local.len });
+        self.open.insert(id, Transfer { access, local, remote, outstanding: local.len });
+        self.queue.push_back(Chunk { id, offset: 0, len: local.len });
     }
 
     /// Changes what is known of the peer's blocks.
     pub(crate) fn update(&mut self, change: impl FnOnce(&mut RemoteBlocks)) {
         change(&mut self.blocks);
-        while let Some(piece) = self.parked.pop() {
-            self.queue.push_front(piece);
+        while let Some(chunk) = self.parked.pop() {
+            self.queue.push_front(chunk);
         }
     }
 
-    /// Whether `issue` would get anywhere.
+    /// Whether `issue` could make progress.
     pub(crate) fn has_work(&self, rails: &[Rail]) -> bool {
         !self.queue.is_empty()
             && !self.awaits_pages
             && (rails.iter().any(Rail::has_room) || rails.iter().all(|rail| rail.retirement().is_some()))
     }
 
-    /// Gives some pieces to the rails that have the least to do, and says whether it tried to.
+    /// Posts some chunks on the least loaded rails, and returns whether it tried to.
     pub(crate) fn issue(
         &mut self,
         rails: &mut [Rail],
         registrar: &Registrar,
         completed: &mut Vec<Completion>,
     ) -> Result<bool> {
-        let mut turns = 0;
-        while turns < PIECES_PER_TURN
+        let mut issued = 0;
+        while issued < CHUNKS_PER_CALL
             && self.has_work(rails)
             && let Some(rest) = self.queue.pop_front()
         {
-            turns += 1;
-            if let Some(outcome) = self.issue_start_of(rest, rails, registrar)? {
-                self.settle(rest, outcome, completed);
+            issued += 1;
+            if let Some(outcome) = self.issue_first_chunk(rest, rails, registrar)? {
+                self.finish_chunk(rest, outcome, completed);
             }
         }
-        Ok(turns > 0)
+        Ok(issued > 0)
     }
 
-    /// Issues a piece and queues what is left, or else says what has become of all of `rest`.
-    fn issue_start_of(
+    /// Posts the first chunk of `rest` and queues the remainder. Returns an outcome if all of `rest` ends
+    /// here.
+    fn issue_first_chunk(
         &mut self,
-        rest: Piece,
+        rest: Chunk,
         rails: &mut [Rail],
         registrar: &Registrar,
     ) -> Result<Option<Outcome>> {
         let Transfer { access, local, remote, .. } = &self.open[&rest.id];
         let remote = match remote {
-            Ok(_) if rest.len == 0 => return Ok(Some(Outcome::Moved)),
+            Ok(_) if rest.len == 0 => return Ok(Some(Outcome::Transferred)),
             Ok(remote) => remote,
             Err(error) => return Ok(Some(Outcome::Failed(error.clone()))),
         };
@@ -98,7 +100,9 @@ impl Transfers {
         let (keys, reach) = match self.blocks.find(&remote.regions, address) {
             Ok(Some(found)) if found.0.len() == rails.len() => found,
             Ok(Some(_)) => {
-                return Ok(Some(Outcome::Failed(ErrorKind::Refused.because("the key is another link's"))));
+                return Ok(Some(Outcome::Failed(
+                    ErrorKind::Refused.because("the key belongs to another link"),
+                )));
             }
             Ok(None) => {
                 self.parked.push(rest);
@@ -113,8 +117,8 @@ impl Transfers {
             return Ok(Some(Outcome::Failed(no_rail_left())));
         };
 
-        let most = piece_len(local.len, ready, rail.port.choice.port.limits.message);
-        let wanted = local.slice(rest.offset, rest.len.min(most).min(reach as usize));
+        let max_len = chunk_len(local.len, ready, rail.port.selected.port.limits.message);
+        let wanted = local.slice(rest.offset, rest.len.min(max_len).min(reach as usize));
         let rights = if *access == Access::Read { Rights::LocalWrite } else { Rights::None };
         // SAFETY: `post` was promised the memory.
         let region = match unsafe { registrar.local(&rail.port.domain, wanted, rights) } {
@@ -130,11 +134,11 @@ impl Transfers {
             }
         };
         let memory = region.clip(wanted);
-        let there = (address, keys[index]);
-        // SAFETY: `post` was promised the memory, and completes only after this piece.
-        unsafe { rail.issue(Piece { len: memory.len, ..rest }, *access, (region, memory), there) }?;
+        let remote = (address, keys[index]);
+        // SAFETY: `post` was promised the memory, and the transfer completes only after this chunk.
+        unsafe { rail.issue(Chunk { len: memory.len, ..rest }, *access, (region, memory), remote) }?;
         if memory.len < rest.len {
-            self.queue.push_front(Piece {
+            self.queue.push_front(Chunk {
                 offset: rest.offset + memory.len,
                 len: rest.len - memory.len,
                 ..rest
@@ -143,20 +147,20 @@ impl Transfers {
         Ok(None)
     }
 
-    /// Accounts for a piece that no rail holds.
-    pub(crate) fn settle(&mut self, piece: Piece, outcome: Outcome, completed: &mut Vec<Completion>) {
+    /// Records the outcome of a chunk that is not in flight.
+    pub(crate) fn finish_chunk(&mut self, chunk: Chunk, outcome: Outcome, completed: &mut Vec<Completion>) {
         self.awaits_pages = false;
-        let Some(transfer) = self.open.get_mut(&piece.id) else { return };
+        let Some(transfer) = self.open.get_mut(&chunk.id) else { return };
         match outcome {
-            Outcome::Returned => return self.queue.push_front(piece),
+            Outcome::Retry => return self.queue.push_front(chunk),
             Outcome::Failed(error) if transfer.remote.is_ok() => transfer.remote = Err(error),
-            Outcome::Failed(_) | Outcome::Moved => {}
+            Outcome::Failed(_) | Outcome::Transferred => {}
         }
-        transfer.unsettled -= piece.len;
-        if transfer.unsettled == 0
-            && let Some(Transfer { local, remote, .. }) = self.open.remove(&piece.id)
+        transfer.outstanding -= chunk.len;
+        if transfer.outstanding == 0
+            && let Some(Transfer { local, remote, .. }) = self.open.remove(&chunk.id)
         {
-            completed.push(Completion { id: piece.id, result: remote.map(|_| local.len) });
+            completed.push(Completion { id: chunk.id, result: remote.map(|_| local.len) });
         }
     }
 }
@@ -165,9 +169,9 @@ fn no_rail_left() -> Error {
     ErrorKind::Refused.because("no port carries reads and writes to this peer any more")
 }
 
-/// The size of the pieces in which `len` bytes go over `rails`, on a device with this `limit`.
-fn piece_len(len: usize, rails: usize, limit: usize) -> usize {
-    len.div_ceil(rails).clamp(MIN_PIECE, MAX_PIECE).min(limit)
+/// The size of the chunks in which `len` bytes go over `rails`, on a device whose longest request is `limit`.
+fn chunk_len(len: usize, rails: usize, limit: usize) -> usize {
+    len.div_ceil(rails).clamp(MIN_CHUNK, MAX_CHUNK).min(limit)
 }
 
 #[cfg(test)]
@@ -175,10 +179,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn pieces_are_shared_out_within_the_limit_of_the_device() {
-        assert_eq!(piece_len(5 << 30, 1, 1 << 30), MAX_PIECE);
-        assert_eq!(piece_len(1 << 20, 4, 1 << 30), 256 << 10);
-        assert_eq!(piece_len(100 << 10, 4, 1 << 30), MIN_PIECE);
-        assert_eq!(piece_len(1 << 20, 1, 4096), 4096);
+    fn chunks_are_shared_out_within_the_limit_of_the_device() {
+        assert_eq!(chunk_len(5 << 30, 1, 1 << 30), MAX_CHUNK);
+        assert_eq!(chunk_len(1 << 20, 4, 1 << 30), 256 << 10);
+        assert_eq!(chunk_len(100 << 10, 4, 1 << 30), MIN_CHUNK);
+        assert_eq!(chunk_len(1 << 20, 1, 4096), 4096);
     }
 }

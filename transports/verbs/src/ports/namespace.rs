@@ -1,11 +1,11 @@
-//! Which GIDs are this network namespace's. A card that containers share may list those of all of them.
+//! Finds the GIDs of this network namespace. A card that containers share may list the GIDs of all of them.
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::{fs, io};
 
 use tfwire_api::interfaces;
 
-use crate::select::{Fabric, PortInfo};
+use crate::ibv::{Fabric, PortInfo};
 
 pub(crate) struct Namespace(Vec<IpAddr>);
 
@@ -19,7 +19,7 @@ impl Namespace {
         Ok(Self(own))
     }
 
-    /// InfiniBand's GIDs belong to no interface.
+    /// Leaves InfiniBand ports alone, since their GIDs belong to no network interface.
     pub(crate) fn drop_foreign_gids(&self, port: &mut PortInfo) {
         if port.fabric == Fabric::Roce {
             port.gids.retain(|gid| self.0.contains(&gid.address.to_canonical()));
@@ -37,7 +37,7 @@ fn default_gid(mac: &str) -> Option<Ipv6Addr> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::select::tests::{infiniband, roce};
+    use crate::ports::select::tests::{infiniband, roce};
 
     #[test]
     fn only_the_gids_of_this_namespace_are_kept() {

@@ -1,7 +1,8 @@
-//! The memory that a peer may reach. No region of it is cached, since a key must end with its exposure.
+//! The memory that a peer may read or write. Its registrations are never cached, since a key must stop
+//! working when its exposure is withdrawn.
 //!
-//! Pinning a large tensor takes long, and the thread that exposes it serves every peer. So all but its
-//! first block is registered on a helper, while the peer reads the blocks before.
+//! Pinning a large tensor takes long, and the thread that exposes it serves every peer. So only its first
+//! block is registered at once. A helper thread registers the others while the peer reads the earlier ones.
 
 use std::collections::HashMap;
 use std::mem;
@@ -12,25 +13,25 @@ use std::task::Waker;
 use tfwire_api::sync::Mutex;
 use tfwire_api::{Access, ErrorKind, Exposed, MemoryKind, Result, Segment};
 
+use super::wire::{self, Key, RailKeys, Regions, Signal};
 use crate::ibv::{Domain, Region, Rights};
-use crate::registration::Registrar;
-use crate::wire::{self, Key, RailKeys, Regions, Signal};
+use crate::memory::registration::Registrar;
 
-/// Each block is as long as all before it, within these bounds.
+/// Each block is as long as all before it together, within these bounds.
 const FIRST_BLOCK: usize = 2 << 20;
-const LONGEST_BLOCK: usize = 16 << 20;
+const MAX_BLOCK: usize = 16 << 20;
 
 pub(crate) struct Exposures {
     shared: Arc<Shared>,
     open: HashMap<u64, Arc<Exposure>>,
-    /// Those with blocks left to register, if there is no helper to do that.
+    /// Exposures with blocks left to register, if there is no helper thread to do that.
     unfinished: Vec<Arc<Exposure>>,
     last_id: u64,
 }
 
 struct Shared {
     registrar: Arc<Registrar>,
-    /// The peer's, on each rail.
+    /// The protection domain that is this peer's alone, on each rail.
     domains: Vec<Arc<Domain>>,
     signals: Mutex<Vec<Signal>>,
     waker: Waker,
@@ -57,7 +58,9 @@ impl Exposures {
     pub(crate) unsafe fn expose(&mut self, memory: Segment, access: Access) -> Result<Exposed> {
         let is_host = memory.kind == MemoryKind::Host;
         if memory.len == 0 || !self.shared.registrar.exposes(memory) {
-            return Err(ErrorKind::Refused.because("verbs copies such memory through its rings"));
+            return Err(
+                ErrorKind::Refused.because("verbs sends such memory as messages, and does not register it")
+            );
         }
         self.last_id += 1;
         let exposure = Arc::new(Exposure {
@@ -81,7 +84,7 @@ impl Exposures {
         Ok(Exposed { id, key: wire::encode(&Key { address, len: memory.len as u64, regions }) })
     }
 
-    /// It waits for at most one block.
+    /// Waits for at most one block's registration.
     pub(crate) fn withdraw(&mut self, id: u64) {
         let Some(exposure) = self.open.remove(&id) else { return };
         exposure.is_withdrawn.store(true, Relaxed);
@@ -97,10 +100,13 @@ impl Exposures {
         }
     }
 
-    /// What the peer is to be told.
+    /// Registers a block, if no helper thread does that, and returns the signals for the peer.
     pub(crate) fn progress(&mut self) -> Vec<Signal> {
-        if self.unfinished.first().is_some_and(|exposure| !exposure.advance(&self.shared)) {
-            self.unfinished.remove(0);
+        if let Some(exposure) = self.unfinished.first() {
+            let has_more = exposure.advance(&self.shared);
+            if !has_more {
+                self.unfinished.remove(0);
+            }
         }
         mem::take(&mut self.shared.signals.lock())
     }
@@ -125,7 +131,7 @@ impl Drop for Exposures {
 }
 
 impl Exposure {
-    /// Registers a block and has the peer told. Says whether more are left.
+    /// Registers a block and queues a signal for the peer. Returns whether more blocks are left.
     fn advance(&self, shared: &Shared) -> bool {
         let mut registered = self.registered.lock();
         if self.is_withdrawn.load(Relaxed) {
@@ -149,8 +155,8 @@ impl Exposure {
         shared: &Shared,
         (regions, done): &mut (Vec<Region>, usize),
     ) -> Result<(u64, RailKeys)> {
-        let most = if self.is_in_blocks { (*done).clamp(FIRST_BLOCK, LONGEST_BLOCK) } else { usize::MAX };
-        let block = self.memory.slice(*done, most.min(self.memory.len - *done));
+        let max_len = if self.is_in_blocks { (*done).clamp(FIRST_BLOCK, MAX_BLOCK) } else { usize::MAX };
+        let block = self.memory.slice(*done, max_len.min(self.memory.len - *done));
         // SAFETY: `expose` was promised the memory until `withdraw`, which drops the regions.
         let register = |domain| unsafe { shared.registrar.register(domain, block, self.rights) };
         let made = shared.domains.iter().map(register).collect::<Result<Vec<_>>>();
@@ -162,12 +168,12 @@ impl Exposure {
     }
 }
 
-/// The blocks of the peer's exposures, as its signals have told of them.
+/// The blocks of the peer's exposures, as its signals have announced them.
 #[derive(Default)]
 pub(crate) struct RemoteBlocks {
     /// Each with the address at which it ends, in order.
     blocks: HashMap<u64, Vec<(u64, Option<RailKeys>)>>,
-    /// First blocks are told of in the order of their ids.
+    /// The latest exposure announced. Exposures are announced in the order of their ids.
     newest_id: u64,
 }
 
@@ -181,7 +187,8 @@ impl RemoteBlocks {
         self.blocks.remove(&id);
     }
 
-    /// The keys to `address`, and how many bytes from there they open. `None` says that they are yet to come.
+    /// The keys for `address`, and how many bytes from there they cover. `None` if they have not been
+    /// announced yet.
     pub(crate) fn find<'a>(
         &'a self,
         regions: &'a Regions,

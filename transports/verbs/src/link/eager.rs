@@ -8,22 +8,22 @@ use std::{io, slice};
 
 use tfwire_api::{Completion, Context, Error, ErrorKind, OpId, Result, Segment, Segments};
 
-use crate::credits::{Credits, SPARE_RECEIVES};
-use crate::ibv::{CompletionQueue, Domain, Done, QueuePair, Rights, Role, SETUP_TRIES, Work};
-use crate::port::Port;
-use crate::registration::{self, Pinned, Registrar};
-use crate::route::Route;
-use crate::wire::{ChannelOffer, Header, MAX_SIGNAL, Signal};
+use super::credits::{Credits, SPARE_RECEIVES};
+use super::wire::{ChannelInfo, Header, MAX_SIGNAL, Signal};
+use crate::ibv::{CompletionQueue, Domain, QueuePair, Rights, Role, Route, SETUP_TRIES, Work, WorkCompletion};
+use crate::memory::registration::{self, Pinned, Registrar};
+use crate::ports::port::Port;
 
-/// A ring is given out in slots of this size. A fragment is one write, of at most so many of them.
+
+/// A ring is allocated in slots of this size. A fragment is one RDMA write, of at most `FRAGMENT` slots.
 const SLOT: usize = 8 << 10;
 const FRAGMENT: u16 = 8;
 const MIN_SLOTS: u16 = 2;
 /// 1 MiB, which is 80 µs at 100 Gb/s.
 const MAX_SLOTS: u16 = 128;
-/// One link takes about this fraction of a limit on locked memory, to leave room for others.
+/// A link's rings take at most this fraction of the limit on locked memory, to leave room for other links.
 const SHARE_OF_LIMIT: usize = 16;
-/// The tag of every send. That of a receive is the number of its buffer.
+/// The tag of every send. A receive's tag is the number of its buffer.
 const SEND: u64 = u64::MAX;
 
 /// A posted message: the memory yet to be copied, and the bytes that have been.
@@ -40,12 +40,12 @@ impl Message {
 }
 
 /// A fragment that waits in the ring for a posted receive.
-struct Arrival {
+struct Fragment {
     len: usize,
     is_last: bool,
 }
 
-/// A request that the device holds.
+/// A work request that has been posted and has not completed.
 struct Sending {
     slots: u16,
     completion: Option<Completion>,
@@ -55,12 +55,12 @@ pub(crate) struct EagerChannel {
     // Dropped before the memory that it writes to.
     pair: QueuePair,
     pub completions: CompletionQueue,
-    /// The ring that the peer writes. Nothing else lies under its key.
+    /// The ring that the peer writes. Its key covers nothing else.
     incoming: Pinned,
     /// The ring to send from, and then a buffer for a signal for each receive and each send.
     local: Pinned,
     capacity: u16,
-    /// The slots in use in each ring: as many as both sides have.
+    /// The slots in use in each ring: the smaller of the two sides' capacities.
     slots: u16,
     their_ring: (u64, u32),
     credits: Credits,
@@ -73,13 +73,13 @@ pub(crate) struct EagerChannel {
     next_out: u16,
 
     inbox: VecDeque<Message>,
-    arrivals: VecDeque<Arrival>,
+    fragments: VecDeque<Fragment>,
     next_in: u16,
     failure: Option<Error>,
 }
 
 impl EagerChannel {
-    /// `domain` is the one peer's alone.
+    /// `domain` must belong to this one peer.
     pub(crate) fn new(port: &Port, domain: &Arc<Domain>, registrar: &Registrar) -> Result<Self> {
         let affordable =
             registration::limit().map_or(usize::MAX, |limit| limit / SHARE_OF_LIMIT / (2 * SLOT));
@@ -114,16 +114,18 @@ impl EagerChannel {
             signals_sent: 0,
             next_out: 0,
             inbox: VecDeque::new(),
-            arrivals: VecDeque::new(),
+            fragments: VecDeque::new(),
             next_in: 0,
             failure: None,
         };
-        (0..depth.into()).try_for_each(|buffer| channel.post_receive(buffer))?;
+        for buffer in 0..depth.into() {
+            channel.post_receive(buffer)?;
+        }
         Ok(channel)
     }
 
-    pub(crate) fn offer(&self) -> ChannelOffer {
-        ChannelOffer {
+    pub(crate) fn info(&self) -> ChannelInfo {
+        ChannelInfo {
             pair: self.pair.number(),
             slots: self.capacity,
             ring_address: self.incoming.memory().data.expose_provenance() as u64,
@@ -135,7 +137,7 @@ impl EagerChannel {
     pub(crate) fn connect(
         &mut self,
         route: &Route,
-        theirs: &ChannelOffer,
+        theirs: &ChannelInfo,
         psns: (u32, u32),
     ) -> io::Result<()> {
         self.slots = self.capacity.min(theirs.slots);
@@ -156,8 +158,8 @@ impl EagerChannel {
         self.inbox.push_back(Message { id, rest: Segments::new(segments), copied: 0 });
     }
 
-    /// Queues a signal. It overtakes messages and needs no credit: should it find no receive, the
-    /// device repeats it until the peer has polled.
+    /// Queues a signal. It overtakes messages and needs no credit: if it finds no posted receive, the device
+    /// retries until the peer has polled.
     pub(crate) fn signal(&mut self, signal: Signal) {
         self.signals.push_back(signal);
     }
@@ -169,12 +171,17 @@ impl EagerChannel {
         signals: &mut Vec<Signal>,
     ) -> Result<bool> {
         let batch = self.completions.poll().context(ErrorKind::Broken, "polling for messages")?;
-        let reaped = batch.iter().try_for_each(|done| self.reap(done, completed, signals));
+        for done in &batch {
+            if let Err(cause) = self.handle_completion(done, completed, signals) {
+                self.failure.get_or_insert(cause);
+                break;
+            }
+        }
         let (moved, before) = (!batch.is_empty() || self.has_work(), completed.len());
-        self.failure = self.failure.take().or(reaped.err());
         self.deliver(completed)?;
         if let Some(failure) = &self.failure {
-            // What arrived ahead of it is still good, and the core posts one receive at a time.
+            // Messages that arrived before the failure are still delivered. The core posts one receive at a
+            // time, so the failure is reported only when nothing more completes.
             return if completed.len() > before { Ok(true) } else { Err(failure.clone()) };
         }
         while self.can_transmit() {
@@ -185,17 +192,17 @@ impl EagerChannel {
 
     /// Whether `progress` would move something even without a completion.
     pub(crate) fn has_work(&self) -> bool {
-        self.can_transmit() || !(self.inbox.is_empty() || self.arrivals.is_empty())
+        self.can_transmit() || !(self.inbox.is_empty() || self.fragments.is_empty())
     }
 
-    /// Says whether the device has stopped.
+    /// Returns whether the device has stopped.
     pub(crate) fn stop(&mut self) -> bool {
         self.pair.destroy()
     }
 
-    fn reap(
+    fn handle_completion(
         &mut self,
-        done: &Done,
+        done: &WorkCompletion,
         completed: &mut Vec<Completion>,
         signals: &mut Vec<Signal>,
     ) -> Result<()> {
@@ -210,8 +217,8 @@ impl EagerChannel {
         let violation =
             || ErrorKind::Broken.because(format!("the peer sent a bad header, {:#x}", done.immediate));
         match Header::decode(done.immediate).ok_or_else(violation)? {
-            Header::Fragment { len, is_last, credits } if self.arrivals.len() < self.slots.into() => {
-                self.arrivals.push_back(Arrival { len, is_last });
+            Header::Fragment { len, is_last, credits } if self.fragments.len() < self.slots.into() => {
+                self.fragments.push_back(Fragment { len, is_last });
                 self.credits.regain(credits).ok_or_else(violation)?;
             }
             Header::Fragment { .. } => return Err(violation()),
@@ -227,8 +234,8 @@ impl EagerChannel {
     }
 
     fn deliver(&mut self, completed: &mut Vec<Completion>) -> Result<()> {
-        while let (Some(&Arrival { len, is_last }), Some(message)) =
-            (self.arrivals.front(), self.inbox.front_mut())
+        while let (Some(&Fragment { len, is_last }), Some(message)) =
+            (self.fragments.front(), self.inbox.front_mut())
         {
             let slots = slots_for(len);
             if self.next_in + slots > self.slots {
@@ -248,9 +255,9 @@ impl EagerChannel {
                 completed.push(message.completion());
                 self.inbox.pop_front();
             }
-            self.arrivals.pop_front();
+            self.fragments.pop_front();
             self.next_in = (self.next_in + slots) % self.slots;
-            self.credits.owe(slots);
+            self.credits.free_slots(slots);
         }
         Ok(())
     }
@@ -277,7 +284,7 @@ impl EagerChannel {
             let buffer =
                 self.signal_buffer(capacity + usize::from(SPARE_RECEIVES) + self.signals_sent % capacity);
             self.signals_sent += 1;
-            // SAFETY: fewer requests than there are buffers are under way.
+            // SAFETY: there are more buffers than outstanding requests, so this one is free.
             let len = unsafe { Segments::new(&[buffer]).fill_from(&bytes) };
             Work::Send { from: (region, buffer.slice(0, len)), immediate: Header::Signal.encode() }
         } else if let Some(message) = self.outbox.front_mut().filter(|_| room > 0) {
@@ -286,14 +293,15 @@ impl EagerChannel {
             let len = unsafe { message.rest.drain_to(slice::from_raw_parts_mut(slots.data, slots.len)) };
             message.copied += len;
             let is_last = message.rest.is_empty();
-            // Reported only once the peer's device has it, so that a close cannot take it back.
+            // The send completes only once the peer's device has it, so that closing the link cannot lose it.
             sending = Sending { slots: slots_for(len), completion: is_last.then(|| message.completion()) };
             if is_last {
                 self.outbox.pop_front();
             }
             self.credits.spend(sending.slots);
             self.next_out = (self.next_out + sending.slots) % self.slots;
-            let header = Header::Fragment { len, is_last, credits: self.credits.repay() };
+            let credits = self.credits.take_grant();
+            let header = Header::Fragment { len, is_last, credits };
             let (address, key) = (self.their_ring.0.wrapping_add(offset as u64), self.their_ring.1);
             Work::Write {
                 from: (region, slots.slice(0, len)),
@@ -302,18 +310,16 @@ impl EagerChannel {
                 immediate: Some(header.encode()),
             }
         } else {
-            Work::Send {
-                from: (region, ring.slice(0, 0)),
-                immediate: Header::Credit(self.credits.repay()).encode(),
-            }
+            let credits = self.credits.take_grant();
+            Work::Send { from: (region, ring.slice(0, 0)), immediate: Header::Credit(credits).encode() }
         };
         self.slots_sending += sending.slots;
         self.sending.push_back(sending);
-        // SAFETY: the memory outlives the queue pair, and rests until the request has completed.
+        // SAFETY: the memory outlives the queue pair, and is not touched until the request has completed.
         unsafe { self.pair.post(SEND, work) }.context(ErrorKind::Broken, "posting a send")
     }
 
-    /// A write takes a receive too, but leaves its buffer alone.
+    /// An RDMA write with an immediate consumes a receive too, but does not touch its buffer.
     fn post_receive(&mut self, buffer: usize) -> Result<()> {
         let memory = self.signal_buffer(buffer);
         // SAFETY: the buffer outlives the queue pair, and is read only after its completion.
@@ -326,7 +332,7 @@ impl EagerChannel {
     }
 }
 
-/// An empty fragment takes one too, since the slots also count the peer's receives.
+/// An empty fragment takes a slot too, since the slots also count the peer's receives.
 fn slots_for(len: usize) -> u16 {
     len.div_ceil(SLOT).max(1) as u16
 }
