@@ -10,10 +10,11 @@ use tfwire_api::{Completion, Context, Error, ErrorKind, OpId, Result, Segment, S
 
 use super::credits::{Credits, SPARE_RECEIVES};
 use super::wire::{ChannelInfo, Header, MAX_SIGNAL, Signal};
-use crate::ibv::{CompletionQueue, Domain, QueuePair, Rights, Role, Route, SETUP_TRIES, Work, WorkCompletion};
+use crate::ibv::{
+    CompletionQueue, Domain, QueuePair, Rights, Role, Route, SETUP_TRIES, Work, WorkCompletion,
+};
 use crate::memory::registration::{self, Pinned, Registrar};
 use crate::ports::port::Port;
-
 
 /// A ring is allocated in slots of this size. A fragment is one RDMA write, of at most `FRAGMENT` slots.
 const SLOT: usize = 8 << 10;

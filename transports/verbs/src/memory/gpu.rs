@@ -38,7 +38,7 @@ impl GpuDirect {
                 }
                 Err(why) => host.log(
                     Level::Warn,
-                    &format!("gdr: {device} cannot access GPU memory, so tensors are copied through host memory: {why}"),
+                    &format!("gdr: {device} has GPU memory staged through the host: {why}"),
                 ),
             }
         }
