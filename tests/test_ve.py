@@ -178,7 +178,7 @@ def test_events_and_callbacks_keep_their_order(worker):
     is_reached, seen, errors = task.call(use_the_c_abi, card)
     assert (is_reached, seen) == (False, [b"abcdab"])
     for error, cause in zip(
-        errors, ["no memory of the VE's", "to is null", "callback is null", "no room"], strict=True
+        errors, ["no allocation on the VE", "to is null", "callback is null", "no room"], strict=True
     ):
         assert cause in error
 

@@ -1,4 +1,4 @@
-//! What the driver knows of an address.
+//! Finds the GPU allocation that holds an address.
 
 use std::ffi::c_void;
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -13,11 +13,11 @@ use crate::driver::{self, check};
 /// One allocation of GPU memory. TensorFlow makes a few large ones, and cuts its tensors from them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Allocation {
-    /// Never used again in this process, though the address may be at once.
+    /// Unique in this process, even if a later allocation gets the same address.
     pub id: u64,
-    /// All of it.
+    /// The whole allocation.
     pub memory: Segment,
-    /// Whose it is.
+    /// The GPU that it is on.
     pub gpu: Gpu,
     is_managed: bool,
 }
@@ -48,13 +48,13 @@ impl Allocation {
             (CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, (&raw mut start).cast()),
             (CU_POINTER_ATTRIBUTE_RANGE_SIZE, (&raw mut len).cast()),
         ];
-        let (mut names, mut places) = (wanted.map(|it| it.0), wanted.map(|it| it.1));
-        // SAFETY: each place has the type of its attribute. An unknown address gives zeros.
+        let (mut names, mut outputs) = (wanted.map(|it| it.0), wanted.map(|it| it.1));
+        // SAFETY: each output has the type of its attribute. An unknown address gives zeros.
         let asked = unsafe {
             sys::cuPointerGetAttributes(
                 names.len() as u32,
                 names.as_mut_ptr(),
-                places.as_mut_ptr(),
+                outputs.as_mut_ptr(),
                 address(memory),
             )
         };
@@ -74,15 +74,15 @@ impl Allocation {
         Self::of(self.memory).is_ok_and(|now| now.id == self.id)
     }
 
-    /// Readies it for a device that goes round the driver, as a network card does.
+    /// Prepares it for a device that accesses it without the CUDA driver, as a network card does.
     pub fn open_to_other_devices(&self) -> Result<()> {
         if self.is_managed {
             return Err(
                 ErrorKind::Refused.because("unified memory may move while another device works on it")
             );
         }
-        // Otherwise a small synchronous copy may return before its bytes are there for such a device.
-        // Memory that was mapped by hand has no such copies, and refuses the attribute.
+        // Without this, a small synchronous copy may return before such a device can see its bytes. Memory
+        // from `cuMemCreate` has no such copies and refuses the attribute, so the result is ignored.
         let (_entered, on) = (self.gpu.enter()?, 1u32);
         // SAFETY: the attribute takes a boolean.
         unsafe {
@@ -98,7 +98,7 @@ impl Allocation {
     /// Exports the pages that hold `part`. That takes NVIDIA's open kernel module, and Linux 5.12.
     pub fn dma_buf(&self, part: Segment) -> Result<DmaBuf> {
         if !self.gpu.exports_dma_bufs() {
-            return Err(ErrorKind::Refused.because("the GPU's driver exports none"));
+            return Err(ErrorKind::Refused.because("the GPU's driver cannot export a dma-buf"));
         }
         let page = rustix::param::page_size();
         let offset = part.data.addr() % page;
@@ -108,7 +108,7 @@ impl Allocation {
         // SAFETY: a handle of this kind is a descriptor, which is then ours.
         unsafe {
             let exported = sys::cuMemGetHandleForAddressRange((&raw mut fd).cast(), start, len, kind, 0);
-            check(exported, ErrorKind::Refused, "exporting it")?;
+            check(exported, ErrorKind::Refused, "exporting a dma-buf")?;
             Ok(DmaBuf { fd: OwnedFd::from_raw_fd(fd), offset: offset as u64 })
         }
     }

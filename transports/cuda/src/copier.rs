@@ -5,18 +5,18 @@ use tfwire_api::device::Copier;
 use tfwire_api::{Completion, MemoryKind, OpId, Result, Segment, Wait};
 
 use crate::Allocation;
-use crate::pinned::{Pin, Pins};
-use crate::stream::Streams;
+use crate::registration::{Registration, RegistrationCache};
+use crate::stream::CopyStreams;
 
 /// Copies between pinned host memory and whichever GPU owns the other side.
 pub(crate) struct GpuCopier {
-    pins: Arc<Pins>,
-    streams: Streams<Option<Arc<Pin>>>,
+    registrations: Arc<RegistrationCache>,
+    streams: CopyStreams<Option<Arc<Registration>>>,
 }
 
 impl GpuCopier {
-    pub(crate) fn new(pins: Arc<Pins>, waker: Waker) -> Self {
-        Self { pins, streams: Streams::new(waker) }
+    pub(crate) fn new(registrations: Arc<RegistrationCache>, waker: Waker) -> Self {
+        Self { registrations, streams: CopyStreams::new(waker) }
     }
 }
 
@@ -31,7 +31,7 @@ impl Copier for GpuCopier {
         let (host, device) = if from.kind == MemoryKind::Host { (from, to) } else { (to, from) };
         let gpu = Allocation::of(device)?.gpu;
         // SAFETY: the caller's promise is the same.
-        unsafe { self.streams.copy(id, gpu, from, to, self.pins.pin(host, gpu)) }
+        unsafe { self.streams.copy(id, gpu, from, to, self.registrations.register(host, gpu)) }
     }
 
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<bool> {

@@ -1,4 +1,4 @@
-//! Opening the driver, and its results as errors.
+//! Opens the CUDA driver, and turns its results into errors.
 
 use std::sync::OnceLock;
 

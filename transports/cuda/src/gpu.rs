@@ -15,7 +15,7 @@ use crate::driver::{self, check};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Gpu(sys::CUdevice);
 
-/// While it lives, a GPU's context is current on this thread. The thread then has its own back.
+/// Keeps a GPU's context current on this thread. Dropping it restores the thread's previous context.
 pub struct Entered(PhantomData<*const ()>);
 
 impl Gpu {
@@ -23,7 +23,7 @@ impl Gpu {
     pub fn in_use() -> Result<Vec<Self>> {
         driver::start()?;
         let mut count = 0;
-        // SAFETY: the result has its place.
+        // SAFETY: the output pointer is valid.
         check(unsafe { sys::cuDeviceGetCount(&mut count) }, ErrorKind::Unusable, "counting the GPUs")?;
         let all = (0..count).map(Self::numbered).collect::<Result<Vec<_>>>()?;
         let active: Vec<_> = all.iter().copied().filter(|gpu| gpu.is_active()).collect();
@@ -32,7 +32,7 @@ impl Gpu {
 
     pub(crate) fn numbered(ordinal: i32) -> Result<Self> {
         let mut device = 0;
-        // SAFETY: the result has its place.
+        // SAFETY: the output pointer is valid.
         check(unsafe { sys::cuDeviceGet(&mut device, ordinal) }, ErrorKind::Refused, "finding a GPU")?;
         Ok(Self(device))
     }
@@ -60,19 +60,20 @@ impl Gpu {
 
     pub(crate) fn exports_dma_bufs(self) -> bool {
         let (mut value, attribute) = (0, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
-        // SAFETY: the result has its place. A driver that does not know the attribute leaves it alone.
+        // SAFETY: the output pointer is valid. A driver that does not know the attribute leaves it alone.
         unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, self.0) };
         value != 0 && driver::has("cuMemGetHandleForAddressRange")
     }
 
     pub(crate) fn is_active(self) -> bool {
         let mut is_active = 0;
-        // SAFETY: both results have their places.
+        // SAFETY: both output pointers are valid.
         unsafe { sys::cuDevicePrimaryCtxGetState(self.0, &mut 0, &mut is_active) };
         is_active != 0
     }
 
-    /// It is never released: that could destroy it under pinned memory that outlives every link.
+    /// The primary context. It is never released, since that could destroy it while pinned memory still needs
+    /// it.
     fn context(self) -> Result<sys::CUcontext> {
         static RETAINED: Mutex<BTreeMap<Gpu, usize>> = Mutex::new(BTreeMap::new());
         let mut retained = RETAINED.lock();
@@ -80,7 +81,7 @@ impl Gpu {
             return Ok(ptr::with_exposed_provenance_mut(context));
         }
         let mut context = ptr::null_mut();
-        // SAFETY: the result has its place.
+        // SAFETY: the output pointer is valid.
         let result = unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, self.0) };
         check(result, ErrorKind::Broken, "retaining a GPU's context")?;
         retained.insert(self, context.expose_provenance());

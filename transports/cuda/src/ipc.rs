@@ -1,8 +1,8 @@
-//! Copies from GPU to GPU between the processes of one host, which never cross host memory.
+//! GPU-to-GPU copies between the processes of one host, which bypass host memory.
 //!
-//! Memory from `cuMemAlloc` is opened by a handle in its key. Memory from `cuMemCreate` has none, and is
-//! opened by a file descriptor. The link passes that on ahead of the key, which names it by its place in
-//! their order.
+//! Memory from `cuMemAlloc` is opened by an IPC handle in its key. Memory from `cuMemCreate` has no such
+//! handle, and is opened by a file descriptor. The link sends the descriptor ahead of the key, which refers
+//! to it by its sequence number.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
@@ -15,11 +15,12 @@ use tfwire_api::{Completion, Context, ErrorKind, MemoryKind, OpId, Result, Segme
 
 use crate::allocation::address;
 use crate::driver::check;
-use crate::stream::Streams;
+use crate::stream::CopyStreams;
 use crate::{Allocation, Gpu, GpuMemory, memory};
 
-/// Opening an allocation takes milliseconds, but one that stays open cannot be freed by its owner.
-const MOST_OPEN: usize = 16;
+/// Opening an allocation takes milliseconds, so some are cached. Not many, since its owner cannot free one
+/// that is open here.
+const MAX_OPEN: usize = 16;
 
 /// The length of every [`key`].
 pub const KEY_LEN: usize = Key::WORDS * size_of::<u64>() + size_of::<CUipcMemHandle>();
@@ -32,7 +33,7 @@ pub fn key(memory: Segment) -> Result<Vec<u8>> {
     let allocation = Allocation::of(memory)?;
     let (_entered, mut handle) = (allocation.gpu.enter()?, CUipcMemHandle { reserved: [0; 64] });
     let start = address(allocation.memory);
-    // SAFETY: the result has its place.
+    // SAFETY: the output pointer is valid.
     let made = unsafe { sys::cuIpcGetMemHandle(&mut handle, start) };
     check(made, ErrorKind::Refused, "sharing GPU memory")?;
     encode(allocation.id, start, memory, Handle::Driver(handle))
@@ -66,9 +67,9 @@ impl Exporter {
     }
 }
 
-/// Both sides forget descriptors by this rule, and so agree on which are kept.
+/// Both sides drop old descriptors by this rule, and so agree on which are kept.
 fn push_bounded<T>(queue: &mut VecDeque<T>, item: T) {
-    if queue.len() == MOST_OPEN {
+    if queue.len() == MAX_OPEN {
         queue.pop_front();
     }
     queue.push_back(item);
@@ -84,7 +85,7 @@ fn encode(allocation: u64, start: u64, memory: Segment, handle: Handle) -> Resul
     Ok(words.into_iter().flat_map(u64::to_le_bytes).chain(tail).collect())
 }
 
-/// A process id alone would repeat in another pid namespace.
+/// Identifies this process. A process id alone could repeat in another pid namespace.
 fn this_process() -> Result<u64> {
     static RANDOM: OnceLock<Result<u64>> = OnceLock::new();
     let random = RANDOM.get_or_init(|| getrandom::u64().context(ErrorKind::Refused, "naming this process"));
@@ -133,20 +134,20 @@ enum Mapping {
     Imported(GpuMemory),
 }
 
-struct Opened {
+struct CacheEntry {
     gpu: Gpu,
     allocation: u64,
     owners_start: u64,
-    /// A refusal is kept too: these two GPUs will not reach each other next time either.
+    /// A failure is cached too, since these two GPUs will not reach each other next time either.
     mapping: Result<Arc<Mapping>>,
 }
 
-/// Reads one peer's GPU memory into this process's. The driver is left alone until there is a read.
+/// Reads one peer's GPU memory into this process's. It does not call the driver until the first read.
 pub struct Reader {
-    streams: Streams<Option<Arc<Mapping>>>,
-    /// The one that was used last comes last.
-    opened: VecDeque<Opened>,
-    /// The latest from the peer, oldest first, and the number of all.
+    streams: CopyStreams<Option<Arc<Mapping>>>,
+    /// A cache, with the most recently used last.
+    opened: VecDeque<CacheEntry>,
+    /// The latest descriptors from the peer, oldest first. `received` counts all that it has sent.
     descriptors: VecDeque<Option<OwnedFd>>,
     received: u64,
 }
@@ -155,7 +156,7 @@ impl Reader {
     /// A reader that wakes `waker` when it has been armed and a read ends.
     pub fn new(waker: Waker) -> Self {
         Self {
-            streams: Streams::new(waker),
+            streams: CopyStreams::new(waker),
             opened: VecDeque::new(),
             descriptors: VecDeque::new(),
             received: 0,
@@ -192,7 +193,7 @@ impl Reader {
         self.streams.progress(completions)
     }
 
-    /// Says whether the link may sleep, in which case its waker ends that.
+    /// Returns whether the link may sleep. If so, its waker is woken when a read ends.
     pub fn arm(&mut self) -> Result<bool> {
         Ok(self.streams.arm()? == Wait::Waker)
     }
@@ -210,7 +211,8 @@ impl Reader {
         key: &[u8],
         offset: u64,
     ) -> Result<(Gpu, Segment, Option<Arc<Mapping>>)> {
-        // A task without a GPU would need a context for this, which takes hundreds of megabytes.
+        // A read into host memory is refused: a task without a GPU would need a context, of hundreds of
+        // megabytes.
         let key = Key::decode(key).filter(|_| into.kind == MemoryKind::Cuda);
         let key = key.ok_or_else(|| ErrorKind::Refused.because("only one of the two tensors is on a GPU"))?;
         if key.len.checked_sub(offset).is_none_or(|room| room < into.len as u64) {
@@ -218,9 +220,10 @@ impl Reader {
         }
         let gpu = Allocation::of(into)?.gpu;
         // The driver lets no process open its own handle.
-        let mapping = (key.process != this_process()?).then(|| self.open(gpu, &key)).transpose()?;
+        let mapping = if key.process == this_process()? { None } else { Some(self.open(gpu, &key)?) };
         let offset = key.offset.wrapping_add(offset) as usize;
-        // A copy from outside an allocation would end the context, and TensorFlow's work with it.
+        // Check the bounds, since a copy from outside an allocation would kill the context, which TensorFlow
+        // shares.
         let start = match mapping.as_deref() {
             Some(Mapping::Imported(memory)) => {
                 let whole = memory.segment();
@@ -239,13 +242,14 @@ impl Reader {
 
     fn open(&mut self, gpu: Gpu, key: &Key) -> Result<Arc<Mapping>> {
         let is_it =
-            |it: &Opened| (it.gpu, it.allocation, it.owners_start) == (gpu, key.allocation, key.start);
+            |it: &CacheEntry| (it.gpu, it.allocation, it.owners_start) == (gpu, key.allocation, key.start);
         let opened = match self.opened.iter().position(is_it).and_then(|index| self.opened.remove(index)) {
             Some(opened) => opened,
             None => {
-                // What was at that address has been freed, and the driver opens nothing over it.
+                // An older allocation at that address has been freed, and must be closed before the driver
+                // opens the new one.
                 self.opened.retain(|it| it.owners_start != key.start || it.allocation == key.allocation);
-                self.opened.drain(..(self.opened.len() + 1).saturating_sub(MOST_OPEN));
+                self.opened.drain(..(self.opened.len() + 1).saturating_sub(MAX_OPEN));
                 let mapping = match key.handle {
                     Handle::Driver(handle) => self.open_handle(gpu, handle),
                     Handle::Descriptor { number, len } => {
@@ -253,7 +257,7 @@ impl Reader {
                             .map(Mapping::Imported)
                     }
                 };
-                Opened {
+                CacheEntry {
                     gpu,
                     allocation: key.allocation,
                     owners_start: key.start,
@@ -271,7 +275,7 @@ impl Reader {
         if mapping.is_ok() || self.opened.iter().all(|it| it.mapping.is_err()) {
             return mapping;
         }
-        // It may overlap one that began elsewhere.
+        // It may overlap a stale mapping with another start address, so close them all and try again.
         self.opened.retain(|it| it.mapping.is_err());
         Mapping::open(gpu, handle)
     }
@@ -283,7 +287,7 @@ impl Reader {
             Some(Some(descriptor)) => Ok(descriptor),
             Some(None) => Err(ErrorKind::Refused.because("this process has no file descriptor to spare")),
             None => {
-                Err(ErrorKind::Refused.because(format!("over {MOST_OPEN} allocations are shared at once")))
+                Err(ErrorKind::Refused.because(format!("over {MAX_OPEN} allocations are shared at once")))
             }
         }
     }
@@ -293,7 +297,7 @@ impl Mapping {
     fn open(gpu: Gpu, handle: CUipcMemHandle) -> Result<Self> {
         let (_entered, mut start) = (gpu.enter()?, 0);
         let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-        // SAFETY: the result has its place, and the driver checks the handle.
+        // SAFETY: the output pointer is valid, and the driver checks the handle.
         let opened = unsafe { sys::cuIpcOpenMemHandle_v2(&mut start, handle, flags) };
         check(opened, ErrorKind::Refused, "opening the peer's GPU memory")
             .map(|()| Self::Opened { gpu, start })
@@ -302,9 +306,11 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if let Self::Opened { gpu, start } = *self {
+        if let Self::Opened { gpu, start } = *self
+            && let Ok(_entered) = gpu.enter()
+        {
             // SAFETY: `open` opened it, and each copy holds its mapping.
-            let _ = gpu.enter().map(|_entered| unsafe { sys::cuIpcCloseMemHandle(start) });
+            unsafe { sys::cuIpcCloseMemHandle(start) };
         }
     }
 }

@@ -4,14 +4,15 @@ use tfwire_api::{Host, Level, Link, MemoryKind, MemoryKinds, Op, Result, Side};
 
 use crate::{Allocation, Entered, Gpu, may_move_directly, probe};
 
-/// For a link that hands GPU memory to a library, as UCX and MPI take it. Such a library copies on the
-/// thread that calls it, and expects a context there.
+/// Keeps the right CUDA context current for a link that passes GPU memory to a library, such as UCX or MPI.
+/// Such a library copies on the thread that calls it, and expects a context there.
 #[derive(Clone, Copy, Default)]
 pub struct Lending(Option<Gpu>);
 
 impl Lending {
-    /// The most memory that such a library could take. One that knows CUDA ties its streams to the first
-    /// context that it sees, so a process with several GPUs stages. [`Trial`] finds out what it does take.
+    /// The kinds of memory that such a library could take at best. A CUDA-aware one ties its streams to the
+    /// first context that it sees, so a process with several GPUs gives it only host memory. [`Trial`] finds
+    /// out what it really takes.
     pub fn kinds(knows_cuda: bool) -> MemoryKinds {
         let takes_cuda = knows_cuda && Gpu::in_use().is_ok_and(|gpus| gpus.len() == 1);
         if takes_cuda { MemoryKinds::HOST.with(MemoryKind::Cuda) } else { MemoryKinds::HOST }
@@ -27,13 +28,13 @@ impl Lending {
         self.enter()
     }
 
-    /// Enters the GPU that was last seen. Until one is, the driver is left alone.
+    /// Enters the context of the GPU that was last seen. Does not call the driver before one has been.
     pub fn enter(&self) -> Result<Option<Entered>> {
         self.0.map(Gpu::enter).transpose()
     }
 }
 
-/// Whether one library moves GPU memory. That it was built for CUDA does not say so.
+/// A one-time test of whether a library moves GPU memory. Being built for CUDA does not prove that.
 #[derive(Default)]
 pub struct Trial {
     outcome: OnceLock<Result<()>>,
@@ -46,10 +47,10 @@ impl Trial {
         Self { outcome: OnceLock::new(), explained: OnceLock::new() }
     }
 
-    /// The memory that a new link of the library `name` may be given. If a library that knows CUDA gets no
-    /// GPU memory, the log says why, once.
+    /// The kinds of memory that a new link of the library `name` may be given. If a CUDA-aware library gets
+    /// no GPU memory, the reason is logged once.
     ///
-    /// The first time that a GPU is in use, two links from `make_link` must carry its memory.
+    /// The first time that a GPU is in use, two links from `make_link` are made to transfer its memory.
     pub fn kinds(
         &self,
         host: &dyn Host,

@@ -25,8 +25,8 @@ pub mod ipc;
 mod lending;
 mod memory;
 pub mod nccl;
-mod pinned;
 mod probe;
+mod registration;
 mod stream;
 mod work;
 
@@ -41,7 +41,7 @@ use crate::copier::GpuCopier;
 pub use crate::gpu::{Entered, Gpu};
 pub use crate::lending::{Lending, Trial};
 pub use crate::memory::GpuMemory;
-use crate::pinned::Pins;
+use crate::registration::RegistrationCache;
 pub use crate::work::{ForeignStream, GpuEvent, GpuStream};
 
 /// Whether a transport may move GPU memory itself. If not, the core stages it.
@@ -65,11 +65,11 @@ impl Provider for Cuda {
 
     fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
         driver::start()?;
-        Ok(Box::new(CudaTransport(Arc::new(Pins::new(host)))))
+        Ok(Box::new(CudaTransport(Arc::new(RegistrationCache::new(host)))))
     }
 }
 
-struct CudaTransport(Arc<Pins>);
+struct CudaTransport(Arc<RegistrationCache>);
 
 impl Transport for CudaTransport {
     fn link(&self, _side: Side, waker: Waker) -> Result<Box<dyn Link>> {
@@ -77,9 +77,9 @@ impl Transport for CudaTransport {
     }
 
     fn pin(&self, memory: Segment) -> bool {
-        // A process that uses no GPU is not made to.
+        // Only on a GPU that is in use already, so that this never creates a context.
         let gpu = Gpu::in_use().into_iter().flatten().find(|gpu| gpu.is_active());
-        gpu.and_then(|gpu| self.0.pin(memory, gpu)).is_some()
+        gpu.and_then(|gpu| self.0.register(memory, gpu)).is_some()
     }
 
     fn forget(&self, allocation: tfwire_api::Allocation) {
@@ -89,7 +89,8 @@ impl Transport for CudaTransport {
 
 impl Drop for CudaTransport {
     fn drop(&mut self) {
-        // Links may live on, but `forget` can no longer reach them.
-        self.0.stop_pinning();
+        // Links may outlive the transport, but then nothing reports freed allocations, so nothing may stay
+        // pinned.
+        self.0.stop_caching();
     }
 }

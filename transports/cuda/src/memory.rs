@@ -18,16 +18,17 @@ pub struct GpuMemory {
     gpu: Gpu,
     start: sys::CUdeviceptr,
     len: usize,
-    origin: Origin,
+    backing: Backing,
 }
 
-enum Origin {
+/// What has to be undone to free the memory.
+enum Backing {
     Allocated,
     Reserved,
     Mapped,
 }
 
-/// A reference to physical memory. A mapping keeps that without one.
+/// A reference to physical memory. A mapping keeps the memory alive without one.
 struct Physical(sys::CUmemGenericAllocationHandle);
 
 fn location(gpu: Gpu) -> CUmemLocation {
@@ -35,15 +36,16 @@ fn location(gpu: Gpu) -> CUmemLocation {
 }
 
 impl GpuMemory {
-    /// By `cuMemAlloc`, as TensorFlow allocates up to 2.21.
+    /// Allocates with `cuMemAlloc`, as TensorFlow does up to 2.21.
     pub fn allocate(gpu: Gpu, len: usize) -> Result<Self> {
         let (_entered, mut start) = (gpu.enter()?, 0);
-        // SAFETY: the result has its place.
+        // SAFETY: the output pointer is valid.
         check(unsafe { sys::cuMemAlloc_v2(&mut start, len) }, ErrorKind::Refused, "allocating GPU memory")?;
-        Ok(Self { gpu, start, len, origin: Origin::Allocated })
+        Ok(Self { gpu, start, len, backing: Backing::Allocated })
     }
 
-    /// By `cuMemCreate`, as TensorFlow allocates from 2.22 on. `len` is rounded up to whole pages of the GPU.
+    /// Allocates with `cuMemCreate`, as TensorFlow does from 2.22 on. `len` is rounded up to whole pages of
+    /// the GPU.
     pub fn create(gpu: Gpu, len: usize) -> Result<Self> {
         let properties = sys::CUmemAllocationProp {
             type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -55,11 +57,11 @@ impl GpuMemory {
         };
         let (_entered, mut page, mut handle) = (gpu.enter()?, 0, 0);
         let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        // SAFETY: the result has its place.
+        // SAFETY: the output pointer is valid.
         let asked = unsafe { sys::cuMemGetAllocationGranularity(&mut page, &properties, least) };
         check(asked, ErrorKind::Refused, "asking for the GPU's page size")?;
         let len = len.checked_next_multiple_of(page).unwrap_or(len);
-        // SAFETY: the result has its place.
+        // SAFETY: the output pointer is valid.
         let made = unsafe { sys::cuMemCreate(&mut handle, len, &properties, 0) };
         check(made, ErrorKind::Refused, "creating GPU memory")?;
         Self::map(gpu, &Physical(handle), len)
@@ -69,7 +71,7 @@ impl GpuMemory {
     pub(crate) fn import(gpu: Gpu, descriptor: BorrowedFd<'_>, len: usize) -> Result<Self> {
         let (_entered, mut handle) = (gpu.enter()?, 0);
         let number = ptr::without_provenance_mut(descriptor.as_raw_fd() as usize);
-        // SAFETY: the result has its place. The driver takes the descriptor's number in place of a pointer.
+        // SAFETY: the output pointer is valid. The driver takes the descriptor's number in place of a pointer.
         let imported = unsafe { sys::cuMemImportFromShareableHandle(&mut handle, number, BY_DESCRIPTOR) };
         check(imported, ErrorKind::Refused, "importing the peer's GPU memory")?;
         Self::map(gpu, &Physical(handle), len)
@@ -84,14 +86,14 @@ impl GpuMemory {
     /// The GPU's context is current.
     fn map(gpu: Gpu, physical: &Physical, len: usize) -> Result<Self> {
         let mut start = 0;
-        // SAFETY: the result has its place.
+        // SAFETY: the output pointer is valid.
         let reserved = unsafe { sys::cuMemAddressReserve(&mut start, len, 0, 0, 0) };
         check(reserved, ErrorKind::Refused, "reserving addresses for GPU memory")?;
-        let mut memory = Self { gpu, start, len, origin: Origin::Reserved };
+        let mut memory = Self { gpu, start, len, backing: Backing::Reserved };
         // SAFETY: the addresses were just reserved.
         let mapped = unsafe { sys::cuMemMap(start, len, 0, physical.0, 0) };
         check(mapped, ErrorKind::Refused, "mapping GPU memory")?;
-        memory.origin = Origin::Mapped;
+        memory.backing = Backing::Mapped;
         let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
         let access = sys::CUmemAccessDesc { location: location(gpu), flags };
         // SAFETY: there is one description.
@@ -104,7 +106,7 @@ impl GpuMemory {
 /// The mapping that holds all of `memory`. One range of addresses may have several.
 pub(crate) fn mapping_of(allocation: &Allocation, memory: Segment) -> Result<Segment> {
     let (_entered, mut start, mut len) = (allocation.gpu.enter()?, 0, 0);
-    // SAFETY: both results have their places.
+    // SAFETY: both output pointers are valid.
     let asked = unsafe { sys::cuMemGetAddressRange_v2(&mut start, &mut len, address(memory)) };
     check(asked, ErrorKind::Refused, "asking for the mapping of GPU memory")?;
     if address(memory) + memory.len as u64 > start + len as u64 {
@@ -116,7 +118,7 @@ pub(crate) fn mapping_of(allocation: &Allocation, memory: Segment) -> Result<Seg
 /// A descriptor for a mapping of memory from `cuMemCreate`. Whoever holds one keeps the memory alive.
 pub(crate) fn export(gpu: Gpu, mapping: Segment) -> Result<OwnedFd> {
     let (_entered, mut handle, mut descriptor) = (gpu.enter()?, 0, -1i32);
-    // SAFETY: the result has its place.
+    // SAFETY: the output pointer is valid.
     let retained = unsafe { sys::cuMemRetainAllocationHandle(&mut handle, mapping.data.cast()) };
     check(retained, ErrorKind::Refused, "the memory is from neither cuMemAlloc nor cuMemCreate")?;
     let physical = Physical(handle);
@@ -141,12 +143,12 @@ impl Drop for GpuMemory {
         let Ok(_entered) = self.gpu.enter() else { return };
         // SAFETY: each call undoes what made this memory.
         unsafe {
-            if let Origin::Mapped = self.origin {
+            if let Backing::Mapped = self.backing {
                 sys::cuMemUnmap(self.start, self.len);
             }
-            match self.origin {
-                Origin::Allocated => sys::cuMemFree_v2(self.start),
-                Origin::Reserved | Origin::Mapped => sys::cuMemAddressFree(self.start, self.len),
+            match self.backing {
+                Backing::Allocated => sys::cuMemFree_v2(self.start),
+                Backing::Reserved | Backing::Mapped => sys::cuMemAddressFree(self.start, self.len),
             };
         }
     }

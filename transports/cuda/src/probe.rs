@@ -9,11 +9,11 @@ use tfwire_api::{Context, ErrorKind, Link, Op, OpId, Result, Segment, Side};
 
 use crate::{Gpu, GpuMemory, GpuStream};
 
-/// Libraries send small messages in one way, and large ones in another.
+/// Libraries use one protocol for small messages and another for large ones.
 const SIZES: [usize; 2] = [1 << 10, 1 << 20];
 /// A GPU's page, so that the memory shares none with the application's.
 const LEN: usize = 2 << 20;
-/// The thread that makes links also sends the heartbeats.
+/// Short, since the thread that makes links also sends the heartbeats.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 type Allocate = fn(Gpu, usize) -> Result<GpuMemory>;
@@ -29,7 +29,7 @@ pub(crate) fn run(gpu: Gpu, make_link: &dyn Fn(Side) -> Result<Box<dyn Link>>) -
     {
         let [from, to] = [pair.keep(allocate(gpu, LEN)?)?, pair.keep(allocate(gpu, LEN)?)?];
         for len in SIZES {
-            let moved = pair.carry(&stream, from.slice(0, len), to.slice(0, len));
+            let moved = pair.transfer(&stream, from.slice(0, len), to.slice(0, len));
             moved.context(ErrorKind::Refused, &format!("with {len} bytes from {name}"))?;
         }
     }
@@ -39,7 +39,7 @@ pub(crate) fn run(gpu: Gpu, make_link: &dyn Fn(Side) -> Result<Box<dyn Link>>) -
 struct Pair {
     links: [Box<dyn Link>; 2],
     deadline: Instant,
-    memory: Vec<Shadowed>,
+    memory: Vec<CpuMapped>,
     messages: OpId,
 }
 
@@ -53,7 +53,9 @@ impl Pair {
         let mut are_connected = [false; 2];
         self.wait(|links| {
             for (link, is_connected) in links.iter_mut().zip(&mut are_connected) {
-                *is_connected = *is_connected || link.is_connected()?;
+                if !*is_connected {
+                    *is_connected = link.is_connected()?;
+                }
             }
             Ok(are_connected == [true; 2])
         })
@@ -61,16 +63,16 @@ impl Pair {
 
     fn keep(&mut self, memory: GpuMemory) -> Result<Segment> {
         let segment = memory.segment();
-        self.memory.push(Shadowed::new(memory)?);
+        self.memory.push(CpuMapped::new(memory)?);
         Ok(segment)
     }
 
-    fn carry(&mut self, stream: &GpuStream, from: Segment, to: Segment) -> Result<()> {
+    fn transfer(&mut self, stream: &GpuStream, from: Segment, to: Segment) -> Result<()> {
         self.messages += 1;
         let id = self.messages;
         let sent: Vec<u8> = (0..from.len).map(|index| (index % 251) as u8 ^ id as u8).collect();
         let mut received = vec![0; to.len];
-        // SAFETY: the GPU's memory is kept until both links are quiet, and each copy is waited for.
+        // SAFETY: the GPU's memory is kept until both links have closed, and each copy is waited for.
         unsafe {
             stream.copy_and_wait(sent[..].into(), from)?;
             stream.copy_and_wait(received[..].into(), to)?;
@@ -79,10 +81,14 @@ impl Pair {
         }
         let mut completions = Vec::new();
         self.wait(|links| {
-            links.iter_mut().try_for_each(|link| link.progress(&mut completions).map(drop))?;
+            for link in links {
+                link.progress(&mut completions)?;
+            }
             Ok(completions.len() == 2)
         })?;
-        completions.into_iter().try_for_each(|completion| completion.result.map(drop))?;
+        for completion in completions {
+            completion.result?;
+        }
         // SAFETY: as above.
         unsafe { stream.copy_and_wait(to, (&mut received[..]).into()) }?;
         if received != sent {
@@ -124,13 +130,14 @@ fn socket_pair() -> io::Result<[TcpStream; 2]> {
     Ok([dialed, accepted])
 }
 
-/// GPU memory whose addresses the CPU can use too, where it finds other bytes.
+/// GPU memory whose addresses are also mapped for the CPU, to unrelated bytes.
 ///
-/// The driver keeps a GPU's addresses as an anonymous mapping without access. With access, a library that
-/// takes them for the host's moves the wrong bytes, where it would otherwise end the process.
-struct Shadowed(GpuMemory);
+/// The driver reserves a GPU's addresses as an anonymous mapping without access. A library that takes them
+/// for host memory would crash the process. With access it moves the wrong bytes instead, which the probe
+/// detects.
+struct CpuMapped(GpuMemory);
 
-impl Shadowed {
+impl CpuMapped {
     fn new(memory: GpuMemory) -> Result<Self> {
         const DOING: &str = "guarding the GPU's addresses against the CPU";
         let Segment { data, len, .. } = memory.segment();
@@ -153,7 +160,7 @@ fn is_reservation(line: &str, address: usize, len: usize) -> Option<bool> {
     Some(access == "---p" && inode == "0" && start <= address && address + len <= end)
 }
 
-impl Drop for Shadowed {
+impl Drop for CpuMapped {
     fn drop(&mut self) {
         let Segment { data, len, .. } = self.0.segment();
         // SAFETY: it leaves the mapping as `new` found it.

@@ -1,4 +1,5 @@
-//! Pinned pool memory. From any other, the driver copies through a buffer of its own, and blocks.
+//! A cache of pool memory that is registered with (pinned by) the CUDA driver. The driver copies other host
+//! memory through a buffer of its own, and blocks meanwhile.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,30 +12,36 @@ use tfwire_api::{Allocation, ErrorKind, Host, Level, Result, Segment};
 use crate::Gpu;
 use crate::driver::check;
 
-/// Pins each of the pool's allocations when a copy first uses it, until the pool frees it.
-pub(crate) struct Pins {
+/// Registers each of the pool's allocations when a copy first uses it, until the pool frees it.
+pub(crate) struct RegistrationCache {
     host: Arc<dyn Host>,
-    /// By the allocation's id, with `None` for one that cannot be pinned. The map is gone once nobody
-    /// is left to report the end of an allocation.
-    cache: Mutex<Option<HashMap<u64, Option<Arc<Pin>>>>>,
+    /// By the allocation's id, with `None` for one that cannot be registered. The map is gone once the
+    /// transport is, since freed allocations are then no longer reported.
+    cache: Mutex<Option<HashMap<u64, Option<Arc<Registration>>>>>,
     has_warned: AtomicBool,
 }
 
-pub(crate) struct Pin {
+pub(crate) struct Registration {
     memory: Segment,
     gpu: Gpu,
 }
 
-impl Pins {
+impl RegistrationCache {
     pub(crate) fn new(host: Arc<dyn Host>) -> Self {
         Self { host, cache: Mutex::new(Some(HashMap::new())), has_warned: AtomicBool::new(false) }
     }
 
-    /// What keeps `memory` pinned, if it is the pool's and can be.
-    pub(crate) fn pin(&self, memory: Segment, gpu: Gpu) -> Option<Arc<Pin>> {
+    /// The registration of `memory`, if it is the pool's and can be registered.
+    pub(crate) fn register(&self, memory: Segment, gpu: Gpu) -> Option<Arc<Registration>> {
         let Allocation { id, memory } = self.host.allocation(memory)?;
-        let pin = || Pin::new(memory, gpu).inspect_err(|why| self.warn(&why.message)).ok().map(Arc::new);
-        self.cache.lock().as_mut()?.entry(id).or_insert_with(pin).clone()
+        let register = || match Registration::new(memory, gpu) {
+            Ok(registration) => Some(Arc::new(registration)),
+            Err(why) => {
+                self.warn(&why.message);
+                None
+            }
+        };
+        self.cache.lock().as_mut()?.entry(id).or_insert_with(register).clone()
     }
 
     pub(crate) fn forget(&self, allocation: Allocation) {
@@ -43,7 +50,7 @@ impl Pins {
         drop(forgotten);
     }
 
-    pub(crate) fn stop_pinning(&self) {
+    pub(crate) fn stop_caching(&self) {
         self.cache.lock().take();
     }
 
@@ -57,20 +64,20 @@ impl Pins {
     }
 }
 
-impl Pin {
+impl Registration {
     fn new(memory: Segment, gpu: Gpu) -> Result<Self> {
         let (_entered, for_every_gpu) = (gpu.enter()?, sys::CU_MEMHOSTREGISTER_PORTABLE);
-        // SAFETY: the pool reports the end of the memory, and the pin ends before that.
+        // SAFETY: the pool reports before it frees the memory, and the registration is dropped then.
         let pinned = unsafe { sys::cuMemHostRegister_v2(memory.data.cast(), memory.len, for_every_gpu) };
         check(pinned, ErrorKind::Refused, &format!("cannot pin {} bytes", memory.len))?;
         Ok(Self { memory, gpu })
     }
 }
 
-impl Drop for Pin {
+impl Drop for Registration {
     fn drop(&mut self) {
         if let Ok(_entered) = self.gpu.enter() {
-            // SAFETY: `new` pinned it, and each copy holds its pin.
+            // SAFETY: `new` registered it, and each copy holds its registration.
             unsafe { sys::cuMemHostUnregister(self.memory.data.cast()) };
         }
     }

@@ -13,13 +13,13 @@ use crate::Gpu;
 use crate::allocation::address;
 use crate::driver::check;
 
-/// A chunk takes less. Until then its event is polled, because a callback would stall the stream.
+/// For this long a copy's event is polled, because a callback would stall the stream. A chunk takes less.
 const SPIN: Duration = Duration::from_millis(1);
 
-/// A stream for each GPU and direction, so that both of a GPU's copy engines work at once.
+/// A CUDA stream for each GPU and direction, so that both of a GPU's copy engines work at once.
 ///
-/// What it is given to hold for a copy, it drops when that has ended.
-pub(crate) struct Streams<T> {
+/// Each copy holds a `T`, such as its registration, until it has ended.
+pub(crate) struct CopyStreams<T> {
     streams: Vec<Stream<T>>,
     waker: Waker,
     refused: Vec<Completion>,
@@ -27,9 +27,9 @@ pub(crate) struct Streams<T> {
 
 struct Stream<T> {
     gpu: Gpu,
-    lands_in: MemoryKind,
+    destination: MemoryKind,
     raw: sys::CUstream,
-    copies: VecDeque<Copy<T>>,
+    copies: VecDeque<PendingCopy<T>>,
     spare_events: Vec<sys::CUevent>,
     last_moved: Instant,
 }
@@ -37,17 +37,17 @@ struct Stream<T> {
 // SAFETY: the driver's handles belong to no thread.
 unsafe impl<T: Send> Send for Stream<T> {}
 
-struct Copy<T> {
+struct PendingCopy<T> {
     id: OpId,
     len: usize,
-    /// It follows the copy in the stream.
+    /// Recorded after the copy.
     event: sys::CUevent,
-    /// Whether a callback follows that.
+    /// Whether a callback has been added after the event.
     wakes: bool,
     _held: T,
 }
 
-impl<T> Streams<T> {
+impl<T> CopyStreams<T> {
     pub(crate) fn new(waker: Waker) -> Self {
         Self { streams: Vec::new(), waker, refused: Vec::new() }
     }
@@ -68,7 +68,7 @@ impl<T> Streams<T> {
         held: T,
     ) -> Result<()> {
         let _entered = gpu.enter()?;
-        let index = self.streams.iter().position(|it| (it.gpu, it.lands_in) == (gpu, to.kind));
+        let index = self.streams.iter().position(|it| (it.gpu, it.destination) == (gpu, to.kind));
         let index = index.unwrap_or(self.streams.len());
         if index == self.streams.len() {
             self.streams.push(Stream::new(gpu, to.kind)?);
@@ -82,7 +82,7 @@ impl<T> Streams<T> {
             self.refuse(id, why);
             return Ok(());
         }
-        stream.copies.push_back(Copy { id, len: to.len, event, wakes: false, _held: held });
+        stream.copies.push_back(PendingCopy { id, len: to.len, event, wakes: false, _held: held });
         stream.last_moved = Instant::now();
         // SAFETY: both are this context's.
         check(unsafe { sys::cuEventRecord(event, stream.raw) }, ErrorKind::Broken, "recording an event")
@@ -91,19 +91,25 @@ impl<T> Streams<T> {
     pub(crate) fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<bool> {
         let before = completions.len();
         completions.append(&mut self.refused);
-        self.busy().try_for_each(|stream| stream.reap(completions))?;
+        for stream in self.busy() {
+            stream.take_completed(completions)?;
+        }
         Ok(completions.len() > before)
     }
 
     pub(crate) fn arm(&mut self) -> Result<Wait> {
         let (waker, mut may_sleep) = (self.waker.clone(), self.refused.is_empty());
         for stream in self.busy() {
-            may_sleep &= stream.last_moved.elapsed() >= SPIN && stream.will_wake(&waker)?;
+            if stream.last_moved.elapsed() < SPIN {
+                may_sleep = false;
+            } else {
+                may_sleep &= stream.will_wake(&waker)?;
+            }
         }
         Ok(if may_sleep { Wait::Waker } else { Wait::Ready })
     }
 
-    /// Says whether no copy runs any more. None can be stopped.
+    /// Returns whether all copies have ended. None can be cancelled.
     pub(crate) fn close(&mut self) -> bool {
         self.streams.retain(Stream::is_running);
         self.streams.is_empty()
@@ -116,13 +122,13 @@ impl<T> Streams<T> {
 
 impl<T> Stream<T> {
     /// The GPU's context is current.
-    fn new(gpu: Gpu, lands_in: MemoryKind) -> Result<Self> {
+    fn new(gpu: Gpu, destination: MemoryKind) -> Result<Self> {
         let mut raw = ptr::null_mut();
-        // SAFETY: the result has its place.
+        // SAFETY: the output pointer is valid.
         let made = unsafe { sys::cuStreamCreate(&mut raw, CUstream_flags::CU_STREAM_NON_BLOCKING as u32) };
         check(made, ErrorKind::Broken, "creating a stream")?;
         let (copies, spare_events) = Default::default();
-        Ok(Self { gpu, lands_in, raw, copies, spare_events, last_moved: Instant::now() })
+        Ok(Self { gpu, destination, raw, copies, spare_events, last_moved: Instant::now() })
     }
 
     /// The GPU's context is current.
@@ -131,15 +137,15 @@ impl<T> Stream<T> {
             return Ok(event);
         }
         let mut event = ptr::null_mut();
-        // SAFETY: the result has its place.
+        // SAFETY: the output pointer is valid.
         let made = unsafe { sys::cuEventCreate(&mut event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32) };
         check(made, ErrorKind::Broken, "creating an event").map(|()| event)
     }
 
-    fn reap(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
+    fn take_completed(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
         let _entered = self.gpu.enter()?;
         while self.is_first_done()?
-            && let Some(Copy { id, len, event, .. }) = self.copies.pop_front()
+            && let Some(PendingCopy { id, len, event, .. }) = self.copies.pop_front()
         {
             self.spare_events.push(event);
             self.last_moved = Instant::now();
@@ -157,7 +163,7 @@ impl<T> Stream<T> {
         }
     }
 
-    /// Makes sure of a callback behind the last copy, and says whether that is still to come.
+    /// Ensures that a callback follows the last copy. Returns whether the first copy is still running.
     fn will_wake(&mut self, waker: &Waker) -> Result<bool> {
         unsafe extern "C" fn wake(_: sys::CUstream, _: CUresult, waker: *mut c_void) {
             // SAFETY: it is the box below, and each callback runs once.

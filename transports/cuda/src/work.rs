@@ -10,7 +10,7 @@ use crate::allocation::address;
 use crate::driver::check;
 use crate::{Allocation, Gpu};
 
-/// The driver clamps it to its highest priority. Other ranks wait for this work, and for no other.
+/// The driver clamps this to its highest priority. Other ranks wait for this stream's work, so it goes first.
 const URGENT: i32 = -100;
 
 /// A `CUstream` of the application's. Null is the legacy default stream.
@@ -27,10 +27,10 @@ impl ForeignStream {
         Self(handle.cast())
     }
 
-    /// An event behind the work that is on the stream now. The stream must be `gpu`'s.
+    /// Records an event after the work that is on the stream now. The stream must be `gpu`'s.
     pub fn mark(self, gpu: Gpu) -> Result<GpuEvent> {
         let (_entered, mut raw) = (gpu.enter()?, ptr::null_mut());
-        // SAFETY: the result has its place.
+        // SAFETY: the output pointer is valid.
         let made = unsafe { sys::cuEventCreate(&mut raw, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32) };
         check(made, ErrorKind::Broken, "creating an event")?;
         let event = GpuEvent { gpu, raw };
@@ -73,13 +73,13 @@ impl GpuStream {
     pub fn new(gpu: Gpu) -> Result<Self> {
         let (_entered, mut raw) = (gpu.enter()?, ptr::null_mut());
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: the result has its place.
+        // SAFETY: the output pointer is valid.
         let made = unsafe { sys::cuStreamCreateWithPriority(&mut raw, flags, URGENT) };
         check(made, ErrorKind::Broken, "creating a stream")?;
         Ok(Self { gpu, handle: ForeignStream(raw) })
     }
 
-    /// Whose it is.
+    /// The GPU that it runs on.
     pub fn gpu(&self) -> Gpu {
         self.gpu
     }
@@ -109,7 +109,7 @@ impl GpuStream {
         unsafe { self.handle.copy_and_wait(from, to) }
     }
 
-    /// An event behind the work that it has now.
+    /// Records an event after the work that is on the stream now.
     pub fn mark(&self) -> Result<GpuEvent> {
         self.handle.mark(self.gpu)
     }

@@ -3,19 +3,19 @@
 use std::collections::BTreeMap;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, OnceLock};
+use std::thread;
 use std::time::Duration;
-use std::{process, thread};
 
+use tfwire_api::fork::Origin;
 use tfwire_api::sync::Mutex;
 use tfwire_api::{Context, Error, ErrorKind, MemoryKind, Result, Segment};
 
-use crate::Settings;
-use crate::aveo::Process;
-use crate::card::{Card, address, ve_memory};
-use crate::driver::{Copy, Driver, Health, Order, Report, stopped};
+use crate::aveo::{Process, address, ve_memory};
+use crate::driver::{Callback, Card, Command, CopyRequest, Driver, Health, stopped};
+use crate::settings::Settings;
 
-/// How long an exiting process waits for a card that does not answer.
-const EXIT_PATIENCE: Duration = Duration::from_secs(3);
+/// How long an exiting process waits for a card that does not respond.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 static DEVICE: OnceLock<Device> = OnceLock::new();
 
@@ -23,18 +23,18 @@ static DEVICE: OnceLock<Device> = OnceLock::new();
 ///
 /// After a fault of the card, every copy and allocation fails with that first cause.
 pub struct Device {
-    orders: Sender<Order>,
+    commands: Sender<Command>,
     health: Arc<Health>,
-    /// By the address that was handed out.
-    blocks: Mutex<BTreeMap<u64, Block>>,
-    /// The host process that has the driver's thread.
-    owner: u32,
-    /// What that thread says once it has opened the card. It hangs up when it ends.
-    news: Mutex<Receiver<Result<Option<Error>>>>,
+    /// The allocations, by the address that was handed out.
+    allocations: Mutex<BTreeMap<u64, Allocation>>,
+    /// The process that has the driver's thread.
+    origin: Origin,
+    /// The driver's thread sends the result of opening the card. The channel closes when that thread ends.
+    opened: Mutex<Receiver<Result<Option<Error>>>>,
 }
 
-struct Block {
-    /// The VE's `malloc` gave this.
+struct Allocation {
+    /// The unaligned address from the VE's `malloc`.
     base: u64,
     len: usize,
 }
@@ -43,18 +43,19 @@ impl Device {
     /// What [`allocate`](Self::allocate) aligns to.
     pub const ALIGNMENT: usize = 256;
 
-    /// Starts the VE process, unless it runs: the first `settings` that work are the ones that count.
+    /// Starts the VE process, unless it is running: only the first `settings` that work take effect.
     ///
-    /// If it has to do without DMA, `advise` is told why, and what to do about it.
+    /// If DMA is unavailable, `advise` is called with the reason and a remedy.
     pub fn open(settings: &Settings, advise: impl FnOnce(&str)) -> Result<&'static Self> {
         static OPENING: Mutex<()> = Mutex::new(());
         let _opening = OPENING.lock();
         if let Some(device) = Self::get() {
-            return device.status().map(|()| device);
+            device.status()?;
+            return Ok(device);
         }
         let device = Self::spawn(settings.clone())?;
-        if let Some(obstacle) = device.news.lock().recv().map_err(|_| stopped())?? {
-            advise(&format!("copies to and from the Vector Engine go without DMA: {obstacle}"));
+        if let Some(why) = device.opened.lock().recv().map_err(|_| stopped())?? {
+            advise(&format!("copies to and from the Vector Engine go without DMA: {why}"));
         }
         // SAFETY: the handler is a function that stays loaded for as long as it is registered.
         unsafe { libc::atexit(stop_at_exit) };
@@ -66,38 +67,38 @@ impl Device {
         DEVICE.get()
     }
 
-    /// Why it is out of use, if it is.
+    /// Fails with the reason if the device can no longer be used.
     pub fn status(&self) -> Result<()> {
-        if self.is_inherited() {
+        if self.origin.is_inherited() {
             return Err(ErrorKind::Unusable.because("a forked process cannot use its parent's Vector Engine"));
         }
         self.health.status()
     }
 
-    /// `len` bytes on the VE, which hold anything; or nothing, if the card is full.
+    /// Allocates `len` uninitialised bytes on the VE. `None` if the card is full.
     pub fn allocate(&self, len: usize) -> Result<Option<Segment>> {
         let Some(padded) = len.checked_add(Self::ALIGNMENT) else { return Ok(None) };
         let Some(base) = self.call(move |process| process.allocate(padded))? else { return Ok(None) };
         let start = base.next_multiple_of(Self::ALIGNMENT as u64);
-        self.blocks.lock().insert(start, Block { base, len });
+        self.allocations.lock().insert(start, Allocation { base, len });
         Ok(Some(ve_memory(start, len)))
     }
 
     /// Frees the allocation that starts at `data`. No copy may still be using it.
     pub fn free(&self, data: *mut u8) -> Result<()> {
-        let block = self.blocks.lock().remove(&(data.addr() as u64));
-        let unknown = || ErrorKind::Refused.because(format!("no memory of the VE's starts at {data:p}"));
-        let Block { base, .. } = block.ok_or_else(unknown)?;
+        let allocation = self.allocations.lock().remove(&(data.addr() as u64));
+        let unknown = || ErrorKind::Refused.because(format!("no allocation on the VE starts at {data:p}"));
+        let Allocation { base, .. } = allocation.ok_or_else(unknown)?;
         self.call(move |process| process.free(base))
     }
 
     /// Refuses `memory` unless it lies in one allocation. A stray address would end the VE process.
     pub(crate) fn admit(&self, memory: Segment) -> Result<()> {
-        let blocks = self.blocks.lock();
-        let room = blocks
+        let allocations = self.allocations.lock();
+        let room = allocations
             .range(..=address(memory))
             .next_back()
-            .and_then(|(start, block)| block.len.checked_sub((address(memory) - start) as usize));
+            .and_then(|(start, allocation)| allocation.len.checked_sub((address(memory) - start) as usize));
         if memory.kind == MemoryKind::Ve && room.is_some_and(|room| memory.len <= room) {
             return Ok(());
         }
@@ -108,13 +109,13 @@ impl Device {
     /// Queues a copy, in no order with any other.
     ///
     /// # Safety
-    /// Its segments are equally long and not empty. One at least was [admitted](Self::admit), and one
-    /// that was not is the host's. Both are valid until it is reported.
-    pub(crate) unsafe fn submit(&self, copy: Copy) {
+    /// Its segments are equally long and not empty. At least one was [admitted](Self::admit), and one that
+    /// was not is host memory. Both are valid until the copy's callback has run.
+    pub(crate) unsafe fn submit(&self, copy: CopyRequest) {
         match self.status() {
-            // If the driver has stopped, dropping the order reports that.
-            Ok(()) => _ = self.orders.send(Order::Copy(copy)),
-            fault => copy.report.send(fault),
+            // If the driver has stopped, dropping the command calls the callback with an error.
+            Ok(()) => _ = self.commands.send(Command::Copy(copy)),
+            fault => copy.callback.call(fault),
         }
     }
 
@@ -124,9 +125,9 @@ impl Device {
     /// As for [`submit`](Self::submit).
     pub(crate) unsafe fn copy(&self, from: Segment, to: Segment) -> Result<()> {
         let (sender, receiver) = mpsc::sync_channel(1);
-        let report = Report::new(move |result| _ = sender.send(result));
-        // SAFETY: by the caller, who is kept here until the report.
-        unsafe { self.submit(Copy { from, to, abandoned: None, report }) };
+        let callback = Callback::new(move |result| _ = sender.send(result));
+        // SAFETY: by the caller, who is blocked here until the callback has run.
+        unsafe { self.submit(CopyRequest { from, to, abandoned: None, callback }) };
         receiver.recv().map_err(|_| stopped())?
     }
 
@@ -136,35 +137,38 @@ impl Device {
     ) -> Result<T> {
         self.status()?;
         let (sender, receiver) = mpsc::sync_channel(1);
-        let _ = self.orders.send(Order::Run(Box::new(move |card| _ = sender.send(call(card.process())))));
+        let _ = self.commands.send(Command::Run(Box::new(move |card| _ = sender.send(call(card.process())))));
         self.health.watch(receiver.recv().map_err(|_| stopped())?)
     }
 
-    fn is_inherited(&self) -> bool {
-        process::id() != self.owner
-    }
-
     fn spawn(settings: Settings) -> Result<Self> {
-        let ((orders, inbox), (tell, news)) = (mpsc::channel(), mpsc::channel());
+        let ((commands, inbox), (send_opened, opened)) = (mpsc::channel(), mpsc::channel());
         let health = Arc::new(Health::default());
         let shared = health.clone();
         let drive = move || match Card::open(&settings) {
-            Ok((card, obstacle)) => {
-                let _ = tell.send(Ok(obstacle));
+            Ok((card, why)) => {
+                let _ = send_opened.send(Ok(why));
                 Driver::new(card, shared).run(&inbox);
             }
-            Err(error) => _ = tell.send(Err(error)),
+            Err(error) => _ = send_opened.send(Err(error)),
         };
         let spawned = thread::Builder::new().name("tfwire-ve".into()).spawn(drive);
         spawned.context(ErrorKind::Unusable, "cannot start a thread for the Vector Engine")?;
-        Ok(Self { orders, health, blocks: Mutex::default(), owner: process::id(), news: Mutex::new(news) })
+        Ok(Self {
+            commands,
+            health,
+            allocations: Mutex::default(),
+            origin: Origin::here(),
+            opened: Mutex::new(opened),
+        })
     }
 }
 
-/// libveo's own destructors would otherwise run under a thread that is still calling it.
+/// Stops the driver's thread, since libveo's destructors would otherwise run while that thread still calls
+/// it.
 extern "C" fn stop_at_exit() {
-    if let Some(device) = Device::get().filter(|device| !device.is_inherited()) {
-        let _ = device.orders.send(Order::Stop);
-        let _ = device.news.lock().recv_timeout(EXIT_PATIENCE);
+    if let Some(device) = Device::get().filter(|device| !device.origin.is_inherited()) {
+        let _ = device.commands.send(Command::Stop);
+        let _ = device.opened.lock().recv_timeout(EXIT_TIMEOUT);
     }
 }

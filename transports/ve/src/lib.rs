@@ -18,11 +18,8 @@
 //! ```
 
 mod aveo;
-mod card;
 mod device;
-mod dma;
 mod driver;
-mod huge_pages;
 mod link;
 mod settings;
 mod stream;

@@ -1,4 +1,4 @@
-//! What carries a link: it hands copies to the driver's thread, and is woken when they end.
+//! The copier behind a link: it hands copies to the driver's thread, and is woken when they complete.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,8 +8,8 @@ use std::task::Waker;
 use tfwire_api::device::Copier;
 use tfwire_api::{Completion, ErrorKind, MemoryKind, OpId, Result, Segment, Wait};
 
-use crate::Device;
-use crate::driver::{Copy, Report};
+use crate::device::Device;
+use crate::driver::{Callback, CopyRequest};
 
 pub(crate) struct VeCopier {
     waker: Waker,
@@ -36,20 +36,23 @@ impl Copier for VeCopier {
 
     unsafe fn start(&mut self, id: OpId, from: Segment, to: Segment) -> Result<()> {
         let (device, sender, waker) = (device()?, self.sender.clone(), self.waker.clone());
-        let report = Report::new(move |result| {
+        let callback = Callback::new(move |result| {
             let _ = sender.send(Completion { id, result: result.map(|()| from.len) });
             waker.wake();
         });
         self.outstanding += 1;
-        // SAFETY: by the caller: neither the completion nor a quiet link comes before the report.
-        unsafe { device.submit(Copy { from, to, abandoned: Some(self.is_closed.clone()), report }) };
+        // SAFETY: by the caller, since the link neither completes the copy nor closes before the callback.
+        unsafe { device.submit(CopyRequest { from, to, abandoned: Some(self.is_closed.clone()), callback }) };
         Ok(())
     }
 
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<bool> {
         let before = self.outstanding;
         // A fault fails each copy and not the link, so that the host's tensors still move.
-        completions.extend(self.ended.try_iter().inspect(|_| self.outstanding -= 1));
+        for completion in self.ended.try_iter() {
+            self.outstanding -= 1;
+            completions.push(completion);
+        }
         Ok(self.outstanding < before)
     }
 

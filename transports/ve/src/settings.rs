@@ -1,4 +1,4 @@
-//! The variables, which but for the first are those of AVEO and of NEC's TensorFlow.
+//! The settings. All but `TFWIRE_VE_LIBRARY` are variables of AVEO or of NEC's TensorFlow.
 
 use std::ffi::CString;
 use std::fmt::Display;
@@ -46,9 +46,9 @@ pub struct Settings {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Node {
-    /// As the machine counts its cards.
+    /// The card's number on the machine.
     pub(crate) number: i32,
-    /// As AVEO does: under a scheduler, it is a place in the job's list.
+    /// The card's number for AVEO: under a scheduler, its index in the job's list.
     pub(crate) index: i32,
 }
 

@@ -7,10 +7,10 @@ use std::thread;
 use tfwire_api::sync::{Condvar, Mutex};
 use tfwire_api::{Context, ErrorKind, MemoryKind, Result, Segment};
 
-use crate::Device;
+use crate::device::Device;
 
 /// How much of a pattern is kept on the host at once. It is a multiple of the pattern's length.
-const FILL_PIECE: usize = 4 << 20;
+const FILL_CHUNK: usize = 4 << 20;
 
 static STREAMS: Mutex<Vec<Weak<Progress>>> = Mutex::new(Vec::new());
 
@@ -18,8 +18,8 @@ type Work = Box<dyn FnOnce() + Send>;
 
 /// Copies and callbacks that run one after the other, on a thread of the stream's own.
 ///
-/// What was queued still runs after the stream is dropped, and after a fault, when the copies do nothing.
-/// So whoever waited for a copy asks [`Device::status`] whether it was made.
+/// Queued work still runs after the stream is dropped. It also runs after a fault of the card, but the copies
+/// then do nothing. So after waiting for a copy, check [`Device::status`].
 pub struct Stream {
     device: &'static Device,
     queue: Sender<Work>,
@@ -69,15 +69,17 @@ impl Stream {
     pub unsafe fn copy(&self, from: Segment, to: Segment) -> Result<()> {
         let device = self.device;
         if from.len != to.len || [from.kind, to.kind] == [MemoryKind::Host; 2] {
-            return Err(ErrorKind::Refused.because("a copy takes two equal lengths, and one on the VE"));
+            return Err(ErrorKind::Refused
+                .because("a copy needs equally long segments, at least one of them on the VE"));
         }
         if from.len == 0 {
             return device.status();
         }
-        [from, to]
-            .into_iter()
-            .filter(|it| it.kind != MemoryKind::Host)
-            .try_for_each(|it| device.admit(it))?;
+        for memory in [from, to] {
+            if memory.kind != MemoryKind::Host {
+                device.admit(memory)?;
+            }
+        }
         device.status()?;
         // SAFETY: by the caller and the checks above. A failure stays in the device's status.
         self.then(move || _ = unsafe { device.copy(from, to) });
@@ -90,11 +92,12 @@ impl Stream {
         if memory.len == 0 {
             return device.status();
         }
-        device.admit(memory).and(device.status())?;
+        device.admit(memory)?;
+        device.status()?;
         self.then(move || {
-            let bytes = pattern.repeat(memory.len.min(FILL_PIECE).div_ceil(pattern.len()));
-            for offset in (0..memory.len).step_by(FILL_PIECE) {
-                let len = FILL_PIECE.min(memory.len - offset);
+            let bytes = pattern.repeat(memory.len.min(FILL_CHUNK).div_ceil(pattern.len()));
+            for offset in (0..memory.len).step_by(FILL_CHUNK) {
+                let len = FILL_CHUNK.min(memory.len - offset);
                 // SAFETY: the memory was admitted, and the vector outlives the copy.
                 let _ = unsafe { device.copy(bytes[..len].into(), memory.slice(offset, len)) };
             }
@@ -106,7 +109,9 @@ impl Stream {
     pub fn then(&self, work: impl FnOnce() + Send + 'static) {
         // Under the lock, so that an event counts only what is ahead of it.
         let mut counts = self.progress.counts.lock();
-        counts.queued += u64::from(self.queue.send(Box::new(work)).is_ok());
+        if self.queue.send(Box::new(work)).is_ok() {
+            counts.queued += 1;
+        }
     }
 
     /// The end of what has been queued so far.
@@ -124,7 +129,9 @@ impl Stream {
     /// Waits for what has been queued so far on every stream.
     pub fn wait_for_all() {
         let ends: Vec<_> = STREAMS.lock().iter().filter_map(Weak::upgrade).map(Event::at_end_of).collect();
-        ends.iter().for_each(Event::wait);
+        for end in ends {
+            end.wait();
+        }
     }
 }
 

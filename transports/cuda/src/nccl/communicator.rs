@@ -95,7 +95,7 @@ impl Communicator {
         // NCCL takes the device of the current context.
         let (_entered, init) = (gpu.enter()?, this.nccl.functions.ncclCommInitRankConfig);
         let (id, rank, size) = (sys::ncclUniqueId { internal }, rank as c_int, size as c_int);
-        // SAFETY: the result has its place, and the configuration is as long as it says.
+        // SAFETY: the output pointer is valid, and the configuration is as long as it says.
         let started = unsafe { init(&mut this.handle, size, id, rank, &mut config) };
         this.nccl.check(started, "starting")?;
         Ok(this)
@@ -106,10 +106,10 @@ impl Communicator {
         &self.stream
     }
 
-    /// Whether the last call has done its part on the host. It also reports the failure of a kernel's peer.
+    /// Whether the host's part of the last call is complete. Fails if a kernel has lost its peer.
     pub fn is_ready(&self) -> Result<bool> {
         let (_entered, mut state) = (self.stream.gpu().enter()?, sys::ncclSuccess);
-        // SAFETY: the handle is live, and the result has its place.
+        // SAFETY: the handle is live, and the output pointer is valid.
         let asked = unsafe { (self.nccl.functions.ncclCommGetAsyncError)(self.handle, &mut state) };
         self.nccl.check(asked, "reporting its state")?;
         self.nccl.check(state, "communicating")?;

@@ -14,7 +14,7 @@ use tfwire_api::{ErrorKind, Result, fork};
 pub use self::communicator::{Arithmetic, Communicator, Number, Operator, Step};
 
 const SONAME: &str = "libnccl.so.2";
-/// Before it, a communicator that does not block could not be aborted at every point.
+/// In older releases, a non-blocking communicator could not be aborted at every point.
 const OLDEST: i32 = 21800;
 
 /// The library. It stays loaded when this is dropped.
@@ -41,7 +41,7 @@ impl Nccl {
         let functions = unsafe { sys::Functions::find(&library) }
             .map_err(|cause| ErrorKind::Unusable.because(format!("NCCL lacks a function: {cause}")))?;
         let mut nccl = Self { functions, version: 0 };
-        // SAFETY: the result has its place.
+        // SAFETY: the output pointer is valid.
         let asked = unsafe { (nccl.functions.ncclGetVersion)(&mut nccl.version) };
         nccl.check(asked, "giving its version")?;
         if nccl.version < OLDEST {
@@ -63,7 +63,7 @@ impl Nccl {
     /// Names a new communicator. This process then listens for its ranks.
     pub fn unique_id(&self) -> Result<Vec<u8>> {
         let mut id = sys::ncclUniqueId { internal: [0; 128] };
-        // SAFETY: the result has its place.
+        // SAFETY: the output pointer is valid.
         self.check(unsafe { (self.functions.ncclGetUniqueId)(&mut id) }, "making an id")?;
         Ok(id.internal.to_vec())
     }

@@ -1,7 +1,7 @@
-//! The card's DMA engine, with the two windows that it copies between.
+//! The card's DMA engine, and the two windows (staging buffers) that it copies between.
 //!
-//! It reaches only memory that was registered with it: huge pages on the host, and whole pages of
-//! 64 MiB on the VE. So both are set up once, and tensors pass through them.
+//! The engine can access only memory that was registered with it: huge pages on the host, and whole pages of
+//! 64 MiB on the VE. So one window is set up on each side, and tensors pass through them.
 
 use std::ffi::c_void;
 use std::rc::Rc;
@@ -9,19 +9,20 @@ use std::{io, ptr};
 
 use tfwire_api::{ErrorKind, MemoryKind, Result};
 
-use super::library::DmaFunctions;
-use super::vedma::{Transfer, VeDma};
-use super::{Process, check, failed};
-use crate::huge_pages::HugePages;
+use super::huge_pages::HugePages;
+use super::library::{DmaFunctions, Transfer};
+use super::process::Process;
+use super::status::{check, failed};
+use super::vedma::VeDma;
 
 const VE_PAGE: usize = 64 << 20;
 
-pub(crate) struct Engine {
+pub(crate) struct DmaEngine {
     process: Rc<Process>,
     functions: DmaFunctions,
     pages: HugePages,
     dma: VeDma,
-    /// What turns an address into an `hmem` pointer.
+    /// The bits that turn an address into an `hmem` pointer.
     tag: u64,
     /// The address of the VE's window.
     window: u64,
@@ -33,7 +34,7 @@ pub(crate) struct Engine {
     allocation: Option<*mut c_void>,
 }
 
-impl Engine {
+impl DmaEngine {
     /// Sets up two windows of at least `len` bytes.
     pub(crate) fn new(process: &Rc<Process>, len: usize) -> Result<Self> {
         let functions = process.library.dma.map_err(|name| {
@@ -78,7 +79,7 @@ impl Engine {
         self.dma.wait(transfer)
     }
 
-    /// Has the VE copy within its own memory, and waits for that.
+    /// Copies within the VE's memory, and waits for the copy.
     pub(crate) fn copy_on_ve(&self, from: u64, to: u64, len: usize) -> Result<()> {
         // SAFETY: both pointers carry the tag, so neither is taken for the host's.
         check("veo_hmemcpy", unsafe { (self.functions.veo_hmemcpy)(self.tagged(to), self.tagged(from), len) })
@@ -90,27 +91,28 @@ impl Engine {
 
     fn attach_host(&mut self) -> Result<()> {
         let (process, mut on_host) = (self.process.handle, ptr::null_mut());
-        // SAFETY: the process and the segment are alive, and the result has a place.
+        // SAFETY: the process and the segment are alive, and the output pointer is valid.
         let attachment =
             unsafe { (self.functions.veo_shmat)(process, self.pages.id(), ptr::null(), 0, &mut on_host) };
         if attachment.addr() == usize::MAX {
             return Err(failed("veo_shmat", io::Error::last_os_error()));
         }
-        (self.attachment, self.on_host) = (Some(attachment), on_host.addr() as u64);
+        self.attachment = Some(attachment);
+        self.on_host = on_host.addr() as u64;
         Ok(())
     }
 
     fn register_ve(&mut self) -> Result<()> {
         let (len, mut allocation) = (self.pages.len().next_multiple_of(VE_PAGE), ptr::null_mut());
-        // SAFETY: the process is alive, and the result has a place.
+        // SAFETY: the process is alive, and the output pointer is valid.
         let code =
             unsafe { (self.functions.veo_alloc_hmem)(self.process.handle, &mut allocation, len + VE_PAGE) };
         check("veo_alloc_hmem", code)?;
         self.allocation = Some(allocation);
         // SAFETY: it only clears the tag.
         let address = unsafe { (self.functions.veo_get_hmem_addr)(allocation) }.addr() as u64;
-        (self.tag, self.window) =
-            (allocation.addr() as u64 ^ address, address.next_multiple_of(VE_PAGE as u64));
+        self.tag = allocation.addr() as u64 ^ address;
+        self.window = address.next_multiple_of(VE_PAGE as u64);
         // SAFETY: these are whole pages inside the allocation.
         self.on_ve = unsafe { (self.functions.veo_register_mem_to_dmaatb)(self.tagged(self.window), len) };
         if self.on_ve == u64::MAX {
@@ -120,7 +122,7 @@ impl Engine {
     }
 }
 
-impl Drop for Engine {
+impl Drop for DmaEngine {
     fn drop(&mut self) {
         let (functions, process) = (self.functions, self.process.handle);
         // SAFETY: the process is alive, and each of these undoes a step that succeeded.
@@ -128,8 +130,12 @@ impl Drop for Engine {
             if self.on_ve != u64::MAX {
                 (functions.veo_unregister_mem_from_dmaatb)(process, self.on_ve);
             }
-            self.allocation.map(|allocation| (functions.veo_free_hmem)(allocation));
-            self.attachment.map(|attachment| (functions.veo_shmdt)(process, attachment));
+            if let Some(allocation) = self.allocation {
+                (functions.veo_free_hmem)(allocation);
+            }
+            if let Some(attachment) = self.attachment {
+                (functions.veo_shmdt)(process, attachment);
+            }
         }
     }
 }

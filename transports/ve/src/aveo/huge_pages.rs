@@ -12,7 +12,8 @@ pub(crate) struct HugePages {
 }
 
 impl HugePages {
-    /// At least `len` bytes, which the kernel takes back when the last process that has them ends.
+    /// Allocates at least `len` bytes. The kernel frees them when the last process that has them attached
+    /// ends.
     pub(crate) fn new(len: usize) -> Result<Self> {
         let pages = len.div_ceil(HUGE_PAGE);
         let unusable = |cause: io::Error| {
@@ -30,7 +31,7 @@ impl HugePages {
         // SAFETY: the kernel picks the address.
         let data = unsafe { libc::shmat(id, ptr::null(), 0) };
         let attached = if data.addr() == usize::MAX { Err(io::Error::last_os_error()) } else { Ok(data) };
-        // At once, so that a crash leaks nothing. Linux lets the VE attach it even so.
+        // Marked for removal at once, so that a crash leaks nothing. Linux still lets the VE attach it.
         // SAFETY: this command takes no buffer.
         unsafe { libc::shmctl(id, libc::IPC_RMID, ptr::null_mut()) };
         Ok(Self { id, memory: Segment::host(attached.map_err(unusable)?.cast(), len) })

@@ -6,13 +6,21 @@ use std::mem::ManuallyDrop;
 
 use tfwire_api::{ErrorKind, Result};
 
-use super::Transfer;
 use crate::settings::Node;
 
-const PLACES: [&str; 2] = ["libveo.so.1", "/opt/nec/ve/veos/lib64/libveo.so.1"];
+const DEFAULT_PATHS: [&str; 2] = ["libveo.so.1", "/opt/nec/ve/veos/lib64/libveo.so.1"];
 
 /// A `veo_proc_handle`, a `veo_thr_ctxt` or a `veo_args`.
 pub(super) type Handle = *mut c_void;
+
+/// A DMA in progress: a `ve_dma_handle_t`.
+#[must_use = "the engine uses the memory until the transfer has been waited for"]
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Transfer {
+    status: c_int,
+    index: c_int,
+}
 
 macro_rules! functions {
     ($(#[$doc:meta])* $table:ident { $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* }) => {
@@ -35,7 +43,7 @@ macro_rules! functions {
 }
 
 functions! {
-    /// What every libveo has.
+    /// The functions that every libveo has.
     Functions {
         veo_api_version() -> c_int;
         veo_proc_create(c_int) -> Handle;
@@ -51,8 +59,8 @@ functions! {
 }
 
 functions! {
-    /// What AVEO has from 2.10 on: DMA with no code of ours on the VE. Its `hmem` pointers are
-    /// addresses with the process's tag in their top bits.
+    /// The functions that AVEO has from 2.10 on, which allow DMA without code of ours on the VE. An `hmem`
+    /// pointer is an address with the process's tag in its top bits.
     DmaFunctions {
         veo_shmat(Handle, c_int, *const c_void, c_int, *mut *mut c_void) -> *mut c_void;
         veo_shmdt(Handle, *const c_void) -> c_int;
@@ -75,7 +83,7 @@ functions! {
 #[derive(Clone, Copy)]
 pub(crate) struct Library {
     pub(super) functions: Functions,
-    /// Or the function that is missing.
+    /// The error is the name of a missing function.
     pub(super) dma: std::result::Result<DmaFunctions, &'static str>,
 }
 
@@ -86,7 +94,7 @@ impl Library {
         let open = |place: &str| unsafe { libloading::Library::new(place) };
         let opened = match path {
             Some(path) => open(path),
-            None => open(PLACES[0]).or_else(|first| open(PLACES[1]).map_err(|_| first)),
+            None => open(DEFAULT_PATHS[0]).or_else(|first| open(DEFAULT_PATHS[1]).map_err(|_| first)),
         };
         let library = ManuallyDrop::new(opened.map_err(|cause| {
             ErrorKind::Unusable.because(format!(
@@ -95,12 +103,12 @@ impl Library {
         })?);
         let functions = Functions::bind(&library).map_err(|name| {
             ErrorKind::Unusable
-                .because(format!("{} is not a libveo: it has no {name}", path.unwrap_or(PLACES[0])))
+                .because(format!("{} is not a libveo: it has no {name}", path.unwrap_or(DEFAULT_PATHS[0])))
         })?;
         Ok(Self { functions, dma: DmaFunctions::bind(&library) })
     }
 
-    /// Looks for the card's device file, which starts nothing on it.
+    /// Checks that the card's device file exists. This starts nothing on the card.
     pub(crate) fn find_card(&self, node: Node) -> Result<()> {
         let file = format!("/dev/veslot{}", node.number);
         let path = CString::new(file.as_str()).unwrap_or_default();

@@ -2,22 +2,14 @@
 //! DMA engine's.
 
 mod engine;
+mod huge_pages;
 mod library;
+mod memory;
 mod process;
+mod status;
 mod vedma;
 
-pub(crate) use engine::Engine;
-pub(crate) use library::Library;
+pub(crate) use engine::DmaEngine;
+pub(crate) use library::{Library, Transfer};
+pub(crate) use memory::{address, ve_memory};
 pub(crate) use process::{Process, Request};
-pub(crate) use vedma::Transfer;
-
-use tfwire_api::{Error, ErrorKind, Result};
-
-/// The end of a call that returns 0 for success.
-fn check(call: &str, code: i32) -> Result<()> {
-    if code == 0 { Ok(()) } else { Err(failed(call, format!("it returned {code}"))) }
-}
-
-fn failed(call: &str, cause: impl std::fmt::Display) -> Error {
-    ErrorKind::Broken.because(format!("{call} failed: {cause}"))
-}

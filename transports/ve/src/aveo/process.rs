@@ -5,13 +5,13 @@ use std::ffi::CStr;
 use tfwire_api::{ErrorKind, Result, Segment};
 
 use super::library::{Handle, Library};
-use super::{check, failed};
+use super::status::{check, failed};
 use crate::settings::Node;
 
 const INVALID_REQUEST: u64 = u64::MAX;
 const NO_MEMORY: i32 = -1;
 
-/// It stays on the thread that made it: AVEO promises nothing about others.
+/// It stays on the thread that created it, since AVEO does not promise to be thread-safe.
 pub(crate) struct Process {
     pub(super) library: Library,
     pub(super) handle: Handle,
@@ -54,7 +54,7 @@ impl Process {
     /// The address of `len` new bytes, unless the card is full.
     pub(crate) fn allocate(&self, len: usize) -> Result<Option<u64>> {
         let mut address = 0;
-        // SAFETY: the handle is alive, and the result has a place.
+        // SAFETY: the handle is alive, and the output pointer is valid.
         match unsafe { (self.library.functions.veo_alloc_mem)(self.handle, &mut address, len) } {
             NO_MEMORY => Ok(None),
             code => check("veo_alloc_mem", code).map(|()| Some(address)),
@@ -84,7 +84,7 @@ impl Process {
     }
 
     pub(crate) fn wait(&self, request: Request) -> Result<()> {
-        // SAFETY: the context is alive, the id is not spent, and the result has a place.
+        // SAFETY: the context is alive, the id is not spent, and the output pointer is valid.
         let state =
             unsafe { (self.library.functions.veo_call_wait_result)(self.context, request.id, &mut 0) };
         match state {

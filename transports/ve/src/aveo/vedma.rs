@@ -8,8 +8,9 @@ use std::thread;
 
 use tfwire_api::Result;
 
-use super::library::DmaFunctions;
-use super::{Process, check, failed};
+use super::library::{DmaFunctions, Transfer};
+use super::process::Process;
+use super::status::{check, failed};
 
 const VEO_INTENT_INOUT: c_int = 1;
 const FAULTS: [(i32, &str); 5] = [
@@ -19,15 +20,6 @@ const FAULTS: [(i32, &str); 5] = [
     (0x1000, "memory access"),
     (0x0800, "I/O access"),
 ];
-
-/// A DMA under way: a `ve_dma_handle_t`.
-#[must_use = "the engine uses the memory until the transfer has been waited for"]
-#[derive(Default)]
-#[repr(C)]
-pub(crate) struct Transfer {
-    status: c_int,
-    index: c_int,
-}
 
 pub(super) struct VeDma {
     process: Rc<Process>,
@@ -51,26 +43,29 @@ impl VeDma {
         };
         let (init, post, poll) = (find(c"ve_dma_init")?, find(c"ve_dma_post")?, find(c"ve_dma_poll")?);
         let loaded = Self { process: process.clone(), functions, post, poll };
-        check("ve_dma_init", loaded.call(init, &[], None)?).map(|()| loaded)
+        check("ve_dma_init", loaded.call(init, &[], None)?)?;
+        Ok(loaded)
     }
 
     /// The addresses are the engine's own.
     pub(super) fn post(&self, from: u64, to: u64, len: usize) -> Result<Transfer> {
         let mut transfer = Transfer::default();
-        check("ve_dma_post", self.persist(self.post, &[to, from, len as u64], &mut transfer)?)
-            .map(|()| transfer)
+        let code = self.call_until_done(self.post, &[to, from, len as u64], &mut transfer)?;
+        check("ve_dma_post", code)?;
+        Ok(transfer)
     }
 
     pub(super) fn wait(&self, mut transfer: Transfer) -> Result<()> {
-        let code = self.persist(self.poll, &[], &mut transfer)?;
+        let code = self.call_until_done(self.poll, &[], &mut transfer)?;
         match FAULTS.iter().find(|(bit, _)| code > 0 && code & bit != 0) {
             Some((_, name)) => Err(failed("DMA", format!("{name} exception ({code:#x})"))),
             None => check("ve_dma_poll", code),
         }
     }
 
-    /// Repeats a call for as long as it says to. The engine cannot interrupt the host.
-    fn persist(&self, function: u64, numbers: &[u64], transfer: &mut Transfer) -> Result<i32> {
+    /// Repeats a call for as long as it returns EAGAIN. The engine cannot interrupt the host, so it must be
+    /// polled.
+    fn call_until_done(&self, function: u64, numbers: &[u64], transfer: &mut Transfer) -> Result<i32> {
         loop {
             match self.call(function, numbers, Some(transfer))? {
                 code if code == -libc::EAGAIN => thread::yield_now(),
@@ -90,8 +85,10 @@ impl VeDma {
             if arguments.is_null() {
                 return Err(failed("veo_args_alloc", "no memory"));
             }
-            let mut set =
-                (0..).zip(numbers).fold(0, |set, (at, &it)| set | veo_args_set_u64(arguments, at, it));
+            let mut set = 0;
+            for (index, &number) in (0..).zip(numbers) {
+                set |= veo_args_set_u64(arguments, index, number);
+            }
             if let Some(transfer) = transfer {
                 let last = numbers.len() as c_int;
                 set |= veo_args_set_stack(arguments, VEO_INTENT_INOUT, last, transfer, size_of::<Transfer>());

@@ -1,16 +1,15 @@
-//! The VE process as its thread sees it: memory, and the way that each piece of a copy takes.
+//! The VE process as the driver's thread uses it: chooses a method for each copy, and runs its chunks.
 
-use std::ptr;
 use std::rc::Rc;
 
 use tfwire_api::{Error, MemoryKind, Result, Segment};
 
-use crate::Settings;
-use crate::aveo::{Library, Process, Request};
-use crate::dma::{self, Dma};
+use super::dma::{Dma, DmaChunk};
+use crate::aveo::{Library, Process, Request, address};
+use crate::settings::Settings;
 
-/// Long enough for AVEO to overlap its own fragments, and short enough for other copies to get a turn.
-const CALL_PIECE: usize = 16 << 20;
+/// Long enough for AVEO to pipeline internally, and short enough for other copies to get a turn.
+const CALL_CHUNK: usize = 16 << 20;
 
 pub(crate) struct Card {
     process: Rc<Process>,
@@ -19,7 +18,7 @@ pub(crate) struct Card {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Route {
+pub(crate) enum CopyMethod {
     /// AVEO's read and write calls.
     Calls,
     Dma,
@@ -27,59 +26,69 @@ pub(crate) enum Route {
     Within,
 }
 
-/// A piece that has been started. At most [`Card::DEPTH`] are, and they are finished in order.
-pub(crate) enum Piece {
+/// A chunk in flight. There are at most [`Card::DEPTH`], and they are finished in order.
+pub(crate) enum Chunk {
     Call(Request),
-    Dma(dma::Piece),
+    Dma(DmaChunk),
 }
 
 impl Card {
-    /// A piece for each half of the DMA windows.
+    /// One chunk for each half of the DMA windows.
     pub(crate) const DEPTH: usize = 2;
 
-    /// Starts the VE process. If DMA was wanted and cannot be had, it also says why not.
+    /// Starts the VE process. If DMA was wanted and is unavailable, also returns the reason.
     pub(crate) fn open(settings: &Settings) -> Result<(Self, Option<Error>)> {
         let library = Library::load(settings.library.as_deref())?;
         let process = Rc::new(Process::start(library, settings.node, settings.veorun.as_deref())?);
-        let dma = (settings.dma_buffer > 0).then(|| Dma::new(&process, settings.dma_buffer)).transpose();
-        let obstacle = dma.as_ref().err().cloned();
-        Ok((Self { process, dma: dma.unwrap_or(None), dma_threshold: settings.dma_threshold }, obstacle))
+        let mut card = Self { process, dma: None, dma_threshold: settings.dma_threshold };
+        if settings.dma_buffer > 0 {
+            match Dma::new(&card.process, settings.dma_buffer) {
+                Ok(dma) => card.dma = Some(dma),
+                Err(why) => return Ok((card, Some(why))),
+            }
+        }
+        Ok((card, None))
     }
 
     pub(crate) fn process(&self) -> &Process {
         &self.process
     }
 
-    /// The way that a whole copy takes, and the length of its pieces.
-    pub(crate) fn plan(&self, from: Segment, to: Segment) -> (Route, usize) {
+    /// The method for a whole copy, and the length of its chunks.
+    pub(crate) fn plan(&self, from: Segment, to: Segment) -> (CopyMethod, usize) {
         match &self.dma {
-            _ if from.kind == to.kind => (Route::Within, CALL_PIECE),
-            Some(dma) if from.len >= self.dma_threshold => (Route::Dma, dma.piece_len(from.len)),
-            _ => (Route::Calls, CALL_PIECE),
+            _ if from.kind == to.kind => (CopyMethod::Within, CALL_CHUNK),
+            Some(dma) if from.len >= self.dma_threshold => (CopyMethod::Dma, dma.chunk_len(from.len)),
+            _ => (CopyMethod::Calls, CALL_CHUNK),
         }
     }
 
-    /// Starts a piece, and returns it unless it has ended already.
+    /// Starts a chunk, and returns it unless it has completed already.
     ///
     /// # Safety
-    /// The piece is as [planned](Self::plan), and its memory is valid until it has been finished.
-    pub(crate) unsafe fn start(&mut self, route: Route, from: Segment, to: Segment) -> Result<Option<Piece>> {
+    /// The chunk is as [planned](Self::plan), and its memory is valid until it has been finished.
+    pub(crate) unsafe fn start(
+        &mut self,
+        method: CopyMethod,
+        from: Segment,
+        to: Segment,
+    ) -> Result<Option<Chunk>> {
         // SAFETY: by the caller.
-        let piece = unsafe {
-            match (route, &mut self.dma) {
-                (Route::Within, _) => return self.copy_within(from, to).map(|()| None),
-                (Route::Dma, Some(dma)) => Piece::Dma(dma.start(from, to)?),
-                _ if to.kind == MemoryKind::Host => Piece::Call(self.process.read(address(from), to)?),
-                _ => Piece::Call(self.process.write(from, address(to))?),
+        let chunk = unsafe {
+            match (method, &mut self.dma) {
+                (CopyMethod::Within, _) => return self.copy_within(from, to).map(|()| None),
+                (CopyMethod::Dma, Some(dma)) => Chunk::Dma(dma.start(from, to)?),
+                _ if to.kind == MemoryKind::Host => Chunk::Call(self.process.read(address(from), to)?),
+                _ => Chunk::Call(self.process.write(from, address(to))?),
             }
         };
-        Ok(Some(piece))
+        Ok(Some(chunk))
     }
 
-    pub(crate) fn finish(&self, piece: Piece) -> Result<()> {
-        match piece {
-            Piece::Call(request) => self.process.wait(request),
-            Piece::Dma(piece) => self.dma.as_ref().expect("DMA started the piece").finish(piece),
+    pub(crate) fn finish(&self, chunk: Chunk) -> Result<()> {
+        match chunk {
+            Chunk::Call(request) => self.process.wait(request),
+            Chunk::Dma(chunk) => self.dma.as_ref().expect("DMA started the chunk").finish(chunk),
         }
     }
 
@@ -95,12 +104,4 @@ impl Card {
             self.process.wait(self.process.write(host, address(to))?)
         }
     }
-}
-
-pub(crate) fn address(memory: Segment) -> u64 {
-    memory.data.addr() as u64
-}
-
-pub(crate) fn ve_memory(address: u64, len: usize) -> Segment {
-    Segment { data: ptr::without_provenance_mut(address as usize), len, kind: MemoryKind::Ve }
 }
