@@ -48,7 +48,7 @@ for mpi; do
         a_wildcard_receive_takes_nothing a_low_thread_level_is_refused a_late_rank_is_an_error_not_a_hang; do
         scenario 2 "$name"
     done
-    scenario 4 all_pairs_meet_at_once
+    scenario 4 all_pairs_connect_at_once
 
     # As between machines.
     for name in every_size_crosses closing_frees_both_sides exit_with_operations_pending a_wildcard_receive_takes_nothing; do

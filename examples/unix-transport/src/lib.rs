@@ -1,6 +1,6 @@
 //! An outside transport for tfwire, `grpc+unix`: Unix sockets between processes of one host.
 
-mod meeting;
+mod handshake;
 mod socket;
 
 use std::net::TcpStream;
@@ -14,7 +14,7 @@ use tfwire_api::{
     Transport, Wait, export_plugin,
 };
 
-use crate::meeting::Door;
+use crate::handshake::Acceptor;
 use crate::socket::Socket;
 
 export_plugin!(tfwire_plugin_unix, Unix);
@@ -22,7 +22,7 @@ export_plugin!(tfwire_plugin_unix, Unix);
 const BUFFER: Setting =
     Setting::new("TFWIRE_UNIX_BUFFER", "1048576", "The bytes of send buffer to ask the kernel for.");
 
-/// The provider: what the plug-in is before anything of it is opened.
+/// The plug-in's entry point: it names the transport, declares its settings and opens it.
 #[derive(Default)]
 pub struct Unix;
 
@@ -37,7 +37,7 @@ impl Provider for Unix {
 
     fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
         // Try it for real, so that `tfwire info` can say if a sandbox forbids it.
-        Door::open().context(ErrorKind::Unusable, "cannot listen on a Unix socket")?;
+        Acceptor::open().context(ErrorKind::Unusable, "cannot listen on a Unix socket")?;
         Ok(Box::new(UnixTransport { buffer: BUFFER.get(&*host)?.unwrap_or_default() }))
     }
 }
@@ -48,39 +48,41 @@ struct UnixTransport {
 
 impl Transport for UnixTransport {
     fn link(&self, side: Side, _waker: Waker) -> Result<Box<dyn Link>> {
-        let door = (side == Side::Listener).then(Door::open).transpose();
-        let door = door.context(ErrorKind::Unreachable, "cannot listen on a Unix socket")?;
-        Ok(Box::new(UnixLink { buffer: self.buffer, door, socket: None, posted: Framed::default() }))
+        let acceptor = (side == Side::Listener).then(Acceptor::open).transpose();
+        let acceptor = acceptor.context(ErrorKind::Unreachable, "cannot listen on a Unix socket")?;
+        Ok(Box::new(UnixLink { buffer: self.buffer, acceptor, socket: None, posted: Framed::default() }))
     }
 }
 
 struct UnixLink {
     buffer: usize,
-    /// The listener's, until the dialer has come.
-    door: Option<Door>,
+    /// Only at the listener, until the dialer has connected.
+    acceptor: Option<Acceptor>,
     socket: Option<Socket>,
     posted: Framed,
 }
 
 impl Link for UnixLink {
     fn offer(&mut self) -> Result<Vec<u8>> {
-        Ok(self.door.as_ref().map(Door::invitation).unwrap_or_default())
+        Ok(self.acceptor.as_ref().map(Acceptor::offer).unwrap_or_default())
     }
 
     fn connect(&mut self, offer: &[u8], _socket: Option<TcpStream>) -> Result<()> {
-        if self.door.is_none() {
+        if self.acceptor.is_none() {
             let stream =
-                meeting::dial(offer).context(ErrorKind::Unreachable, "cannot reach its Unix socket")?;
+                handshake::dial(offer).context(ErrorKind::Unreachable, "cannot reach its Unix socket")?;
             self.socket = Some(Socket::new(stream, self.buffer)?);
         }
         Ok(())
     }
 
     fn is_connected(&mut self) -> Result<bool> {
-        if let Some(door) = &mut self.door
-            && let Some(stream) = door.admit().context(ErrorKind::Unreachable, "cannot accept the peer")?
+        if let Some(acceptor) = &mut self.acceptor
+            && let Some(stream) =
+                acceptor.accept().context(ErrorKind::Unreachable, "cannot accept the peer")?
         {
-            (self.door, self.socket) = (None, Some(Socket::new(stream, self.buffer)?));
+            self.socket = Some(Socket::new(stream, self.buffer)?);
+            self.acceptor = None;
         }
         Ok(self.socket.is_some())
     }
@@ -102,9 +104,10 @@ impl Link for UnixLink {
         Ok(self.socket.as_ref().map_or(Wait::Waker, |socket| self.posted.wait_on(socket.0.as_raw_fd())))
     }
 
-    /// Quiet at once: the kernel touches posted memory only inside `progress`.
+    /// Done at once, since the kernel touches posted memory only inside `progress`.
     fn close(&mut self) -> bool {
-        (self.door, self.posted) = (None, Framed::default());
+        self.acceptor = None;
+        self.posted = Framed::default();
         true
     }
 }

@@ -29,7 +29,8 @@ pub trait Copier: Send {
     /// As [`Link::progress`].
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<bool>;
 
-    /// As [`Link::arm`], but [`Wait::Waker`] or [`Wait::Ready`] only: the link to the peer has the descriptor.
+    /// As [`Link::arm`], but [`Wait::Waker`] or [`Wait::Ready`] only: the link to the peer has the
+    /// descriptor.
     fn arm(&mut self) -> Result<Wait>;
 
     /// As [`Link::close`].
@@ -41,7 +42,7 @@ pub struct DeviceLink<C> {
     copier: C,
     exposed: HashMap<u64, (Segment, Access)>,
     exposures: u64,
-    /// Operations that ended without the copier.
+    /// Operations that completed without the copier: empty ones, and refused ones.
     ended: Vec<Completion>,
 }
 

@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
-/// A thread that postpones a fork for longer is waiting, as for a name server, and holds no lock.
+/// A fork waits no longer than this. A thread that takes longer is blocked, as on a name server, and holds no
+/// lock.
 const LONGEST_POSTPONEMENT: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_micros(100);
 
@@ -25,7 +26,7 @@ pub struct Origin(u32);
 impl Origin {
     /// This process.
     pub fn here() -> Self {
-        // Not a `Once`, in which a child could be stuck. The handlers bear being installed twice.
+        // Not a `Once`, in which a child could be stuck. Installing the handlers twice is harmless.
         static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
         if !IS_INSTALLED.load(Acquire) {
             // SAFETY: the child's handler only stores to atomics.

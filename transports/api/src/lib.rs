@@ -77,7 +77,7 @@ pub trait Provider: Send + Sync {
 
 /// One endpoint's instance of a transport. Its links may outlive it.
 pub trait Transport: Send + Sync {
-    /// Makes this side's half of a link, which is not connected yet.
+    /// Makes this side's end of a link, which is not connected yet.
     ///
     /// `waker` has the core call [`Link::progress`] soon. Any thread may use it.
     fn link(&self, side: Side, waker: Waker) -> Result<Box<dyn Link>>;

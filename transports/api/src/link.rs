@@ -26,7 +26,7 @@ pub trait Link: Send {
     /// What the other side needs to connect: at most [`MAX_OFFER`] bytes.
     fn offer(&mut self) -> Result<Vec<u8>>;
 
-    /// Starts to connect to the half that made `offer`, or says why it is out of reach.
+    /// Starts to connect to the end that made `offer`, or says why it is out of reach.
     ///
     /// `socket` is there if the transport [needs one](crate::Transport::needs_socket). It is
     /// connected, non-blocking and without Nagle's delay, and carries nothing else.
@@ -47,7 +47,7 @@ pub trait Link: Send {
     /// alone, until it completes or [`close`](Self::close) returns true.
     unsafe fn post(&mut self, id: OpId, op: Op<'_>) -> Result<()>;
 
-    /// Does a bounded piece of work, about a millisecond at most, and says whether anything moved.
+    /// Does a bounded amount of work, about a millisecond at most, and says whether anything moved.
     ///
     /// Completions count even if an error follows them. Sends complete in the order of posting, and
     /// so do receives.

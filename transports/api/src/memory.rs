@@ -170,10 +170,10 @@ impl Segments {
         })
     }
 
-    fn walk(&mut self, most: usize, mut visit: impl FnMut(usize, Segment)) -> usize {
+    fn walk(&mut self, most: usize, mut on_run: impl FnMut(usize, Segment)) -> usize {
         let mut walked = 0;
         while let Some(run) = self.take(most - walked) {
-            visit(walked, run);
+            on_run(walked, run);
             walked += run.len;
         }
         walked

@@ -11,7 +11,7 @@ use arrayvec::ArrayVec;
 use crate::{Completion, ErrorKind, MAX_SEGMENTS, Op, OpId, Result, Segment, Segments, Wait};
 
 const HEADER: usize = size_of::<u64>();
-/// So much is read with a header, so that a short message takes one system call.
+/// This much is read together with a header, so that a short message takes one system call.
 const READ_AHEAD: usize = 256;
 
 /// The most segments that [`Framed`] hands to a [`Stream`] at once.
@@ -50,11 +50,11 @@ struct Sending {
 struct Receiving {
     id: OpId,
     body: Segments,
-    /// The message's length, once its header is in.
+    /// The message's length, once its header has arrived.
     len: Option<usize>,
 }
 
-/// Bytes that have been read from the stream, and not yet by a receive.
+/// Bytes that have been read from the stream, but not yet consumed by a receive.
 struct ReadAhead {
     bytes: [u8; READ_AHEAD],
     unread: Range<usize>,
@@ -71,7 +71,7 @@ impl ReadAhead {
         &self.bytes[self.unread.clone()]
     }
 
-    /// The room behind what is unread.
+    /// Moves the unread bytes to the front, and returns the room behind them.
     fn room(&mut self) -> Segment {
         self.bytes.copy_within(self.unread.clone(), 0);
         self.unread = 0..self.unread.len();
@@ -115,7 +115,7 @@ impl Framed {
     /// Writes once and reads at most one message, and says whether anything moved.
     pub fn progress(&mut self, stream: &mut impl Stream, completions: &mut Vec<Completion>) -> Result<bool> {
         let sent = self.send(stream, completions);
-        // What a peer wrote before it went is still good; the error of a send will come again.
+        // Deliver what the peer wrote before it went away. A failed send will fail again at the next call.
         if self.receive(stream, completions)? { Ok(true) } else { sent }
     }
 
@@ -132,7 +132,9 @@ impl Framed {
         while let Some(send) = self.sends.front_mut() {
             let of_header = left.min(HEADER - send.header_written);
             send.header_written += of_header;
-            left -= of_header + send.body.advance(left - of_header);
+            left -= of_header;
+            let of_body = send.body.advance(left);
+            left -= of_body;
             if send.header_written < HEADER || !send.body.is_empty() {
                 break;
             }
@@ -160,24 +162,26 @@ impl Framed {
                 let (len, room) = (u64::from_le_bytes(*header), receive.body.len());
                 if len > room as u64 {
                     return Err(ErrorKind::Broken
-                        .because(format!("a message of {len} bytes met a receive of {room}")));
+                        .because(format!("a message of {len} bytes does not fit a receive of {room}")));
                 }
                 receive.body.truncate(len as usize);
                 // SAFETY: `post` was promised the body.
                 let copied = unsafe { receive.body.fill_from(rest) };
                 ahead.unread.start += HEADER + copied;
                 moved = true;
-                *receive.len.insert(len as usize)
+                receive.len = Some(len as usize);
+                len as usize
             }
         };
 
         if !receive.body.is_empty() {
-            // The start of the next message comes with the same call.
+            // The same call also reads the start of the next message.
             let mut runs: ArrayVec<_, MAX_RUNS> = receive.body.as_slice().iter().copied().collect();
             runs.push(ahead.room());
             // SAFETY: the room is ours, and `post` was promised the body.
             let read = unsafe { stream.read(&runs)? };
-            ahead.unread.end += read - receive.body.advance(read);
+            let of_body = receive.body.advance(read);
+            ahead.unread.end += read - of_body;
             moved |= read > 0;
         }
         if receive.body.is_empty() {
@@ -187,7 +191,7 @@ impl Framed {
         Ok(moved)
     }
 
-    /// Whether [`progress`](Self::progress) has work although the stream may have no news.
+    /// Whether [`progress`](Self::progress) has work although the stream may have no new bytes.
     pub fn is_ready(&self) -> bool {
         self.is_receiving() && self.ahead.unread.len() >= HEADER
     }

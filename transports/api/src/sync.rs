@@ -18,7 +18,7 @@ pub struct Mutex<T>(sync::Mutex<T>);
 /// Holds a [`Mutex`] until it is dropped.
 pub struct MutexGuard<'a, T> {
     mutex: &'a Mutex<T>,
-    /// Empty only while the guard is lent to a wait.
+    /// `None` only during a wait, or [`unlocked`](Self::unlocked).
     held: Option<sync::MutexGuard<'a, T>>,
 }
 
@@ -67,7 +67,7 @@ impl<T> DerefMut for MutexGuard<'_, T> {
 #[derive(Debug, Default)]
 pub struct Condvar {
     inner: sync::Condvar,
-    /// It changes under the mutex, which orders it for whoever changes the condition.
+    /// Changes under the mutex, so a thread that has changed the condition under it sees the right count.
     waiters: AtomicUsize,
 }
 

@@ -1,15 +1,15 @@
-//! The socket beside MPI, which lets a rank sleep.
+//! A socket beside MPI that announces messages, so that an idle rank can sleep on it.
 //!
-//! Each byte is a number of messages sent. The bell and the message take different paths, so a
-//! receiver that was rung polls until it has as many messages. A zero only asks it to drive MPI once.
+//! Each byte is a number of messages sent. The announcement and the message take different paths, so a
+//! receiver polls MPI until it has as many messages as were announced. A zero only asks it to poll MPI once.
 
 use std::io::{ErrorKind::WouldBlock, Read, Write};
 use std::net::TcpStream;
 
 pub(crate) struct Doorbell {
     socket: TcpStream,
-    /// Messages sent but not yet rung for.
-    owed: u64,
+    /// Messages sent but not yet announced.
+    unannounced: u64,
     announced: u64,
     has_rung: bool,
     has_ended: bool,
@@ -17,7 +17,7 @@ pub(crate) struct Doorbell {
 
 impl Doorbell {
     pub(crate) fn new(socket: TcpStream) -> Self {
-        Self { socket, owed: 0, announced: 0, has_rung: false, has_ended: false }
+        Self { socket, unannounced: 0, announced: 0, has_rung: false, has_ended: false }
     }
 
     pub(crate) fn socket(&self) -> &TcpStream {
@@ -25,32 +25,33 @@ impl Doorbell {
     }
 
     pub(crate) fn count_message(&mut self) {
-        self.owed += 1;
+        self.unannounced += 1;
     }
 
-    /// Rings for the messages counted, as far as the socket has room, and returns how many are left.
+    /// Announces the counted messages, as far as the socket has room, and returns how many are left.
     pub(crate) fn ring(&mut self) -> u64 {
-        while self.owed > 0 {
-            let count = u8::try_from(self.owed).unwrap_or(u8::MAX);
+        while self.unannounced > 0 {
+            let count = u8::try_from(self.unannounced).unwrap_or(u8::MAX);
             if !self.write(count) {
                 break;
             }
-            self.owed -= u64::from(count);
+            self.unannounced -= u64::from(count);
         }
-        self.owed
+        self.unannounced
     }
 
-    pub(crate) fn nudge(&mut self) {
+    /// Asks the peer to poll MPI once.
+    pub(crate) fn wake_peer(&mut self) {
         self.write(0);
     }
 
-    /// A peer that is gone needs no bell, so only a full socket counts as failure.
+    /// Fails only if the socket is full. A peer that is gone needs no announcement.
     fn write(&mut self, byte: u8) -> bool {
         !self.socket.write(&[byte]).is_err_and(|error| error.kind() == WouldBlock)
     }
 
-    /// Takes in what has been rung, and says whether there was anything.
-    pub(crate) fn listen(&mut self) -> bool {
+    /// Reads the peer's announcements, and returns whether there were any.
+    pub(crate) fn read_rings(&mut self) -> bool {
         let mut counts = [0; 4096];
         match self.socket.read(&mut counts) {
             Ok(len @ 1..) => {

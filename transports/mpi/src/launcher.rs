@@ -12,8 +12,8 @@ const SIZE: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
 const NAME: [&str; 3] = ["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports", "PMI_JOBID"];
 
 pub(crate) struct Job {
-    /// Differs between jobs. MPI has no such thing, and to ask a rank through it would disturb a
-    /// bystander whenever the answer is no.
+    /// Tells jobs apart. MPI has no such name, and testing a rank through MPI would disturb an unrelated
+    /// process whenever the peer is in another job.
     pub(crate) name: String,
     /// How many ranks were launched, if the launcher says.
     pub(crate) size: Option<i32>,

@@ -1,7 +1,7 @@
 //! The MPI transport: tagged messages on a communicator that each pair of ranks has to itself.
 //!
-//! MPI has nothing to sleep on, so the socket that the core provides serves as a doorbell. Nor can
-//! it take a send back, so a closed link goes on discarding what its peer has sent.
+//! MPI has no descriptor to sleep on, so the socket that the core provides serves as a doorbell. Nor can it
+//! cancel a send, so a closed link goes on discarding what its peer has sent.
 //!
 //! The crate `tfwire` opens it as a plug-in, or links it in under its feature `mpi`. It runs only in
 //! a process that a launcher started:
@@ -17,9 +17,9 @@
 
 mod doorbell;
 mod drain;
+mod handshake;
 mod launcher;
 mod link;
-mod meeting;
 mod queue;
 mod request;
 mod runtime;
@@ -63,10 +63,10 @@ impl Provider for Mpi {
         vec![DISABLED, OPTIMAL_PATH, INIT_TIMEOUT]
     }
 
-    /// Unless the program has initialised MPI, this does, and that waits for every rank to do so.
+    /// Initialises MPI unless the program has. That waits for every rank to do the same.
     fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
-        let patience = Duration::from_secs(INIT_TIMEOUT.get(&*host)?.unwrap_or_default());
-        Ok(Box::new(MpiTransport { runtime: Runtime::get(Job::of_this_process()?, patience)?, host }))
+        let timeout = Duration::from_secs(INIT_TIMEOUT.get(&*host)?.unwrap_or_default());
+        Ok(Box::new(MpiTransport { runtime: Runtime::get(Job::of_this_process()?, timeout)?, host }))
     }
 
     fn check(&self, host: Arc<dyn Host>) -> Result<()> {

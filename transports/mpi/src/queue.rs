@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use tfwire_api::{Completion, ErrorKind, MemoryKind, OpId, Result, Segment, Segments};
 
-use crate::request::{Channel, Request};
-use crate::runtime::Entered;
+use crate::request::{Request, TaggedChannel};
+use crate::runtime::CallGuard;
 
-/// MPI would copy a message this small anyway. Copying it first lets a link close without waiting
-/// for a peer that is frozen.
-const STAGED: usize = 4 << 10;
+/// A message up to this size is copied first, as MPI would do anyway. That lets a link close without waiting
+/// for a frozen peer.
+const MAX_STAGED: usize = 4 << 10;
 
 #[derive(Default)]
 pub(crate) struct Sends(VecDeque<(OpId, usize, Request)>);
@@ -19,36 +19,40 @@ impl Sends {
     /// The memory fits one message, and stays valid for as long as a request borrows it.
     pub(crate) unsafe fn post(
         &mut self,
-        entered: &Entered,
-        to: Channel,
+        guard: &CallGuard,
+        to: TaggedChannel,
         id: OpId,
         from: &[Segment],
     ) -> Result<()> {
         let mut from = Segments::new(from);
         let len = from.len();
         let request = match *from.as_slice() {
-            // SAFETY: the caller's promise.
-            [whole] if len > STAGED || whole.kind != MemoryKind::Host => unsafe { to.send(entered, whole) }?,
+            [whole] if len > MAX_STAGED || whole.kind != MemoryKind::Host => {
+                // SAFETY: the caller's promise.
+                unsafe { to.send(guard, whole) }?
+            }
             _ => {
                 let mut bytes = vec![0; len];
                 // SAFETY: the caller's promise.
                 unsafe { from.drain_to(&mut bytes) };
-                Request::send_staged(entered, to, bytes)?
+                Request::send_staged(guard, to, bytes)?
             }
         };
         self.0.push_back((id, len, request));
         Ok(())
     }
 
-    /// Completes what the peer has received, except the last `held` sends.
+    /// Completes the sends that the peer has received, except the last `unannounced`.
     pub(crate) fn reap(
         &mut self,
-        entered: &Entered,
-        held: u64,
+        guard: &CallGuard,
+        unannounced: u64,
         completions: &mut Vec<Completion>,
     ) -> Result<()> {
-        while self.0.len() as u64 > held && self.0[0].2.test(entered)? {
-            completions.extend(self.0.pop_front().map(|(id, len, _)| Completion { id, result: Ok(len) }));
+        while self.0.len() as u64 > unannounced && self.0[0].2.test(guard)? {
+            let (id, len, _) = self.0[0];
+            completions.push(Completion { id, result: Ok(len) });
+            self.0.pop_front();
         }
         Ok(())
     }
@@ -65,7 +69,7 @@ impl Sends {
 #[derive(Default)]
 pub(crate) struct Receives {
     posted: VecDeque<(OpId, Segments)>,
-    /// The first one's length and request, once its message has been seen.
+    /// The length and the request of the first posted receive, once its message has been probed.
     arriving: Option<(usize, Request)>,
     completed: u64,
 }
@@ -80,32 +84,34 @@ impl Receives {
     /// Receives at most one message, and says whether one has begun to arrive.
     pub(crate) fn reap(
         &mut self,
-        entered: &Entered,
-        from: Channel,
+        guard: &CallGuard,
+        from: TaggedChannel,
         completions: &mut Vec<Completion>,
     ) -> Result<bool> {
         let mut began = false;
         if self.arriving.is_none()
-            && let Some(len) = from.probe(entered)?
+            && let Some(len) = from.probe(guard)?
             && let Some((_, into)) = self.posted.front_mut()
         {
             if len > into.len() {
                 return Err(ErrorKind::Broken
-                    .because(format!("a message of {len} bytes met a receive of {}", into.len())));
+                    .because(format!("a message of {len} bytes does not fit a receive of {}", into.len())));
             }
             into.truncate(len);
             let request = match *into.as_slice() {
                 // SAFETY: `post` was promised the memory.
-                [whole] => unsafe { from.receive(entered, whole) }?,
-                _ => Request::receive_staged(entered, from, len)?,
+                [whole] => unsafe { from.receive(guard, whole) }?,
+                _ => Request::receive_staged(guard, from, len)?,
             };
-            (self.arriving, began) = (Some((len, request)), true);
+            self.arriving = Some((len, request));
+            began = true;
         }
         if let Some((len, request)) = &mut self.arriving
-            && request.test(entered)?
+            && request.test(guard)?
             && let Some((id, mut into)) = self.posted.pop_front()
         {
-            // SAFETY: `post` was promised the memory. What is staged is for several segments, the host's.
+            // SAFETY: `post` was promised the memory. Only a message of several segments is staged, and those
+            // are host memory.
             unsafe { into.fill_from(request.staged().unwrap_or_default()) };
             completions.push(Completion { id, result: Ok(*len) });
             self.arriving = None;

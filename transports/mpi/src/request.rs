@@ -5,38 +5,38 @@ use std::mem::MaybeUninit;
 use mpi::ffi;
 use tfwire_api::{ErrorKind, Result, Segment};
 
-use crate::runtime::{Entered, check};
+use crate::runtime::{CallGuard, check};
 
 /// MPI counts in 32 bits.
 pub(crate) const MAX_LEN: usize = 1 << 30;
 
 /// A communicator of two ranks, or of one that talks to itself. It is never freed.
 #[derive(Clone, Copy)]
-pub(crate) struct Pair {
+pub(crate) struct PairCommunicator {
     pub(crate) communicator: ffi::MPI_Comm,
-    /// The other rank's place in it.
+    /// The peer's rank in the communicator.
     pub(crate) peer: i32,
 }
 
 // SAFETY: at `MPI_THREAD_MULTIPLE` any thread may use a communicator.
-unsafe impl Send for Pair {}
+unsafe impl Send for PairCommunicator {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Pair {}
+unsafe impl Sync for PairCommunicator {}
 
 /// The messages of one tag between a pair.
 #[derive(Clone, Copy)]
-pub(crate) struct Channel {
-    pub(crate) pair: Pair,
+pub(crate) struct TaggedChannel {
+    pub(crate) pair: PairCommunicator,
     pub(crate) tag: i32,
 }
 
-impl Channel {
-    /// The send is synchronous: an ordinary one may complete while MPI still has it queued.
+impl TaggedChannel {
+    /// Starts a synchronous send, since an ordinary one may complete while MPI still has it queued.
     ///
     /// # Safety
     /// `from` is at most [`MAX_LEN`] long, and stays valid until the request is done.
-    pub(crate) unsafe fn send(self, _: &Entered, from: Segment) -> Result<Request> {
-        let Self { pair: Pair { communicator, peer }, tag } = self;
+    pub(crate) unsafe fn send(self, _: &CallGuard, from: Segment) -> Result<Request> {
+        let Self { pair: PairCommunicator { communicator, peer }, tag } = self;
         // SAFETY: the caller's promise.
         Request::start("sending", |request| unsafe {
             ffi::MPI_Issend(
@@ -52,8 +52,8 @@ impl Channel {
     }
 
     /// The length of the next message, if it has begun to arrive. This also drives MPI on.
-    pub(crate) fn probe(self, _: &Entered) -> Result<Option<usize>> {
-        let Self { pair: Pair { communicator, peer }, tag } = self;
+    pub(crate) fn probe(self, _: &CallGuard) -> Result<Option<usize>> {
+        let Self { pair: PairCommunicator { communicator, peer }, tag } = self;
         let (mut status, mut found, mut len) = (MaybeUninit::uninit(), 0, 0);
         // SAFETY: the status is read only if a message was found, which fills it.
         unsafe {
@@ -76,8 +76,8 @@ impl Channel {
     ///
     /// # Safety
     /// `into` is as long as the message, and stays valid until the request is done.
-    pub(crate) unsafe fn receive(self, _: &Entered, into: Segment) -> Result<Request> {
-        let Self { pair: Pair { communicator, peer }, tag } = self;
+    pub(crate) unsafe fn receive(self, _: &CallGuard, into: Segment) -> Result<Request> {
+        let Self { pair: PairCommunicator { communicator, peer }, tag } = self;
         // SAFETY: the caller's promise.
         Request::start("receiving", |request| unsafe {
             ffi::MPI_Irecv(
@@ -111,17 +111,17 @@ impl Request {
         Ok(Self { handle: Some(unsafe { handle.assume_init() }), staging: None })
     }
 
-    pub(crate) fn send_staged(entered: &Entered, channel: Channel, bytes: Vec<u8>) -> Result<Self> {
+    pub(crate) fn send_staged(guard: &CallGuard, channel: TaggedChannel, bytes: Vec<u8>) -> Result<Self> {
         // SAFETY: the request holds the bytes until it is done.
-        let request = unsafe { channel.send(entered, bytes.as_slice().into()) }?;
+        let request = unsafe { channel.send(guard, bytes.as_slice().into()) }?;
         Ok(request.holding(bytes))
     }
 
     /// Receives the next message, which was probed to be `len` long.
-    pub(crate) fn receive_staged(entered: &Entered, channel: Channel, len: usize) -> Result<Self> {
+    pub(crate) fn receive_staged(guard: &CallGuard, channel: TaggedChannel, len: usize) -> Result<Self> {
         let mut bytes = vec![0; len];
         // SAFETY: as for a send.
-        let request = unsafe { channel.receive(entered, bytes.as_mut_slice().into()) }?;
+        let request = unsafe { channel.receive(guard, bytes.as_mut_slice().into()) }?;
         Ok(request.holding(bytes))
     }
 
@@ -130,8 +130,8 @@ impl Request {
         self
     }
 
-    /// Says whether it is done. One that has failed is done too, the next time.
-    pub(crate) fn test(&mut self, _: &Entered) -> Result<bool> {
+    /// Returns whether it is done. After a failure, the next call returns true.
+    pub(crate) fn test(&mut self, _: &CallGuard) -> Result<bool> {
         let Some(handle) = &mut self.handle else { return Ok(true) };
         let mut done = 0;
         // SAFETY: the request is active.
@@ -143,9 +143,9 @@ impl Request {
         check(code, ErrorKind::Broken, "transferring").map(|()| self.handle.is_none())
     }
 
-    /// Whether MPI has let go of it, be it through success or failure.
-    pub(crate) fn is_over(&mut self, entered: &Entered) -> bool {
-        self.test(entered).unwrap_or(self.handle.is_none())
+    /// Whether MPI is done with it, after success or failure.
+    pub(crate) fn is_over(&mut self, guard: &CallGuard) -> bool {
+        self.test(guard).unwrap_or(self.handle.is_none())
     }
 
     /// Whether MPI may still touch memory that is not the request's own.

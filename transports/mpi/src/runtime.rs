@@ -1,10 +1,10 @@
-//! MPI's life in this process: who starts it, who ends it, and that no call comes after the end.
+//! Initialises and finalises MPI, and ensures that no call comes after finalisation.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
-use std::{mem, process, ptr, thread};
+use std::{mem, ptr, thread};
 
 use mpi::ffi;
 use mpi::topology::{Communicator, SimpleCommunicator};
@@ -14,17 +14,19 @@ use tfwire_api::{Context, ErrorKind, Result};
 
 use crate::launcher::Job;
 
-/// Held for reading by whoever is inside MPI.
+/// Every thread holds it for reading while it calls MPI.
 static CALLS: RwLock<()> = RwLock::new(());
 static IS_ENDING: AtomicBool = AtomicBool::new(false);
+/// The process that first asked for MPI. Its forked children must neither use nor finalise it.
+static ORIGIN: OnceLock<Origin> = OnceLock::new();
 
-/// Proof that MPI runs, and will until this is dropped.
-pub(crate) struct Entered(#[expect(dead_code, reason = "it is only held")] RwLockReadGuard<'static, ()>);
+/// Proof that MPI is initialised. Finalisation waits until it is dropped.
+pub(crate) struct CallGuard(#[expect(dead_code, reason = "it is only held")] RwLockReadGuard<'static, ()>);
 
-/// The process may exit, or mpi4py finalise, while the core's threads still drive links.
-pub(crate) fn enter() -> Result<Entered> {
+/// Must precede every call of MPI, since the process may exit, or mpi4py finalise, while links are in use.
+pub(crate) fn enter() -> Result<CallGuard> {
     let guard = CALLS.try_read().filter(|_| !IS_ENDING.load(Ordering::SeqCst));
-    guard.map(Entered).ok_or_else(|| ErrorKind::Broken.because("MPI has been finalised"))
+    guard.map(CallGuard).ok_or_else(|| ErrorKind::Broken.because("MPI has been finalised"))
 }
 
 pub(crate) struct Runtime {
@@ -36,10 +38,9 @@ pub(crate) struct Runtime {
 }
 
 impl Runtime {
-    /// `MPI_Init` waits for every rank, and for ever. So it runs aside, and a later call may still
-    /// succeed where this one ran out of patience.
-    pub(crate) fn get(job: Job, patience: Duration) -> Result<&'static Self> {
-        static ORIGIN: OnceLock<Origin> = OnceLock::new();
+    /// `MPI_Init` waits for every rank, without a timeout. So it runs on a thread of its own, and a later
+    /// call may succeed after this one has timed out.
+    pub(crate) fn get(job: Job, timeout: Duration) -> Result<&'static Self> {
         static STARTED: Once = Once::new();
         static RUNTIME: OnceLock<Result<Runtime>> = OnceLock::new();
         static DONE: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());
@@ -60,10 +61,10 @@ impl Runtime {
                 finish(Err(error));
             }
         });
-        DONE.1.wait_while_for(&mut DONE.0.lock(), |()| RUNTIME.get().is_none(), patience);
+        DONE.1.wait_while_for(&mut DONE.0.lock(), |()| RUNTIME.get().is_none(), timeout);
         let runtime = RUNTIME.get().ok_or_else(|| {
             ErrorKind::Unusable.because(format!(
-                "MPI did not start within {patience:?}: every rank must open this transport or initialise MPI \
+                "MPI did not start within {timeout:?}: every rank must open this transport or initialise MPI \
                  itself; TFWIRE_MPI_INIT_TIMEOUT allows more time"
             ))
         })?;
@@ -89,7 +90,7 @@ impl Runtime {
     }
 }
 
-/// The standard has no such question, but Open MPI and MPICH 4 answer it under one name.
+/// The standard has no such query, but Open MPI and MPICH 4 both have this function.
 fn knows_cuda() -> bool {
     // SAFETY: the function has that type wherever it exists, and MPI runs.
     unsafe {
@@ -114,9 +115,9 @@ fn max_tag() -> Result<i32> {
     }
 }
 
-/// Says whether what the program has done to MPI, if anything, leaves room for this transport.
+/// Fails if the program has finalised MPI, or has initialised it with too low a thread level.
 pub(crate) fn check_program() -> Result<()> {
-    let _entered = enter().ok().filter(|_| !mpi::environment::is_finalized()).ok_or_else(|| {
+    let _guard = enter().ok().filter(|_| !mpi::environment::is_finalized()).ok_or_else(|| {
         ErrorKind::Unusable.because("the program has finalised MPI, which cannot be started again")
     })?;
     if !mpi::environment::is_initialized() {
@@ -131,15 +132,12 @@ pub(crate) fn check_program() -> Result<()> {
     }
 }
 
-static OWNER: AtomicU32 = AtomicU32::new(0);
-
 fn initialise() -> Result<()> {
     unsafe extern "C" {
         /// glibc's `atexit`, which also tells the status.
         fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
 
-    OWNER.store(process::id(), Ordering::SeqCst);
     // SAFETY: this runs once, before any other call; the plug-in is never unloaded.
     unsafe {
         let code = ffi::MPI_Init_thread(ptr::null_mut(), ptr::null_mut(), ffi::RSMPI_THREAD_MULTIPLE, &mut 0);
@@ -155,17 +153,18 @@ fn initialise() -> Result<()> {
 /// A launcher fails the job if a rank leaves without finalising. But finalising waits for all the
 /// others, so a rank that has failed skips it, and the launcher ends them.
 extern "C" fn finalise_at_exit(status: c_int, _: *mut c_void) {
-    if OWNER.load(Ordering::SeqCst) != process::id() {
+    if ORIGIN.get().is_some_and(|origin| origin.is_inherited()) {
         return;
     }
-    bar_calls();
+    forbid_calls();
     if status == 0 && !mpi::environment::is_finalized() {
         // SAFETY: MPI runs, and no thread of ours is inside it.
         unsafe { ffi::MPI_Finalize() };
     }
 }
 
-/// Whoever finalises MPI, the first thing it does is to delete the attributes of `MPI_COMM_SELF`.
+/// Arranges for `forbid_calls` to run whoever finalises MPI: its first step is to delete the attributes of
+/// `MPI_COMM_SELF`.
 fn watch_finalisation() -> Result<()> {
     type Any = *mut c_void;
     unsafe extern "C" fn copy(
@@ -181,7 +180,7 @@ fn watch_finalisation() -> Result<()> {
         ffi::MPI_SUCCESS as c_int
     }
     extern "C" fn delete(_: ffi::MPI_Comm, _: c_int, _: Any, _: Any) -> c_int {
-        bar_calls();
+        forbid_calls();
         ffi::MPI_SUCCESS as c_int
     }
 
@@ -193,9 +192,10 @@ fn watch_finalisation() -> Result<()> {
     }
 }
 
-fn bar_calls() {
+fn forbid_calls() {
     if !IS_ENDING.swap(true, Ordering::SeqCst) {
-        // Only a thread that waits to meet a rank stays inside for long, and that must not stop an exit.
+        // Only a thread that is creating a communicator stays in MPI for long, and that must not block an
+        // exit.
         let deadline = Instant::now() + Duration::from_secs(5);
         while CALLS.try_write().is_none() && Instant::now() < deadline {
             thread::sleep(Duration::from_micros(100));

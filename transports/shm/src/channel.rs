@@ -1,4 +1,4 @@
-//! The rings as a stream, with a socket for a doorbell. That also passes file descriptors.
+//! The two rings as a byte stream. A Unix socket serves as their doorbell, and also passes file descriptors.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -13,29 +13,34 @@ use tfwire_api::stream::Stream;
 use tfwire_api::{Context, ErrorKind, Result, Segment, Wait};
 
 use crate::region::Region;
-use crate::ring::Half;
+use crate::ring::RingEnd;
 
-/// The byte that goes with a descriptor. A ring is a zero.
+/// The byte that accompanies a descriptor. A wake-up is a zero byte.
 const DESCRIPTOR: u8 = 1;
 
-/// Takes each descriptor that has come, or none for one that the process had no room for.
-pub(crate) type Recipient<'a> = &'a mut dyn FnMut(Option<OwnedFd>);
+/// Is called with each descriptor that arrives, or with `None` if the process had no descriptor to spare.
+pub(crate) type OnDescriptor<'a> = &'a mut dyn FnMut(Option<OwnedFd>);
 
-pub(crate) struct Channel {
+pub(crate) struct RingStream {
     pub(crate) region: Region,
     pub(crate) doorbell: OwnedFd,
 }
 
-impl Channel {
-    /// Asks the peer to ring when there is room to send, or something to receive.
-    pub(crate) fn arm(&mut self, sending: bool, receiving: bool, recipient: Recipient<'_>) -> Result<Wait> {
-        let hung_up = self.read_doorbell(recipient);
+impl RingStream {
+    /// Asks the peer to ring the doorbell when there is room to send, or something to receive.
+    pub(crate) fn arm(
+        &mut self,
+        sending: bool,
+        receiving: bool,
+        on_descriptor: OnDescriptor<'_>,
+    ) -> Result<Wait> {
+        let hung_up = self.read_doorbell(on_descriptor);
         if (sending && !self.region.outgoing.may_sleep()?)
             || (receiving && !self.region.incoming.may_sleep()?)
         {
             return Ok(Wait::Ready);
         }
-        // Only now: what the peer wrote before it went is still good.
+        // Reported only now, so that what the peer wrote before it went is still delivered.
         if hung_up {
             return Err(ErrorKind::Broken.because("the peer closed the connection"));
         }
@@ -47,14 +52,14 @@ impl Channel {
             .context(ErrorKind::Refused, "passing a file descriptor to the peer")
     }
 
-    /// Reads past rings and descriptors, and says whether the peer has closed the socket.
-    pub(crate) fn read_doorbell(&self, recipient: Recipient<'_>) -> bool {
+    /// Reads all wake-ups and descriptors, and returns whether the peer has closed the socket.
+    pub(crate) fn read_doorbell(&self, on_descriptor: OnDescriptor<'_>) -> bool {
         let mut bytes = [0; 64];
         loop {
             match receive_with(&self.doorbell, &mut bytes) {
                 Ok((0, _)) => return true,
                 // The kernel ends a read at each descriptor.
-                Ok((len, descriptor)) if bytes[..len].contains(&DESCRIPTOR) => recipient(descriptor),
+                Ok((len, descriptor)) if bytes[..len].contains(&DESCRIPTOR) => on_descriptor(descriptor),
                 Ok((len, _)) if len < bytes.len() => return false,
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(errno) => return errno != Errno::AGAIN,
@@ -92,18 +97,18 @@ pub(crate) fn receive_with(
 }
 
 /// # Safety
-/// As for [`Half::copy`].
-unsafe fn copy(half: &mut Half, doorbell: &OwnedFd, segments: &[Segment]) -> Result<usize> {
+/// As for [`RingEnd::copy`].
+unsafe fn copy(end: &mut RingEnd, doorbell: &OwnedFd, segments: &[Segment]) -> Result<usize> {
     // SAFETY: by the caller.
-    let copied = unsafe { half.copy(segments)? };
-    if copied > 0 && half.takes_sleeper() {
-        // A full socket has rung enough, and `arm` finds a closed one.
+    let copied = unsafe { end.copy(segments)? };
+    if copied > 0 && end.take_wake_request() {
+        // Errors are harmless: a full socket holds enough wake-ups, and `arm` notices a closed one.
         let _ = net::send(doorbell, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
     }
     Ok(copied)
 }
 
-impl Stream for Channel {
+impl Stream for RingStream {
     unsafe fn write(&mut self, from: &[Segment]) -> Result<usize> {
         // SAFETY: by the caller.
         unsafe { copy(&mut self.region.outgoing, &self.doorbell, from) }

@@ -17,15 +17,15 @@
 //! ```
 
 mod channel;
+mod handshake;
 mod link;
-mod meeting;
 mod reader;
 mod region;
 mod remote;
 mod ring;
 mod yama;
 
-/// What the ring is made of. Its tests put loom's in their place.
+/// The primitives of the ring. Its tests substitute loom's.
 mod sync {
     pub(crate) use std::ptr::copy_nonoverlapping;
     pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
@@ -36,8 +36,8 @@ use std::task::Waker;
 
 use tfwire_api::{Context, ErrorKind, Host, Level, Link, Provider, Result, Setting, Side, Transport};
 
+use crate::handshake::Handshake;
 use crate::link::ShmLink;
-use crate::meeting::Meeting;
 
 const READS: Setting = Setting::new(
     "TFWIRE_SHM_READS",
@@ -67,7 +67,7 @@ impl Provider for Shm {
     fn open(&self, host: Arc<dyn Host>) -> Result<Box<dyn Transport>> {
         // A sandbox may forbid either.
         region::create().context(ErrorKind::Unusable, "cannot create shared memory")?;
-        Meeting::new(Side::Dialer).context(ErrorKind::Unusable, "cannot listen on a Unix socket")?;
+        Handshake::new(Side::Dialer).context(ErrorKind::Unusable, "cannot listen on a Unix socket")?;
         Ok(Box::new(ShmTransport { reads: READS.is_on(&*host)?, launcher: LAUNCHER.get(&*host)?, host }))
     }
 }
@@ -85,7 +85,8 @@ impl Transport for ShmTransport {
         {
             self.host.log(Level::Debug, &format!("shm cannot let the job's tasks read this one: {error}"));
         }
-        let meeting = Meeting::new(side).context(ErrorKind::Unreachable, "cannot listen on a Unix socket")?;
-        Ok(Box::new(ShmLink::new(self.host.clone(), waker, meeting, self.reads)))
+        let handshake =
+            Handshake::new(side).context(ErrorKind::Unreachable, "cannot listen on a Unix socket")?;
+        Ok(Box::new(ShmLink::new(self.host.clone(), waker, handshake, self.reads)))
     }
 }

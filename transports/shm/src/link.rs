@@ -9,9 +9,9 @@ use tfwire_api::{
 };
 use tfwire_cuda::ipc;
 
-use crate::channel::Channel;
-use crate::meeting::{Meeting, Offer};
-use crate::reader::{self, Reader};
+use crate::channel::RingStream;
+use crate::handshake::{Handshake, Offer};
+use crate::reader::{self, HostReader};
 use crate::remote::Process;
 
 const SHARING: &str = "cannot share memory";
@@ -20,26 +20,26 @@ pub(crate) struct ShmLink {
     host: Arc<dyn Host>,
     waker: Waker,
     reads_allowed: bool,
-    meeting: Meeting,
-    /// The peer's, until its memory has been probed.
+    handshake: Handshake,
+    /// The peer's offer, until its memory has been probed.
     offer: Option<Offer>,
-    channel: Option<Channel>,
+    channel: Option<RingStream>,
     messages: Framed,
-    reader: Option<Reader>,
+    reader: Option<HostReader>,
     takes_gpu_memory: bool,
     gpu_reader: ipc::Reader,
     gpu_exporter: ipc::Exporter,
 }
 
 impl ShmLink {
-    pub(crate) fn new(host: Arc<dyn Host>, waker: Waker, meeting: Meeting, reads_allowed: bool) -> Self {
+    pub(crate) fn new(host: Arc<dyn Host>, waker: Waker, handshake: Handshake, reads_allowed: bool) -> Self {
         let (messages, gpu_reader) = (Framed::default(), ipc::Reader::new(waker.clone()));
         Self {
             takes_gpu_memory: reads_allowed && tfwire_cuda::may_move_directly(&*host),
             host,
             waker,
             reads_allowed,
-            meeting,
+            handshake,
             offer: None,
             channel: None,
             messages,
@@ -49,9 +49,9 @@ impl ShmLink {
         }
     }
 
-    fn probe_reads(&self, channel: &Channel, offer: &Offer) -> Option<Reader> {
+    fn probe_reads(&self, channel: &RingStream, offer: &Offer) -> Option<HostReader> {
         match Process::probe(&channel.doorbell, offer) {
-            Ok(process) => Some(Reader::new(self.host.clone(), process, self.waker.clone())),
+            Ok(process) => Some(HostReader::new(self.host.clone(), process, self.waker.clone())),
             Err(cause) => {
                 let notice =
                     format!("shm cannot read a peer's memory ({cause}), so large tensors take two copies");
@@ -62,24 +62,25 @@ impl ShmLink {
     }
 }
 
-fn connected(channel: &mut Option<Channel>) -> Result<&mut Channel> {
+fn connected(channel: &mut Option<RingStream>) -> Result<&mut RingStream> {
     channel.as_mut().ok_or_else(|| ErrorKind::Broken.because("the link is not connected"))
 }
 
 impl Link for ShmLink {
     fn offer(&mut self) -> Result<Vec<u8>> {
-        Ok(self.meeting.offer())
+        Ok(self.handshake.offer())
     }
 
     fn connect(&mut self, offer: &[u8], _socket: Option<TcpStream>) -> Result<()> {
-        let (offer, channel) = self.meeting.start(offer).context(ErrorKind::Unreachable, SHARING)?;
-        (self.offer, self.channel) = (Some(offer), channel);
+        let (offer, channel) = self.handshake.start(offer).context(ErrorKind::Unreachable, SHARING)?;
+        self.offer = Some(offer);
+        self.channel = channel;
         Ok(())
     }
 
     fn is_connected(&mut self) -> Result<bool> {
         if self.channel.is_none() {
-            self.channel = self.meeting.poll().context(ErrorKind::Unreachable, SHARING)?;
+            self.channel = self.handshake.poll().context(ErrorKind::Unreachable, SHARING)?;
         }
         let Some(channel) = &self.channel else { return Ok(false) };
         if let Some(offer) = self.offer.take().filter(|_| self.reads_allowed) {
@@ -103,7 +104,7 @@ impl Link for ShmLink {
                     if into.kind == MemoryKind::Cuda || key.len() == ipc::KEY_LEN =>
                 {
                     if self.gpu_reader.lacks_descriptor(key) {
-                        // It was sent ahead of the key.
+                        // The descriptor was sent before the key, so it is in the socket.
                         connected(&mut self.channel)?
                             .read_doorbell(&mut |it| self.gpu_reader.take_descriptor(it));
                     }
@@ -118,12 +119,13 @@ impl Link for ShmLink {
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<bool> {
         let messaged = self.messages.progress(connected(&mut self.channel)?, completions)?;
         let read = self.reader.as_ref().is_some_and(|reader| reader.progress(completions));
-        Ok(self.gpu_reader.progress(completions)? || read || messaged)
+        let read_on_gpu = self.gpu_reader.progress(completions)?;
+        Ok(messaged || read || read_on_gpu)
     }
 
     fn arm(&mut self) -> Result<Wait> {
         if self.messages.is_ready()
-            || self.reader.as_ref().is_some_and(Reader::is_ready)
+            || self.reader.as_ref().is_some_and(HostReader::is_ready)
             || !self.gpu_reader.arm()?
         {
             return Ok(Wait::Ready);
@@ -133,7 +135,7 @@ impl Link for ShmLink {
     }
 
     unsafe fn expose(&mut self, memory: Segment, access: Access) -> Result<Exposed> {
-        // Whether the peer can use the key is for the peer to know.
+        // Only the peer can tell whether it is able to use the key.
         let key = match (access, memory.kind) {
             (Access::Read, MemoryKind::Host) => reader::key(memory),
             (Access::Read, MemoryKind::Cuda) => {
@@ -147,6 +149,8 @@ impl Link for ShmLink {
 
     fn close(&mut self) -> bool {
         self.messages = Framed::default();
-        self.reader.as_ref().is_none_or(Reader::close) & self.gpu_reader.close()
+        let is_host_quiet = self.reader.as_ref().is_none_or(HostReader::close);
+        let is_gpu_quiet = self.gpu_reader.close();
+        is_host_quiet && is_gpu_quiet
     }
 }

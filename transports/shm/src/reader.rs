@@ -1,4 +1,4 @@
-//! One-sided reads, cut into pieces that the core's thread and its helpers take in turn.
+//! One-sided reads of the peer's memory, cut into chunks that the core's thread and its helpers share.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -11,10 +11,10 @@ use tfwire_api::{Completion, Context, ErrorKind, Host, OpId, Result, Segment};
 use crate::remote::Process;
 
 /// About 50 µs of copying: what a small message may have to wait for.
-const PIECE: usize = 256 << 10;
+const CHUNK: usize = 256 << 10;
 
-/// More threads than these and the core's would only contend for the memory bus and the peer's page tables.
-const MOST_HELPERS: usize = 3;
+/// More helpers would only contend for the memory bus and the peer's page tables.
+const MAX_HELPERS: usize = 3;
 
 /// The key to exposed memory is its address and length.
 pub(crate) fn key(memory: Segment) -> Vec<u8> {
@@ -31,7 +31,7 @@ fn locate(mut key: &[u8], offset: u64, len: usize) -> Option<u64> {
         .then(|| start + offset)
 }
 
-pub(crate) struct Reader {
+pub(crate) struct HostReader {
     host: Arc<dyn Host>,
     shared: Arc<Shared>,
 }
@@ -44,27 +44,27 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    queue: VecDeque<Piece>,
-    reads: HashMap<OpId, Read>,
+    queue: VecDeque<Chunk>,
+    reads: HashMap<OpId, PendingRead>,
     finished: Vec<Completion>,
-    /// Pieces that a thread is copying now.
+    /// Chunks that are being copied now.
     copying: usize,
     /// Jobs that were spawned and have not ended.
     helpers: usize,
 }
 
-struct Piece {
+struct Chunk {
     id: OpId,
     address: u64,
     into: Segment,
 }
 
-struct Read {
-    pieces_left: usize,
+struct PendingRead {
+    chunks_left: usize,
     result: Result<usize>,
 }
 
-impl Reader {
+impl HostReader {
     pub(crate) fn new(host: Arc<dyn Host>, process: Process, waker: Waker) -> Self {
         Self { host, shared: Arc::new(Shared { process, waker, state: Mutex::default() }) }
     }
@@ -75,17 +75,17 @@ impl Reader {
         let address = locate(key, offset, into.len);
         let address =
             address.ok_or_else(|| ErrorKind::Broken.because("the peer's key does not cover a read"))?;
-        let pieces = into.len.div_ceil(PIECE).max(1);
+        let chunks = into.len.div_ceil(CHUNK).max(1);
         let mut state = self.shared.state.lock();
-        state.reads.insert(id, Read { pieces_left: pieces, result: Ok(into.len) });
-        state.queue.extend((0..pieces).map(|index| {
-            let at = index * PIECE;
-            Piece { id, address: address + at as u64, into: into.slice(at, PIECE.min(into.len - at)) }
+        state.reads.insert(id, PendingRead { chunks_left: chunks, result: Ok(into.len) });
+        state.queue.extend((0..chunks).map(|index| {
+            let at = index * CHUNK;
+            Chunk { id, address: address + at as u64, into: into.slice(at, CHUNK.min(into.len - at)) }
         }));
 
-        // Waking a helper costs about as much as a piece.
+        // Waking a helper costs about as much as copying a chunk.
         let wanted =
-            self.host.helpers().min(MOST_HELPERS).min(state.queue.len() / 3).saturating_sub(state.helpers);
+            self.host.helpers().min(MAX_HELPERS).min(state.queue.len() / 3).saturating_sub(state.helpers);
         state.helpers += wanted;
         drop(state);
         for _ in 0..wanted {
@@ -95,10 +95,11 @@ impl Reader {
         Ok(())
     }
 
-    /// Copies one piece, and reports the reads that have ended.
+    /// Copies one chunk, and reports the reads that have ended.
     pub(crate) fn progress(&self, completions: &mut Vec<Completion>) -> bool {
         let mut state = self.shared.state.lock();
-        let moved = self.shared.copy_piece(&mut state).is_some() || !state.finished.is_empty();
+        let has_copied = self.shared.copy_chunk(&mut state).is_some();
+        let moved = has_copied || !state.finished.is_empty();
         completions.append(&mut state.finished);
         moved
     }
@@ -118,7 +119,7 @@ impl Reader {
 impl Shared {
     fn help(&self) {
         let mut state = self.state.lock();
-        while let Some(finished_a_read) = self.copy_piece(&mut state) {
+        while let Some(finished_a_read) = self.copy_chunk(&mut state) {
             if finished_a_read {
                 MutexGuard::unlocked(&mut state, || self.waker.wake_by_ref());
             }
@@ -126,21 +127,21 @@ impl Shared {
         state.helpers -= 1;
     }
 
-    /// Copies the next piece, if there is one, and says whether it was the last of its read.
-    fn copy_piece(&self, state: &mut MutexGuard<'_, State>) -> Option<bool> {
-        let Piece { id, address, into } = state.queue.pop_front()?;
+    /// Copies the next chunk, if there is one, and returns whether it was the last of its read.
+    fn copy_chunk(&self, state: &mut MutexGuard<'_, State>) -> Option<bool> {
+        let Chunk { id, address, into } = state.queue.pop_front()?;
         state.copying += 1;
         // SAFETY: promised to `post`; `close` waits for `copying`.
         let copied = MutexGuard::unlocked(state, || unsafe { self.process.read(address, into) });
         state.copying -= 1;
 
-        let read = state.reads.get_mut(&id).expect("a read outlives its pieces");
-        read.pieces_left -= 1;
+        let read = state.reads.get_mut(&id).expect("a read outlives its chunks");
+        read.chunks_left -= 1;
         if copied.is_err() {
             read.result = copied.map(|()| 0).context(ErrorKind::Refused, "cannot read the peer's memory");
         }
-        let is_last = read.pieces_left == 0;
-        if is_last && let Some(Read { result, .. }) = state.reads.remove(&id) {
+        let is_last = read.chunks_left == 0;
+        if is_last && let Some(PendingRead { result, .. }) = state.reads.remove(&id) {
             state.finished.push(Completion { id, result });
         }
         Some(is_last)

@@ -1,4 +1,4 @@
-//! The shared mapping: a page of marks, then a ring for each direction.
+//! The shared mapping: a page with the rings' indices, then a ring for each direction.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::{io, ptr};
@@ -6,11 +6,11 @@ use std::{io, ptr};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use tfwire_api::{Segment, Side};
 
-use crate::ring::{Half, Marks, Role};
+use crate::ring::{Indices, RingEnd, Role};
 
-const MARKS_LEN: usize = 4096;
+const INDICES_LEN: usize = 4096;
 const RING_LEN: usize = 1 << 20;
-const LEN: usize = MARKS_LEN + 2 * RING_LEN;
+const LEN: usize = INDICES_LEN + 2 * RING_LEN;
 
 /// Makes the memory for one link. It is sealed, since shrinking it would kill the peer by SIGBUS.
 pub(crate) fn create() -> io::Result<OwnedFd> {
@@ -22,8 +22,8 @@ pub(crate) fn create() -> io::Result<OwnedFd> {
 
 /// One side's view of the mapping.
 pub(crate) struct Region {
-    pub(crate) outgoing: Half,
-    pub(crate) incoming: Half,
+    pub(crate) outgoing: RingEnd,
+    pub(crate) incoming: RingEnd,
     mapping: Segment,
 }
 
@@ -33,7 +33,7 @@ impl Region {
         if !sealed || fs::fstat(memory)?.st_size != LEN as i64 {
             return Err(io::Error::other("the peer's shared memory is not sealed, or of another size"));
         }
-        // Now rather than by SIGBUS at the first touch, if memory is short.
+        // Allocated now, so that a lack of memory is an error here and not SIGBUS at the first write.
         fs::fallocate(memory, fs::FallocateFlags::empty(), 0, LEN as u64)?;
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the kernel picks the address.
@@ -43,19 +43,19 @@ impl Region {
             return Err(io::Error::last_os_error());
         }
         let mapping = Segment::host(start.cast(), LEN);
-        let half = |role, ring: usize| {
-            let marks = mapping.slice(ring * size_of::<Marks>(), size_of::<Marks>()).data.cast();
-            // SAFETY: the mapping lives as long as the halves, and each side has one role on a ring.
-            unsafe { Half::new(role, marks, mapping.slice(MARKS_LEN + ring * RING_LEN, RING_LEN)) }
+        let end = |role, ring: usize| {
+            let indices = mapping.slice(ring * size_of::<Indices>(), size_of::<Indices>()).data.cast();
+            // SAFETY: the mapping lives as long as the ends, and each side has one role on a ring.
+            unsafe { RingEnd::new(role, indices, mapping.slice(INDICES_LEN + ring * RING_LEN, RING_LEN)) }
         };
         let ours = usize::from(side == Side::Dialer);
-        Ok(Self { outgoing: half(Role::Writer, ours), incoming: half(Role::Reader, 1 - ours), mapping })
+        Ok(Self { outgoing: end(Role::Producer, ours), incoming: end(Role::Consumer, 1 - ours), mapping })
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        // SAFETY: the halves, which alone point into the mapping, go with it.
+        // SAFETY: only the rings' ends point into the mapping, and they are dropped with it.
         unsafe { libc::munmap(self.mapping.data.cast(), LEN) };
     }
 }

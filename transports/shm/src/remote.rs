@@ -5,15 +5,15 @@ use std::{io, ptr};
 
 use tfwire_api::Segment;
 
-use crate::meeting::{Offer, Password};
+use crate::handshake::{Offer, Password};
 
-/// A process that this one has been seen to be able to read.
+/// A process whose memory this one has been shown to be able to read.
 #[derive(Clone, Copy)]
 pub(crate) struct Process(libc::pid_t);
 
 impl Process {
-    /// Tries a real read of the process behind `socket`: Yama, seccomp, user ids and pid namespaces
-    /// can each forbid it, and not all of them can be asked.
+    /// Tries a real read of the process behind `socket`. Yama, seccomp, user ids and pid namespaces can each
+    /// forbid it, and not all of them can be queried.
     pub(crate) fn probe(socket: &OwnedFd, offer: &Offer) -> io::Result<Self> {
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let mut len = size_of_val(&peer) as libc::socklen_t;

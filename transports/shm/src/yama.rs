@@ -17,7 +17,8 @@ struct Ancestor {
     parent: u32,
 }
 
-/// Admits the descendants of `launcher`, or else of the nearest of `LAUNCHERS`. Only the first call of a process counts.
+/// Lets the descendants of `launcher` read this process, or else those of the nearest ancestor in
+/// `LAUNCHERS`. Only the first call in a process has an effect.
 pub(crate) fn admit_job(launcher: Option<u32>) -> io::Result<()> {
     static IS_DONE: PerProcess<()> = PerProcess::new();
     let mut result = Ok(());

@@ -1,4 +1,4 @@
-//! The ring under loom, which tries the orders of the two halves that the memory model allows: all
+//! The ring under loom, which tries the orders of the two ends that the memory model allows: all
 //! those with up to three preemptions, or `LOOM_MAX_PREEMPTIONS`.
 
 #[path = "../src/ring.rs"]
@@ -9,7 +9,7 @@ use std::sync::Arc;
 use loom::sync::Notify;
 use tfwire_api::{Result, Segment};
 
-use crate::ring::{Half, Marks, Role};
+use crate::ring::{Indices, RingEnd, Role};
 
 /// Loom's atomics, and a copy that shows it which of the ring's bytes are touched, so that it sees a race.
 mod sync {
@@ -35,32 +35,32 @@ mod sync {
 }
 
 /// Explores `test` with a writer and a reader, which take the ring for these lengths.
-fn model(lengths: [usize; 2], test: impl Fn(Half, Half) + Send + Sync + 'static) {
+fn model(lengths: [usize; 2], test: impl Fn(RingEnd, RingEnd) + Send + Sync + 'static) {
     let mut explorer = loom::model::Builder::new();
     explorer.preemption_bound.get_or_insert(3);
     explorer.check(move || {
-        let (marks, mut bytes) = (Box::<Marks>::default(), vec![0; lengths[0].max(lengths[1])]);
+        let (indices, mut bytes) = (Box::<Indices>::default(), vec![0; lengths[0].max(lengths[1])]);
         let bytes = Segment::from(&mut bytes[..]);
         sync::SHADOW.set((bytes.data.addr(), (0..bytes.len).map(|_| Default::default()).collect()));
         // SAFETY: both outlive the test, which joins its threads.
-        let half = |role, len| unsafe { Half::new(role, &*marks, bytes.slice(0, len)) };
-        test(half(Role::Writer, lengths[0]), half(Role::Reader, lengths[1]));
+        let end = |role, len| unsafe { RingEnd::new(role, &*indices, bytes.slice(0, len)) };
+        test(end(Role::Producer, lengths[0]), end(Role::Consumer, lengths[1]));
         sync::SHADOW.take();
     });
 }
 
-fn copy(half: &mut Half, bytes: &mut [u8]) -> Result<usize> {
+fn copy(end: &mut RingEnd, bytes: &mut [u8]) -> Result<usize> {
     // SAFETY: the slice is readable and writable.
-    unsafe { half.copy(&[bytes.into()]) }
+    unsafe { end.copy(&[bytes.into()]) }
 }
 
 /// Moves all of `bytes` as a link does. A lost wake-up leaves both asleep, which loom reports.
-fn copy_all(mut half: Half, mut bytes: &mut [u8], own_bell: &Notify, other_bell: &Notify) {
+fn copy_all(mut end: RingEnd, mut bytes: &mut [u8], own_bell: &Notify, other_bell: &Notify) {
     while !bytes.is_empty() {
-        let copied = copy(&mut half, bytes).unwrap();
-        if copied > 0 && half.takes_sleeper() {
+        let copied = copy(&mut end, bytes).unwrap();
+        if copied > 0 && end.take_wake_request() {
             other_bell.notify();
-        } else if copied == 0 && half.may_sleep().unwrap() {
+        } else if copied == 0 && end.may_sleep().unwrap() {
             own_bell.wait();
         }
         bytes = &mut bytes[copied..];
@@ -101,7 +101,7 @@ fn a_sleeper_is_reported_once() {
     model([8; 2], |mut writer, reader| {
         assert_eq!(reader.may_sleep(), Ok(true));
         copy(&mut writer, &mut [1]).unwrap();
-        assert_eq!([writer.takes_sleeper(), writer.takes_sleeper()], [true, false]);
+        assert_eq!([writer.take_wake_request(), writer.take_wake_request()], [true, false]);
         assert_eq!(reader.may_sleep(), Ok(false));
     });
 }

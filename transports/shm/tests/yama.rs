@@ -1,4 +1,5 @@
-//! Who may read a task under Yama. It changes a setting of the kernel, so it runs in the guest: tests/guest/test.sh yama
+//! Who may read a task under Yama. It changes a setting of the kernel, so it runs in the guest:
+//! tests/guest/test.sh yama
 
 use std::io::{self, BufRead};
 use std::os::unix::process::CommandExt;
@@ -11,7 +12,8 @@ use tfwire_shm::Shm;
 const SCOPE: &str = "/proc/sys/kernel/yama/ptrace_scope";
 const CAP_SYS_PTRACE: libc::c_ulong = 19;
 
-/// Runs a line of bash in which `task` opens a link, and `reader` says whether it can read the task that is piped to it.
+/// Runs a line of bash in which `task` opens a link, and `reader` says whether it can read the task that is
+/// piped to it.
 fn may_read(line: &str) -> bool {
     let program = env::current_exe().unwrap().display().to_string();
     let role = |name| {
@@ -24,8 +26,8 @@ fn may_read(line: &str) -> bool {
     // SAFETY: it makes one system call. Root would otherwise read anything.
     unsafe { command.pre_exec(|| Ok(_ = libc::prctl(libc::PR_CAPBSET_DROP, CAP_SYS_PTRACE, 0, 0, 0))) };
     let output = String::from_utf8(command.output().unwrap().stdout).unwrap();
-    let verdict = output.lines().find_map(|line| line.strip_prefix("verdict "));
-    verdict.unwrap_or_else(|| panic!("{line}: {output}")).parse().unwrap()
+    let outcome = output.lines().find_map(|line| line.strip_prefix("outcome "));
+    outcome.unwrap_or_else(|| panic!("{line}: {output}")).parse().unwrap()
 }
 
 #[test]

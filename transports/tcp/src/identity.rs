@@ -1,6 +1,6 @@
-//! Who may be at the other end of a TLS link: the holder of the key in the peer's offer, and no other.
+//! Authenticates the peer of a TLS link: it must hold the key that its offer named.
 //!
-//! Offers travel sealed under the job's secret, so there is no certificate to issue, store or renew.
+//! Offers are sealed with the job's secret, so there is no certificate to issue, store or renew.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -48,11 +48,11 @@ impl Identity {
 
     /// Starts a TLS 1.3 connection that only the holder of `their_key` can complete.
     pub(crate) fn connect(&self, side: Side, their_key: &[u8]) -> Result<Connection, Error> {
-        let pin = Arc::new(Pin { key: their_key.to_vec(), provider: self.provider.clone() });
+        let verifier = Arc::new(PinnedKey { key: their_key.to_vec(), provider: self.provider.clone() });
         if side == Side::Listener {
             let mut config = ServerConfig::builder_with_provider(self.provider.clone())
                 .with_protocol_versions(&[&version::TLS13])?
-                .with_client_cert_verifier(pin)
+                .with_client_cert_verifier(verifier)
                 .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(self.key.clone())));
             config.send_tls13_tickets = 0;
             return Ok(ServerConnection::new(Arc::new(config))?.into());
@@ -60,7 +60,7 @@ impl Identity {
         let mut config = ClientConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&[&version::TLS13])?
             .dangerous()
-            .with_custom_certificate_verifier(pin)
+            .with_custom_certificate_verifier(verifier)
             .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.key.clone())));
         config.resumption = Resumption::disabled();
         // The name is neither sent nor checked.
@@ -70,18 +70,18 @@ impl Identity {
 
 /// Accepts one raw public key (RFC 7250).
 #[derive(Debug)]
-struct Pin {
+struct PinnedKey {
     key: Vec<u8>,
     provider: Arc<CryptoProvider>,
 }
 
-impl Pin {
+impl PinnedKey {
     fn check(&self, shown: &CertificateDer<'_>) -> Result<(), Error> {
         if **shown == *self.key { Ok(()) } else { Err(CertificateError::UnknownIssuer.into()) }
     }
 }
 
-/// The methods that rustls asks alike of both verifiers.
+/// The methods that are the same in the client's and the server's verifier.
 macro_rules! signatures {
     () => {
         fn verify_tls12_signature(
@@ -90,7 +90,7 @@ macro_rules! signatures {
             _: &CertificateDer<'_>,
             _: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            Err(Error::General("TLS 1.2 is not spoken".into()))
+            Err(Error::General("TLS 1.2 is not supported".into()))
         }
 
         fn verify_tls13_signature(
@@ -113,7 +113,7 @@ macro_rules! signatures {
     };
 }
 
-impl ServerCertVerifier for Pin {
+impl ServerCertVerifier for PinnedKey {
     fn verify_server_cert(
         &self,
         shown: &CertificateDer<'_>,
@@ -128,7 +128,7 @@ impl ServerCertVerifier for Pin {
     signatures!();
 }
 
-impl ClientCertVerifier for Pin {
+impl ClientCertVerifier for PinnedKey {
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
     }
@@ -163,19 +163,19 @@ mod tests {
     #[test]
     fn each_side_accepts_only_the_key_that_it_was_offered() {
         let [dialer, listener, stranger] = [(); 3].map(|()| Identity::generate().unwrap());
-        // One that shows a key which it does not hold.
+        // An identity that presents a public key without holding its private key.
         let posing_as = |victim: &Identity| Identity {
             key: Arc::new(CertifiedKey::new(victim.key.cert.clone(), stranger.key.key.clone())),
             ..stranger.clone()
         };
-        let meet = |dialing: &Identity, listening: &Identity| {
+        let connect = |dialing: &Identity, listening: &Identity| {
             shake_hands([
                 dialing.connect(Side::Dialer, listener.public_key())?,
                 listening.connect(Side::Listener, dialer.public_key())?,
             ])
         };
-        assert_eq!(meet(&dialer, &listener), Ok(()));
-        assert!(meet(&stranger, &listener).is_err() && meet(&posing_as(&dialer), &listener).is_err());
-        assert!(meet(&dialer, &stranger).is_err() && meet(&dialer, &posing_as(&listener)).is_err());
+        assert_eq!(connect(&dialer, &listener), Ok(()));
+        assert!(connect(&stranger, &listener).is_err() && connect(&posing_as(&dialer), &listener).is_err());
+        assert!(connect(&dialer, &stranger).is_err() && connect(&dialer, &posing_as(&listener)).is_err());
     }
 }

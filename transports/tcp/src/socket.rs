@@ -1,4 +1,4 @@
-//! The system calls.
+//! A non-blocking TCP socket as a byte stream, with vectored I/O.
 
 use std::net::TcpStream;
 use std::os::fd::{AsRawFd, RawFd};

@@ -1,4 +1,4 @@
-//! The socket, encrypted.
+//! TLS over the socket, as a byte stream.
 
 use std::io::{IoSlice, Read, Write};
 use std::{mem, slice};
@@ -12,8 +12,8 @@ use crate::socket::{Socket, closed, unless_blocked};
 
 pub(crate) struct Tls {
     connection: Connection,
-    /// Bytes that are encrypted, but count as written only once the kernel has them all: a send that
-    /// has completed must outlive its link.
+    /// Bytes that have been encrypted, but are reported as written only once the kernel has them all, since a
+    /// completed send must survive the closing of its link.
     unreported: usize,
 }
 
@@ -25,7 +25,7 @@ impl Tls {
         Self { connection, unreported: 0 }
     }
 
-    /// Whether there is something to read that the socket does not show.
+    /// Whether decrypted bytes are waiting, for which the socket will not become readable.
     pub(crate) fn has_decrypted(&self) -> bool {
         !self.connection.wants_read()
     }
@@ -34,8 +34,18 @@ impl Tls {
 impl Encrypted<'_> {
     /// Drives the handshake, and says whether this side's part is done.
     pub(crate) fn shake_hands(&mut self) -> Result<bool> {
-        while self.0.connection.is_handshaking() && self.flush()? && self.fill()? {}
-        Ok(self.flush()? && !self.0.connection.is_handshaking())
+        while self.0.connection.is_handshaking() {
+            let is_flushed = self.flush()?;
+            if !is_flushed {
+                break;
+            }
+            let has_read = self.fill()?;
+            if !has_read {
+                break;
+            }
+        }
+        let is_flushed = self.flush()?;
+        Ok(is_flushed && !self.0.connection.is_handshaking())
     }
 
     /// Says whether the kernel has taken everything.
@@ -54,7 +64,8 @@ impl Encrypted<'_> {
             None => Ok(false),
             Some(0) => Err(closed()),
             Some(_) => {
-                self.0.connection.process_new_packets().context(ErrorKind::Broken, "TLS").and(Ok(true))
+                self.0.connection.process_new_packets().context(ErrorKind::Broken, "TLS")?;
+                Ok(true)
             }
         }
     }
@@ -73,7 +84,11 @@ impl Stream for Encrypted<'_> {
     }
 
     unsafe fn read(&mut self, into: &[Segment]) -> Result<usize> {
-        while !self.0.has_decrypted() && self.fill()? {}
+        while !self.0.has_decrypted() {
+            if !self.fill()? {
+                break;
+            }
+        }
         let mut total = 0;
         for run in into.iter().filter(|run| run.len > 0) {
             // SAFETY: the caller vouches for the memory.

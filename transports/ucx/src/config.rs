@@ -1,4 +1,4 @@
-//! Where tfwire departs from UCX's defaults.
+//! The settings in which tfwire departs from UCX's defaults.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::{fs, iter};
@@ -13,8 +13,8 @@ const NET_DEVICES: Setting = Setting::new(
 );
 pub(crate) const SETTINGS: [Setting; 2] = [TLS, NET_DEVICES];
 
-/// Where to listen. Its version of IP is the only one that the transport speaks: UCX 1.13 corrupts
-/// its heap when a connection of one version meets a tcp lane of the other.
+/// The address to listen on. The transport uses only its version of IP, because UCX 1.13 corrupts its heap
+/// when a connection of one version has a tcp lane of the other.
 pub(crate) fn address(host: &dyn Host) -> IpAddr {
     if host.address().is_unspecified() { Ipv4Addr::UNSPECIFIED.into() } else { host.address().to_canonical() }
 }
@@ -27,7 +27,7 @@ pub(crate) struct Override {
     pub(crate) value: String,
 }
 
-/// The user's variables win, except on the version of IP.
+/// The user's own variables take precedence, except for the version of IP.
 pub(crate) fn overrides(host: &dyn Host) -> Result<Vec<Override>> {
     let (address, lanes) = (address(host), TLS.get::<String>(host)?);
     let mut overrides = Vec::new();
@@ -35,15 +35,15 @@ pub(crate) fn overrides(host: &dyn Host) -> Result<Vec<Override>> {
         |prefix, key, value: &str| overrides.push(Override { prefix, key, value: value.to_owned() });
     let is_unset = |variable| host.setting(variable).is_none();
 
-    // UCX warns of a key that no lane takes.
+    // A key is set only if its lane is enabled, since UCX warns of unused keys.
     let allows = |names: &[&str]| lanes.as_deref().is_none_or(|lanes| selects(lanes, names));
     if allows(&["sm", "shm", "mm", "posix", "sysv"]) && is_unset("UCX_MM_ERROR_HANDLING") {
-        // Without this, peer-failure mode sends a neighbour's messages over TCP.
+        // Without this, peer-failure mode sends messages over TCP even within a host.
         set("", "MM_ERROR_HANDLING", "y");
     }
     if allows(&["sm", "shm", "cma"]) && is_unset("UCX_CMA_MEMORY_INVALIDATE") {
-        // And without this, its large ones. UCX only pretends to revoke a reader's access then;
-        // the sideband makes up for that.
+        // Without this, it does so for large messages. UCX then only pretends to revoke a reader's access,
+        // which the sideband's retraction makes up for.
         set("CMA_", "MEMORY_INVALIDATE", "y");
     }
     if allows(&["tcp"]) {
@@ -65,7 +65,7 @@ pub(crate) fn overrides(host: &dyn Host) -> Result<Vec<Override>> {
     Ok(overrides)
 }
 
-/// Whether a value of `UCX_TLS` lets in the lane that goes by `names`.
+/// Whether a value of `UCX_TLS` enables the lane that has these `names`.
 fn selects(list: &str, names: &[&str]) -> bool {
     let has = |list: &str| list.split(',').any(|name| name == "all" || names.contains(&name));
     list.strip_prefix('^').map_or_else(|| has(list), |excluded| !has(excluded))

@@ -86,7 +86,9 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.requests.try_iter().for_each(|request| self.reject(request));
+        for request in self.requests.try_iter() {
+            self.reject(request);
+        }
         // SAFETY: the listener is live, and so is its worker.
         unsafe { ucp_listener_destroy(self.handle) }
     }
@@ -134,18 +136,20 @@ impl Endpoint {
         self.handle
     }
 
-    /// Fails, with an error of `kind`, once UCX has given the peer up.
+    /// Fails, with an error of `kind`, once UCX has reported the peer as failed.
     pub(crate) fn check(&self, kind: ErrorKind) -> Result<()> {
         check(self.failure.load(Ordering::Relaxed), kind, "the UCX connection failed")
     }
 
-    /// A request that ends when the lanes stand, and UCX holds back nothing that was sent so far.
+    /// A request that completes when the lanes are connected and UCX has transmitted all that was sent so
+    /// far.
     pub(crate) fn flush(&self, kind: ErrorKind) -> Result<Option<Request>> {
         // SAFETY: the endpoint is live.
         unsafe { Request::new(ucp_ep_flush_nbx(self.handle, &Default::default()), kind, "flushing") }
     }
 
-    /// The lanes that UCX chose, such as `tcp/lo`. Version 1.13 tells only in print.
+    /// The lanes that UCX chose, such as `tcp/lo`. Version 1.13 has no query for them, so its printout is
+    /// parsed.
     pub(crate) fn lanes(&self) -> Vec<String> {
         let (mut text, mut len) = (ptr::null_mut(), 0);
         // SAFETY: closing the stream leaves a terminated string, which is ours to free.

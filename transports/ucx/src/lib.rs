@@ -1,7 +1,7 @@
 //! The UCX transport: tagged messages over whichever lanes UCX finds best, in peer-failure mode.
 //!
 //! Each link has a UCP worker to itself. So links share no lock, each has its own descriptor, and
-//! destroying the worker takes UCX's hands off the link's memory whatever state the peer is in.
+//! destroying the worker ends UCX's use of the link's memory, whatever state the peer is in.
 //!
 //! The crate `tfwire` opens it as a plug-in, or links it in under its feature `ucx`. Here the test
 //! rig drives the two ends of a link by itself:
@@ -17,7 +17,7 @@ mod config;
 mod connection;
 mod context;
 mod link;
-mod neighbour;
+mod peer_process;
 mod queue;
 mod sideband;
 mod signals;

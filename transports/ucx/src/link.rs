@@ -1,4 +1,4 @@
-//! The life of a link.
+//! A link to one peer: its handshake, its progress and its closing.
 
 use std::net::TcpStream;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -15,20 +15,21 @@ use tfwire_cuda::Lending;
 use crate::config;
 use crate::connection::{Endpoint, Listener};
 use crate::context::Context;
-use crate::neighbour::Neighbour;
+use crate::peer_process::PeerProcess;
 use crate::queue::{Receives, Sends};
 use crate::sideband::Sideband;
 use crate::worker::{Request, Worker};
 
-/// How long to spin on a worker that can neither move nor sleep: a peer's full ring has no event.
+/// How long to spin on a worker that makes no progress and cannot be armed, as when the peer's ring is full.
 const SPIN: Duration = Duration::from_millis(10);
-/// How long a close waits for UCX's requests and for the peer's kernel. Both take microseconds to
-/// milliseconds, unless the peer's machine is gone, and that cannot read this one's memory.
-const GRACE: Duration = Duration::from_secs(1);
+/// How long a close waits for UCX's requests and for the peer's kernel. Both take milliseconds at most,
+/// unless the peer's machine is down, and then the peer cannot read this process's memory anyway.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct UcxLink {
     host: Arc<dyn Host>,
-    /// Random. It is the client id of this side's dial, and the tag of the messages to this side.
+    /// Random. It is the client id of this side's connection request, and the tag of the messages to this
+    /// side.
     secret: u64,
     peer_secret: u64,
     events: OwnedFd,
@@ -36,18 +37,18 @@ pub(crate) struct UcxLink {
     /// Gone once the link is quiet.
     ucp: Option<Ucp>,
     stage: Stage,
-    takes: MemoryKinds,
+    memory_kinds: MemoryKinds,
     gpu: Lending,
     busy_since: Option<Instant>,
-    /// Why sending has ended. It is reported once what the peer sent before has been received.
+    /// Why sending has failed. It is reported only after all that the peer sent before has been received.
     send_failure: Option<Error>,
 }
 
-/// All that UCX knows of a link, in the order in which it must be dropped.
+/// The UCP objects of a link, in the order in which they must be dropped.
 struct Ucp {
     sends: Sends,
     receives: Receives,
-    /// The first flush, and later the close.
+    /// The request of the first flush, and later that of the close.
     transition: Option<Request>,
     endpoint: Option<Endpoint>,
     listener: Option<Listener>,
@@ -71,7 +72,7 @@ impl UcxLink {
         host: Arc<dyn Host>,
         context: Arc<Context>,
         side: Side,
-        takes: MemoryKinds,
+        memory_kinds: MemoryKinds,
     ) -> Result<Self> {
         let secret = getrandom::u64().context(ErrorKind::Unusable, "drawing a secret")?;
         let worker = Worker::new(context, secret)?;
@@ -88,7 +89,7 @@ impl UcxLink {
             sideband: None,
             ucp,
             stage: Stage::Connecting,
-            takes,
+            memory_kinds,
             gpu: Lending::default(),
             busy_since: None,
             send_failure: None,
@@ -102,9 +103,9 @@ impl Ucp {
         Ok(())
     }
 
-    /// Drives the connection on, and says whether this side's lanes stand.
+    /// Advances the connection, and returns whether this side's lanes are connected.
     fn establish(&mut self, peer_secret: u64) -> Result<bool> {
-        self.settle();
+        self.progress_repeatedly();
         if let (None, Some(listener)) = (&self.endpoint, &self.listener)
             && let Some(endpoint) = listener.accept(&self.worker, peer_secret)?
         {
@@ -117,8 +118,8 @@ impl Ucp {
             .map_or(Ok(true), |flush| flush.poll(ErrorKind::Unreachable, "connecting with UCX"))
     }
 
-    /// Takes several steps at once, for callers that come only now and then.
-    fn settle(&self) {
+    /// Progresses the worker several times, for callers that are polled only rarely.
+    fn progress_repeatedly(&self) {
         for _ in 0..16 {
             self.worker.progress();
         }
@@ -127,7 +128,9 @@ impl Ucp {
     fn abandon(&mut self) {
         self.transition = self.endpoint.take().and_then(Endpoint::close);
         self.listener = None;
-        self.receives.requests().for_each(|receive| receive.cancel(&self.worker));
+        for receive in self.receives.requests() {
+            receive.cancel(&self.worker);
+        }
     }
 
     fn is_idle(&self) -> bool {
@@ -156,7 +159,7 @@ impl Link for UcxLink {
         self.peer_secret = u64::from_le_bytes(secret);
         let (ucp, socket) = self.ucp.as_mut().zip(socket).ok_or_else(not_open)?;
         let sideband =
-            self.sideband.insert(Sideband::new(socket, Neighbour::find(i32::from_le_bytes([a, b, c, d]))));
+            self.sideband.insert(Sideband::new(socket, PeerProcess::find(i32::from_le_bytes([a, b, c, d]))));
         let is_ipv6 = config::address(&*self.host).is_ipv6();
         let peer = sideband.peer(is_ipv6, u16::from_le_bytes([low, high]))?;
         if peer.is_ipv6() != is_ipv6 || peer_is_ipv6 != u8::from(is_ipv6) {
@@ -171,12 +174,18 @@ impl Link for UcxLink {
 
     fn is_connected(&mut self) -> Result<bool> {
         let (ucp, sideband) = self.ucp.as_mut().zip(self.sideband.as_mut()).ok_or_else(not_open)?;
-        if self.stage != Stage::Open && ucp.establish(self.peer_secret)? && self.stage == Stage::Connecting {
-            sideband.say_ready()?;
-            self.stage = Stage::AwaitingPeer;
+        if self.stage != Stage::Open {
+            let is_established = ucp.establish(self.peer_secret)?;
+            if is_established && self.stage == Stage::Connecting {
+                sideband.send_ready()?;
+                self.stage = Stage::AwaitingPeer;
+            }
         }
-        if sideband.peer_is_ready()? && self.stage == Stage::AwaitingPeer {
-            (ucp.transition, ucp.listener, self.stage) = (None, None, Stage::Open);
+        let is_peer_ready = sideband.peer_is_ready()?;
+        if is_peer_ready && self.stage == Stage::AwaitingPeer {
+            ucp.transition = None;
+            ucp.listener = None;
+            self.stage = Stage::Open;
             let lanes = ucp.endpoint.iter().flat_map(Endpoint::lanes).collect::<Vec<_>>();
             self.host.log(Level::Info, &format!("UCX lanes: {}", lanes.join(" ")));
         }
@@ -184,7 +193,7 @@ impl Link for UcxLink {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { messages: self.takes, ..Capabilities::MESSAGES }
+        Capabilities { messages: self.memory_kinds, ..Capabilities::MESSAGES }
     }
 
     unsafe fn post(&mut self, id: OpId, op: Op<'_>) -> Result<()> {
@@ -216,7 +225,8 @@ impl Link for UcxLink {
             return Err(not_open());
         };
         let _entered = self.gpu.enter()?;
-        let (before, stepped) = (completions.len(), worker.progress());
+        let before = completions.len();
+        let stepped = worker.progress();
         receives.reap(completions, |message| sideband.confirm(message))?;
         if self.send_failure.is_none() {
             self.send_failure = sends.reap(endpoint, completions).err();
@@ -225,9 +235,11 @@ impl Link for UcxLink {
         if moved {
             self.busy_since = None;
         } else {
-            // Only now: what the peer sent before it went is still good.
+            // Reported only now, so that what the peer sent before it went is still delivered.
             endpoint.check(ErrorKind::Broken)?;
-            self.send_failure.clone().map_or(Ok(()), Err)?;
+            if let Some(failure) = &self.send_failure {
+                return Err(failure.clone());
+            }
         }
         Ok(moved)
     }
@@ -238,7 +250,7 @@ impl Link for UcxLink {
             self.busy_since = None;
             Ok(Wait::readable(self.events.as_raw_fd()))
         } else if self.busy_since.get_or_insert_with(Instant::now).elapsed() < SPIN {
-            // The peer may need this very core to empty it.
+            // The peer may need this core to empty its ring.
             thread::yield_now();
             Ok(Wait::Ready)
         } else {
@@ -254,9 +266,9 @@ impl Link for UcxLink {
                 sideband.retract(first);
             }
             ucp.abandon();
-            self.stage = Stage::Closing { deadline: Instant::now() + GRACE };
+            self.stage = Stage::Closing { deadline: Instant::now() + CLOSE_TIMEOUT };
         }
-        ucp.settle();
+        ucp.progress_repeatedly();
         ucp.worker.discard_unexpected();
         let is_late = matches!(self.stage, Stage::Closing { deadline } if deadline < Instant::now());
         if is_late || (ucp.is_idle() && self.sideband.as_mut().is_none_or(Sideband::is_delivered)) {

@@ -56,8 +56,8 @@ struct Sending {
     _buffer: Buffer,
 }
 
-/// UCX calls a send done once it has a copy, which may need more progress to leave. So a send
-/// completes here only after a flush, and one flush serves all that were done when it began.
+/// UCX completes a send once it has a copy, which may need more progress to be transmitted. So a send
+/// completes here only after a flush, and one flush covers all the sends that were done when it began.
 #[derive(Default)]
 pub(crate) struct Sends {
     queue: VecDeque<Sending>,
@@ -99,7 +99,8 @@ impl Sends {
             let flushed = self.queue.drain(..self.flushing);
             completions.extend(flushed.map(|send| Completion { id: send.id, result: Ok(send.len) }));
             self.completed += self.flushing as u64;
-            (self.flush, self.flushing) = (None, 0);
+            self.flush = None;
+            self.flushing = 0;
 
             while self.queue.get(self.flushing).map_or(Ok(false), |send| succeeded(&send.request))? {
                 self.flushing += 1;
@@ -158,7 +159,7 @@ impl Receives {
         Ok(())
     }
 
-    /// Completes the messages that have arrived and that `confirm`, given their number, lets pass.
+    /// Completes the messages that have arrived. `confirm` is given each one's number, and may reject it.
     pub(crate) fn reap(
         &mut self,
         completions: &mut Vec<Completion>,

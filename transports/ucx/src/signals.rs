@@ -1,4 +1,4 @@
-//! Gives the process its signal handlers back.
+//! Restores the process's signal handlers.
 //!
 //! Merely loading libucs puts a backtrace printer in place of Python's fault handler, and makes
 //! SIGHUP raise the log level instead of ending the process. It does so before any code of ours can

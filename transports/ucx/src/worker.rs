@@ -74,13 +74,18 @@ impl Worker {
         }
     }
 
-    /// Says whether the descriptor will tell of the next event. If not, there is work already.
+    /// Returns whether the descriptor will signal the next event. If not, there is work already.
     pub(crate) fn arm(&self) -> Result<bool> {
         // SAFETY: as in `progress`.
         match unsafe { ucp_worker_arm(self.handle) } {
             UCS_ERR_BUSY => Ok(false),
-            // Verbs promises no event for a completion that came before the arming, and UCX does not look.
-            status => check(status, ErrorKind::Broken, "arming the UCX worker").map(|()| !self.progress()),
+            // Verbs raises no event for a completion that came before the arming, and UCX does not check for
+            // one.
+            status => {
+                check(status, ErrorKind::Broken, "arming the UCX worker")?;
+                let has_moved = self.progress();
+                Ok(!has_moved)
+            }
         }
     }
 }

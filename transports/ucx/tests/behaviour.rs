@@ -80,9 +80,9 @@ fn a_dialer_whose_offer_the_listener_never_saw_is_turned_away() {
     let transport = rig("all").open();
     let [mut listener, mut invited, mut stranger] =
         [Side::Listener, Side::Dialer, Side::Dialer].map(|side| End::new(&*transport, side));
-    let door = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let acceptor = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let socket = || {
-        let socket = TcpStream::connect(door.local_addr().unwrap()).unwrap();
+        let socket = TcpStream::connect(acceptor.local_addr().unwrap()).unwrap();
         socket.set_nonblocking(true).unwrap();
         Some(socket)
     };

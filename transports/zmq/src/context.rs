@@ -8,15 +8,15 @@ use tfwire_api::sync::Mutex;
 use tfwire_api::{Context as _, ErrorKind, Result};
 use zmq::Socket;
 
-use crate::gate;
+use crate::auth;
 use crate::queue::{DEPTH, MAX_LEN};
 
 pub(crate) type Threads = NonZeroU8;
 
-/// ZeroMQ's default of 1023 would be a limit on peers, each of which takes up to three.
+/// ZeroMQ's default of 1023 would limit the number of peers, each of which takes up to three sockets.
 const MAX_SOCKETS: i32 = 3 << 14;
 
-/// The zmq crate's own context cannot be given that option.
+/// A raw context, since the zmq crate's own cannot be given `ZMQ_MAX_SOCKETS`.
 pub(crate) struct Context(*mut c_void);
 
 // SAFETY: a ZeroMQ context is thread-safe.
@@ -25,7 +25,7 @@ unsafe impl Sync for Context {}
 impl Context {
     /// The first caller chooses the number of threads.
     pub(crate) fn get(threads: Option<Threads>) -> Result<&'static Self> {
-        // A forked child has none of the threads of its parent's.
+        // A forked child has none of the I/O threads of its parent's context.
         static CONTEXT: PerProcess<Mutex<Option<&Context>>> = PerProcess::new();
 
         let mut shared = CONTEXT.get().lock();
@@ -44,7 +44,7 @@ impl Context {
             Self(context)
         };
         keep_freed_pages();
-        gate::guard(context.socket(zmq_sys::ZMQ_REP)?)?;
+        auth::start_handler(context.socket(zmq_sys::ZMQ_REP)?)?;
         Ok(shared.insert(Box::leak(Box::new(context))))
     }
 
@@ -56,9 +56,9 @@ impl Context {
     }
 }
 
-/// ZeroMQ mallocs each message that arrives, and glibc would give the pages back after every burst,
-/// to be faulted in again. But it keeps twice the largest block that it has seen freed. Unlike
-/// `mallopt`, this leaves the user's own tuning in force.
+/// ZeroMQ mallocs each message that arrives, and glibc would return the pages to the kernel after every
+/// burst, only to fault them in again. But glibc keeps twice the largest block that it has seen freed, so
+/// this frees a large one. Unlike `mallopt`, that leaves the user's own tuning in force.
 fn keep_freed_pages() {
     drop(std::hint::black_box(Vec::<u8>::with_capacity(DEPTH * MAX_LEN / 2)));
 }

@@ -1,6 +1,6 @@
 //! The ZeroMQ transport: a PAIR socket for each link, which sends from the tensor's own memory.
 //!
-//! ZeroMQ likes to hide a lost connection and to queue without end. Here it never reconnects, and
+//! By default ZeroMQ hides a lost connection and queues without limit. Here it never reconnects, and
 //! both of its queues are bounded. It chooses where a message lands, so receiving takes one copy.
 //!
 //! The crate `tfwire` opens it as a plug-in, or links it in under its feature `zmq`. Here the test
@@ -13,13 +13,13 @@
 //! rig.run(|dialer| dialer.send_now(b"tensor"), |listener| assert_eq!(listener.recv_now(6), b"tensor"));
 //! ```
 
+mod auth;
 mod context;
-mod gate;
 mod link;
-mod loan;
 mod monitor;
 mod ports;
 mod queue;
+mod zero_copy;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -82,7 +82,8 @@ impl Transport for ZmqTransport {
         Ok(Box::new(link))
     }
 
-    /// Only for the peer's address, which an endpoint that listens everywhere cannot put in an offer.
+    /// Only to learn the peer's address, which an endpoint that listens on all interfaces cannot put in its
+    /// offer.
     fn needs_socket(&self) -> bool {
         true
     }

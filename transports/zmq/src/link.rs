@@ -1,4 +1,4 @@
-//! The life of a link.
+//! A link to one peer: its handshake, its progress and its closing.
 
 use std::net::{IpAddr, TcpStream};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -8,13 +8,13 @@ use rustix::event::epoll;
 use tfwire_api::{Capabilities, Completion, Context as _, ErrorKind, Link, Op, OpId, Result, Wait};
 use zmq::{PollEvents, Socket};
 
+use crate::auth::OneTimePassword;
 use crate::context::Context;
-use crate::gate::Ticket;
-use crate::monitor::{Connection, Monitor};
+use crate::monitor::{ConnectionState, Monitor};
 use crate::ports::{self, Ports};
 use crate::queue::{DEPTH, MAX_LEN, Receives, Sends, lost};
 
-/// How long a closed socket may go on writing out what ZeroMQ has copied of completed sends.
+/// How long a closed socket may go on transmitting ZeroMQ's copies of completed sends.
 const LINGER_MS: i32 = 1000;
 const SETTING_UP: &str = "setting up a ZeroMQ socket";
 
@@ -23,8 +23,8 @@ pub(crate) struct ZmqLink {
     socket: Option<Socket>,
     /// An epoll set, with the descriptors of the socket and of its monitor.
     events: OwnedFd,
-    listening: Option<(u16, Ticket)>,
-    /// The dialer's.
+    listening: Option<(u16, OneTimePassword)>,
+    /// Only at the dialer.
     monitor: Option<Monitor>,
     sends: Sends,
     receives: Receives,
@@ -42,17 +42,18 @@ impl ZmqLink {
 
     pub(crate) fn monitor(&mut self, context: &Context) -> Result<()> {
         let monitor = Monitor::start(context, self.socket.as_ref().ok_or_else(lost)?)?;
-        watch(&self.events, &self.monitor.insert(monitor).events)
+        let monitor = self.monitor.insert(monitor);
+        watch(&self.events, &monitor.events)
     }
 
     pub(crate) fn listen(&mut self, address: IpAddr, ports: Option<Ports>) -> Result<()> {
         let socket = self.socket.as_ref().ok_or_else(lost)?;
-        let ticket = Ticket::demand(socket)?;
-        self.listening = Some((ports::bind(socket, address, ports)?, ticket));
+        let password = OneTimePassword::require(socket)?;
+        self.listening = Some((ports::bind(socket, address, ports)?, password));
         Ok(())
     }
 
-    /// Asking also rearms the descriptor, which tells only of changes.
+    /// Querying also rearms the socket's descriptor, which is edge-triggered.
     fn state(&self) -> Result<PollEvents> {
         loop {
             match self.socket.as_ref().ok_or_else(lost)?.get_events() {
@@ -72,7 +73,8 @@ fn watch(events: &OwnedFd, socket: &Socket) -> Result<()> {
 }
 
 fn configure(socket: &Socket) -> zmq::Result<()> {
-    // Weeks, so the link is closed first. With "never", a dialer loses what it has yet to read.
+    // This is weeks, so it never reconnects. With ZeroMQ's value for "never", a dialer would lose unread
+    // messages.
     socket.set_reconnect_ivl(i32::MAX)?;
     // `Sends` bounds this queue.
     socket.set_sndhwm(0)?;
@@ -82,10 +84,11 @@ fn configure(socket: &Socket) -> zmq::Result<()> {
 }
 
 impl Link for ZmqLink {
-    /// The listener's port and password. The dialer has nothing to say.
+    /// The listener's port and password. The dialer's offer is empty.
     fn offer(&mut self) -> Result<Vec<u8>> {
-        let offer =
-            |(port, ticket): &(u16, Ticket)| [&port.to_le_bytes(), ticket.password().as_bytes()].concat();
+        let offer = |(port, password): &(u16, OneTimePassword)| {
+            [&port.to_le_bytes(), password.as_str().as_bytes()].concat()
+        };
         Ok(self.listening.as_ref().map(offer).unwrap_or_default())
     }
 
@@ -95,8 +98,10 @@ impl Link for ZmqLink {
         }
         let damaged = || ErrorKind::Unreachable.because("the peer's offer is damaged");
         let (port, password) = offer.split_first_chunk().ok_or_else(damaged)?;
-        let password =
-            str::from_utf8(password).ok().filter(|it| it.len() == Ticket::LEN).ok_or_else(damaged)?;
+        let password = str::from_utf8(password)
+            .ok()
+            .filter(|it| it.len() == OneTimePassword::LEN)
+            .ok_or_else(damaged)?;
         let mut peer =
             socket.ok_or_else(lost)?.peer_addr().context(ErrorKind::Unreachable, "finding the peer")?;
         peer.set_ip(peer.ip().to_canonical());
@@ -115,9 +120,9 @@ impl Link for ZmqLink {
     fn is_connected(&mut self) -> Result<bool> {
         match self.monitor.as_mut().map(Monitor::connection).transpose()? {
             None => Ok(self.state()?.contains(zmq::POLLOUT)),
-            Some(Connection::Ended) => Err(ErrorKind::Unreachable
+            Some(ConnectionState::Ended) => Err(ErrorKind::Unreachable
                 .because("its ZeroMQ port refused the connection; TFWIRE_ZMQ_PORTS pins that port")),
-            Some(connection) => Ok(connection == Connection::Standing),
+            Some(connection) => Ok(connection == ConnectionState::Connected),
         }
     }
 
@@ -141,14 +146,16 @@ impl Link for ZmqLink {
 
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<bool> {
         let socket = self.socket.as_mut().ok_or_else(lost)?;
-        Ok(self.sends.advance(socket, completions)? | self.receives.advance(socket, completions)?)
+        let has_sent = self.sends.advance(socket, completions)?;
+        let has_received = self.receives.advance(socket, completions)?;
+        Ok(has_sent || has_received)
     }
 
     fn arm(&mut self) -> Result<Wait> {
-        // In this order, so that the state shows every message that came before the end.
+        // In this order, so that the state includes every message that arrived before the connection ended.
         let connection = self.monitor.as_mut().map(Monitor::connection).transpose()?;
         let state = self.state()?;
-        let has_ended = connection.map_or(!state.contains(zmq::POLLOUT), |it| it == Connection::Ended);
+        let has_ended = connection.map_or(!state.contains(zmq::POLLOUT), |it| it == ConnectionState::Ended);
         if (state.contains(zmq::POLLIN) && !self.receives.is_empty()) || self.sends.arm() {
             Ok(Wait::Ready)
         } else if has_ended && !state.contains(zmq::POLLIN) {
@@ -162,7 +169,9 @@ impl Link for ZmqLink {
         if let Some((monitor, socket)) = self.monitor.take().zip(self.socket.as_mut()) {
             monitor.stop(socket);
         }
-        if let Some(socket) = self.socket.take().filter(|_| self.sends.is_quiet()) {
+        if let Some(socket) = self.socket.take()
+            && self.sends.is_quiet()
+        {
             let _ = socket.set_linger(LINGER_MS);
         }
         self.listening = None;

@@ -1,7 +1,7 @@
-//! How a dialing socket learns that its connection stands, or has ended.
+//! Tells a dialing socket when its connection is established, and when it has ended.
 //!
-//! A socket that has bound shows both by being writable or not. One that dials does so only under
-//! options with which ZeroMQ also throws away, at the end, the messages that have already arrived.
+//! A bound socket shows both by being writable or not. A dialing one does so only under options with which
+//! ZeroMQ also discards, at the end, the messages that have already arrived.
 
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,15 +13,15 @@ use zmq_sys::{ZMQ_EVENT_CONNECT_RETRIED, ZMQ_EVENT_DISCONNECTED, ZMQ_EVENT_HANDS
 use crate::context::Context;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Connection {
-    Awaited,
-    Standing,
+pub(crate) enum ConnectionState {
+    Connecting,
+    Connected,
     Ended,
 }
 
 pub(crate) struct Monitor {
     pub(crate) events: Socket,
-    connection: Connection,
+    connection: ConnectionState,
 }
 
 impl Monitor {
@@ -33,11 +33,11 @@ impl Monitor {
         let events = context.socket(zmq_sys::ZMQ_PAIR)?;
         let started = socket.monitor(&name, wanted as _).and_then(|()| events.connect(&name));
         started.context(ErrorKind::Unusable, "monitoring a ZeroMQ socket")?;
-        Ok(Self { events, connection: Connection::Awaited })
+        Ok(Self { events, connection: ConnectionState::Connecting })
     }
 
-    /// Takes in the news, which also rearms the descriptor of `events`.
-    pub(crate) fn connection(&mut self) -> Result<Connection> {
+    /// Reads the pending events, which also rearms the descriptor of `events`.
+    pub(crate) fn connection(&mut self) -> Result<ConnectionState> {
         loop {
             let event = match self.events.recv_multipart(zmq::DONTWAIT) {
                 Err(zmq::Error::EINTR) => continue,
@@ -46,13 +46,13 @@ impl Monitor {
             };
             let has_succeeded = event[0].starts_with(&(ZMQ_EVENT_HANDSHAKE_SUCCEEDED as u16).to_ne_bytes());
             self.connection = match self.connection {
-                Connection::Awaited if has_succeeded => Connection::Standing,
-                _ => Connection::Ended,
+                ConnectionState::Connecting if has_succeeded => ConnectionState::Connected,
+                _ => ConnectionState::Ended,
             };
         }
     }
 
-    /// An event that nobody listens for would block ZeroMQ's I/O thread for good.
+    /// Must be called, since an event that nobody receives would block ZeroMQ's I/O thread for ever.
     pub(crate) fn stop(self, socket: &mut Socket) {
         // SAFETY: the socket is live, and a null name asks for no monitor.
         unsafe { zmq_sys::zmq_socket_monitor(socket.as_mut_ptr(), ptr::null(), 0) };

@@ -6,7 +6,7 @@ use std::task::Waker;
 use tfwire_api::{Completion, Context, Error, ErrorKind, OpId, Result, Segment, Segments};
 use zmq::{Message, Socket};
 
-use crate::loan::Lender;
+use crate::zero_copy::ZeroCopySender;
 
 /// ZeroMQ delivers nothing until a message is whole, in a buffer of its own. At this size the copy
 /// out of it overlaps the next message's arrival, and finds its source in the cache.
@@ -20,9 +20,9 @@ pub(crate) fn lost() -> Error {
 
 pub(crate) struct Sends {
     waiting: VecDeque<(OpId, Segments)>,
-    /// Each with the count of returned frames at which it is due.
+    /// Each send with the count of released frames at which it is complete.
     in_flight: VecDeque<(Completion, u64)>,
-    lender: Lender,
+    sender: ZeroCopySender,
     /// The connection has ended. `arm` reports that, once all that arrived has been received.
     is_refused: bool,
 }
@@ -30,7 +30,7 @@ pub(crate) struct Sends {
 impl Sends {
     pub(crate) fn new(waker: Waker) -> Self {
         let (waiting, in_flight) = Default::default();
-        Self { waiting, in_flight, lender: Lender::new(waker), is_refused: false }
+        Self { waiting, in_flight, sender: ZeroCopySender::new(waker), is_refused: false }
     }
 
     /// # Safety
@@ -40,10 +40,11 @@ impl Sends {
         self.waiting.push_back((id, Segments::new(from)));
     }
 
-    /// Completes what has been written, hands on what there is room for, and says whether there was any.
+    /// Completes the sends that were written, and passes on as many as there is room for. Returns whether it
+    /// did either.
     pub(crate) fn advance(&mut self, socket: &mut Socket, completions: &mut Vec<Completion>) -> Result<bool> {
-        let returned = self.lender.returned();
-        let written = self.in_flight.partition_point(|&(_, due)| due <= returned);
+        let released = self.sender.released();
+        let written = self.in_flight.partition_point(|&(_, due)| due <= released);
         completions.extend(self.in_flight.drain(..written).map(|(completion, _)| completion));
 
         let handed = self.ready();
@@ -52,8 +53,8 @@ impl Sends {
             loop {
                 let frame = body.take(usize::MAX).unwrap_or(Segment::from(&[][..]));
                 // SAFETY: `post` was promised the memory.
-                match unsafe { self.lender.send(socket, frame, !body.is_empty()) } {
-                    // The socket has no high-water mark of its own to refuse at.
+                match unsafe { self.sender.send(socket, frame, !body.is_empty()) } {
+                    // The socket has no high-water mark, so this means that the connection has ended.
                     Err(zmq::Error::EAGAIN) => {
                         self.is_refused = true;
                         return Ok(true);
@@ -64,18 +65,19 @@ impl Sends {
                     break;
                 }
             }
-            self.in_flight.push_back((completion, self.lender.lent()));
+            self.in_flight.push_back((completion, self.sender.sent()));
         }
         Ok(written + handed > 0)
     }
 
-    /// Says whether [`advance`](Self::advance) has work. If not, the waker will tell when it has.
+    /// Returns whether [`advance`](Self::advance) has work. If not, the waker is woken when it has.
     pub(crate) fn arm(&self) -> bool {
-        self.ready() > 0
-            || self.in_flight.front().is_some_and(|&(_, due)| {
-                self.lender.await_return();
-                due <= self.lender.returned()
-            })
+        if self.ready() > 0 {
+            return true;
+        }
+        let Some(&(_, due)) = self.in_flight.front() else { return false };
+        self.sender.wake_on_release();
+        due <= self.sender.released()
     }
 
     /// How many sends can be handed to ZeroMQ now.
@@ -84,7 +86,7 @@ impl Sends {
     }
 
     pub(crate) fn is_quiet(&self) -> bool {
-        self.lender.returned() == self.lender.lent()
+        self.sender.released() == self.sender.sent()
     }
 }
 
@@ -117,7 +119,7 @@ impl Receives {
             len += frame.len();
             if len > room {
                 return Err(ErrorKind::Broken
-                    .because(format!("a message of {len} bytes or more met a receive of {room}")));
+                    .because(format!("a message of {len} bytes or more does not fit a receive of {room}")));
             }
             // SAFETY: `post` was promised the memory.
             unsafe { into.fill_from(&frame) };

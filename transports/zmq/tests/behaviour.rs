@@ -16,8 +16,8 @@ fn port_of(offer: &[u8]) -> u16 {
 /// Fills every queue on the way to a peer that receives nothing, and returns how many MiB that took.
 fn flood(sender: &mut End, message: &Memory) -> usize {
     let ids: Vec<_> = (0..200).map(|_| sender.send(&[message])).collect();
-    let patience = || Instant::now() + Duration::from_millis(500);
-    ids.into_iter().take_while(|&id| sender.wait_until(id, patience()).is_some()).count()
+    let timeout = || Instant::now() + Duration::from_millis(500);
+    ids.into_iter().take_while(|&id| sender.wait_until(id, timeout()).is_some()).count()
 }
 
 #[test]
@@ -55,14 +55,14 @@ fn a_lost_peer_is_noticed_on_either_side() {
 
 /// A dialer that has been given `offer`.
 fn dial(offer: &[u8]) -> End {
-    let door = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let acceptor = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let mut dialer = End::new(&*Rig::new(Zmq).open(), Side::Dialer);
-    dialer.link.connect(offer, Some(TcpStream::connect(door.local_addr().unwrap()).unwrap())).unwrap();
+    dialer.link.connect(offer, Some(TcpStream::connect(acceptor.local_addr().unwrap()).unwrap())).unwrap();
     dialer
 }
 
-fn connects(end: &mut End, patience: Duration) -> bool {
-    let deadline = Instant::now() + patience;
+fn connects(end: &mut End, timeout: Duration) -> bool {
+    let deadline = Instant::now() + timeout;
     while end.link.is_connected() == Ok(false) && Instant::now() < deadline {
         thread::sleep(Duration::from_millis(1));
     }

@@ -59,7 +59,7 @@ pub(super) fn text(call: impl FnOnce(Sink)) -> Result<String> {
     Ok(String::from_utf8_lossy(&collect(call).1?).into_owned())
 }
 
-/// The caller's half of a function that can fail.
+/// Calls a function of the other side that can fail, and turns its status and message into a result.
 pub(super) fn checked(call: impl FnOnce(Sink) -> Status) -> Result<()> {
     let (status, message) = collect(call);
     decode(status, message)
@@ -83,7 +83,8 @@ pub(super) fn decode(status: Status, message: Result<impl AsRef<[u8]>>) -> Resul
     })
 }
 
-/// The callee's half of a function that can fail. A panic becomes an error.
+/// Runs the body of a function that can fail, and turns its result into a status and a message. A panic
+/// becomes an error.
 ///
 /// # Safety
 /// `error` was given to the call in progress.
@@ -101,8 +102,8 @@ pub(super) unsafe fn report(error: Unchecked<Sink>, body: impl FnOnce() -> Resul
     kind as Status
 }
 
-/// The callee's half of the function `entry`, which cannot fail. A panic or a bad argument is printed,
-/// and gives the default.
+/// Runs the body of the function `entry`, which cannot fail. A panic or a bad argument is printed, and gives
+/// the default.
 pub(super) fn contain<T: Default>(entry: &str, body: impl FnOnce() -> Result<T>) -> T {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(value)) => return value,
@@ -113,7 +114,7 @@ pub(super) fn contain<T: Default>(entry: &str, body: impl FnOnce() -> Result<T>)
     T::default()
 }
 
-/// For where no log can be reached. `eprintln!` would panic if the stream is closed.
+/// For when there is no log. `eprintln!` would panic if stderr is closed.
 fn print(message: &str) {
     let _ = writeln!(io::stderr(), "tfwire: {message}");
 }
@@ -150,14 +151,14 @@ impl Closure {
 }
 
 /// A [`Closure`] that the other side has handed over.
-pub(super) struct Foreign(Closure);
+pub(super) struct ForeignClosure(Closure);
 
 // SAFETY: the ABI lets any thread use a closure.
-unsafe impl Send for Foreign {}
+unsafe impl Send for ForeignClosure {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Foreign {}
+unsafe impl Sync for ForeignClosure {}
 
-impl Foreign {
+impl ForeignClosure {
     /// # Safety
     /// `closure` keeps the promises of its type.
     pub(super) unsafe fn new(closure: Closure) -> Self {
@@ -170,14 +171,14 @@ impl Foreign {
     }
 }
 
-impl Drop for Foreign {
+impl Drop for ForeignClosure {
     fn drop(&mut self) {
         // SAFETY: this is the one release.
         unsafe { (self.0.release)(self.0.context) }
     }
 }
 
-impl Wake for Foreign {
+impl Wake for ForeignClosure {
     fn wake(self: Arc<Self>) {
         self.call();
     }

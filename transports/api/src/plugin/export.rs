@@ -9,7 +9,7 @@ use std::os::fd::FromRawFd;
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::call::{Foreign, contain, free, into_handle, report};
+use super::call::{ForeignClosure, contain, free, into_handle, report};
 use super::host::ForeignHost;
 use super::table::*;
 use super::unchecked::*;
@@ -130,7 +130,7 @@ unsafe extern "C" fn new_link(
     // SAFETY: see the module.
     unsafe {
         report(error, || {
-            let waker = Waker::from(Arc::new(Foreign::new(waker.get()?)));
+            let waker = Waker::from(Arc::new(ForeignClosure::new(waker.get()?)));
             let made = output(made, "`link`")?;
             let link = transport(handle)?.link(side, waker)?;
             made.write(into_handle(Exported { link, completions: Vec::new() }));

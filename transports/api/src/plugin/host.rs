@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
-use super::call::{self, Foreign, checked, contain, into_handle, report, text};
+use super::call::{self, ForeignClosure, checked, contain, into_handle, report, text};
 use super::table::{Bytes, Closure, Header, HostTable, Sink, Status};
 use super::unchecked::{Unchecked, borrow, entry2, entry3, entry4, output};
 use super::versions;
@@ -99,7 +99,7 @@ unsafe extern "C" fn spawn(context: *mut c_void, job: Unchecked<Closure>) {
     // SAFETY: the plug-in passes its table's context, and gives the job away.
     unsafe {
         serve("spawn", context, |host| {
-            let job = Foreign::new(job.get()?);
+            let job = ForeignClosure::new(job.get()?);
             host.spawn(Box::new(move || job.call()));
             Ok(())
         })

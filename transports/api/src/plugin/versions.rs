@@ -61,7 +61,7 @@ pub(super) unsafe fn read<T: Table>(table: *const T, whose: &str) -> Result<T> {
 
     let mut copy = MaybeUninit::<T>::zeroed();
     let start = copy.as_mut_ptr().cast::<u8>();
-    // Half of an entry would be a wrong address.
+    // Whole entries only, since half of one would be a wrong address.
     let shared = size_of::<T>().min(size as usize / ENTRY_SIZE * ENTRY_SIZE);
     // SAFETY: both tables have at least `shared` bytes.
     unsafe { start.copy_from_nonoverlapping(table.cast(), shared) };

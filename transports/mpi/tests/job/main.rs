@@ -1,6 +1,6 @@
 //! Scenarios with real ranks. `test.sh` launches each as `job SCENARIO FOLDER`, with an empty folder.
 
-mod meet;
+mod connect;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use tfwire_api::{ErrorKind, Provider, Side};
 use tfwire_conformance::{End, Memory, Rig, pattern};
 use tfwire_mpi::Mpi;
 
-use crate::meet::{eventually, meet};
+use crate::connect::{connect, eventually};
 
 fn main() {
     let [_, scenario, folder] = env::args().collect::<Vec<_>>().try_into().expect("a scenario and a folder");
@@ -21,7 +21,7 @@ fn main() {
     match &*scenario {
         "every_size_crosses" => every_size_crosses(&folder),
         "more_than_2_gib_crosses" => more_than_2_gib_crosses(&folder),
-        "all_pairs_meet_at_once" => all_pairs_meet_at_once(&folder),
+        "all_pairs_connect_at_once" => all_pairs_connect_at_once(&folder),
         "a_sleeping_rank_is_woken" => a_sleeping_rank_is_woken(&folder),
         "closing_frees_both_sides" => closing_frees_both_sides(&folder),
         "exit_with_operations_pending" => exit_with_operations_pending(&folder),
@@ -44,7 +44,7 @@ fn rank() -> u64 {
 fn link_to(peer: u64, folder: &Path) -> End {
     let place = folder.join(format!("{}-{}", rank().min(peer), rank().max(peer)));
     let side = if rank() < peer { Side::Listener } else { Side::Dialer };
-    meet(&*Rig::new(Mpi).open(), &place, side).unwrap()
+    connect(&*Rig::new(Mpi).open(), &place, side).unwrap()
 }
 
 /// Sends and receives `len` bytes at once.
@@ -91,7 +91,7 @@ fn more_than_2_gib_crosses(folder: &Path) {
     }
 }
 
-fn all_pairs_meet_at_once(folder: &Path) {
+fn all_pairs_connect_at_once(folder: &Path) {
     thread::scope(|scope| {
         for peer in (0..4).filter(|&peer| peer != rank()) {
             scope.spawn(move || exchange(&mut link_to(peer, folder), peer, 1 << 20));
@@ -173,7 +173,7 @@ fn the_program_owns_mpi(folder: &Path) {
     assert!(Mpi.open(Rig::new(Mpi).host()).err().unwrap().message.contains("finalised"));
 }
 
-/// It is posted before the ranks meet, and must get the program's own message.
+/// It is posted before the ranks connect, and must get the program's own message.
 fn a_wildcard_receive_takes_nothing(folder: &Path) {
     let (universe, _) = mpi::initialize_with_threading(Threading::Multiple).unwrap();
     let (world, mut received) = (universe.world(), [0u8; 64]);
@@ -207,7 +207,7 @@ fn a_late_rank_is_an_error_not_a_hang(folder: &Path) {
 }
 
 fn another_job_is_unreachable(folder: &Path, side: Side) {
-    let error = meet(&*Rig::new(Mpi).open(), &folder.join("place"), side).err().unwrap();
+    let error = connect(&*Rig::new(Mpi).open(), &folder.join("place"), side).err().unwrap();
     assert_eq!(error.kind, ErrorKind::Unreachable);
     assert!(error.message.contains("another MPI job"), "{error}");
 }

@@ -21,7 +21,7 @@ pub(crate) fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) 
 }
 
 /// Connects to the process that comes to the same `place`, a file name, from the other side.
-pub(crate) fn meet(transport: &dyn Transport, place: &Path, side: Side) -> Result<End> {
+pub(crate) fn connect(transport: &dyn Transport, place: &Path, side: Side) -> Result<End> {
     let [mut control, socket] = if side == Side::Listener {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         fs::write(place, format!("{}\n", listener.local_addr().unwrap())).unwrap();

@@ -1,4 +1,4 @@
-//! How two halves come to share memory.
+//! How the two ends of a link come to share memory.
 //!
 //! The dialer listens on an abstract Unix socket. The listener connects, and sends the memory with
 //! the password from the dialer's offer, since anyone on the host can see the socket's name.
@@ -11,19 +11,20 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tfwire_api::Side;
 
-use crate::channel::{self, Channel};
+use crate::channel::{self, RingStream};
 use crate::region::{self, Region};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// How many connections that have not shown the password are kept at once.
-const MAX_CALLERS: usize = 16;
+const MAX_PENDING: usize = 16;
 
 pub(crate) type Password = [u8; 16];
 
 pub(crate) struct Offer {
     name: u64,
     pub(crate) password: Password,
-    /// Where the password lies in its owner's memory, for the peer to try a read.
+    /// The password's address in its owner's memory, from which the peer tests whether it can read that
+    /// memory.
     pub(crate) password_address: u64,
 }
 
@@ -34,25 +35,25 @@ impl Offer {
     }
 }
 
-pub(crate) struct Meeting {
+pub(crate) struct Handshake {
     name: u64,
     password: Box<Password>,
-    /// The dialer's, until the peer has come.
-    door: Option<OwnedFd>,
-    callers: Vec<OwnedFd>,
+    /// The dialer's listening socket, until the peer has connected.
+    acceptor: Option<OwnedFd>,
+    pending: Vec<OwnedFd>,
 }
 
-impl Meeting {
+impl Handshake {
     pub(crate) fn new(side: Side) -> io::Result<Self> {
-        let mut meeting =
-            Self { name: getrandom::u64()?, password: Box::default(), door: None, callers: Vec::new() };
-        getrandom::fill(&mut *meeting.password)?;
+        let mut handshake =
+            Self { name: getrandom::u64()?, password: Box::default(), acceptor: None, pending: Vec::new() };
+        getrandom::fill(&mut *handshake.password)?;
         if side == Side::Dialer {
-            let door = meeting.door.insert(socket()?);
-            net::bind(&*door, &address(meeting.name)?)?;
-            net::listen(&*door, MAX_CALLERS as i32)?;
+            let acceptor = handshake.acceptor.insert(socket()?);
+            net::bind(&*acceptor, &address(handshake.name)?)?;
+            net::listen(&*acceptor, MAX_PENDING as i32)?;
         }
-        Ok(meeting)
+        Ok(handshake)
     }
 
     pub(crate) fn offer(&self) -> Vec<u8> {
@@ -64,28 +65,29 @@ impl Meeting {
     }
 
     /// Takes the peer's offer. The listener has its channel at once; the dialer must `poll`.
-    pub(crate) fn start(&self, offer: &[u8]) -> io::Result<(Offer, Option<Channel>)> {
+    pub(crate) fn start(&self, offer: &[u8]) -> io::Result<(Offer, Option<RingStream>)> {
         let offer = Offer::decode(offer).ok_or_else(|| io::Error::other("the peer's offer is malformed"))?;
-        let channel = self.door.is_none().then(|| visit(&offer)).transpose()?;
+        let channel = if self.acceptor.is_none() { Some(connect_and_send_memory(&offer)?) } else { None };
         Ok((offer, channel))
     }
 
-    /// The dialer's channel, once the listener has come.
-    pub(crate) fn poll(&mut self) -> io::Result<Option<Channel>> {
-        for _ in 0..MAX_CALLERS {
-            match self.door.as_ref().map(|door| net::accept_with(door, FLAGS)) {
-                Some(Ok(caller)) => self.callers.push(caller),
+    /// The dialer's channel, once the listener has connected.
+    pub(crate) fn poll(&mut self) -> io::Result<Option<RingStream>> {
+        for _ in 0..MAX_PENDING {
+            match self.acceptor.as_ref().map(|acceptor| net::accept_with(acceptor, FLAGS)) {
+                Some(Ok(socket)) => self.pending.push(socket),
                 None | Some(Err(Errno::AGAIN)) => break,
                 Some(Err(errno)) => return Err(errno.into()),
             }
         }
-        for doorbell in std::mem::take(&mut self.callers) {
+        for doorbell in std::mem::take(&mut self.pending) {
             match receive_memory(&doorbell) {
                 Ok((password, Some(memory))) if password == *self.password => {
-                    (self.door, self.callers) = (None, Vec::new());
-                    return Ok(Some(Channel { region: Region::map(&memory, Side::Dialer)?, doorbell }));
+                    self.acceptor = None;
+                    self.pending.clear();
+                    return Ok(Some(RingStream { region: Region::map(&memory, Side::Dialer)?, doorbell }));
                 }
-                Err(Errno::AGAIN) if self.callers.len() < MAX_CALLERS => self.callers.push(doorbell),
+                Err(Errno::AGAIN) if self.pending.len() < MAX_PENDING => self.pending.push(doorbell),
                 _ => {}
             }
         }
@@ -101,7 +103,7 @@ fn address(name: u64) -> rustix::io::Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format!("tfwire-{name:016x}").as_bytes())
 }
 
-fn visit(dialer: &Offer) -> io::Result<Channel> {
+fn connect_and_send_memory(dialer: &Offer) -> io::Result<RingStream> {
     let doorbell = socket()?;
     net::connect(&doorbell, &address(dialer.name)?).map_err(|errno| match errno {
         Errno::CONNREFUSED => {
@@ -112,12 +114,12 @@ fn visit(dialer: &Offer) -> io::Result<Channel> {
     let memory = region::create()?;
     let region = Region::map(&memory, Side::Listener)?;
     channel::send_with(&doorbell, &dialer.password, memory.as_fd())?;
-    Ok(Channel { region, doorbell })
+    Ok(RingStream { region, doorbell })
 }
 
-fn receive_memory(caller: &OwnedFd) -> rustix::io::Result<(Password, Option<OwnedFd>)> {
+fn receive_memory(socket: &OwnedFd) -> rustix::io::Result<(Password, Option<OwnedFd>)> {
     let mut password = Password::default();
-    let (_, memory) = channel::receive_with(caller, &mut password)?;
+    let (_, memory) = channel::receive_with(socket, &mut password)?;
     Ok((password, memory))
 }
 
@@ -126,21 +128,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_holder_of_the_offer_is_met() {
-        let mut dialer = Meeting::new(Side::Dialer).unwrap();
+    fn only_the_holder_of_the_offer_is_accepted() {
+        let mut dialer = Handshake::new(Side::Dialer).unwrap();
         let silent = socket().unwrap();
         net::connect(&silent, &address(dialer.name).unwrap()).unwrap();
-        let _guesser = visit(&Offer { name: dialer.name, password: [0; 16], password_address: 0 }).unwrap();
+        let _guesser =
+            connect_and_send_memory(&Offer { name: dialer.name, password: [0; 16], password_address: 0 })
+                .unwrap();
         assert!(dialer.poll().unwrap().is_none());
 
-        let _peer = Meeting::new(Side::Listener).unwrap().start(&dialer.offer()).unwrap();
+        let _peer = Handshake::new(Side::Listener).unwrap().start(&dialer.offer()).unwrap();
         assert!(dialer.poll().unwrap().is_some());
     }
 
     #[test]
     fn a_socket_that_is_not_here_means_another_host() {
-        let offer = Meeting::new(Side::Dialer).unwrap().offer();
-        let error = Meeting::new(Side::Listener).unwrap().start(&offer).err().unwrap();
+        let offer = Handshake::new(Side::Dialer).unwrap().offer();
+        let error = Handshake::new(Side::Listener).unwrap().start(&offer).err().unwrap();
         assert!(error.to_string().contains("another host"), "{error}");
     }
 }

@@ -1,16 +1,16 @@
-//! The peer's process. UCX reads its memory by pid, and would not notice if that had gone to another.
+//! Watches the peer's process. UCX reads its memory by pid, and would not notice if the pid had been reused.
 
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-pub(crate) struct Neighbour {
+pub(crate) struct PeerProcess {
     pid: libc::pid_t,
-    /// Unlike the pid, it never comes to mean another process.
+    /// A pidfd, which unlike the pid never comes to mean another process.
     handle: OwnedFd,
 }
 
-impl Neighbour {
-    /// For a peer on another machine this finds nothing, or a bystander that is harmless to watch.
+impl PeerProcess {
+    /// For a peer on another machine this finds nothing, or an unrelated process, which is harmless to watch.
     pub(crate) fn find(pid: libc::pid_t) -> Option<Self> {
         // SAFETY: the call takes no pointer, and returns a new descriptor.
         unsafe {
@@ -39,10 +39,10 @@ mod tests {
     #[test]
     fn a_process_is_replaced_only_once_another_has_its_pid() {
         let mut child = Command::new("true").spawn().unwrap();
-        let neighbour = Neighbour::find(child.id() as _).unwrap();
-        assert!(!neighbour.is_replaced());
+        let peer_process = PeerProcess::find(child.id() as _).unwrap();
+        assert!(!peer_process.is_replaced());
         child.wait().unwrap();
-        assert!(!neighbour.is_replaced());
-        assert!(Neighbour { pid: process::id() as _, ..neighbour }.is_replaced());
+        assert!(!peer_process.is_replaced());
+        assert!(PeerProcess { pid: process::id() as _, ..peer_process }.is_replaced());
     }
 }

@@ -1,4 +1,4 @@
-//! How two ranks find each other: the offer, and the communicator of the pair.
+//! How two ranks connect: the offer, and the communicator of the pair.
 //!
 //! Duplicating `MPI_COMM_WORLD` would need every rank, at the same point among the program's own
 //! collectives. `MPI_Comm_create_group` needs only the two, but blocks, so it gets a thread.
@@ -13,15 +13,15 @@ use mpi::ffi;
 use tfwire_api::sync::Mutex;
 use tfwire_api::{Context, ErrorKind, Result};
 
-use crate::request::Pair;
+use crate::request::PairCommunicator;
 use crate::runtime::{Runtime, check, enter};
 
-/// Where to reach one half of a link.
+/// The address of one end of a link.
 #[derive(Clone, Copy)]
 pub(crate) struct Address {
     pub(crate) rank: i32,
-    /// For messages to this half; its greeting comes on the next. No other link of the process ever
-    /// has either, so what a closed link leaves behind reaches nobody.
+    /// The tag of messages to this end. Its handshake uses the next tag. No other link of the process ever
+    /// has either, so the stray messages of a closed link reach nobody.
     pub(crate) tag: i32,
     /// Random. Getting it back through MPI proves that the rank is the one behind the socket.
     pub(crate) secret: u64,
@@ -62,10 +62,10 @@ impl Address {
     }
 }
 
-/// The communicator shared with `rank`, once it stands. The first call starts to make it, and the
+/// The communicator shared with `rank`, once it has been created. The first call starts to create it, and the
 /// other rank must be about to do the same.
-pub(crate) fn pair_with(runtime: &'static Runtime, rank: i32) -> Result<Option<Pair>> {
-    static PAIRS: Mutex<BTreeMap<i32, Arc<OnceLock<Result<Pair>>>>> = Mutex::new(BTreeMap::new());
+pub(crate) fn pair_with(runtime: &'static Runtime, rank: i32) -> Result<Option<PairCommunicator>> {
+    static PAIRS: Mutex<BTreeMap<i32, Arc<OnceLock<Result<PairCommunicator>>>>> = Mutex::new(BTreeMap::new());
 
     let mut pairs = PAIRS.lock();
     if let Some(pair) = pairs.get(&rank) {
@@ -81,11 +81,11 @@ pub(crate) fn pair_with(runtime: &'static Runtime, rank: i32) -> Result<Option<P
     Ok(None)
 }
 
-fn create(runtime: &Runtime, rank: i32) -> Result<Pair> {
-    let _entered = enter()?;
+fn create(runtime: &Runtime, rank: i32) -> Result<PairCommunicator> {
+    let _guard = enter()?;
     let members = [runtime.rank.min(rank), runtime.rank.max(rank)];
     let count = if rank == runtime.rank { 1 } else { 2 };
-    // It differs between the pairs of one rank, and keeps clear of the small tags that programs like.
+    // The tag differs between the pairs of one rank, and avoids the small tags that programs tend to use.
     let tag = runtime.max_tag - (members[0] + members[1]) % runtime.max_tag;
     let checked =
         |code| check(code, ErrorKind::Unreachable, &format!("making a communicator with rank {rank}"));
@@ -100,14 +100,15 @@ fn create(runtime: &Runtime, rank: i32) -> Result<Pair> {
         ffi::MPI_Group_free(&mut world);
         checked(created)?;
         checked(ffi::MPI_Comm_set_errhandler(communicator, ffi::RSMPI_ERRORS_RETURN))?;
-        Ok(Pair { communicator, peer: i32::from(rank > runtime.rank) })
+        Ok(PairCommunicator { communicator, peer: i32::from(rank > runtime.rank) })
     }
 }
 
-/// `MPI_Comm_create_group`, out of reach of the program's receives.
+/// `MPI_Comm_create_group`, in such a way that the program's own receives cannot intercept it.
 ///
-/// Open MPI sends that call's messages on the parent communicator under the caller's tag, where a receive with
-/// `MPI_ANY_TAG` takes them. No such receive matches a negative tag, which only the function behind the call accepts.
+/// Open MPI sends that call's messages on the parent communicator under the caller's tag, where a receive
+/// with `MPI_ANY_TAG` takes them. No such receive matches a negative tag, which only the function behind the
+/// call accepts.
 ///
 /// # Safety
 /// MPI runs, and this rank is in `group`.
@@ -119,7 +120,7 @@ unsafe fn create_from_world(group: ffi::MPI_Group, tag: c_int, created: &mut ffi
         match mem::transmute::<*mut c_void, Option<Create>>(open_mpi) {
             Some(create) => match create(ffi::RSMPI_COMM_WORLD, group, -tag, created) {
                 0 => 0,
-                // Its codes are not MPI's.
+                // The internal function's error codes are not MPI's.
                 _ => ffi::MPI_ERR_INTERN as c_int,
             },
             None => ffi::MPI_Comm_create_group(ffi::RSMPI_COMM_WORLD, group, tag, created),
