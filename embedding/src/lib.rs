@@ -1,6 +1,6 @@
 //! Embedding tables that are sharded over the ranks of a group.
 //!
-//! Each rank describes its part of a [`Table`]. An [`Exchange`] then looks ids up at their owners, takes
+//! Each rank describes its shard of a [`Table`]. An [`Exchange`] then looks ids up at their owners, takes
 //! the gradient back to them, and dumps and loads the tables.
 //!
 //! ```
@@ -23,36 +23,20 @@
 mod dump;
 mod dynamic;
 mod exchange;
-mod initializer;
 mod lookup;
-mod matrix;
-mod memory;
-mod messages;
-mod placement;
-mod planes;
-mod prefetch;
-mod raw_array;
-mod rule;
-mod shard_lock;
+mod rows;
+mod support;
 mod table;
-mod update;
-mod values;
-mod workers;
 
 pub use dump::{Slot, Stored, load_share};
 pub use dynamic::{DynamicConfig, DynamicOptions, DynamicTable, Evicted, RandomState, UnknownKeys};
 pub use exchange::Exchange;
 pub use half::f16;
-pub use initializer::{Distribution, Initializer, Sampler};
-pub use lookup::{Batch, Combiner, Found, Gradient, Lookup, LookupOptions, PooledGradient, Samples};
-pub use placement::{Place, Placement};
-pub use rule::Rule;
-pub use table::{Rows, Table};
-pub use update::Update;
-pub use values::{Values, ValuesMut};
-pub use workers::Workers;
-
-/// The error for an argument that cannot be.
-fn invalid(problem: impl Into<String>) -> tfwire::Error {
-    tfwire::Code::InvalidArgument.because(problem)
-}
+pub use lookup::{Batch, Combiner, Found, Lookup, LookupOptions, Samples};
+pub use rows::initializer::{Distribution, Initializer, Sampler};
+pub use rows::placement::{Place, Placement};
+pub use rows::rule::Rule;
+pub use rows::update::Update;
+pub use rows::values::{Values, ValuesMut};
+pub use support::workers::Workers;
+pub use table::{Gradient, PooledGradient, Rows, Table};

@@ -1,4 +1,4 @@
-//! Reading one file of keys, weights or a slot.
+//! Reads one file of a dump: a table's keys, its weights or one slot.
 
 use std::fs::File;
 use std::ops::Range;
@@ -7,19 +7,19 @@ use std::path::PathBuf;
 
 use tfwire::Result;
 
-use super::CHUNK;
 use super::folder::{damaged, failed};
-use super::header::{self, Contents, Number};
+use super::header::{self, Contents, NumberType};
 use super::manifest::Manifest;
-use crate::memory::zeros;
+use super::stored::CHUNK;
+use crate::support::memory::zeros;
 
-/// One file, with a header that fits.
+/// One file whose header has been checked.
 pub(super) struct Column {
     pub(super) path: PathBuf,
     file: File,
-    pub(super) number: Number,
+    pub(super) number: NumberType,
     pub(super) row_len: u64,
-    /// Without the header.
+    /// The file's bytes after the header.
     pub(super) len: u64,
 }
 
@@ -38,13 +38,13 @@ impl Column {
         let mut start = [0; header::LEN];
         file.read_exact_at(&mut start, 0).map_err(failed("read", &path))?;
         let Some(number) = contents.number_in(&start) else {
-            return Err(damaged(&path, "it does not have the header of a table's file of that name"));
+            return Err(damaged(&path, "its header is not the one that a file of that name should have"));
         };
-        // No checksum covers the header, but tfwire writes only these.
+        // No checksum covers the header, so compare it with the one that tfwire would have written.
         let is_as_written = |manifest: &Manifest| match (contents, manifest.key_type) {
             (Contents::Keys, Some(key_type)) => number as u32 == key_type,
-            (Contents::Keys, None) => number != Number::Uint32,
-            _ => matches!(number, Number::Float32 | Number::Float16),
+            (Contents::Keys, None) => number != NumberType::Uint32,
+            _ => matches!(number, NumberType::Float32 | NumberType::Float16),
         };
         if manifest.is_some_and(|it| !is_as_written(it) || start != contents.header(number)) {
             return Err(damaged(&path, "its header is damaged, or it is from another dump"));

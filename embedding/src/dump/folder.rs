@@ -1,7 +1,8 @@
-//! Replacing several files of a folder at once, with nothing but renames, which every file system has.
+//! Replaces several files of a folder atomically, using only renames, which every file system has.
 //!
-//! New files are written in a draft folder. One rename of that commits them. They are then moved into
-//! place, and until that is done a reader takes them from where they are. Other files stay as they are.
+//! New files are written in a staging folder. One rename of that folder commits them. They are then moved
+//! into place, and until that is done a reader takes them from the committed folder. Other files are not
+//! touched.
 
 use std::fmt::Display;
 use std::fs::{self, File};
@@ -13,9 +14,10 @@ use tfwire::{Code, Error, Result};
 
 use super::url::local_path;
 
-const DRAFT: &str = ".tfwire-draft";
+const STAGING: &str = ".tfwire-draft";
 const COMMITTED: &str = ".tfwire-committed";
-/// In a draft: a random number, which tells it from one that a crash has left in another folder.
+/// A file in the staging folder with a random number, which tells it from one that a crash has left
+/// elsewhere.
 const TOKEN: &str = ".token";
 
 #[derive(Clone, Copy)]
@@ -26,31 +28,32 @@ impl<'a> Folder<'a> {
         local_path(path_or_url).map(Self)
     }
 
-    /// Where the file of this name is to be read.
+    /// The path from which to read the file of this name.
     pub(super) fn current(self, name: &str) -> PathBuf {
         Some(self.0.join(COMMITTED).join(name)).filter(|it| it.exists()).unwrap_or_else(|| self.0.join(name))
     }
 
-    /// Where it is to be written.
-    pub(super) fn draft(self, name: &str) -> PathBuf {
-        self.0.join(DRAFT).join(name)
+    /// The path at which to write the file of this name.
+    pub(super) fn staged(self, name: &str) -> PathBuf {
+        self.0.join(STAGING).join(name)
     }
 
-    /// Starts an empty draft, after finishing or dropping what a crash has left, and returns its token.
+    /// Creates an empty staging folder and returns its token. First completes or discards what a crash has
+    /// left.
     pub(super) fn begin(self) -> Result<u64> {
-        let draft = self.0.join(DRAFT);
+        let staging = self.0.join(STAGING);
         fs::create_dir_all(self.0).map_err(failed("create", self.0))?;
-        self.settle()?;
+        self.move_committed_files()?;
         self.abandon();
-        fs::create_dir(&draft).map_err(failed("create", &draft))?;
+        fs::create_dir(&staging).map_err(failed("create", &staging))?;
         let token = RandomState::new().hash_one(());
-        write_new(&self.draft(TOKEN), &token.to_le_bytes())?;
+        write_new(&self.staged(TOKEN), &token.to_le_bytes())?;
         Ok(token)
     }
 
-    /// That this rank sees the draft that the first has begun.
+    /// Checks that this rank sees the staging folder that rank 0 has created.
     pub(super) fn check_shared(self, token: u64) -> Result<()> {
-        let path = self.draft(TOKEN);
+        let path = self.staged(TOKEN);
         match fs::read(&path) {
             Ok(found) if found == token.to_le_bytes() => Ok(()),
             Err(cause) if cause.kind() != ErrorKind::NotFound => Err(failed("read", &path)(cause)),
@@ -62,20 +65,20 @@ impl<'a> Folder<'a> {
     }
 
     pub(super) fn abandon(self) {
-        let _ = fs::remove_dir_all(self.0.join(DRAFT));
+        let _ = fs::remove_dir_all(self.0.join(STAGING));
     }
 
-    /// The draft's files must have been synced.
+    /// The staged files must have been synced.
     pub(super) fn commit(self) -> Result<()> {
-        let draft = self.0.join(DRAFT);
-        fs::remove_file(self.draft(TOKEN)).map_err(failed("commit", &draft))?;
-        sync(&draft)?;
-        fs::rename(&draft, self.0.join(COMMITTED)).map_err(failed("commit", &draft))?;
+        let staging = self.0.join(STAGING);
+        fs::remove_file(self.staged(TOKEN)).map_err(failed("commit", &staging))?;
+        sync(&staging)?;
+        fs::rename(&staging, self.0.join(COMMITTED)).map_err(failed("commit", &staging))?;
         sync(self.0)?;
-        self.settle()
+        self.move_committed_files()
     }
 
-    fn settle(self) -> Result<()> {
+    fn move_committed_files(self) -> Result<()> {
         let committed = self.0.join(COMMITTED);
         let entries = match fs::read_dir(&committed).and_then(Iterator::collect::<io::Result<Vec<_>>>) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),

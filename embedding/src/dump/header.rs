@@ -1,4 +1,4 @@
-//! The start of each of SparseOperationKit's files, and the numbers after it.
+//! The header of SparseOperationKit's files, and the encoding of the numbers after it.
 
 use std::ops::Range;
 
@@ -18,7 +18,7 @@ pub(super) enum Contents<'a> {
 
 /// The type of a file's numbers, which are little-endian. The order gives the header's codes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Number {
+pub(super) enum NumberType {
     Int32,
     Int64,
     Uint32,
@@ -28,7 +28,7 @@ pub(super) enum Number {
     Float64,
 }
 
-impl Number {
+impl NumberType {
     const ALL: [Self; 7] =
         [Self::Int32, Self::Int64, Self::Uint32, Self::Uint64, Self::Float16, Self::Float32, Self::Float64];
 
@@ -53,7 +53,7 @@ impl Number {
         }
     }
 
-    /// Likewise.
+    /// As [`decode_keys`](Self::decode_keys), for the values of rows.
     pub(super) fn decode_values(self, bytes: &[u8], out: &mut Vec<f32>) {
         match self {
             Self::Float16 => decode(bytes, out, |it| half::f16::from_le_bytes(it).into()),
@@ -68,7 +68,7 @@ fn decode<const N: usize, T>(bytes: &[u8], out: &mut Vec<T>, convert: impl Fn([u
 }
 
 impl Contents<'_> {
-    pub(super) fn header(self, number: Number) -> [u8; LEN] {
+    pub(super) fn header(self, number: NumberType) -> [u8; LEN] {
         let (kind, slot) = match self {
             Self::Keys => (0u32, ""),
             Self::Weights => (1, ""),
@@ -82,11 +82,11 @@ impl Contents<'_> {
     }
 
     /// The type that a header gives, if it is one for these contents.
-    pub(super) fn number_in(self, header: &[u8; LEN]) -> Option<Number> {
-        let fits = |number: &Number| {
+    pub(super) fn number_in(self, header: &[u8; LEN]) -> Option<NumberType> {
+        let fits = |number: &NumberType| {
             number.is_float() != (self == Self::Keys)
                 && self.header(*number)[TABLE.end..] == header[TABLE.end..]
         };
-        Number::ALL.into_iter().find(fits).filter(|_| !header[TABLE].iter().any(u8::is_ascii_control))
+        NumberType::ALL.into_iter().find(fits).filter(|_| !header[TABLE].iter().any(u8::is_ascii_control))
     }
 }

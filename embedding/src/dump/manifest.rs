@@ -1,4 +1,5 @@
-//! The one file that tfwire adds to a table's. Without it, a dump that is cut at a row looks whole.
+//! The manifest, the one file that tfwire adds to a table's dump. Without it, a truncated dump could look
+//! complete.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -9,42 +10,42 @@ use serde::{Deserialize, Serialize};
 use tfwire::{Code, Result};
 
 use super::folder::{damaged, failed};
-use crate::invalid;
+use crate::support::invalid;
 
 /// Every release reads all earlier versions. `tests/dumps` has samples.
 pub(super) const VERSION: u64 = 1;
-const MOST_BYTES: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// tfwire 0.1.0 wrote none of the optional fields, and ignores them.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Manifest {
     pub(super) tfwire_dump_version: u64,
-    /// Its own name, since several names give the same files.
+    /// The table's name, since several names give the same file names.
     pub(super) table: Option<String>,
     pub(super) rows: u64,
     pub(super) dimension: usize,
     /// As in the header of the keys.
     pub(super) key_type: Option<u32>,
-    /// By the file's name, of all that follows its header.
+    /// For each file, the checksum of all that follows its header.
     pub(super) crc32: BTreeMap<String, u32>,
-    /// The caller's own, such as an optimizer's count of steps.
+    /// Free text from the caller, such as an optimizer's step count.
     pub(super) notes: String,
     pub(super) dump: Option<DumpId>,
-    /// Of the other fields' values, so that line ends and indentation do not count.
+    /// The checksum of the other fields' values, so that line ends and indentation do not matter.
     pub(super) manifest_crc32: Option<u32>,
 }
 
 /// The same in the manifests of all tables that were dumped together.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(super) struct DumpId {
-    /// Of the tables' names.
+    /// The checksum of the tables' names.
     pub(super) tables_crc32: u32,
-    /// Of their files' checksums, and the notes.
+    /// The checksum of their files' checksums and of the notes.
     pub(super) contents_crc32: u32,
 }
 
-/// Of a list of names, in any order.
+/// The checksum of a list of names, whatever their order.
 pub(super) fn names_crc32<'a>(names: impl Iterator<Item = &'a str>) -> u32 {
     let mut names: Vec<_> = names.collect();
     names.sort_unstable();
@@ -52,14 +53,14 @@ pub(super) fn names_crc32<'a>(names: impl Iterator<Item = &'a str>) -> u32 {
 }
 
 impl Manifest {
-    /// SparseOperationKit's own dumps have none.
+    /// `None` if there is no manifest, as in SparseOperationKit's own dumps.
     pub(super) fn read(path: &Path) -> Result<Option<Self>> {
         #[derive(Deserialize)]
         struct Versioned {
             tfwire_dump_version: u64,
         }
         let mut text = Vec::new();
-        match File::open(path).and_then(|file| file.take(MOST_BYTES as u64).read_to_end(&mut text)) {
+        match File::open(path).and_then(|file| file.take(MAX_BYTES as u64).read_to_end(&mut text)) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(failed("read", path))?,
         };
@@ -75,7 +76,7 @@ impl Manifest {
         let manifest: Self = serde_json::from_slice(text).map_err(foreign)?;
         let needs_checksum = version == 0 || manifest.table.is_some() || manifest.manifest_crc32.is_some();
         if needs_checksum && manifest.manifest_crc32 != Some(manifest.checksum()?) {
-            return Err(damaged(path, "it does not fit its own checksum: it is damaged, or was edited"));
+            return Err(damaged(path, "its checksum is wrong: it is damaged, or was edited"));
         }
         Ok(Some(manifest))
     }
@@ -84,14 +85,14 @@ impl Manifest {
     pub(super) fn text(&self) -> Result<String> {
         let whole = Self { manifest_crc32: Some(self.checksum()?), ..self.clone() };
         let text = serde_json::to_string_pretty(&whole).map_err(unwritable)? + "\n";
-        if text.len() > MOST_BYTES {
+        if text.len() > MAX_BYTES {
             let len = self.notes.len();
-            return Err(invalid(format!("{len} bytes of notes do not fit in a manifest of {MOST_BYTES}")));
+            return Err(invalid(format!("{len} bytes of notes do not fit in a manifest of {MAX_BYTES}")));
         }
         Ok(text)
     }
 
-    /// The table that it was written for, if that is known to be another than `name`.
+    /// The table that it was written for, if that is known and is not `name`.
     pub(super) fn other_table(&self, name: &str) -> Option<&str> {
         self.table.as_deref().filter(|&table| table != name)
     }

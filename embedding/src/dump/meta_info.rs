@@ -1,17 +1,18 @@
-//! The list of a folder's tables that SparseOperationKit's loader opens. tfwire loads without it.
+//! The list of a folder's tables, which SparseOperationKit's loader needs and tfwire's does not.
 //!
-//! It is their number, and then each field for all tables in turn. Numbers are big-endian.
+//! It holds the number of tables, and then each field for all tables in turn. Numbers are big-endian.
 
 use std::fs;
 
 use tfwire::Result;
 
 use super::folder::{Folder, write_new};
-use super::{Stored, plain};
-use crate::Values;
+use super::stored::{Stored, sanitize};
+use crate::rows::values::Values;
 
 const FILE: &str = "meta_info";
-/// Of the keys' type, the weights' type, the dimension, the rows, the table's name and the optimizer's.
+/// The widths of the fields: the keys' type, the weights' type, the dimension, the number of rows, the
+/// table's name and the optimizer's.
 const WIDTHS: [usize; 6] = [4, 4, 4, 8, 256, 32];
 const NAME: usize = 4;
 
@@ -26,13 +27,13 @@ impl Entry {
             (numbers[1] as u32).to_be_bytes().into(),
             (stored.table.dimension as u32).to_be_bytes().into(),
             rows.to_be_bytes().into(),
-            right_aligned(&plain(stored.table.name), WIDTHS[NAME]),
+            right_aligned(&sanitize(stored.table.name), WIDTHS[NAME]),
             right_aligned(optimizer, WIDTHS[NAME + 1]),
         ])
     }
 }
 
-/// Writes the draft's list: the folder's other tables, and then these.
+/// Stages the new list: the folder's other tables, and then `entries`.
 pub(super) fn write(folder: Folder, entries: Vec<Entry>) -> Result<()> {
     let mut all = fs::read(folder.current(FILE)).ok().and_then(|it| parse(&it)).unwrap_or_default();
     all.retain(|old| entries.iter().all(|new| new.0[NAME] != old.0[NAME]));
@@ -41,7 +42,7 @@ pub(super) fn write(folder: Folder, entries: Vec<Entry>) -> Result<()> {
     for field in 0..WIDTHS.len() {
         bytes.extend(all.iter().flat_map(|entry| &entry.0[field]));
     }
-    write_new(&folder.draft(FILE), &bytes)
+    write_new(&folder.staged(FILE), &bytes)
 }
 
 fn parse(bytes: &[u8]) -> Option<Vec<Entry>> {

@@ -1,17 +1,17 @@
-//! Writing one rank's part of a file.
+//! Writes one rank's part of a file.
 
 use std::fs::File;
 use std::io::{Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
 use crc32fast::Hasher;
+use half::f16;
 use tfwire::Result;
 
 use super::folder::failed;
-use super::header::{self, Number};
-use crate::f16;
+use super::header::{self, NumberType};
 
-/// Of one rank's part of a file: its CRC-32 and its bytes.
+/// The CRC-32 and the length of one rank's part of a file.
 pub(super) type Checksum = (u32, u64);
 
 pub(super) struct Part {
@@ -35,9 +35,9 @@ impl Part {
         self.file.write_all(bytes).map_err(failed("write", &self.path))
     }
 
-    /// It uses `values` for the file's bytes.
-    pub(super) fn add_floats(&mut self, values: &mut [f32], number: Number) -> Result<()> {
-        if number == Number::Float16 {
+    /// Encodes in place, so `values` is overwritten.
+    pub(super) fn add_floats(&mut self, values: &mut [f32], number: NumberType) -> Result<()> {
+        if number == NumberType::Float16 {
             let len = values.len();
             for at in 0..len {
                 let bits = f16::from_f32(values[at]).to_bits().to_le();

@@ -1,5 +1,6 @@
-//! Every rank reads all the keys, and keeps the rows that are now its own. No table is changed until each
-//! rank has checked what it is to read, has the memory for it, and has found the same dump as the others.
+//! Loads a dump. Every rank reads all the keys, and keeps the rows that it now owns. No table is changed
+//! until every rank has verified its files, has the memory for them, and has found the same dump as the
+//! others.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -8,10 +9,13 @@ use tfwire::{Code, Result};
 
 use super::folder::{Folder, damaged};
 use super::manifest::names_crc32;
-use super::source::{Source, Target};
-use super::{CHUNK, Stored, describe};
-use crate::memory::with_capacity;
-use crate::{Exchange, Place, ValuesMut, Workers};
+use super::source::{LoadTarget, TableFiles};
+use super::stored::{CHUNK, Stored, describe};
+use crate::exchange::Exchange;
+use crate::rows::placement::Place;
+use crate::rows::values::ValuesMut;
+use crate::support::memory::with_capacity;
+use crate::support::workers::Workers;
 
 impl Exchange<'_> {
     /// Fills the tables from a dump by any number of ranks, and returns the first table's notes.
@@ -25,9 +29,9 @@ impl Exchange<'_> {
     /// As [`load`](Self::load), for tables of either precision, whichever the dump has.
     pub fn load_values(&self, folder: &Path, tables: &mut [Stored<ValuesMut>]) -> Result<String> {
         let place = self.place();
-        let (found, checked) = self.share("load", || {
+        let (found, checked) = self.all_gather("load", || {
             let description = describe(tables, place)?;
-            let checked = Checked::open(folder, tables, place)?;
+            let checked = VerifiedDump::open(folder, tables, place)?;
             Ok(((description, folder.display().to_string(), checked.fingerprints.clone()), checked))
         })?;
         self.check_agreement(found.iter().map(|it| &it.0))?;
@@ -41,7 +45,7 @@ impl Exchange<'_> {
                 )));
             }
         }
-        self.committed().together("end of a load", || checked.fill(tables, place, self.workers))
+        self.committed().all_succeed("end of a load", || checked.fill(tables, place, self.workers))
     }
 }
 
@@ -54,25 +58,25 @@ pub fn load_share(
 ) -> Result<String> {
     let tables = &mut tables.iter_mut().map(Stored::as_float32_mut).collect::<Vec<_>>();
     describe(tables, place)?;
-    Checked::open(folder, tables, place)?.fill(tables, place, workers)
+    VerifiedDump::open(folder, tables, place)?.fill(tables, place, workers)
 }
 
-/// A dump that this rank can load.
-struct Checked {
-    sources: Vec<Source>,
+/// A dump that this rank has verified and can load.
+struct VerifiedDump {
+    sources: Vec<TableFiles>,
     fingerprints: Vec<String>,
-    /// Freed for the buffers of `fill`, so that it does not run out of memory halfway.
+    /// Memory that is freed just before `fill`, so that its buffers cannot run out halfway.
     headroom: Vec<u8>,
 }
 
-impl Checked {
-    fn open(folder: &Path, tables: &[Target], place: Place) -> Result<Self> {
+impl VerifiedDump {
+    fn open(folder: &Path, tables: &[LoadTarget], place: Place) -> Result<Self> {
         let folder = Folder::new(folder)?;
-        let sources = tables.iter().map(|it| Source::open(folder, it)).collect::<Result<Vec<_>>>()?;
+        let sources = tables.iter().map(|it| TableFiles::open(folder, it)).collect::<Result<Vec<_>>>()?;
         check_one_dump(&sources, tables)?;
         let mut fingerprints = Vec::new();
         for (source, stored) in sources.iter().zip(tables) {
-            fingerprints.push(source.check_sums(stored, place)?);
+            fingerprints.push(source.verify_checksums(stored, place)?);
             source.check_keys(stored, place)?;
         }
         let longest_row = tables.iter().map(|it| it.table.dimension.saturating_mul(size_of::<f32>())).max();
@@ -80,7 +84,7 @@ impl Checked {
         Ok(Self { sources, fingerprints, headroom })
     }
 
-    fn fill(self, tables: &mut [Target], place: Place, workers: &Workers) -> Result<String> {
+    fn fill(self, tables: &mut [LoadTarget], place: Place, workers: &Workers) -> Result<String> {
         // The compiler may remove an allocation that nothing uses.
         drop(std::hint::black_box(self.headroom));
         for (source, stored) in self.sources.iter().zip(tables) {
@@ -92,7 +96,7 @@ impl Checked {
 }
 
 /// Tables that are dumped together are replaced together, so their manifests must name one dump.
-fn check_one_dump(sources: &[Source], tables: &[Target]) -> Result<()> {
+fn check_one_dump(sources: &[TableFiles], tables: &[LoadTarget]) -> Result<()> {
     let mut first_with_tables = HashMap::new();
     for source in sources {
         let Some(id) = source.manifest.as_ref().and_then(|it| it.dump) else { continue };

@@ -1,24 +1,28 @@
-//! The files of one table: checking them, and filling this rank's part from them.
+//! The files of one table: checks them, and fills this rank's shard from them.
 
 use std::ops::Range;
 use std::path::PathBuf;
 
 use tfwire::{Code, Result};
 
-use super::Stored;
 use super::column::Column;
 use super::folder::{Folder, damaged};
 use super::header::Contents;
 use super::manifest::Manifest;
-use crate::dynamic::KeyCounts;
-use crate::memory::{with_capacity, zeros};
-use crate::values::AsValues;
-use crate::{DynamicTable, Place, Placement, Rows, Table, Update, ValuesMut, Workers, shard_lock};
+use super::stored::Stored;
+use crate::dynamic::{DynamicTable, KeyCounts};
+use crate::rows::placement::{Place, Placement};
+use crate::rows::shard_lock;
+use crate::rows::update::Update;
+use crate::rows::values::{AsValues, ValuesMut};
+use crate::support::memory::{with_capacity, zeros};
+use crate::support::workers::Workers;
+use crate::table::{Rows, Table};
 
-pub(super) type Target<'a, 'b> = Stored<'a, ValuesMut<'b>>;
+pub(super) type LoadTarget<'a, 'b> = Stored<'a, ValuesMut<'b>>;
 
-/// The files of one table, whose sizes fit each other.
-pub(super) struct Source {
+/// The files of one table, whose sizes are consistent.
+pub(super) struct TableFiles {
     pub(super) manifest_path: PathBuf,
     pub(super) manifest: Option<Manifest>,
     rows: u64,
@@ -26,8 +30,8 @@ pub(super) struct Source {
     columns: Vec<Column>,
 }
 
-impl Source {
-    pub(super) fn open(folder: Folder, stored: &Target) -> Result<Self> {
+impl TableFiles {
+    pub(super) fn open(folder: Folder, stored: &LoadTarget) -> Result<Self> {
         let (table, manifest_path) = (&stored.table, folder.current(&stored.file("manifest")));
         let (manifest, shown) = (Manifest::read(&manifest_path)?, manifest_path.display());
         if let Some(manifest) = &manifest {
@@ -36,7 +40,7 @@ impl Source {
             }
             if manifest.dimension != table.dimension {
                 let (own, found) = (table.dimension, manifest.dimension);
-                return Err(table.refuse(format!("its rows have {own}, and those of {shown} {found}")));
+                return Err(table.refuse(format!("its dimension is {own}, but {shown} has {found}")));
             }
         }
         let (mut rows, mut columns) = (manifest.as_ref().map(|it| it.rows), Vec::new());
@@ -46,11 +50,11 @@ impl Source {
             }
             let width = if contents == Contents::Keys { 1 } else { table.dimension };
             let column = Column::open(folder.current(&name), contents, width, manifest.as_ref())?;
-            let due = *rows.get_or_insert(column.len / column.row_len);
-            if due.checked_mul(column.row_len) != Some(column.len) {
+            let expected = *rows.get_or_insert(column.len / column.row_len);
+            if expected.checked_mul(column.row_len) != Some(column.len) {
                 let by = if manifest.is_some() { stored.file("manifest") } else { stored.file("key") };
                 let problem = format!(
-                    "it has {} bytes after its header, but {by} makes that {due} rows of {}",
+                    "it has {} bytes after its header, but {by} implies {expected} rows of {} bytes",
                     column.len, column.row_len
                 );
                 return Err(damaged(&column.path, problem));
@@ -60,17 +64,17 @@ impl Source {
         Ok(Self { manifest_path, manifest, rows: rows.unwrap_or_default(), columns })
     }
 
-    /// Checks the files that this rank is to read, and returns what tells this dump from any other.
-    pub(super) fn check_sums(&self, stored: &Target, place: Place) -> Result<String> {
+    /// Verifies the checksums of the files that this rank will read, and returns a fingerprint of the dump.
+    pub(super) fn verify_checksums(&self, stored: &LoadTarget, place: Place) -> Result<String> {
         let has_no_rows = matches!(stored.table.placement, Placement::Localized(it) if it != place.rank);
         let mut sums = Vec::new();
         for (column, (name, contents)) in self.columns.iter().zip(stored.files()) {
-            let due = self.manifest.as_ref().map(|it| it.crc32[&name]);
-            let found = match due {
-                Some(due) if has_no_rows && contents != Contents::Keys => due,
+            let expected = self.manifest.as_ref().map(|it| it.crc32[&name]);
+            let found = match expected {
+                Some(expected) if has_no_rows && contents != Contents::Keys => expected,
                 _ => column.checksum()?,
             };
-            if due.is_some_and(|due| due != found) {
+            if expected.is_some_and(|expected| expected != found) {
                 let manifest = stored.file("manifest");
                 let problem =
                     format!("its checksum is not that in {manifest}: it is damaged, or from another dump");
@@ -83,8 +87,8 @@ impl Source {
         Ok(format!("{} {types:?} {sums:?} {notes:?}", self.rows))
     }
 
-    /// Checks that the table can take the keys, and has a dynamic one take the memory for them.
-    pub(super) fn check_keys(&self, stored: &Target, place: Place) -> Result<()> {
+    /// Checks that the table can take the keys. A dynamic table also reserves the memory for them.
+    pub(super) fn check_keys(&self, stored: &LoadTarget, place: Place) -> Result<()> {
         match &stored.table.rows {
             Rows::Static { count, shard } => {
                 self.check_static_keys(stored, *count, shard.as_values().len(), place)
@@ -93,7 +97,13 @@ impl Source {
         }
     }
 
-    fn check_static_keys(&self, stored: &Target, count: usize, shard_len: usize, place: Place) -> Result<()> {
+    fn check_static_keys(
+        &self,
+        stored: &LoadTarget,
+        count: usize,
+        shard_len: usize,
+        place: Place,
+    ) -> Result<()> {
         let (table, path) = (&stored.table, &self.columns[0].path);
         if count as u64 != self.rows {
             return Err(table.refuse(format!(
@@ -116,7 +126,7 @@ impl Source {
         Ok(())
     }
 
-    fn reserve_dynamic_keys(&self, stored: &Target, table: &DynamicTable, place: Place) -> Result<()> {
+    fn reserve_dynamic_keys(&self, stored: &LoadTarget, table: &DynamicTable, place: Place) -> Result<()> {
         let mut counts = KeyCounts::default();
         for chunk in self.chunks(stored) {
             table.count_keys(&self.own_keys(stored, chunk, place)?.0, &mut counts);
@@ -127,7 +137,7 @@ impl Source {
         })
     }
 
-    pub(super) fn fill(&self, stored: &mut Target, place: Place, workers: &Workers) -> Result<()> {
+    pub(super) fn fill(&self, stored: &mut LoadTarget, place: Place, workers: &Workers) -> Result<()> {
         let Table { dimension, placement, .. } = stored.table;
         for chunk in self.chunks(stored) {
             let (keys, positions) = self.own_keys(stored, chunk.clone(), place)?;
@@ -155,19 +165,27 @@ impl Source {
         Ok(())
     }
 
-    fn chunks(&self, stored: &Target) -> impl Iterator<Item = Range<u64>> + use<> {
+    fn chunks(&self, stored: &LoadTarget) -> impl Iterator<Item = Range<u64>> + use<> {
         let (rows, step) = (self.rows, stored.rows_in_chunk());
         (0..rows).step_by(step).map(move |first| first..rows.min(first + step as u64))
     }
 
     /// The keys of a chunk that this rank owns, and where each is in the chunk.
-    fn own_keys(&self, stored: &Target, chunk: Range<u64>, place: Place) -> Result<(Vec<i64>, Vec<usize>)> {
+    fn own_keys(
+        &self,
+        stored: &LoadTarget,
+        chunk: Range<u64>,
+        place: Place,
+    ) -> Result<(Vec<i64>, Vec<usize>)> {
         let (table, column, len) = (&stored.table, &self.columns[0], (chunk.end - chunk.start) as usize);
         let (mut keys, mut positions) = (with_capacity(len)?, with_capacity(len)?);
         column.number.decode_keys(&column.read_rows(chunk)?, &mut keys);
         let valid = table.valid_ids();
         if let Some(key) = keys.iter().find(|key| !valid.contains(key)) {
-            return Err(damaged(&column.path, format!("its key {key} is no id of table {:?}", table.name)));
+            return Err(damaged(
+                &column.path,
+                format!("its key {key} is not a valid id of table {:?}", table.name),
+            ));
         }
         let is_own = |key: i64| table.placement.owner(key, place.size) == place.rank;
         positions.extend((0..len).filter(|&position| is_own(keys[position])));

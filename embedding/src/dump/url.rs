@@ -6,9 +6,10 @@ use std::path::Path;
 
 use tfwire::Result;
 
-use crate::invalid;
+use crate::support::invalid;
 
-/// A path library turns `gs://b` into `gs:/b`. With any other word, that is a folder whose name ends in ':'.
+/// `pathlib` turns `gs://b` into `gs:/b`, so these schemes make a URL even with one slash. Any other word
+/// before `:/` is a folder whose name ends in a colon.
 const KNOWN_SCHEMES: [&str; 12] =
     ["abfs", "az", "file", "gs", "har", "hdfs", "http", "https", "oss", "ram", "s3", "viewfs"];
 

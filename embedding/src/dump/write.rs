@@ -1,4 +1,5 @@
-//! Each rank writes its own part of every file. The first makes them, and commits them.
+//! Writes a dump. Rank 0 creates the files, each rank writes its own part of every file, and rank 0 commits
+//! them.
 
 use std::fs;
 use std::path::Path;
@@ -6,23 +7,27 @@ use std::path::Path;
 use tfwire::{Code, Result};
 
 use super::folder::{Folder, write_new};
-use super::header::Number;
+use super::header::NumberType;
 use super::manifest::{DumpId, Manifest, VERSION, names_crc32};
+use super::meta_info;
 use super::part::{Checksum, Part, combine};
-use super::{MOST_ROWS, Stored, describe, meta_info};
-use crate::memory::{with_capacity, zeros};
-use crate::{Exchange, Rows, Values, shard_lock};
+use super::stored::{MAX_CHUNK_ROWS, Stored, describe};
+use crate::exchange::Exchange;
+use crate::rows::shard_lock;
+use crate::rows::values::Values;
+use crate::support::memory::{with_capacity, zeros};
+use crate::table::Rows;
 
-type Source<'a> = Stored<'a, Values<'a>>;
+type DumpSource<'a> = Stored<'a, Values<'a>>;
 
 /// What a rank knows once all have agreed on a dump.
 struct Plan<'a> {
     folder: Folder<'a>,
-    tables: &'a [Source<'a>],
+    tables: &'a [DumpSource<'a>],
     notes: &'a str,
-    /// By table: this rank's keys, if it is dynamic.
+    /// For each table, this rank's keys if it is dynamic.
     keys: Vec<Vec<i64>>,
-    /// By rank and table.
+    /// The number of rows, by rank and table.
     row_counts: Vec<Vec<u64>>,
 }
 
@@ -44,10 +49,10 @@ impl Exchange<'_> {
     /// As [`dump`](Self::dump), for tables of either precision. Each is written in its own.
     pub fn dump_values(&self, folder: &Path, tables: &[Stored<Values>], notes: &str) -> Result<()> {
         let place = self.place();
-        let (shared, (folder, keys)) = self.share("dump", || {
+        let (shared, (folder, keys)) = self.all_gather("dump", || {
             let (description, folder) = (describe(tables, place)?, Folder::new(folder)?);
             let keys = tables.iter().map(|stored| self.dynamic_keys(stored)).collect::<Result<Vec<_>>>()?;
-            let count = |(stored, keys): (&Source, &Vec<i64>)| match stored.table.rows {
+            let count = |(stored, keys): (&DumpSource, &Vec<i64>)| match stored.table.rows {
                 Rows::Static { count, .. } => stored.table.placement.ids(count, place).len() as u64,
                 Rows::Dynamic(_) => keys.len() as u64,
             };
@@ -64,8 +69,9 @@ impl Exchange<'_> {
         written
     }
 
-    /// Those that this rank owns, rising. Any other was only read or assigned locally, and no lookup sees it.
-    fn dynamic_keys(&self, stored: &Source) -> Result<Vec<i64>> {
+    /// The keys that this rank owns, sorted. Any other key was only read or assigned locally, and no lookup
+    /// sees it.
+    fn dynamic_keys(&self, stored: &DumpSource) -> Result<Vec<i64>> {
         let (Rows::Dynamic(table), place) = (&stored.table.rows, self.place()) else { return Ok(Vec::new()) };
         let mut keys = table.try_keys()?;
         keys.retain(|&key| stored.table.placement.owner(key, place.size) == place.rank);
@@ -77,20 +83,20 @@ impl Exchange<'_> {
     fn write_dump(&self, plan: &Plan) -> Result<()> {
         let is_first = self.place().rank == 0;
         let (tokens, ()) =
-            self.share("draft of a dump", || Ok((if is_first { begin(plan)? } else { 0 }, ())))?;
-        let (checksums, ()) = self.share("parts of a dump", || {
+            self.all_gather("draft of a dump", || Ok((if is_first { begin(plan)? } else { 0 }, ())))?;
+        let (checksums, ()) = self.all_gather("parts of a dump", || {
             plan.folder.check_shared(tokens[0])?;
             let parts = (0..plan.tables.len()).map(|table| self.write_parts(plan, table));
             Ok((parts.collect::<Result<Vec<_>>>()?, ()))
         })?;
-        self.together("commit of a dump", || if is_first { commit(plan, &checksums) } else { Ok(()) })
+        self.all_succeed("commit of a dump", || if is_first { commit(plan, &checksums) } else { Ok(()) })
     }
 
     /// Writes this rank's part of each file of a table.
     fn write_parts(&self, plan: &Plan, at: usize) -> Result<Vec<Checksum>> {
         let (stored, keys, place) = (&plan.tables[at], &plan.keys[at], self.place());
         let (files, first_row) = (stored.files(), plan.rows_before(place.rank, at));
-        let open = |name, row_len: usize| Part::open(plan.folder.draft(name), first_row * row_len as u64);
+        let open = |name, row_len: usize| Part::open(plan.folder.staged(name), first_row * row_len as u64);
 
         let numbers = stored.numbers();
         let key_size = numbers[0].size();
@@ -102,7 +108,7 @@ impl Exchange<'_> {
             Rows::Dynamic(_) => write_keys(&mut part, keys.iter().copied(), key_size)?,
         }
         let mut checksums = vec![part.finish()?];
-        for ((rows, (name, _)), &number) in stored.planes().zip(&files[1..]).zip(&numbers[1..]) {
+        for ((rows, (name, _)), &number) in stored.row_sets().zip(&files[1..]).zip(&numbers[1..]) {
             let mut part = open(name, stored.table.dimension.saturating_mul(number.size()))?;
             self.write_rows(&mut part, stored, rows, number, keys)?;
             checksums.push(part.finish()?);
@@ -110,13 +116,13 @@ impl Exchange<'_> {
         Ok(checksums)
     }
 
-    /// By way of a copy, so that the checksum fits the file even if another thread changes the rows.
+    /// Writes from a copy, so that the checksum matches the file even if another thread changes the rows.
     fn write_rows(
         &self,
         part: &mut Part,
-        stored: &Source,
+        stored: &DumpSource,
         rows: &Rows<Values>,
-        number: Number,
+        number: NumberType,
         keys: &[i64],
     ) -> Result<()> {
         let (chunk, dimension) = (stored.rows_in_chunk(), stored.table.dimension);
@@ -145,9 +151,9 @@ impl Exchange<'_> {
 }
 
 fn write_keys(part: &mut Part, keys: impl Iterator<Item = i64>, key_size: usize) -> Result<()> {
-    let mut bytes = with_capacity(MOST_ROWS * key_size)?;
+    let mut bytes = with_capacity(MAX_CHUNK_ROWS * key_size)?;
     for key in keys {
-        if bytes.len() == MOST_ROWS * key_size {
+        if bytes.len() == MAX_CHUNK_ROWS * key_size {
             part.add(&bytes)?;
             bytes.clear();
         }
@@ -156,7 +162,7 @@ fn write_keys(part: &mut Part, keys: impl Iterator<Item = i64>, key_size: usize)
     part.add(&bytes)
 }
 
-/// Makes a draft whose files have only their headers, and returns its token.
+/// Stages files that have only their headers, and returns the staging folder's token.
 fn begin(plan: &Plan) -> Result<u64> {
     let token = plan.folder.begin()?;
     for stored in plan.tables {
@@ -168,25 +174,25 @@ fn begin(plan: &Plan) -> Result<u64> {
             )));
         }
         for ((name, contents), number) in stored.files().into_iter().zip(stored.numbers()) {
-            write_new(&plan.folder.draft(&name), &contents.header(number))?;
+            write_new(&plan.folder.staged(&name), &contents.header(number))?;
         }
     }
     Ok(token)
 }
 
 /// The manifest that a dump of this table replaces. One that is damaged counts as none.
-fn last_manifest(folder: Folder, stored: &Source) -> Result<Option<Manifest>> {
+fn last_manifest(folder: Folder, stored: &DumpSource) -> Result<Option<Manifest>> {
     match Manifest::read(&folder.current(&stored.file("manifest"))) {
         Err(error) if matches!(error.code, Code::DataLoss | Code::FailedPrecondition) => Ok(None),
         read => read,
     }
 }
 
-/// `checksums` goes by rank, table and file.
+/// `checksums` is indexed by rank, table and file.
 fn commit(plan: &Plan, checksums: &[Vec<Vec<Checksum>>]) -> Result<()> {
     let mut stale = Vec::new();
     for (stored, manifest) in plan.tables.iter().zip(manifests(plan, checksums)) {
-        write_new(&plan.folder.draft(&stored.file("manifest")), manifest.text()?.as_bytes())?;
+        write_new(&plan.folder.staged(&stored.file("manifest")), manifest.text()?.as_bytes())?;
         for name in last_manifest(plan.folder, stored)?.into_iter().flat_map(|it| it.crc32.into_keys()) {
             let is_slot = name.strip_prefix(&stored.file("")).is_some_and(|it| it.contains('-'));
             if is_slot && !name.contains('/') && !manifest.crc32.contains_key(&name) {
@@ -199,7 +205,7 @@ fn commit(plan: &Plan, checksums: &[Vec<Vec<Checksum>>]) -> Result<()> {
     meta_info::write(plan.folder, entries.collect())?;
     plan.folder.commit()?;
     for name in stale {
-        // The manifests no longer list it, so one that stays does no harm.
+        // The manifests no longer list it, so it does no harm if it cannot be removed.
         let _ = fs::remove_file(plan.folder.current(&name));
     }
     Ok(())

@@ -8,7 +8,7 @@ use memmap2::{Advice, MmapMut, RemapOptions};
 use tfwire::{Code, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
-/// A huge page at the end is half empty on average, which is little beside this much.
+/// Huge pages are used from this size on, beside which a half-empty last page is little waste.
 const HUGE_FROM: usize = 4 << 20;
 
 /// Its elements start as zeros.
@@ -32,7 +32,7 @@ impl<T: Pod> Arena<T> {
         Ok(())
     }
 
-    /// Takes the address space for this length.
+    /// Reserves the address space for this length.
     pub(super) fn reserve(&mut self, len: usize) -> Result<()> {
         let bytes = len.saturating_mul(size_of::<T>());
         if bytes > self.mapping.as_ref().map_or(0, |it| it.len()) {
@@ -52,7 +52,7 @@ impl<T: Pod> Arena<T> {
             None => self.mapping = Some(MmapMut::map_anon(bytes).ok()?),
         }
         let advice = if needed < HUGE_FROM { Advice::NoHugePage } else { Advice::HugePage };
-        // Reads at random miss the TLB less. Where there are no huge pages, small ones do.
+        // Huge pages make random reads miss the TLB less. If there are none, small pages work too.
         let _ = self.mapping.as_ref()?.advise(advice);
         Some(())
     }

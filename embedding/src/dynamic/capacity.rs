@@ -1,11 +1,11 @@
-//! Finding out, before a table changes, whether it can hold the keys that were saved.
+//! Checks, before a table changes, whether it can hold the keys that are to be loaded into it.
 
 use tfwire::{Code, Result};
 
 use super::{DynamicTable, STRIPES};
-use crate::memory::with_capacity;
+use crate::support::memory::with_capacity;
 
-/// Of keys that are to be inserted, by stripe.
+/// How many keys are to be inserted into each stripe.
 #[derive(Default)]
 pub(crate) struct KeyCounts {
     all: [usize; STRIPES],
@@ -22,7 +22,7 @@ impl DynamicTable {
         }
     }
 
-    /// Takes the memory for the counted keys. It is an error if some of them would evict others.
+    /// Reserves the memory for the counted keys. Fails if some of them would evict others.
     pub(crate) fn reserve(&self, counts: &KeyCounts) -> Result<()> {
         self.check_capacity(&counts.all)?;
         for (stripe, &new) in self.stripes.iter().zip(&counts.new) {
@@ -31,7 +31,7 @@ impl DynamicTable {
         Ok(())
     }
 
-    /// That none of `keys`, which may repeat, would evict another.
+    /// Checks that none of `keys`, which may repeat, would evict another.
     pub(super) fn check_capacity_for(&self, keys: &[i64]) -> Result<()> {
         let count = |keys: &[i64]| {
             let mut counts = [0; STRIPES];
@@ -56,10 +56,10 @@ impl DynamicTable {
             if count <= room {
                 continue;
             }
-            let (keys, parts) = (counts.iter().sum::<usize>(), self.stripes.len());
+            let (keys, stripes) = (counts.iter().sum::<usize>(), self.stripes.len());
             let problem = match self.config.capacity {
                 Some(capacity) if keys > capacity => format!("its capacity is {capacity}"),
-                _ => format!("{count} fall into one of its {parts} parts, whose capacity is {room}"),
+                _ => format!("{count} fall into one of its {stripes} parts, whose capacity is {room}"),
             };
             let message = format!("the table cannot hold {keys} keys at one rank: {problem}");
             return Err(Code::ResourceExhausted.because(message));

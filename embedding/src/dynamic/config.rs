@@ -1,37 +1,37 @@
-//! What a dynamic table is made with.
+//! The options of a dynamic table.
 
-use crate::{Initializer, Sampler};
+use crate::rows::initializer::{Initializer, Sampler};
 
-/// What a [`DynamicTable`](super::DynamicTable) is made with.
+/// The basic options of a [`DynamicTable`](super::DynamicTable).
 #[derive(Clone, Copy, Debug)]
 pub struct DynamicOptions {
     /// The length of a row.
     pub dimension: usize,
-    /// For a key that is read for the first time, or again after it was evicted.
+    /// Makes the row of a key that is read for the first time, or again after it was evicted.
     pub initializer: Initializer,
-    /// The most keys. Beyond that, a new one evicts the one that was read or inserted longest ago.
+    /// The most keys. Beyond that, a new key evicts the one that was least recently read or inserted.
     pub capacity: Option<usize>,
     /// Whether lookups refuse wider ids, and dumps have 32-bit keys.
     pub has_int32_keys: bool,
 }
 
-/// The [`DynamicOptions`], and further ones.
+/// All the options of a dynamic table: the [`DynamicOptions`], and further ones.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct DynamicConfig {
-    /// As in the options.
+    /// The length of a row.
     pub dimension: usize,
-    /// As their initializer.
+    /// As [`DynamicOptions::initializer`].
     pub sampler: Sampler,
-    /// As in the options.
+    /// As [`DynamicOptions::capacity`].
     pub capacity: Option<usize>,
-    /// As in the options.
+    /// As [`DynamicOptions::has_int32_keys`].
     pub has_int32_keys: bool,
     /// Whether its rows are float16. An optimizer's slots for it are float32 all the same.
     pub is_float16: bool,
-    /// Whether it notes when each row was last written, in 8 more bytes a key.
+    /// Whether it records when each row was last written, which takes 8 more bytes a key.
     pub tracks_changes: bool,
-    /// The chance that [`UnknownKeys::Filter`](super::UnknownKeys::Filter) admits a key at one lookup.
+    /// The probability that [`UnknownKeys::Filter`](super::UnknownKeys::Filter) admits a key at one lookup.
     pub admission: f32,
 }
 

@@ -4,9 +4,9 @@ mod arena;
 mod capacity;
 mod config;
 mod index;
-mod plane;
+mod lru;
 mod read;
-mod recency;
+mod row_array;
 mod stripe;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -18,27 +18,31 @@ use tfwire::{Code, Result};
 
 pub(crate) use self::capacity::KeyCounts;
 pub use self::config::{DynamicConfig, DynamicOptions};
-use self::plane::Plane;
 pub use self::read::{Evicted, UnknownKeys};
+use self::row_array::RowArray;
 pub(crate) use self::stripe::Access;
-use self::stripe::{Stripe, Visit};
-use crate::initializer::mix;
-use crate::memory::{reserve, with_capacity};
-use crate::planes::Slots;
-use crate::{Initializer, Sampler, Update, Workers, invalid};
+use self::stripe::{Operation, Stripe};
+use crate::rows::edit::Slots;
+use crate::rows::initializer::{Initializer, Sampler};
+use crate::rows::update::Update;
+use crate::support::hash::mix;
+use crate::support::invalid;
+use crate::support::memory::{reserve, with_capacity};
+use crate::support::workers::Workers;
 
 const STRIPES: usize = 16;
-/// Each stripe evicts for itself. From this capacity on they fill evenly, to within a few in a hundred.
+/// Each stripe evicts on its own, so a smaller table has only one. From this capacity on, the stripes fill
+/// evenly to within a few percent.
 const STRIPED_FROM: usize = 1 << 16;
-/// The keys that are sorted into stripes at a time.
+/// How many keys are sorted into stripes at a time.
 const BATCH: usize = 1 << 16;
 
-/// All that decides which keys a table's filter will admit, and what new rows will hold.
+/// The state that decides which keys a table's filter will admit, and what new rows will hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RandomState {
-    /// That of its initializer.
+    /// The seed of its initializer.
     pub seed: u64,
-    /// The lookups that have used its filter.
+    /// How many lookups have used its filter.
     pub draws: u64,
 }
 
@@ -46,7 +50,7 @@ pub struct RandomState {
 pub struct DynamicTable {
     config: DynamicConfig,
     stripes: Arc<[Mutex<Stripe>]>,
-    plane: u64,
+    array_id: u64,
     is_slot: bool,
     seed: AtomicU64,
     draws: AtomicU64,
@@ -75,20 +79,21 @@ impl DynamicTable {
         Self::in_stripes(config, stripes.collect(), false)
     }
 
-    /// A float32 table for an optimizer's state, which always has this one's keys: they come and go in both.
+    /// A float32 table for an optimizer's state. It always has the same keys as this one: a key is inserted
+    /// into both, and evicted from both.
     pub fn slot(&self, initializer: Initializer) -> Result<Self> {
         let config = DynamicConfig { sampler: initializer.into(), is_float16: false, ..self.config };
         Self::in_stripes(config, self.stripes.clone(), true)
     }
 
     fn in_stripes(config: DynamicConfig, stripes: Arc<[Mutex<Stripe>]>, is_slot: bool) -> Result<Self> {
-        static PLANES: AtomicU64 = AtomicU64::new(0);
-        let (plane, seed) = (PLANES.fetch_add(1, Ordering::Relaxed), config.sampler.seed.into());
-        let table = Self { config, stripes, plane, is_slot, seed, draws: 0.into() };
+        static NEXT_ARRAY_ID: AtomicU64 = AtomicU64::new(0);
+        let (array_id, seed) = (NEXT_ARRAY_ID.fetch_add(1, Ordering::Relaxed), config.sampler.seed.into());
+        let table = Self { config, stripes, array_id, is_slot, seed, draws: 0.into() };
         for stripe in table.stripes.iter() {
             stripe
                 .lock()
-                .add_plane(plane, Plane::new(config.dimension, config.is_float16, config.sampler))?;
+                .add_array(array_id, RowArray::new(config.dimension, config.is_float16, config.sampler))?;
         }
         Ok(table)
     }
@@ -107,19 +112,21 @@ impl DynamicTable {
     }
 
     pub(crate) fn has_slot(&self, slot: &Self) -> bool {
-        Arc::ptr_eq(&self.stripes, &slot.stripes) && slot.is_slot && slot.plane != self.plane
+        Arc::ptr_eq(&self.stripes, &slot.stripes) && slot.is_slot && slot.array_id != self.array_id
     }
 
-    /// To be saved with the rows.
+    /// Its random state, to be saved with the rows.
     pub fn random_state(&self) -> RandomState {
         RandomState { seed: self.seed.load(Ordering::Relaxed), draws: self.draws.load(Ordering::Relaxed) }
     }
 
-    /// Has it go on as the table would that had this state.
+    /// Restores a saved random state.
     pub fn set_random_state(&self, RandomState { seed, draws }: RandomState) {
         self.seed.store(seed, Ordering::Relaxed);
         self.draws.store(draws, Ordering::Relaxed);
-        self.stripes.iter().for_each(|stripe| stripe.lock().plane(self.plane).sampler.seed = seed);
+        for stripe in self.stripes.iter() {
+            stripe.lock().array(self.array_id).sampler.seed = seed;
+        }
     }
 
     fn sampler(&self) -> Sampler {
@@ -136,13 +143,16 @@ impl DynamicTable {
     /// The keys, in no set order.
     pub fn keys(&self) -> Vec<i64> {
         let mut keys = Vec::with_capacity(self.count());
-        self.stripes.iter().for_each(|stripe| stripe.lock().list_keys(&mut keys));
+        for stripe in self.stripes.iter() {
+            stripe.lock().list_keys(&mut keys);
+        }
         keys
     }
 
-    /// As [`keys`](Self::keys), with an error if there is no memory for them.
+    /// As [`keys`](Self::keys), but fails if there is no memory for them.
     ///
-    /// A table of the same capacity that is given them in this order will evict them as this one will.
+    /// A table of the same capacity into which they are inserted in this order will evict them in the same
+    /// order.
     pub fn try_keys(&self) -> Result<Vec<i64>> {
         self.collect_keys(self.count(), Stripe::list_keys)
     }
@@ -182,7 +192,7 @@ impl DynamicTable {
         })
     }
 
-    /// Lets `action` change each key's row and slots. It is told the key's position too.
+    /// Lets `action` change each key's row and slots. It is also given the key's position.
     pub(crate) fn edit<'a>(
         &self,
         mut slots: impl Iterator<Item = &'a Self>,
@@ -191,10 +201,10 @@ impl DynamicTable {
         workers: &Workers,
         action: impl Fn(usize, &mut [f32], Slots) + Sync,
     ) -> Result<()> {
-        let slots = std::array::from_fn(|_| slots.next().map(|slot| slot.plane));
-        let visit = Visit { slots, writes: !self.is_slot, ..self.reading(access) };
-        self.visit(
-            visit,
+        let slots = std::array::from_fn(|_| slots.next().map(|slot| slot.array_id));
+        let operation = Operation { slots, writes: !self.is_slot, ..self.operation(access) };
+        self.for_each_row(
+            operation,
             keys,
             0..,
             workers,
@@ -205,18 +215,29 @@ impl DynamicTable {
 
     fn check_len(&self, keys: &[i64], values: &[f32]) -> Result<()> {
         let (rows, dimension, len) = (keys.len(), self.dimension(), values.len());
-        let wrong = || invalid(format!("{len} values do not make {rows} rows of {dimension}"));
-        (rows.checked_mul(dimension) == Some(len)).then_some(()).ok_or_else(wrong)
+        if rows.checked_mul(dimension) != Some(len) {
+            return Err(invalid(format!("{len} values do not make {rows} rows of {dimension}")));
+        }
+        Ok(())
     }
 
+    fn operation(&self, access: Access) -> Operation<'static> {
+        Operation {
+            array_id: self.array_id,
+            slots: Default::default(),
+            access,
+            writes: false,
+            on_eviction: None,
+        }
+    }
     fn stripe_of(&self, key: i64) -> usize {
         mix(key as u64) as usize & (self.stripes.len() - 1)
     }
 
-    /// Calls `action` with each key's item, row and slots. The stripes are shared out among the workers.
-    fn visit<T: Send>(
+    /// Calls `action` with each key's item, row and slots. The stripes are divided among the workers.
+    fn for_each_row<T: Send>(
         &self,
-        visit: Visit,
+        operation: Operation,
         keys: &[i64],
         mut items: impl Iterator<Item = T>,
         workers: &Workers,
@@ -232,8 +253,9 @@ impl DynamicTable {
             }
             let jobs = self.stripes.iter().zip(&mut sorted).filter(|(_, items)| !items.is_empty());
             workers.run(keys.len() * self.dimension(), jobs, |(stripe, items)| {
-                let visited = stripe.lock().visit(visit, items, &action);
-                let _ = visited.map_err(|error| failure.set(error));
+                if let Err(error) = stripe.lock().for_each_row(operation, items, &action) {
+                    failure.get_or_init(|| error);
+                }
                 items.clear();
             });
         }
@@ -243,6 +265,8 @@ impl DynamicTable {
 
 impl Drop for DynamicTable {
     fn drop(&mut self) {
-        self.stripes.iter().for_each(|stripe| stripe.lock().remove_plane(self.plane));
+        for stripe in self.stripes.iter() {
+            stripe.lock().remove_array(self.array_id);
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The ways to read a dynamic table, which differ in what becomes of a key that it lacks.
+//! The ways to read a dynamic table, which differ in what they do with a missing key.
 
 use std::sync::atomic::Ordering;
 
@@ -6,11 +6,10 @@ use tfwire::api::sync::Mutex;
 use tfwire::{Buffer, Pool, Result};
 
 use super::DynamicTable;
-use super::stripe::{Access, Visit};
-use crate::Workers;
-use crate::initializer::{mix, to_unit};
-use crate::matrix::floats;
-use crate::memory::{with_capacity, zeros};
+use super::stripe::{Access, Operation};
+use crate::support::hash::{mix, to_unit};
+use crate::support::memory::{floats, with_capacity, zeros};
+use crate::support::workers::Workers;
 
 /// What a lookup does with the keys that a dynamic table lacks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,7 +25,7 @@ pub enum UnknownKeys {
     Zeros,
 }
 
-/// The keys that have made room for others.
+/// The keys that were evicted to make room for others.
 #[derive(Debug, Default)]
 pub struct Evicted {
     /// In no set order.
@@ -47,10 +46,16 @@ impl DynamicTable {
     /// Fills `out` with the keys' rows. A key that is missing is inserted.
     pub fn read(&self, keys: &[i64], out: &mut [f32], workers: &Workers) -> Result<()> {
         self.check_len(keys, out)?;
-        self.copy_rows(self.reading(Access::Inserting), keys, out.chunks_exact_mut(self.dimension()), workers)
+        self.copy_rows(
+            self.operation(Access::Inserting),
+            keys,
+            out.chunks_exact_mut(self.dimension()),
+            workers,
+        )
     }
 
-    /// As [`read`](Self::read), but it changes nothing. A key that is missing gives the row that it would get.
+    /// As [`read`](Self::read), but it changes nothing. A key that is missing gives the row that it would
+    /// get.
     pub fn peek(&self, keys: &[i64], out: &mut [f32], workers: &Workers) -> Result<()> {
         self.check_len(keys, out)?;
         let (are_found, sampler) = (self.read_present(Access::Present, keys, out, workers)?, self.sampler());
@@ -62,25 +67,27 @@ impl DynamicTable {
         Ok(())
     }
 
-    /// As [`read`](Self::read), and returns what that has evicted. Those of `keys` go last.
+    /// As [`read`](Self::read), and returns what that has evicted. Keys in `keys` are evicted last.
     pub fn read_and_evict(&self, keys: &[i64], out: &mut [f32], workers: &Workers) -> Result<Evicted> {
         self.check_len(keys, out)?;
         let mut are_found = self.read_present(Access::Using, keys, out, workers)?;
-        // Room for the most that can go, so that nothing fails once one has.
-        let most = self.config.capacity.map_or(0, |_| are_found.iter().filter(|&&it| !it).count());
-        let evicted =
-            Mutex::new(Evicted { keys: with_capacity(most)?, rows: with_capacity(most * self.dimension())? });
+        // Reserve room for every possible eviction now, so that nothing fails after the first.
+        let max_evicted = self.config.capacity.map_or(0, |_| are_found.iter().filter(|&&it| !it).count());
+        let evicted = Mutex::new(Evicted {
+            keys: with_capacity(max_evicted)?,
+            rows: with_capacity(max_evicted * self.dimension())?,
+        });
         let keep = |key, row: &[f32]| {
             let mut evicted = evicted.lock();
             evicted.keys.push(key);
             evicted.rows.extend_from_slice(row);
         };
-        let visit = Visit { on_eviction: Some(&keep), ..self.reading(Access::Inserting) };
-        self.admit(visit, keys, &mut are_found, |_| true, out, workers)?;
+        let operation = Operation { on_eviction: Some(&keep), ..self.operation(Access::Inserting) };
+        self.admit(operation, keys, &mut are_found, |_| true, out, workers)?;
         Ok(std::mem::take(&mut evicted.lock()))
     }
 
-    /// Fills `out` for a lookup of distinct keys, and says which of them have rows.
+    /// Fills `out` for a lookup of distinct keys, and returns which of them have rows.
     pub(crate) fn look_up(
         &self,
         keys: &[i64],
@@ -92,22 +99,22 @@ impl DynamicTable {
             self.read(keys, out, workers)?;
             return Ok(vec![true; keys.len()]);
         }
-        // The known keys first, so that no new one evicts a trained row that this very batch needs.
+        // Read the known keys first, so that no new key evicts a trained row that this batch needs.
         let access = if unknown == UnknownKeys::Zeros { Access::Present } else { Access::Using };
         let mut have_rows = self.read_present(access, keys, out, workers)?;
         let draw = self.draws.fetch_add(u64::from(unknown == UnknownKeys::Filter), Ordering::Relaxed);
-        // It depends on no rank's share of the keys, so any number of ranks admits the same.
+        // The draw does not depend on which rank has the key, so any number of ranks admits the same keys.
         let salt = mix(mix(!self.sampler().seed) ^ draw);
         let is_admitted = |key: i64| match unknown {
             UnknownKeys::Insert => true,
             UnknownKeys::Filter => to_unit(mix(salt ^ mix(key as u64))) < self.config.admission,
             UnknownKeys::Zeros => false,
         };
-        self.admit(self.reading(Access::Inserting), keys, &mut have_rows, is_admitted, out, workers)?;
+        self.admit(self.operation(Access::Inserting), keys, &mut have_rows, is_admitted, out, workers)?;
         Ok(have_rows)
     }
 
-    /// Fills in the rows of the keys that it has, and says which those are.
+    /// Fills in the rows of the keys that are present, and returns which those are.
     fn read_present(
         &self,
         access: Access,
@@ -117,17 +124,17 @@ impl DynamicTable {
     ) -> Result<Vec<bool>> {
         let mut are_found: Vec<bool> = zeros(keys.len())?;
         let rows = out.chunks_exact_mut(self.dimension()).zip(&mut are_found);
-        self.visit(self.reading(access), keys, rows, workers, |(out, is_found), row, _| {
+        self.for_each_row(self.operation(access), keys, rows, workers, |(out, is_found), row, _| {
             out.copy_from_slice(row);
             **is_found = true;
         })?;
         Ok(are_found)
     }
 
-    /// Fills in the other rows: by inserting their keys, or else with zeros.
+    /// Fills in the other rows: by inserting their keys if they are admitted, and otherwise with zeros.
     fn admit(
         &self,
-        visit: Visit,
+        operation: Operation,
         keys: &[i64],
         have_rows: &mut [bool],
         is_admitted: impl Fn(i64) -> bool,
@@ -147,20 +154,16 @@ impl DynamicTable {
                 out.fill(0.0);
             }
         }
-        self.copy_rows(visit, &new_keys, new_rows.into_iter(), workers)
+        self.copy_rows(operation, &new_keys, new_rows.into_iter(), workers)
     }
 
     fn copy_rows<'a>(
         &self,
-        visit: Visit,
+        operation: Operation,
         keys: &[i64],
         out: impl Iterator<Item = &'a mut [f32]>,
         workers: &Workers,
     ) -> Result<()> {
-        self.visit(visit, keys, out, workers, |out, row, _| out.copy_from_slice(row))
-    }
-
-    pub(super) fn reading(&self, access: Access) -> Visit<'static> {
-        Visit { plane: self.plane, slots: Default::default(), access, writes: false, on_eviction: None }
+        self.for_each_row(operation, keys, out, workers, |out, row, _| out.copy_from_slice(row))
     }
 }

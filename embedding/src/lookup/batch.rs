@@ -5,8 +5,9 @@ use std::str::FromStr;
 
 use tfwire::{Error, Result};
 
-use crate::matrix::Matrix;
-use crate::{UnknownKeys, invalid};
+use crate::dynamic::UnknownKeys;
+use crate::rows::matrix::Matrix;
+use crate::support::invalid;
 
 /// How the rows of a sample's ids become one vector. Where the divisor is zero, so is the vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +42,7 @@ pub enum Samples<'a> {
     Coordinates {
         /// The number of samples.
         count: usize,
-        /// Two numbers for each id. The first is its sample, and these do not fall.
+        /// Two numbers for each id. The first is its sample, and the ids are sorted by that.
         pairs: &'a [i64],
     },
 }
@@ -59,36 +60,37 @@ impl Samples<'_> {
 /// What one rank looks up in one table.
 #[derive(Clone, Copy, Debug)]
 pub struct Batch<'a> {
-    /// Of all samples. One that is repeated counts each time.
+    /// The ids of all samples. One that is repeated counts each time.
     pub ids: &'a [i64],
-    /// Whose they are.
+    /// Which sample each id belongs to.
     pub samples: Samples<'a>,
     /// One for each id, unless all are 1.
     pub weights: Option<&'a [f32]>,
-    /// For each sample.
+    /// How each sample's rows are combined.
     pub combiner: Combiner,
 }
 
-/// What else a lookup in one table can be told.
+/// Further options of a lookup in one table.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct LookupOptions<'a> {
     /// What a dynamic table does with the keys that it lacks. The ranks must agree on it.
     pub unknown_keys: UnknownKeys,
-    /// An id that stands for none: it has no row, and does not count in a mean.
+    /// An id that is ignored: it has no row, and does not count in a mean.
     pub padding: Option<i64>,
-    /// If the ids were floats: the least magnitude at which their type confuses integers. Such an id is refused.
+    /// If the ids were floats: the magnitude from which their type cannot tell integers apart. Such an id is
+    /// refused.
     pub float_limit: Option<u64>,
-    /// Whose the weights are, if they came in a layout of their own. It must be that of the ids.
+    /// The samples of the weights, if they came with a layout of their own. It must equal that of the ids.
     pub weight_samples: Option<Samples<'a>>,
 }
 
-/// What is wrong with a batch.
-type Checked<T> = std::result::Result<T, String>;
+/// The error says what is wrong with a batch.
+type BatchResult<T> = std::result::Result<T, String>;
 
 impl Batch<'_> {
-    /// Checks it, and gives it a row for each sample, with the ids as columns.
-    pub(super) fn to_matrix(self, options: &LookupOptions) -> Checked<Matrix> {
+    /// Checks the batch, and turns it into a matrix with a row for each sample and the ids as columns.
+    pub(super) fn to_matrix(self, options: &LookupOptions) -> BatchResult<Matrix> {
         let (len, count) = (self.ids.len(), self.samples.count());
         if u32::try_from(len.max(count)).is_err() {
             return Err(format!("{len} ids in {count} samples are too many for one lookup"));
@@ -107,8 +109,8 @@ impl Batch<'_> {
             && self.ids.iter().any(|id| id.unsigned_abs() >= limit)
         {
             return Err(format!(
-                "its ids came as floats, which tell only the whole numbers below {limit} apart, and one is not \
-                 among those. Give it integers, as by keras.Input(..., dtype=\"int64\")"
+                "its ids came as floats, which tell only the whole numbers below {limit} apart, and \
+                 one is not among those. Give it integers, as by keras.Input(..., dtype=\"int64\")"
             ));
         }
         if let Some(padding) = options.padding {
@@ -120,7 +122,7 @@ impl Batch<'_> {
 
 impl Samples<'_> {
     /// Where each sample's ids end, if there are `len` in all.
-    fn ends(self, len: usize) -> Checked<Vec<u32>> {
+    fn ends(self, len: usize) -> BatchResult<Vec<u32>> {
         let count = self.count();
         match self {
             Samples::Splits(splits @ [0, ends @ ..]) if splits.is_sorted() && splits[count] == len as i64 => {
@@ -148,18 +150,21 @@ impl Samples<'_> {
         }
     }
 
-    /// That `weights` has each of `len` entries where this has. `ends` are its own.
-    fn check_aligned(self, ends: &[u32], weights: Samples, len: usize) -> Checked<()> {
+    /// Checks that the `len` weights have the same layout as these ids, whose samples end at `ends`.
+    fn check_aligned(self, ends: &[u32], weights: Samples, len: usize) -> BatchResult<()> {
         if weights.count() != ends.len() {
             return Err(format!("they are for {} samples, and the ids for {}", weights.count(), ends.len()));
         }
-        if let Some(sample) = weights.ends(len)?.iter().zip(ends).position(|(own, due)| own != due) {
-            return Err(format!("sample {sample} has another number of them"));
-        }
-        if let (Self::Coordinates { pairs: due, .. }, Samples::Coordinates { pairs, .. }) = (self, weights)
-            && let Some((own, due)) = pairs.chunks(2).zip(due.chunks(2)).find(|(own, due)| own != due)
+        if let Some(sample) = weights.ends(len)?.iter().zip(ends).position(|(own, expected)| own != expected)
         {
-            return Err(format!("one is at {own:?}, and its id at {due:?}"));
+            return Err(format!("sample {sample} has a different number of weights than ids"));
+        }
+        if let (Self::Coordinates { pairs: expected, .. }, Samples::Coordinates { pairs, .. }) =
+            (self, weights)
+            && let Some((own, expected)) =
+                pairs.chunks(2).zip(expected.chunks(2)).find(|(own, expected)| own != expected)
+        {
+            return Err(format!("one is at {own:?}, and its id at {expected:?}"));
         }
         Ok(())
     }

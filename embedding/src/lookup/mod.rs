@@ -1,7 +1,8 @@
-//! A lookup has two rounds: ids to their owners, and vectors back. Its gradient has one, to the owners.
+//! A lookup has two all-to-all rounds: ids to their owners, and vectors back. Its gradient has one, to the
+//! owners.
 
 mod batch;
-mod gradient;
+
 mod route;
 mod vectors;
 
@@ -12,19 +13,26 @@ use serde::{Deserialize, Serialize};
 use tfwire::{Buffer, Result};
 
 pub use self::batch::{Batch, Combiner, LookupOptions, Samples};
-pub use self::gradient::{Gradient, PooledGradient};
-use self::vectors::{Packer, Vectors, unpack};
-use crate::matrix::{Matrix, floats};
-use crate::messages::{Messages, encode};
-use crate::{Exchange, Rows, Table, UnknownKeys, Values, invalid, shard_lock};
 
-/// What one rank asks of one table.
+use self::vectors::{Packer, Vectors, unpack};
+use crate::dynamic::UnknownKeys;
+use crate::exchange::Exchange;
+use crate::exchange::messages::Messages;
+use crate::rows::matrix::Matrix;
+use crate::rows::shard_lock;
+use crate::rows::values::Values;
+use crate::support::codec::encode;
+use crate::support::invalid;
+use crate::support::memory::floats;
+use crate::table::{Gradient, PooledGradient, Rows, Table};
+
+/// One rank's lookup in one table.
 pub struct Lookup<'a> {
-    /// This rank's part.
+    /// This rank's shard.
     pub table: Table<'a, Values<'a>>,
     /// This rank's ids.
     pub batch: Batch<'a>,
-    /// The rest.
+    /// Further options.
     pub options: LookupOptions<'a>,
 }
 
@@ -38,7 +46,8 @@ pub struct Found {
 
 #[derive(Serialize, Deserialize)]
 struct Request {
-    /// The first rank's names the later rounds, so that those of different lookups are never matched.
+    /// Rank 0's serial number names the later rounds, so that the rounds of different lookups are never
+    /// matched.
     serial: u64,
     tables: String,
     bags: Vec<Matrix>,
@@ -48,19 +57,19 @@ struct Request {
 struct Trace {
     serial: u64,
     ranks: usize,
-    /// The rest is for each table.
+    /// This and the following fields have an entry for each table.
     samples: Vec<usize>,
-    asked: Vec<Vectors>,
+    requested: Vec<Vectors>,
     served: Vec<Vectors>,
 }
 
-/// For each table: the vectors that this rank makes, and room for those that it gets.
+/// For each table: the vectors that this rank serves, and a buffer for those that it receives.
 type Served = (Vec<Vectors>, Vec<Buffer>);
 
 impl Exchange<'_> {
-    /// Looks up a batch in each table. The ranks give the same tables, and batches of any sizes.
+    /// Looks up a batch in each table. All ranks give the same tables, and batches of any sizes.
     ///
-    /// What is wrong at one rank, such as an id that its table lacks, is an error at all.
+    /// An error at one rank, such as an id that its table lacks, is an error at every rank.
     pub fn lookup(&self, lookups: &[(Table, Batch)]) -> Result<Found> {
         let lookups = lookups.iter().map(|(table, batch)| Lookup {
             table: table.as_float32(),
@@ -72,30 +81,30 @@ impl Exchange<'_> {
 
     /// As [`lookup`](Self::lookup), with options, in tables of either precision.
     pub fn lookup_with(&self, lookups: &[Lookup]) -> Result<Found> {
-        let (messages, asked) = self.all_to_all("ids", || self.ask(lookups))?;
+        let (messages, requested) = self.all_to_all("ids", || self.make_requests(lookups))?;
         let requests: Vec<Request> = messages.decode()?;
         self.check_agreement(requests.iter().map(|it| &it.tables))?;
         let serial = requests[0].serial;
         let (messages, (served, mut received)) = self.all_to_all_during(
             &format!("vectors of lookup {serial}"),
-            || self.serve(lookups, requests, &asked),
-            |served| self.serve_own_static_rows(lookups, &asked, served),
+            || self.serve(lookups, requests, &requested),
+            |served| self.serve_own_static_rows(lookups, &requested, served),
         )?;
-        unpack(&messages, &asked, &mut received, self)?;
+        unpack(&messages, &requested, &mut received, self)?;
 
         let samples: Vec<_> = lookups.iter().map(|it| it.batch.samples.count()).collect();
         let mut vectors = Vec::new();
-        for ((asked, received), &count) in asked.iter().zip(received).zip(&samples) {
-            let mut sums = floats(self.pool, count, asked.dimension)?;
+        for ((requested, received), &count) in requested.iter().zip(received).zip(&samples) {
+            let mut sums = floats(self.pool, count, requested.dimension)?;
             let source = Values::Float32(cast_slice(&received));
-            asked.matrix.multiply_transposed(count, source, cast_slice_mut(&mut sums), self.workers);
+            requested.matrix.multiply_transposed(count, source, cast_slice_mut(&mut sums), self.workers);
             vectors.push(sums);
         }
         let ranks = self.place().size;
-        Ok(Found { vectors, trace: encode(&Trace { serial, ranks, samples, asked, served })? })
+        Ok(Found { vectors, trace: encode(&Trace { serial, ranks, samples, requested, served })? })
     }
 
-    /// Takes the gradients of a lookup's vectors back to the owners of the rows.
+    /// Sends the gradients of a lookup's vectors back to the owners of the rows.
     pub fn gradient(&self, trace: &[u8], upstream: &[&[f32]]) -> Result<Vec<Gradient>> {
         let merge = |bytes: Buffer| PooledGradient::from_bytes(&bytes)?.merge(self.pool, self.workers);
         self.send_gradient(trace, upstream)?.into_iter().map(merge).collect()
@@ -104,18 +113,18 @@ impl Exchange<'_> {
     /// As [`gradient`](Self::gradient), but it gives the bytes of each table's [`PooledGradient`].
     pub fn send_gradient(&self, trace: &[u8], upstream: &[&[f32]]) -> Result<Vec<Buffer>> {
         let trace = postcard::from_bytes(trace).ok().filter(|it: &Trace| it.ranks == self.place().size);
-        let Trace { serial, samples, asked, served, .. } =
+        let Trace { serial, samples, requested, served, .. } =
             trace.ok_or_else(|| invalid("that is not the trace of a lookup in this group"))?;
         let (messages, mut gradients) = self.all_to_all(&format!("gradient of lookup {serial}"), || {
-            let due = asked.iter().zip(&samples).map(|(it, samples)| samples * it.dimension);
-            if !upstream.iter().map(|it| it.len()).eq(due) {
+            let expected = requested.iter().zip(&samples).map(|(it, samples)| samples * it.dimension);
+            if !upstream.iter().map(|it| it.len()).eq(expected) {
                 return Err(invalid("the gradients do not have the shapes of the lookup's results"));
             }
-            let (mut packer, mut gradients) = (Packer::new(&asked, self)?, Vec::new());
-            for ((asked, served), rows) in asked.iter().zip(&served).zip(upstream) {
-                let mut gradient = PooledGradient::allocate(served, self.pool)?;
-                packer.pack(asked, Values::Float32(rows), self);
-                asked.keep_own(Values::Float32(rows), served, &mut gradient, self);
+            let (mut packer, mut gradients) = (Packer::new(&requested, self)?, Vec::new());
+            for ((requested, served), rows) in requested.iter().zip(&served).zip(upstream) {
+                let mut gradient = PooledGradient::allocate(served.dimension, &served.matrix, self.pool)?;
+                packer.pack(requested, Values::Float32(rows), self);
+                requested.keep_own(Values::Float32(rows), served, &mut gradient, self);
                 gradients.push(gradient);
             }
             Ok((packer.finish(), gradients))
@@ -124,59 +133,67 @@ impl Exchange<'_> {
         Ok(gradients)
     }
 
-    fn ask(&self, lookups: &[Lookup]) -> Result<(Messages, Vec<Vectors>)> {
+    fn make_requests(&self, lookups: &[Lookup]) -> Result<(Messages, Vec<Vectors>)> {
         static LOOKUPS: AtomicU64 = AtomicU64::new(0);
         let (place, serial) = (self.place(), LOOKUPS.fetch_add(1, Ordering::Relaxed));
-        let (mut bags, mut asked) = (vec![Vec::new(); place.size], Vec::new());
+        let (mut bags, mut requested) = (vec![Vec::new(); place.size], Vec::new());
         for lookup in lookups {
             lookup.table.check(&lookup.table.rows, place)?;
-            let (requests, vectors) = route::route(lookup, place.size)?;
-            bags.iter_mut().zip(requests).for_each(|(bags, request)| bags.push(request));
-            asked.push(vectors);
+            let (requests, vectors) =
+                route::route(&lookup.table, &lookup.batch, &lookup.options, place.size)?;
+            for (bags, request) in bags.iter_mut().zip(requests) {
+                bags.push(request);
+            }
+            requested.push(vectors);
         }
         let tables = lookups.iter().map(Lookup::description).collect::<Vec<_>>().join(", ");
         let requests = bags.into_iter().map(|bags| Request { serial, tables: tables.clone(), bags });
-        Ok((Messages::of(self.pool, requests)?, asked))
+        Ok((Messages::of(self.pool, requests)?, requested))
     }
 
-    /// Does all that can fail, and all that the other ranks wait for.
+    /// Makes the other ranks' vectors, and does everything else that can fail. This rank's own vectors from
+    /// static tables are made later, while the messages are in flight.
     fn serve(
         &self,
         lookups: &[Lookup],
         requests: Vec<Request>,
-        asked: &[Vectors],
+        requested: &[Vectors],
     ) -> Result<(Messages, Served)> {
         let mut served: Vec<_> = lookups.iter().map(|it| Vectors::new(it.table.dimension)).collect();
         for request in requests {
-            served.iter_mut().zip(&request.bags).try_for_each(|(vectors, bags)| vectors.add_rank(bags))?;
+            for (vectors, bags) in served.iter_mut().zip(&request.bags) {
+                vectors.add_rank(bags)?;
+            }
         }
         let (mut packer, mut received) = (Packer::new(&served, self)?, Vec::new());
-        for ((Lookup { table, options, .. }, vectors), asked) in lookups.iter().zip(&mut served).zip(asked) {
-            let mut buffer = floats(self.pool, asked.matrix.rows(), table.dimension)?;
+        for ((Lookup { table, options, .. }, vectors), requested) in
+            lookups.iter().zip(&mut served).zip(requested)
+        {
+            let mut buffer = floats(self.pool, requested.matrix.rows(), table.dimension)?;
             match &table.rows {
                 Rows::Static { shard, .. } => {
                     let ranks = self.place().size;
-                    vectors
-                        .matrix
-                        .columns
-                        .iter_mut()
-                        .for_each(|id| *id = table.placement.row(*id, ranks) as i64);
+                    for id in &mut vectors.matrix.columns {
+                        *id = table.placement.row(*id, ranks) as i64;
+                    }
                     let _lock = shard_lock::read(*shard);
                     packer.pack(vectors, *shard, self);
                 }
                 Rows::Dynamic(dynamic) => {
-                    // From a copy, because a later key of the batch may evict an earlier one.
+                    // Served from a copy, because a later key of the batch may evict an earlier one.
                     let keys = vectors.matrix.compact_all();
                     let mut rows = floats(self.pool, keys.len(), table.dimension)?;
                     let out = cast_slice_mut(&mut rows);
                     let have_rows = dynamic.look_up(&keys, options.unknown_keys, out, self.workers)?;
                     packer.pack(vectors, Values::Float32(out), self);
-                    vectors.keep_own(Values::Float32(out), asked, &mut buffer, self);
+                    vectors.keep_own(Values::Float32(out), requested, &mut buffer, self);
                     if have_rows.contains(&false) {
-                        // They get no gradient, by which an optimizer would insert them.
+                        // Keys without rows get no gradient, since an optimizer would then insert them.
                         vectors.matrix.retain(|column| have_rows[column as usize]);
                     }
-                    vectors.matrix.columns.iter_mut().for_each(|column| *column = keys[*column as usize]);
+                    for column in &mut vectors.matrix.columns {
+                        *column = keys[*column as usize];
+                    }
                 }
             }
             received.push(buffer);
@@ -184,11 +201,16 @@ impl Exchange<'_> {
         Ok((packer.finish(), (served, received)))
     }
 
-    fn serve_own_static_rows(&self, lookups: &[Lookup], asked: &[Vectors], (served, received): &mut Served) {
+    fn serve_own_static_rows(
+        &self,
+        lookups: &[Lookup],
+        requested: &[Vectors],
+        (served, received): &mut Served,
+    ) {
         for (at, lookup) in lookups.iter().enumerate() {
             if let Rows::Static { shard, .. } = lookup.table.rows {
                 let _lock = shard_lock::read(shard);
-                served[at].keep_own(shard, &asked[at], &mut received[at], self);
+                served[at].keep_own(shard, &requested[at], &mut received[at], self);
             }
         }
     }

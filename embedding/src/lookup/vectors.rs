@@ -7,16 +7,17 @@ use bytemuck::cast_slice_mut;
 use serde::{Deserialize, Serialize};
 use tfwire::{Buffer, Code, Result};
 
-use crate::matrix::Matrix;
-use crate::messages::Messages;
-use crate::{Exchange, Values};
+use crate::exchange::Exchange;
+use crate::exchange::messages::Messages;
+use crate::rows::matrix::Matrix;
+use crate::rows::values::Values;
 
-/// Those of one table.
+/// The vectors of one table.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Vectors {
     pub(super) dimension: usize,
-    /// A row for each vector. The columns are samples where they are asked for, and the table's rows
-    /// where they are served.
+    /// A row for each vector. The columns are samples at the rank that requests the vectors, and the table's
+    /// rows at the rank that serves them.
     pub(super) matrix: Matrix,
     /// Where each rank's rows start, and where the last ends.
     starts: Vec<usize>,
@@ -33,12 +34,7 @@ impl Vectors {
         Ok(())
     }
 
-    /// Of all ranks' vectors.
-    pub(super) fn bytes(&self) -> usize {
-        self.matrix.rows() * self.dimension * size_of::<f32>()
-    }
-
-    /// Where a rank's vectors are among those.
+    /// The range of a rank's vectors in a buffer of all ranks'.
     fn bytes_of(&self, rank: usize) -> Range<usize> {
         let len = self.dimension * size_of::<f32>();
         self.starts[rank] * len..self.starts[rank + 1] * len
@@ -60,7 +56,7 @@ impl Vectors {
 /// Messages for the other ranks that are filled with vectors, a table at a time.
 pub(super) struct Packer {
     messages: Messages,
-    /// The bytes in each so far.
+    /// The bytes written to each message so far.
     filled: Vec<usize>,
 }
 
@@ -95,7 +91,9 @@ pub(super) fn unpack(
     for rank in other_ranks(exchange) {
         let mut rest = messages.get(rank);
         if rest.len() != message_len(tables, rank) {
-            return Err(Code::FailedPrecondition.because(format!("rank {rank} is at another lookup")));
+            return Err(
+                Code::FailedPrecondition.because(format!("rank {rank} is running a different lookup"))
+            );
         }
         for (vectors, buffer) in tables.iter().zip(&mut *buffers) {
             let own;

@@ -144,7 +144,7 @@ fn without_a_manifest_keys_that_repeat_or_stray_are_refused() {
     fs::remove_file(folder.path().join("t_0-manifest")).unwrap();
     let path = folder.path().join("t_0-key");
     let mut keys = fs::read(&path).unwrap();
-    for (first, words) in [(2, "the key 2 twice"), (5, "its key 5 is no id")] {
+    for (first, words) in [(2, "the key 2 twice"), (5, "its key 5 is not a valid id")] {
         keys[296] = first;
         fs::write(&path, &keys).unwrap();
         assert!(load(folder.path()).unwrap_err().message.contains(words));

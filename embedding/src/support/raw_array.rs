@@ -1,4 +1,4 @@
-//! Serializes an array of numbers as its own bytes, which is a copy where postcard would encode each.
+//! Serializes an array of numbers as its raw bytes: one copy, where postcard would encode each number.
 
 use bytemuck::Pod;
 use serde::de::Error;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use crate::prefetch::prefetch;
+use crate::support::prefetch::prefetch;
 
 /// A shard of either precision.
 #[derive(Clone, Copy, Debug)]
@@ -70,7 +70,7 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// Those in `range`. Only float16 is copied, into `scratch`.
+    /// The values in `range`. Float16 values are converted into `scratch`.
     #[inline(always)]
     pub(crate) fn get(self, range: Range<usize>, scratch: &'a mut Vec<f32>) -> &'a [f32] {
         match self {
@@ -79,7 +79,7 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// Fills `out` with those from `start` on.
+    /// Fills `out` with the values from `start` on.
     pub(crate) fn copy_to(self, start: usize, out: &mut [f32]) {
         match self {
             Self::Float32(values) => out.copy_from_slice(&values[start..][..out.len()]),
@@ -96,7 +96,7 @@ impl ValuesMut<'_> {
         }
     }
 
-    /// In pieces of `len` values, and a shorter last one.
+    /// Splits it into chunks of `len` values. The last may be shorter.
     pub(crate) fn chunks(self, len: usize) -> Vec<Self> {
         match self {
             Self::Float32(values) => values.chunks_mut(len).map(Self::Float32).collect(),
@@ -104,7 +104,7 @@ impl ValuesMut<'_> {
         }
     }
 
-    /// Overwrites those from `start` on.
+    /// Overwrites the values from `start` on.
     pub(crate) fn copy_from(&mut self, start: usize, source: &[f32]) {
         match self {
             Self::Float32(values) => values[start..][..source.len()].copy_from_slice(source),
@@ -112,7 +112,7 @@ impl ValuesMut<'_> {
         }
     }
 
-    /// Lets `action` change those in `range`: in place, or for float16 by way of `scratch`.
+    /// Lets `action` change the values in `range`: in place, or for float16 by way of `scratch`.
     #[inline(always)]
     pub(crate) fn edit(
         &mut self,

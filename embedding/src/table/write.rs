@@ -1,36 +1,16 @@
-//! Writing to a rank's own rows.
+//! Writes to a rank's own rows of a table.
 
 use tfwire::{Pool, Result};
 
+use super::gradient::{Gradient, PooledGradient};
+use super::{Rows, Table};
 use crate::dynamic::Access;
-use crate::planes::{Planes, Slots, Target, edit_rows};
-use crate::rule::add_scaled;
-use crate::values::{AsValues, ValuesMut};
-use crate::{Gradient, PooledGradient, Rows, Rule, Table, Workers, shard_lock};
-
-/// What becomes of a row. A key that is given twice is updated twice, in order.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Update {
-    /// It gets the new values.
-    Overwrite,
-    /// It gets this multiple of them added.
-    Add(f32),
-    /// As `Overwrite`, but a dynamic table takes a key that it lacks, which the first two skip.
-    Insert,
-    /// As `Insert`, and a dynamic table drops all its other keys. More keys than it can hold are an error.
-    Replace,
-}
-
-impl Update {
-    #[inline(always)]
-    pub(crate) fn apply(self, row: &mut [f32], values: &[f32]) {
-        match self {
-            Self::Add(scale) => add_scaled(row, scale, values),
-            _ => row.copy_from_slice(values),
-        }
-    }
-}
-
+use crate::rows::edit::{RowArrays, RowRef, Slots, edit_rows};
+use crate::rows::rule::{Rule, add_scaled};
+use crate::rows::shard_lock;
+use crate::rows::update::Update;
+use crate::rows::values::{AsValues, ValuesMut};
+use crate::support::workers::Workers;
 impl Table<'_, &mut [f32]> {
     /// Updates rows of this rank. As in a [`Gradient`](crate::Gradient), `indices` are rows of the shard,
     /// or a dynamic table's keys.
@@ -82,12 +62,13 @@ impl Table<'_, ValuesMut<'_>> {
     ) -> Result<()> {
         let dimension = self.dimension;
         if gradient.dimension != dimension {
-            return Err(
-                self.refuse(format!("its rows have {dimension}, and the gradient's {}", gradient.dimension))
-            );
+            return Err(self.refuse(format!(
+                "its dimension is {dimension}, but the gradient's is {}",
+                gradient.dimension
+            )));
         }
         if self.rows.is_float16() {
-            // Each addition would be rounded.
+            // Merged first, since each addition to a float16 row would be rounded.
             let Gradient { indices, values } = gradient.merge(pool, workers)?;
             return self.write(Update::Add(scale), &indices, bytemuck::cast_slice(&values), workers);
         }
@@ -105,9 +86,9 @@ impl Table<'_, ValuesMut<'_>> {
         )
     }
 
-    /// Takes an optimizer's step on distinct rows, each of which first loses the part `decay` of itself.
+    /// Takes an optimizer's step on distinct rows. Each first shrinks by the fraction `decay`.
     ///
-    /// The `slots` are float32, and of the table's kind. A dynamic table takes the keys that it lacks.
+    /// The `slots` are float32, and of the table's kind. A dynamic table inserts missing keys.
     pub fn step(
         &mut self,
         rule: Rule,
@@ -130,7 +111,9 @@ impl Table<'_, ValuesMut<'_>> {
             #[inline(always)]
             |at, row, slots| {
                 if decay != 0.0 {
-                    row.iter_mut().for_each(|value| *value -= *value * decay);
+                    for value in row.iter_mut() {
+                        *value -= *value * decay;
+                    }
                 }
                 rule.apply(row, slots, &gradient[at * dimension..][..dimension]);
             },
@@ -155,7 +138,7 @@ impl Table<'_, ValuesMut<'_>> {
         action: impl Fn(usize, &mut [f32], Slots) + Sync,
     ) -> Result<()> {
         if !slots.iter().all(|slot| self.rows.has_slot(slot)) {
-            return Err(self.refuse("a slot is not float32, or has other rows than the table"));
+            return Err(self.refuse("a slot is not float32, or does not have the table's rows"));
         }
         self.check_indices(indices)?;
         match &mut self.rows {
@@ -165,8 +148,8 @@ impl Table<'_, ValuesMut<'_>> {
                     _ => None,
                 });
                 let slots = std::array::from_fn(|_| arrays.next().unwrap_or_default());
-                let planes = Planes { dimension: self.dimension, table: shard.reborrow(), slots };
-                edit_shard(planes, indices, workers, action);
+                let arrays = RowArrays { dimension: self.dimension, table: shard.reborrow(), slots };
+                edit_shard(arrays, indices, workers, action);
                 Ok(())
             }
             Rows::Dynamic(table) => {
@@ -183,7 +166,7 @@ impl Table<'_, ValuesMut<'_>> {
         let rows = match &self.rows {
             Rows::Static { shard, .. } => shard.as_values().len() / self.dimension,
             Rows::Dynamic(table) if table.dimension() == self.dimension => return self.check_ids(indices),
-            Rows::Dynamic(_) => return Err(self.refuse("its rows are of another dimension than it is")),
+            Rows::Dynamic(_) => return Err(self.refuse("its dynamic table has a different dimension")),
         };
         match indices.iter().find(|&&index| index as usize >= rows) {
             Some(index) => {
@@ -194,32 +177,32 @@ impl Table<'_, ValuesMut<'_>> {
     }
 }
 
-/// Each thread has a part of the shard, so that no row has two writers.
+/// Each thread gets a range of the shard's rows, so that no row has two writers.
 fn edit_shard(
-    Planes { dimension, table, slots }: Planes,
+    RowArrays { dimension, table, slots }: RowArrays,
     indices: &[i64],
     workers: &Workers,
     action: impl Fn(usize, &mut [f32], Slots) + Sync,
 ) {
     let _lock = shard_lock::write(table.as_values());
     let work = indices.len() * dimension;
-    let share = (table.as_values().len() / dimension).div_ceil(workers.shares(work)).max(1);
-    let mut slots = slots.map(|slot| slot.chunks_mut(share * dimension));
-    let parts = table.chunks(share * dimension).into_iter().map(|table| Planes {
+    let rows_per_job = (table.as_values().len() / dimension).div_ceil(workers.job_count(work)).max(1);
+    let mut slots = slots.map(|slot| slot.chunks_mut(rows_per_job * dimension));
+    let chunks = table.chunks(rows_per_job * dimension).into_iter().map(|table| RowArrays {
         dimension,
         table,
         slots: slots.each_mut().map(|chunks| chunks.next().unwrap_or_default()),
     });
-    workers.run(work, parts.enumerate(), |(number, part)| {
+    workers.run(work, chunks.enumerate(), |(number, chunk)| {
         let mut targets = Vec::with_capacity(indices.len());
         for (position, &index) in indices.iter().enumerate() {
-            let row = (index as usize).wrapping_sub(number * share);
-            if row < share {
-                targets.push(Target { row, position });
+            let row = (index as usize).wrapping_sub(number * rows_per_job);
+            if row < rows_per_job {
+                targets.push(RowRef { row, position });
             }
         }
         edit_rows(
-            part,
+            chunk,
             &targets,
             #[inline(always)]
             |position, row, slots| action(position, row, slots),

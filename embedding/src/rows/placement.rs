@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// A rank among the others.
+/// A rank, and the size of its group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
     /// From 0.
@@ -11,7 +11,7 @@ pub struct Place {
     pub size: usize,
 }
 
-/// How a table's rows are dealt out.
+/// How a table's rows are sharded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
     /// Among N ranks, id k belongs to rank k mod N. A static table has it at row k div N there.
@@ -31,7 +31,7 @@ impl Placement {
         }
     }
 
-    /// Where the owner of a static table's id has it in its shard.
+    /// The row of a static table's id in its owner's shard.
     #[inline]
     pub(crate) fn row(self, id: i64, ranks: usize) -> usize {
         match self {

@@ -1,6 +1,6 @@
 //! The optimizers whose step on a row is done in place, with the arithmetic of Keras 3.
 
-use crate::planes::Slots;
+use super::edit::Slots;
 
 /// How a gradient changes a row and its slots.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -3,22 +3,23 @@
 use tfwire::Result;
 
 use super::arena::Arena;
-use crate::{Sampler, ValuesMut};
+use crate::rows::initializer::Sampler;
+use crate::rows::values::ValuesMut;
 
-pub(super) struct Plane {
-    /// A word holds two values if they are float16.
+pub(super) struct RowArray {
+    /// Each word holds one float32 value or two float16 values.
     words: Arena<f32>,
     dimension: usize,
     is_float16: bool,
     pub(super) sampler: Sampler,
 }
 
-impl Plane {
+impl RowArray {
     pub(super) fn new(dimension: usize, is_float16: bool, sampler: Sampler) -> Self {
         Self { words: Arena::default(), dimension, is_float16, sampler }
     }
 
-    /// One like it that has no rows.
+    /// An array with the same settings and no rows.
     pub(super) fn emptied(&self) -> Self {
         Self::new(self.dimension, self.is_float16, self.sampler)
     }
@@ -38,7 +39,7 @@ impl Plane {
         }
     }
 
-    /// Those of a slot, which is always float32.
+    /// The values of a slot, which is always float32.
     pub(super) fn floats(&mut self) -> &mut [f32] {
         &mut self.words
     }
@@ -48,7 +49,7 @@ impl Plane {
         self.values().edit(range, scratch, action);
     }
 
-    /// Gives a row the first values of `key`.
+    /// Gives a row the initial values for `key`.
     pub(super) fn initialize(&mut self, row: usize, key: i64, scratch: &mut Vec<f32>) {
         let sampler = self.sampler;
         self.edit(row, scratch, |values| sampler.fill(key, values));

@@ -5,8 +5,8 @@
 
 use tfwire::api::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use crate::Values;
-use crate::initializer::mix;
+use super::values::Values;
+use crate::support::hash::mix;
 
 static LOCKS: [RwLock<()>; 256] = [const { RwLock::new(()) }; 256];
 

@@ -1,6 +1,6 @@
-//! Allocations whose size depends on a table. Where `Vec` would abort the process, these fail.
+//! Allocations whose size depends on a table. They return an error where `Vec` would abort the process.
 
-use tfwire::{Code, Result};
+use tfwire::{Buffer, Code, Pool, Result};
 
 /// Makes room for `more` elements.
 #[inline]
@@ -21,4 +21,15 @@ pub(crate) fn zeros<T: Clone + Default>(len: usize) -> Result<Vec<T>> {
     let mut vector = with_capacity(len)?;
     vector.resize(len, T::default());
     Ok(vector)
+}
+
+/// An uninitialised buffer for `rows` rows of `T`.
+pub(crate) fn array<T>(pool: &Pool, rows: usize, dimension: usize) -> Result<Buffer> {
+    let len = rows.checked_mul(dimension).and_then(|len| len.checked_mul(size_of::<T>()));
+    let too_large = || Code::ResourceExhausted.because(format!("no memory for {rows} x {dimension} floats"));
+    pool.take(len.ok_or_else(too_large)?)
+}
+
+pub(crate) fn floats(pool: &Pool, rows: usize, dimension: usize) -> Result<Buffer> {
+    array::<f32>(pool, rows, dimension)
 }

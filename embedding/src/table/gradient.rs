@@ -1,14 +1,16 @@
-//! A table's gradient as it arrives at the owner, and merged.
+//! A table's gradient, both as it arrives at the rows' owner and merged by row.
 
 use bytemuck::cast_slice_mut;
 use tfwire::{Buffer, Pool, Result};
 
-use super::vectors::Vectors;
-use crate::matrix::{Matrix, floats};
-use crate::messages::{encode_into, encoded_len};
-use crate::{Values, Workers, invalid};
+use crate::rows::matrix::Matrix;
+use crate::rows::values::Values;
+use crate::support::codec::{encode_into, encoded_len};
+use crate::support::invalid;
+use crate::support::memory::floats;
+use crate::support::workers::Workers;
 
-/// The gradient, of the sum of all ranks' losses, for this rank's part of a table.
+/// The gradient of the sum of all ranks' losses, for this rank's shard of a table.
 pub struct Gradient {
     /// Distinct rows of a static table's shard, or keys of a dynamic table.
     pub indices: Vec<i64>,
@@ -16,7 +18,7 @@ pub struct Gradient {
     pub values: Buffer,
 }
 
-/// The same as it arrives: a vector for each bag of ids that this rank has pooled.
+/// The gradient as it arrives: a vector for each bag of ids that this rank has pooled.
 ///
 /// With many ids in a bag that is much smaller, and gradient descent can use it as it is.
 pub struct PooledGradient<'a> {
@@ -27,10 +29,10 @@ pub struct PooledGradient<'a> {
 }
 
 impl<'a> PooledGradient<'a> {
-    /// Its bytes, in which the vectors, at the start, are yet to be written. The bags follow, and then
-    /// the length of the vectors.
-    pub(super) fn allocate(served: &Vectors, pool: &Pool) -> Result<Buffer> {
-        let (bags, len) = ((served.dimension, &served.matrix), served.bytes());
+    /// Allocates the encoding of a gradient for the bags in `matrix`: the vectors, which are yet to be
+    /// written, then the bags, and then the length of the vectors.
+    pub(crate) fn allocate(dimension: usize, matrix: &Matrix, pool: &Pool) -> Result<Buffer> {
+        let (bags, len) = ((dimension, matrix), matrix.rows() * dimension * size_of::<f32>());
         let end = len + encoded_len(&bags)?;
         let mut buffer = pool.take(end + size_of::<u64>())?;
         encode_into(&bags, &mut buffer[len..end])?;
@@ -51,7 +53,7 @@ impl<'a> PooledGradient<'a> {
         read().ok_or_else(|| invalid("that is not the gradient of a lookup"))
     }
 
-    /// Adds up what each row gets.
+    /// Sums the vectors that each row gets.
     pub fn merge(mut self, pool: &Pool, workers: &Workers) -> Result<Gradient> {
         let indices = self.matrix.compact_all();
         let mut values = floats(pool, indices.len(), self.dimension)?;

@@ -1,13 +1,17 @@
-//! A row's first values. They depend only on the seed and the id, so not on the number of ranks.
+//! A row's initial values. They depend only on the seed and the id, not on the number of ranks.
 
 use std::f32::consts::TAU;
 use std::str::FromStr;
 
+use half::f16;
 use tfwire::{Buffer, Error, Pool, Result};
 
-use crate::matrix::array;
-use crate::values::AsValues;
-use crate::{Place, Placement, ValuesMut, Workers, f16, invalid};
+use super::placement::{Place, Placement};
+use super::values::{AsValues, ValuesMut};
+use crate::support::hash::{mix, to_unit};
+use crate::support::invalid;
+use crate::support::memory::array;
+use crate::support::workers::Workers;
 
 /// As text: "random", "uniform", "normal", "zeros", "ones" or a number.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,17 +44,17 @@ impl FromStr for Distribution {
     }
 }
 
-/// Makes rows.
+/// Makes the initial values of rows.
 #[derive(Clone, Copy, Debug)]
 pub struct Initializer {
-    /// Of each value.
+    /// The distribution of each value.
     pub distribution: Distribution,
-    /// Another gives other values.
+    /// A different seed gives different values.
     pub seed: u64,
 }
 
 impl Initializer {
-    /// A rank's shard of a static table, made with no second copy.
+    /// A rank's shard of a static table, initialised in place.
     pub fn shard(
         self,
         shape: [usize; 2],
@@ -66,12 +70,12 @@ impl Initializer {
 /// An [`Initializer`] that also has normal distributions of any mean and deviation.
 #[derive(Clone, Copy, Debug)]
 pub struct Sampler {
-    law: Law,
+    kind: Kind,
     pub(crate) seed: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Law {
+enum Kind {
     Constant(f32),
     Uniform {
         low: f32,
@@ -87,12 +91,12 @@ enum Law {
 
 impl From<Initializer> for Sampler {
     fn from(Initializer { distribution, seed }: Initializer) -> Self {
-        let law = match distribution {
-            Distribution::Constant(value) => Law::Constant(value),
-            Distribution::Uniform(low, high) => Law::Uniform { low, high },
-            Distribution::Normal => Law::Normal { mean: 0.0, deviation: 1.0, limit: f32::INFINITY },
+        let kind = match distribution {
+            Distribution::Constant(value) => Kind::Constant(value),
+            Distribution::Uniform(low, high) => Kind::Uniform { low, high },
+            Distribution::Normal => Kind::Normal { mean: 0.0, deviation: 1.0, limit: f32::INFINITY },
         };
-        Self { law, seed }
+        Self { kind, seed }
     }
 }
 
@@ -106,13 +110,13 @@ impl Sampler {
             let (first, second) = arguments.split_once(',')?;
             Some((name, number(first)?, number(second)?))
         };
-        let law = match call() {
-            Some(("uniform", low, high)) => Law::Uniform { low, high },
-            Some(("normal", mean, deviation)) => Law::Normal { mean, deviation, limit: f32::INFINITY },
-            Some(("truncated_normal", mean, deviation)) => Law::Normal { mean, deviation, limit: 2.0 },
+        let kind = match call() {
+            Some(("uniform", low, high)) => Kind::Uniform { low, high },
+            Some(("normal", mean, deviation)) => Kind::Normal { mean, deviation, limit: f32::INFINITY },
+            Some(("truncated_normal", mean, deviation)) => Kind::Normal { mean, deviation, limit: 2.0 },
             _ => return Ok(Initializer { distribution: text.parse()?, seed }.into()),
         };
-        Ok(Self { law, seed })
+        Ok(Self { kind, seed })
     }
 
     /// As [`Initializer::shard`], in either precision.
@@ -136,12 +140,14 @@ impl Sampler {
             false => ValuesMut::Float32(bytemuck::cast_slice_mut(&mut buffer)),
         };
         let len = values.as_values().len();
-        let share = rows.div_ceil(workers.shares(len));
-        let parts = values.chunks((share * dimension).max(1));
-        workers.run(len, parts.into_iter().enumerate(), |(index, mut part)| {
+        let rows_per_job = rows.div_ceil(workers.job_count(len));
+        let chunks = values.chunks((rows_per_job * dimension).max(1));
+        workers.run(len, chunks.into_iter().enumerate(), |(index, mut chunk)| {
             let mut scratch = Vec::new();
-            for (row, id) in placement.ids(count, place).skip(index * share).take(share).enumerate() {
-                part.edit(row * dimension..(row + 1) * dimension, &mut scratch, |row| self.fill(id, row));
+            for (row, id) in
+                placement.ids(count, place).skip(index * rows_per_job).take(rows_per_job).enumerate()
+            {
+                chunk.edit(row * dimension..(row + 1) * dimension, &mut scratch, |row| self.fill(id, row));
             }
         });
         Ok(buffer)
@@ -153,10 +159,10 @@ impl Sampler {
             state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
             to_unit(mix(state))
         };
-        match self.law {
-            Law::Constant(value) => row.fill(value),
-            Law::Uniform { low, high } => row.fill_with(|| low + (high - low) * unit()),
-            Law::Normal { mean, deviation, limit } => row.fill_with(|| {
+        match self.kind {
+            Kind::Constant(value) => row.fill(value),
+            Kind::Uniform { low, high } => row.fill_with(|| low + (high - low) * unit()),
+            Kind::Normal { mean, deviation, limit } => row.fill_with(|| {
                 loop {
                     let standard = (-2.0 * (1.0 - unit()).ln()).sqrt() * (TAU * unit()).cos();
                     if standard.abs() < limit {
@@ -166,16 +172,4 @@ impl Sampler {
             }),
         }
     }
-}
-
-/// Random bits as a number from 0 to below 1.
-pub(crate) fn to_unit(bits: u64) -> f32 {
-    (bits >> 40) as f32 / (1 << 24) as f32
-}
-
-/// SplitMix64's last step: each bit of the result depends on every bit of `x`.
-pub(crate) fn mix(x: u64) -> u64 {
-    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ (x >> 31)
 }

@@ -1,13 +1,18 @@
 //! One rank's view of a table.
 
+mod gradient;
+mod write;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use tfwire::{Code, Error, Result};
 
-use crate::values::AsValues;
-use crate::{DynamicTable, Place, Placement, Values, ValuesMut, invalid};
+pub use self::gradient::{Gradient, PooledGradient};
+use crate::dynamic::DynamicTable;
+use crate::rows::placement::{Place, Placement};
+use crate::rows::values::{AsValues, Values, ValuesMut};
+use crate::support::invalid;
 
 /// A table. `Shard` is `&[f32]`, or `&mut [f32]` where it is to be written. With [`Values`] and
 /// [`ValuesMut`] in their place it may be float16 too.
@@ -17,9 +22,9 @@ pub struct Table<'a, Shard = &'a [f32]> {
     pub name: &'a str,
     /// The length of a row.
     pub dimension: usize,
-    /// Who has which row.
+    /// Which rank has which row.
     pub placement: Placement,
-    /// This rank's.
+    /// This rank's rows.
     pub rows: Rows<Shard>,
 }
 
@@ -28,9 +33,9 @@ pub struct Table<'a, Shard = &'a [f32]> {
 pub enum Rows<Shard> {
     /// In the caller's memory.
     Static {
-        /// The rows of all ranks together. Ids go from 0 to below it.
+        /// The number of rows at all ranks together. Ids go from 0 to below it.
         count: usize,
-        /// This rank's, by rising id.
+        /// This rank's rows, in the order of their ids.
         shard: Shard,
     },
     /// In a hash table, which takes any id.
@@ -95,32 +100,33 @@ impl Table<'_, &mut [f32]> {
 }
 
 impl<Shard> Table<'_, Shard> {
-    /// That `rows`, its own or an optimizer's for it, are what this rank should have.
+    /// Checks that `rows`, the table's own or an optimizer's for it, have the size that this rank should
+    /// have.
     pub(crate) fn check(&self, rows: &Rows<Shard>, place: Place) -> Result<()>
     where
         Shard: AsValues,
     {
         let Place { rank, size } = place;
         if self.dimension == 0 {
-            return Err(self.refuse("its rows are empty"));
+            return Err(self.refuse("its dimension is 0"));
         }
         if matches!(self.placement, Placement::Localized(owner) if owner >= size) {
             return Err(self.refuse(format!("it is {}, but there are {size} ranks", self.placement)));
         }
         match (rows, &self.rows) {
             (Rows::Static { shard, .. }, &Rows::Static { count, .. }) => {
-                let due = self.placement.ids(count, place).len().saturating_mul(self.dimension);
+                let expected = self.placement.ids(count, place).len().saturating_mul(self.dimension);
                 let (name, len) = (self.name, shard.as_values().len());
-                let problem = || {
-                    Code::FailedPrecondition.because(format!(
-                        "table {name:?} has {len} values here, and rank {rank} of {size} needs {due}: it is \
+                if len != expected {
+                    return Err(Code::FailedPrecondition.because(format!(
+"table {name:?} has {len} values here, and rank {rank} of {size} needs {expected}: it is \
                          not initialized, could not be copied for lack of memory, or was made in another job"
-                    ))
-                };
-                (len == due).then_some(()).ok_or_else(problem)
+)));
+                }
+                Ok(())
             }
             (Rows::Dynamic(table), Rows::Dynamic(_)) if table.dimension() == self.dimension => Ok(()),
-            _ => Err(self.refuse("its rows are of another kind or dimension than it is")),
+            _ => Err(self.refuse("its rows or slots do not match its kind or dimension")),
         }
     }
 

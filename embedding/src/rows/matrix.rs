@@ -1,28 +1,19 @@
-//! Sparse matrices. Pooling, combining and both steps of the gradient are each one of them times some rows.
+//! Sparse matrices. Pooling, combining and both steps of the gradient each multiply one by some dense rows.
 
 use std::ops::Range;
 
 use multiversion::multiversion;
 use serde::{Deserialize, Serialize};
-use tfwire::{Buffer, Code, Pool, Result};
+use tfwire::{Code, Result};
 
-use crate::initializer::mix;
-use crate::prefetch::AHEAD;
-use crate::rule::add_scaled;
-use crate::{Values, Workers, raw_array};
+use super::rule::add_scaled;
+use super::values::Values;
+use crate::support::hash::mix;
+use crate::support::prefetch::AHEAD;
+use crate::support::raw_array;
+use crate::support::workers::Workers;
 
-/// Room for rows of `T`, with any contents.
-pub(crate) fn array<T>(pool: &Pool, rows: usize, dimension: usize) -> Result<Buffer> {
-    let len = rows.checked_mul(dimension).and_then(|len| len.checked_mul(size_of::<T>()));
-    let too_large = || Code::ResourceExhausted.because(format!("no memory for {rows} x {dimension} floats"));
-    pool.take(len.ok_or_else(too_large)?)
-}
-
-pub(crate) fn floats(pool: &Pool, rows: usize, dimension: usize) -> Result<Buffer> {
-    array::<f32>(pool, rows, dimension)
-}
-
-/// In compressed rows. It has fewer than 2³² entries.
+/// A matrix in compressed sparse row (CSR) form, with fewer than 2³² entries.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Matrix {
     /// Where each row's entries end.
@@ -36,7 +27,7 @@ pub(crate) struct Matrix {
 }
 
 impl Matrix {
-    /// With a 1 in each row, at these columns.
+    /// The matrix with a single 1 in each row, at these columns.
     pub(crate) fn selecting(columns: Vec<i64>) -> Self {
         Self { ends: (1..=columns.len() as u32).collect(), columns, weights: Vec::new() }
     }
@@ -73,7 +64,7 @@ impl Matrix {
         rows
     }
 
-    /// Drops the entries of other columns. The rows all stay.
+    /// Drops the entries of the columns that are not kept. All rows stay.
     pub(crate) fn retain(&mut self, is_kept: impl Fn(i64) -> bool) {
         let (mut start, mut kept) = (0, 0);
         for end in &mut self.ends {
@@ -86,7 +77,8 @@ impl Matrix {
                     kept += 1;
                 }
             }
-            (start, *end) = (*end as usize, kept as u32);
+            start = *end as usize;
+            *end = kept as u32;
         }
         self.columns.truncate(kept);
         self.weights.truncate(kept);
@@ -108,28 +100,28 @@ impl Matrix {
         Ok(())
     }
 
-    /// Numbers the columns that are in use from 0, and returns what they were. If there are more than
+    /// Renumbers the columns that are in use from 0, and returns their old numbers. If there are more than
     /// `limit`, it gives up and changes nothing.
     pub(crate) fn compact(&mut self, limit: usize) -> Option<Vec<i64>> {
         let room = self.columns.len().min(limit) + 1;
-        // Linear probing, in four bytes an entry: a map of pairs would not fit in the core's own cache.
+        // Linear probing, with four bytes an entry: a map of pairs would not fit in a CPU core's cache.
         let len = (3 * room).next_power_of_two();
-        let (mut marks, shift) = (vec![0u32; len], u64::BITS - len.trailing_zeros());
+        let (mut table, shift) = (vec![0u32; len], u64::BITS - len.trailing_zeros());
         let mut distinct = Vec::with_capacity(room);
         let mut renumbered = Vec::with_capacity(self.columns.len());
         for &column in &self.columns {
             let mut at = (mix(column as u64) >> shift) as usize;
-            while marks[at] != 0 && distinct[marks[at] as usize - 1] != column {
+            while table[at] != 0 && distinct[table[at] as usize - 1] != column {
                 at = (at + 1) & (len - 1);
             }
-            if marks[at] == 0 {
+            if table[at] == 0 {
                 if distinct.len() == limit {
                     return None;
                 }
                 distinct.push(column);
-                marks[at] = distinct.len() as u32;
+                table[at] = distinct.len() as u32;
             }
-            renumbered.push(i64::from(marks[at] - 1));
+            renumbered.push(i64::from(table[at] - 1));
         }
         self.columns = renumbered;
         Some(distinct)
@@ -143,8 +135,16 @@ impl Matrix {
     /// Its columns must go from 0 to below `width`.
     pub(crate) fn transposed(&self, width: usize) -> Self {
         let mut next = vec![0u32; width];
-        self.columns.iter().for_each(|&column| next[column as usize] += 1);
-        next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+        for &column in &self.columns {
+            next[column as usize] += 1;
+        }
+        // From each column's count to the start of its entries.
+        let mut start = 0;
+        for slot in &mut next {
+            let count = *slot;
+            *slot = start;
+            start += count;
+        }
         let (mut columns, mut weights) = (vec![0; self.columns.len()], vec![0.0; self.weights.len()]);
         for (entry, row) in self.row_of_each_entry().into_iter().enumerate() {
             let at = &mut next[self.columns[entry] as usize];
@@ -164,13 +164,13 @@ impl Matrix {
         }
         let dimension = out.len() / rows.len();
         let work = (self.start(rows.end) - self.start(rows.start)) * dimension;
-        let share = rows.len().div_ceil(workers.shares(work));
-        workers.run(work, out.chunks_mut(share * dimension).enumerate(), |(index, part)| {
-            sum_rows(self, rows.start + index * share, source, dimension, part);
+        let rows_per_job = rows.len().div_ceil(workers.job_count(work));
+        workers.run(work, out.chunks_mut(rows_per_job * dimension).enumerate(), |(index, chunk)| {
+            sum_rows(self, rows.start + index * rows_per_job, source, dimension, chunk);
         });
     }
 
-    /// Adds up the rows of `source`, one for each of its own, into a row for each of its `width` columns.
+    /// Fills `out` with the product of the transpose and `source`. The matrix has `width` columns.
     pub(crate) fn multiply_transposed(
         &self,
         width: usize,
@@ -197,7 +197,9 @@ fn sum_rows(matrix: &Matrix, first: usize, source: Values, dimension: usize, out
             let (weight, row) =
                 (matrix.weight(entry), source.get(range_of(matrix.columns[entry]), &mut scratch));
             if entry == start {
-                sum.iter_mut().zip(row).for_each(|(sum, value)| *sum = weight * value);
+                for (sum, value) in sum.iter_mut().zip(row) {
+                    *sum = weight * value;
+                }
             } else {
                 add_scaled(sum, weight, row);
             }

@@ -1,31 +1,31 @@
-//! Changing rows of a table together with an optimizer's slots for them, in one pass.
+//! Changes rows of a table together with an optimizer's slots for them, in one pass.
 
 use multiversion::multiversion;
 
-use crate::prefetch::{AHEAD, prefetch};
-use crate::values::{AsValues, ValuesMut};
+use super::values::{AsValues, ValuesMut};
+use crate::support::prefetch::{AHEAD, prefetch};
 
 /// The most slots that a [`Rule`](crate::Rule) has.
 pub(crate) const SLOTS: usize = 2;
 
-/// Of all rows, or of one. Those that are not in use are empty.
+/// The slots of all rows, or of one row. Those that are not in use are empty.
 pub(crate) type Slots<'a> = [&'a mut [f32]; SLOTS];
 
-/// Arrays that have their rows in the same order.
-pub(crate) struct Planes<'a> {
+/// A table's values and its slots, with their rows in the same order.
+pub(crate) struct RowArrays<'a> {
     pub(crate) dimension: usize,
     pub(crate) table: ValuesMut<'a>,
     pub(crate) slots: Slots<'a>,
 }
 
-/// A row, and its place in the caller's list.
+/// A row, and its position in the caller's list.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Target {
+pub(crate) struct RowRef {
     pub(crate) row: usize,
     pub(crate) position: usize,
 }
 
-impl Planes<'_> {
+impl RowArrays<'_> {
     #[inline(always)]
     fn prefetch(&self, row: usize) {
         let range = row * self.dimension..(row + 1) * self.dimension;
@@ -39,25 +39,25 @@ impl Planes<'_> {
 /// Calls `action` with each target's position, row and slots, in order.
 #[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
 pub(crate) fn edit_rows<F: FnMut(usize, &mut [f32], Slots)>(
-    mut planes: Planes,
-    targets: &[Target],
+    mut arrays: RowArrays,
+    targets: &[RowRef],
     mut action: F,
 ) {
     let mut scratch = Vec::new();
     for target in targets.iter().take(AHEAD) {
-        planes.prefetch(target.row);
+        arrays.prefetch(target.row);
     }
-    for (at, &Target { row, position }) in targets.iter().enumerate() {
+    for (at, &RowRef { row, position }) in targets.iter().enumerate() {
         if let Some(later) = targets.get(at + AHEAD) {
-            planes.prefetch(later.row);
+            arrays.prefetch(later.row);
         }
-        let range = row * planes.dimension..(row + 1) * planes.dimension;
-        let [first, second] = &mut planes.slots;
+        let range = row * arrays.dimension..(row + 1) * arrays.dimension;
+        let [first, second] = &mut arrays.slots;
         let slots = [
             first.get_mut(range.clone()).unwrap_or_default(),
             second.get_mut(range.clone()).unwrap_or_default(),
         ];
-        planes.table.edit(
+        arrays.table.edit(
             range,
             &mut scratch,
             #[inline(always)]

@@ -1,6 +1,7 @@
-//! The rounds of messages in one call. A rank that fails still takes part, and sends its error: so all
-//! ranks fail in the same round, and none is left waiting.
+//! The all-to-all rounds of one call. A rank that fails still takes part, and sends its error. So all ranks
+//! fail in the same round, and none is left waiting.
 
+pub(crate) mod messages;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
@@ -9,10 +10,11 @@ use serde::de::DeserializeOwned;
 use tfwire::{Code, Pool, Result};
 use tfwire_collectives::{Collective, Group};
 
-use crate::messages::Messages;
-use crate::{Place, Workers};
+use self::messages::Messages;
+use crate::rows::placement::Place;
+use crate::support::workers::Workers;
 
-/// One rank's part in a call that all ranks of a group make. Its methods wait for the others.
+/// One rank's side of a call that all ranks of a group make. Its methods wait for the other ranks.
 #[derive(Clone, Copy)]
 pub struct Exchange<'a> {
     name: &'a str,
@@ -24,7 +26,7 @@ pub struct Exchange<'a> {
 }
 
 impl<'a> Exchange<'a> {
-    /// It is matched with the other ranks' calls of this name: each rank's oldest first.
+    /// The call is matched with the other ranks' calls of the same `name`, each rank's oldest first.
     pub fn new(name: &'a str, group: &'a Group, pool: &'a Pool, workers: &'a Workers) -> Self {
         Self { name, group, pool, workers, is_blocking: false, is_cancelled: &|| false }
     }
@@ -34,12 +36,13 @@ impl<'a> Exchange<'a> {
         Self { is_blocking, ..self }
     }
 
-    /// Has the call fail soon after `is_cancelled` says so, unless every rank has started it.
+    /// Makes the call fail soon after `is_cancelled` returns true, unless every rank has already started it.
     pub fn cancelled_by(self, is_cancelled: &'a dyn Fn() -> bool) -> Self {
         Self { is_cancelled, ..self }
     }
 
-    /// For the rounds after the first, in which the others count on this rank.
+    /// The same call without cancellation, for the rounds after the first, in which the others rely on this
+    /// rank.
     pub(crate) fn committed(self) -> Self {
         self.cancelled_by(&|| false)
     }
@@ -48,7 +51,8 @@ impl<'a> Exchange<'a> {
         Place { rank: self.group.rank(), size: self.group.size() }
     }
 
-    /// Gives each rank its message, and returns theirs. `pack` may make something to keep, too.
+    /// Sends each rank its message from `pack`, and returns the messages received, with the other result of
+    /// `pack`.
     pub(crate) fn all_to_all<T>(
         &self,
         round: &str,
@@ -58,8 +62,8 @@ impl<'a> Exchange<'a> {
         Ok((Messages::open(self.group.run_unless(collective, self.is_cancelled)?)?, kept?))
     }
 
-    /// As [`all_to_all`](Self::all_to_all), and calls `work` while the messages are on their way. It cannot
-    /// be cancelled.
+    /// As [`all_to_all`](Self::all_to_all), and calls `work` while the messages are in flight. It cannot be
+    /// cancelled.
     pub(crate) fn all_to_all_during<T>(
         &self,
         round: &str,
@@ -85,17 +89,20 @@ impl<'a> Exchange<'a> {
         let (messages, kept) = match packed.unwrap_or_else(|_| Err(Code::Internal.because("tfwire panicked")))
         {
             Ok((messages, kept)) => (messages, Ok(kept)),
-            Err(error) => {
-                let messages = Messages::of_error(self.pool, &error, self.group.size());
-                (messages.inspect_err(|_| self.group.abort(error.clone()))?, Err(error))
-            }
+            Err(error) => match Messages::of_error(self.pool, &error, self.group.size()) {
+                Ok(messages) => (messages, Err(error)),
+                Err(no_memory) => {
+                    self.group.abort(error);
+                    return Err(no_memory);
+                }
+            },
         };
         let collective = messages.into_collective(format!("{}: {round}", self.name));
         Ok((if self.is_blocking { collective.blocking() } else { collective }, kept))
     }
 
-    /// Tells every rank the first thing that `work` makes, and returns what all have told.
-    pub(crate) fn share<M: Serialize + DeserializeOwned, T>(
+    /// Sends every rank the first result of `work`. Returns what all ranks sent, with its second result.
+    pub(crate) fn all_gather<M: Serialize + DeserializeOwned, T>(
         &self,
         round: &str,
         work: impl FnOnce() -> Result<(M, T)>,
@@ -108,8 +115,8 @@ impl<'a> Exchange<'a> {
     }
 
     /// Succeeds if `work` does at every rank.
-    pub(crate) fn together<T>(&self, round: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        Ok(self.share(round, || Ok(((), work()?)))?.1)
+    pub(crate) fn all_succeed<T>(&self, round: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        Ok(self.all_gather(round, || Ok(((), work()?)))?.1)
     }
 
     /// Fails, at every rank alike, unless all have given the same description of their call.

@@ -1,4 +1,4 @@
-//! The order in which rows were last used, as a ring.
+//! The order in which rows were last used, as a circular doubly linked list.
 
 use bytemuck::{Pod, Zeroable};
 use tfwire::Result;
@@ -15,12 +15,12 @@ struct Link {
 
 /// The newest row is the one before the oldest.
 #[derive(Default)]
-pub(super) struct Recency {
+pub(super) struct LruList {
     links: Arena<Link>,
     oldest: u32,
 }
 
-impl Recency {
+impl LruList {
     /// Makes room for this many rows in all.
     pub(super) fn reserve(&mut self, rows: usize) -> Result<()> {
         self.links.reserve(rows)
@@ -46,14 +46,14 @@ impl Recency {
         }
     }
 
-    /// Gives the oldest row to `key`, and returns it with the key that it had.
+    /// Gives the oldest row to `key`, and returns that row with its previous key.
     pub(super) fn recycle(&mut self, key: i64) -> (usize, i64) {
         let row = self.oldest as usize;
         self.touch(row);
         (row, std::mem::replace(&mut self.links[row].key, key))
     }
 
-    /// Oldest first.
+    /// The keys, least recently used first.
     pub(super) fn keys(&self) -> impl Iterator<Item = i64> {
         let mut row = self.oldest;
         self.links.iter().map(move |_| {
