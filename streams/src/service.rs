@@ -113,8 +113,8 @@ impl Client {
     /// Waits for an answer.
     ///
     /// The error is the server's own, [`Code::Cancelled`], or [`Code::NoRoute`] once the server is lost.
-    pub fn call(&self, method: &str, question: &[u8]) -> Result<Message<Fetched>> {
-        let mut answer = self.call_and_wait(method, question)?;
+    pub fn call(&self, method: &str, request: &[u8]) -> Result<Message<Fetched>> {
+        let mut answer = self.call_and_wait(method, request)?;
         for tensor in &mut answer.tensors {
             if let Some(shared) = self.read_slot(tensor)? {
                 tensor.data = self.runtime.pool().take(shared.len())?;
@@ -125,8 +125,8 @@ impl Client {
     }
 
     /// As [`call`](Self::call), but tensors that are in shared memory stay there.
-    pub fn call_in_place(&self, method: &str, question: &[u8]) -> Result<Message<Part>> {
-        let Message { note, tensors } = self.call_and_wait(method, question)?;
+    pub fn call_in_place(&self, method: &str, request: &[u8]) -> Result<Message<Part>> {
+        let Message { note, tensors } = self.call_and_wait(method, request)?;
         let in_place = |mut tensor: Fetched| {
             let shared = self.read_slot(&mut tensor)?;
             Ok(Part { meta: tensor.meta, data: shared.unwrap_or_else(|| Bytes::from_owner(tensor.data)) })
@@ -152,10 +152,10 @@ impl Client {
         slot_reader.read_slot(slot, len as usize).map(Some)
     }
 
-    fn call_and_wait(&self, method: &str, question: &[u8]) -> Result<Message<Fetched>> {
+    fn call_and_wait(&self, method: &str, request: &[u8]) -> Result<Message<Fetched>> {
         let (sender, receiver) = mpsc::sync_channel(1);
-        let question = Message::new(question.to_vec());
-        let started = self.peer.call(method, 0, question, move |answer| _ = sender.send(answer));
+        let request = Message::new(request.to_vec());
+        let started = self.peer.call(method, 0, request, move |answer| _ = sender.send(answer));
         let closed = |_| Code::Aborted.because("the endpoint is closed");
         started.and_then(|_| receiver.recv().map_err(closed)?).map_err(|cause| self.explain(cause))
     }

@@ -14,7 +14,8 @@ pub(super) fn malformed(why: impl Into<String>) -> Error {
 pub(super) fn pickle() -> Error {
     Code::InvalidArgument.because(
         "it is a pickle, which is never loaded because that can run any code. Send the arrays with \
-         tfwire.Publisher instead; with tensorpack, pass format='zmq_ops' or set TENSORPACK_SERIALIZE=msgpack",
+         tfwire.Publisher instead; with tensorpack, pass format='zmq_ops' or set \
+         TENSORPACK_SERIALIZE=msgpack",
     )
 }
 

@@ -335,12 +335,12 @@ impl SessionHandler for Dispatcher {
         let stranded = state.queues.remove(index);
         if stranded > 0 {
             tracing::warn!(
-                "the reader {} has disconnected; its {stranded} unread element(s) of earlier epochs are dropped",
+                "the reader {} has disconnected, so {stranded} element(s) of ended epochs are dropped",
                 peer.name()
             );
         } else if !state.has_ended {
             tracing::info!(
-                "the reader {} has disconnected, and elements that it had received but not read are lost: {cause}",
+                "the reader {} has disconnected, and any elements that it had not read are lost: {cause}",
                 peer.name()
             );
         }

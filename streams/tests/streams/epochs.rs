@@ -12,7 +12,7 @@ const ANYWHERE: &str = "wire://127.0.0.1:0";
 const LEN: usize = 40_000;
 
 fn send_epoch(publisher: &Publisher, numbers: impl IntoIterator<Item = u32>) {
-    numbers.into_iter().for_each(|number| send(publisher, number, LEN, PATIENCE).unwrap());
+    numbers.into_iter().for_each(|number| send(publisher, number, LEN, TIMEOUT).unwrap());
     publisher.end_epoch().unwrap();
 }
 
@@ -38,7 +38,7 @@ fn an_epoch_waits_for_the_slow_producer_and_holds_nothing_of_the_next() {
         for epoch in 0..3 {
             reader.next_epoch();
             assert_eq!(
-                [(); 2].map(|()| next(&reader, PATIENCE).unwrap()),
+                [(); 2].map(|()| next(&reader, TIMEOUT).unwrap()),
                 [0, 1].map(|it| Some(10 * epoch + it))
             );
             assert_eq!(next(&reader, BRIEFLY).unwrap_err().code, Code::DeadlineExceeded);
@@ -78,9 +78,9 @@ fn what_was_left_unread_is_dropped_and_counted() {
         send_epoch(&first, epoch..epoch + 3);
         send_epoch(&second, epoch + 3..epoch + 5);
     }
-    assert!(next(&reader, PATIENCE).unwrap().unwrap() < 5);
+    assert!(next(&reader, TIMEOUT).unwrap().unwrap() < 5);
     // Only with `epochs` would it know at once.
-    wait(PATIENCE, |it| first.flush(it)).unwrap();
+    wait(TIMEOUT, |it| first.flush(it)).unwrap();
     assert_eq!(read_epoch(&reader), [10, 11, 12, 13, 14]);
     assert_eq!(reader.stats().dropped, 4);
 }
@@ -94,7 +94,7 @@ fn a_lost_producer_is_an_error_and_its_successor_joins_the_current_epoch() {
     assert_eq!(read_epoch(&reader), [0, 1]);
     drop(dies);
     reader.next_epoch();
-    assert_eq!(next(&reader, PATIENCE).unwrap_err().code, Code::Aborted);
+    assert_eq!(next(&reader, TIMEOUT).unwrap_err().code, Code::Aborted);
     send_epoch(&stays, [10]);
     let successor = publisher(&runtime, &reader.urls()[0], "");
     send_epoch(&successor, [11]);
@@ -104,8 +104,8 @@ fn a_lost_producer_is_an_error_and_its_successor_joins_the_current_epoch() {
 #[test]
 fn with_skip_the_epochs_and_the_stream_end_without_a_lost_producer() {
     let (reader, stays, dies) = pair(&runtime(&[]), r#", "on_lost": "skip""#);
-    send(&dies, 1, LEN, PATIENCE).unwrap();
-    assert_eq!(next(&reader, PATIENCE).unwrap(), Some(1));
+    send(&dies, 1, LEN, TIMEOUT).unwrap();
+    assert_eq!(next(&reader, TIMEOUT).unwrap(), Some(1));
     send_epoch(&stays, [0]);
     send_epoch(&stays, [10]);
     drop(dies);
@@ -144,13 +144,13 @@ fn equal_shares_differ_by_one_at_most_whatever_each_producer_sends() {
             readers.iter().for_each(Subscriber::next_epoch);
             let mut read = Vec::<u32>::new();
             loop {
-                let step: Vec<_> = readers.iter().filter_map(|it| next(it, PATIENCE).unwrap()).collect();
+                let step: Vec<_> = readers.iter().filter_map(|it| next(it, TIMEOUT).unwrap()).collect();
                 read.extend(&step);
                 if step.len() < readers.len() {
                     break;
                 }
             }
-            assert!(readers.iter().all(|it| next(it, PATIENCE).unwrap().is_none()));
+            assert!(readers.iter().all(|it| next(it, TIMEOUT).unwrap().is_none()));
             read.sort_unstable();
             assert_eq!(read, (0..4).flat_map(|producer| numbers(epoch, producer)).collect::<Vec<u32>>());
         }
@@ -177,7 +177,7 @@ fn a_restarted_reader_finds_a_quick_and_a_slow_producer_in_one_epoch() {
     let url = reader.urls().remove(0);
     send_epoch(&quick, [0]);
     send_epoch(&quick, [10]);
-    assert_eq!(next(&reader, PATIENCE).unwrap(), Some(0));
+    assert_eq!(next(&reader, TIMEOUT).unwrap(), Some(0));
     assert_eq!(next(&reader, BRIEFLY).unwrap_err().code, Code::DeadlineExceeded);
     drop(reader);
 
@@ -195,7 +195,7 @@ fn a_reader_that_comes_later_joins_the_epoch_of_the_others() {
     let urls = [quick.urls(), slow.urls()].concat().join(r#"", ""#);
     let first = subscriber(&runtime, &urls, r#", "bind": false"#);
     send_epoch(&quick, [0]);
-    assert_eq!(next(&first, PATIENCE).unwrap(), Some(0));
+    assert_eq!(next(&first, TIMEOUT).unwrap(), Some(0));
     let later = subscriber(&runtime, &urls, r#", "bind": false"#);
     assert_eq!(next(&later, Some(Duration::from_secs(1))).unwrap_err().code, Code::DeadlineExceeded);
     send_epoch(&slow, []);

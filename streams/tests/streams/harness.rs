@@ -6,7 +6,7 @@ use tfwire::{Pool, Result, Runtime, Settings};
 use tfwire_streams::*;
 
 /// How long anything may take before it counts as a hang.
-pub(crate) const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
+pub(crate) const TIMEOUT: Option<Duration> = Some(Duration::from_secs(60));
 /// For a wait that is expected to come to nothing.
 pub(crate) const BRIEFLY: Option<Duration> = Some(Duration::from_millis(300));
 
@@ -41,7 +41,7 @@ pub(crate) fn send(publisher: &Publisher, number: u32, len: usize, timeout: Opti
 }
 
 pub(crate) fn close(publisher: &Publisher) {
-    wait(PATIENCE, |it| publisher.close(it)).unwrap();
+    wait(TIMEOUT, |it| publisher.close(it)).unwrap();
 }
 
 /// The number of the next element, which is checked to be whole.
@@ -54,7 +54,7 @@ pub(crate) fn next(subscriber: &Subscriber, timeout: Option<Duration>) -> Result
 }
 
 pub(crate) fn to_the_end(subscriber: &Subscriber) -> Vec<u32> {
-    std::iter::from_fn(|| next(subscriber, PATIENCE).unwrap()).collect()
+    std::iter::from_fn(|| next(subscriber, TIMEOUT).unwrap()).collect()
 }
 
 /// The transports that have delivered bytes.
@@ -63,9 +63,24 @@ pub(crate) fn carriers(runtime: &Runtime) -> Vec<String> {
 }
 
 pub(crate) fn eventually(what: &str, holds: impl Fn() -> bool) {
-    let deadline = Instant::now() + PATIENCE.unwrap();
+    let deadline = Instant::now() + TIMEOUT.unwrap();
     while !holds() {
         assert!(Instant::now() < deadline, "it never happens that {what}");
         thread::sleep(Duration::from_millis(5));
     }
+}
+
+pub(crate) const WIRE: &str = "wire://127.0.0.1:0";
+pub(crate) const SIZES: [usize; 5] = [0, 100, 40_000, 3 << 20, 7];
+
+/// A reader's URL, its publisher's scheme, and what carries the bytes.
+pub(crate) const PATHS: [(&str, &str, &str); 3] =
+    [(WIRE, "wire", "shm"), (WIRE, "wire", "tcp"), ("zpull://127.0.0.1:0", "zpush", "zmtp")];
+
+pub(crate) fn over(carrier: &str) -> tfwire::Runtime {
+    runtime(&[("TFWIRE_TRANSPORTS", if carrier == "tcp" { "tcp" } else { "shm" })])
+}
+
+pub(crate) fn other_side(reader: &Subscriber, scheme: &str) -> String {
+    format!("{scheme}://{}", reader.urls()[0].split_once("://").unwrap().1)
 }

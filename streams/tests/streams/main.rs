@@ -2,7 +2,9 @@
 
 mod delivery;
 mod epochs;
+mod failures;
 mod harness;
+mod limits;
 mod properties;
 mod signatures;
 mod vectors;

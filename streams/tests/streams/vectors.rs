@@ -13,11 +13,11 @@ const TENBIN_HEADER: &str =
 
 /// Frames in hex, between bars. Text is between quotes.
 fn frames(text: &str) -> Vec<Bytes> {
-    let piece = |(index, piece): (usize, &str)| match index % 2 {
-        0 => hex::decode(piece.replace("ITEMS", ITEMS).replace(' ', "")).unwrap(),
-        _ => piece.as_bytes().to_vec(),
+    let section = |(index, section): (usize, &str)| match index % 2 {
+        0 => hex::decode(section.replace("ITEMS", ITEMS).replace(' ', "")).unwrap(),
+        _ => section.as_bytes().to_vec(),
     };
-    text.split('|').map(|frame| frame.split('\'').enumerate().flat_map(piece).collect()).collect()
+    text.split('|').map(|frame| frame.split('\'').enumerate().flat_map(section).collect()).collect()
 }
 
 #[test]

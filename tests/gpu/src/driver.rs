@@ -1,4 +1,4 @@
-//! Which driver a test has, and its own way to a GPU's memory.
+//! Chooses a test's driver, and reaches a GPU's memory without the transport under test.
 
 use std::ffi::{CString, c_char};
 use std::path::{Path, PathBuf};
@@ -27,7 +27,7 @@ pub fn has_real_gpu() -> bool {
     STAND_IN.get().is_none() && Path::new("/dev/nvidiactl").exists()
 }
 
-/// Has the stand-in be this process's driver. Call it before anything has looked for one.
+/// Makes the stand-in this process's driver. Call it before anything has looked for one.
 pub fn use_stand_in() -> &'static Library {
     let path = beside_this_program("libcuda_stand_in.so");
     // SAFETY: it is this project's own.
@@ -68,7 +68,7 @@ pub fn first_gpu() -> &'static Card {
     &cards()[0]
 }
 
-/// Another, if there is one.
+/// The last GPU, which is GPU 0 if there is only one.
 pub fn last_gpu() -> &'static Card {
     cards().last().unwrap()
 }
@@ -80,7 +80,7 @@ fn cards() -> &'static [Card] {
             use_stand_in();
         }
         let mut gpus = 0;
-        // SAFETY: each result has its place.
+        // SAFETY: each output pointer is valid.
         unsafe {
             assert_eq!([sys::cuInit(0), sys::cuDeviceGetCount(&mut gpus)], [CUDA_SUCCESS; 2]);
             let retain = |ordinal| {
@@ -96,7 +96,7 @@ fn cards() -> &'static [Card] {
 }
 
 impl Card {
-    /// As TensorFlow does for the GPUs that reach this one.
+    /// Gives the other GPUs access to the memory, as TensorFlow does.
     fn open_to_all(&self, memory: Segment) {
         for card in cards() {
             let type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
@@ -139,7 +139,8 @@ impl Accelerator for Card {
         if !is_old {
             self.open_to_all(whole);
         }
-        // SAFETY: both sides of each copy are long enough. The first may return early; the second waits for it.
+        // SAFETY: both sides of each copy are long enough. The first may return early; the second waits for
+        // it.
         self.run(|| unsafe {
             [
                 sys::cuMemcpyHtoD_v2(address, bytes.as_ptr().cast(), len),

@@ -15,8 +15,8 @@ use tfwire_conformance::{Memory, pattern};
 use crate::{first_gpu, last_gpu};
 
 /// How long anything may take before it counts as a hang. Emulated guests are slow.
-pub const PATIENCE: Duration = Duration::from_secs(120);
-/// On both sides of `TFWIRE_INLINE`, and several chunks with an odd end.
+pub const TIMEOUT: Duration = Duration::from_secs(120);
+/// Sizes on both sides of `TFWIRE_INLINE`, and one of several chunks with an odd remainder.
 pub const SIZES: [usize; 5] = [1, 4099, 96 << 10, (96 << 10) + 1, (5 << 20) + 3];
 
 /// Settings, by name.
@@ -80,7 +80,7 @@ impl Node {
     #[track_caller]
     pub fn pull_into(&self, peer: &Peer, from: At, target: &Memory) -> (usize, usize) {
         let (before, len) = (self.counts(), target.segment().len);
-        Self::start(peer, from, target).1.recv_timeout(PATIENCE).expect("the fetch completes").unwrap();
+        Self::start(peer, from, target).1.recv_timeout(TIMEOUT).expect("the fetch completes").unwrap();
         assert!(target.bytes() == pattern(1, len), "{len} bytes from {from:?} differ");
         let after = self.counts();
         assert_eq!(after.bytes_received - before.bytes_received, len as u64);
@@ -103,7 +103,7 @@ impl Node {
 /// Waits until something holds.
 #[track_caller]
 pub fn eventually(holds: impl Fn() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "it never holds");
         thread::sleep(Duration::from_millis(2));
@@ -136,7 +136,7 @@ pub fn alone_under(launcher: &[&str], test: impl FnOnce()) {
 /// A [`Node`] in another process: the test program, run again for the same test.
 pub struct Remote {
     child: Child,
-    /// The way to it.
+    /// The connection to it.
     pub ticket: Ticket,
 }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-/// What may come of things that are set up on first use, and of tables that keep their size.
+/// The growth that is allowed, for what is set up on first use and for tables that keep their capacity.
 const SLACK: Census =
     Census { descriptors: 0, threads: 0, shared_mappings: 0, mappings: 12, heap: 128 << 10 };
 

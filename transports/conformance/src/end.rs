@@ -11,11 +11,11 @@ use tfwire_api::{Access, Exposed, Link, Op, OpId, Result, Segment, Side, Transpo
 use crate::Memory;
 
 /// How long anything may take before it counts as a hang. Emulated guests are slow.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(120);
 
-struct Alarm(OwnedFd);
+struct EventWaker(OwnedFd);
 
-impl Wake for Alarm {
+impl Wake for EventWaker {
     fn wake(self: Arc<Self>) {
         rustix::io::write(&self.0, &1u64.to_ne_bytes()).expect("an eventfd takes a write");
     }
@@ -25,7 +25,7 @@ impl Wake for Alarm {
 pub struct End {
     /// The link under test.
     pub link: Box<dyn Link>,
-    alarm: Arc<Alarm>,
+    waker: Arc<EventWaker>,
     next_id: OpId,
     outstanding: HashSet<OpId>,
     completed: HashMap<OpId, Result<usize>>,
@@ -37,12 +37,12 @@ pub struct End {
 }
 
 impl End {
-    /// A half that is not connected yet.
+    /// An end that is not connected yet.
     pub fn new(transport: &dyn Transport, side: Side) -> Self {
-        let alarm = Arc::new(Alarm(eventfd(0, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC).unwrap()));
+        let waker = Arc::new(EventWaker(eventfd(0, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC).unwrap()));
         Self {
-            link: transport.link(side, Waker::from(alarm.clone())).expect("a link can be made"),
-            alarm,
+            link: transport.link(side, Waker::from(waker.clone())).expect("a link can be made"),
+            waker,
             next_id: u64::from(u32::MAX),
             outstanding: HashSet::new(),
             completed: HashMap::new(),
@@ -53,14 +53,14 @@ impl End {
         }
     }
 
-    /// Posts a send of one message, gathered from `parts`.
-    pub fn send(&mut self, parts: &[&Memory]) -> OpId {
-        self.post(parts, |segments| Op::Send(segments))
+    /// Posts a send of one message, gathered from `buffers`.
+    pub fn send(&mut self, buffers: &[&Memory]) -> OpId {
+        self.post(buffers, |segments| Op::Send(segments))
     }
 
-    /// Posts a receive of one message, scattered to `parts`.
-    pub fn recv(&mut self, parts: &[&Memory]) -> OpId {
-        self.post(parts, |segments| Op::Recv(segments))
+    /// Posts a receive of one message, scattered to `buffers`.
+    pub fn recv(&mut self, buffers: &[&Memory]) -> OpId {
+        self.post(buffers, |segments| Op::Recv(segments))
     }
 
     /// Posts a read.
@@ -82,9 +82,9 @@ impl End {
         unsafe { self.link.expose(memory.segment(), access) }
     }
 
-    fn post(&mut self, parts: &[&Memory], op: impl Fn(&[Segment]) -> Op<'_>) -> OpId {
-        self.lent.extend(parts.iter().map(|&part| part.clone()));
-        let segments: Vec<_> = parts.iter().map(|part| part.segment()).collect();
+    fn post(&mut self, buffers: &[&Memory], op: impl Fn(&[Segment]) -> Op<'_>) -> OpId {
+        self.lent.extend(buffers.iter().map(|&buffer| buffer.clone()));
+        let segments: Vec<_> = buffers.iter().map(|buffer| buffer.segment()).collect();
         self.post_lent(op(&segments))
     }
 
@@ -112,7 +112,7 @@ impl End {
 
     /// Drives the link until `id` completes or the link breaks.
     pub fn wait(&mut self, id: OpId) -> Result<usize> {
-        self.wait_until(id, Instant::now() + PATIENCE).expect("the operation hangs, or a wake-up was lost")
+        self.wait_until(id, Instant::now() + TIMEOUT).expect("the operation hangs, or a wake-up was lost")
     }
 
     /// As [`wait`](Self::wait), but gives up at `deadline`.
@@ -128,8 +128,8 @@ impl End {
         }
     }
 
-    /// Makes progress once and, if nothing moved, sleeps as the link asks, for `most` at most.
-    pub fn turn(&mut self, most: Duration) -> Result<()> {
+    /// Makes progress once and, if nothing moved, sleeps as the link asks, for `timeout` at most.
+    pub fn turn(&mut self, timeout: Duration) -> Result<()> {
         let mut completions = Vec::new();
         let moved = self.link.progress(&mut completions);
         let idle = completions.is_empty();
@@ -139,35 +139,39 @@ impl End {
             self.completed.insert(completion.id, completion.result);
         }
         let wait = moved.and_then(|moved| if moved || !idle { Ok(None) } else { self.link.arm().map(Some) });
-        if let Some(wait) = wait.inspect_err(|_| self.ended = true)? {
-            self.sleep(wait, most);
+        if wait.is_err() {
+            self.ended = true;
+        }
+        if let Some(wait) = wait? {
+            self.sleep(wait, timeout);
         }
         Ok(())
     }
 
-    /// Takes a short turn for the peer's sake, and says whether the link is still there to drive.
+    /// Drives the link briefly, so that the peer can progress. Returns false once the link has broken or
+    /// closed.
     pub fn idle(&mut self) -> bool {
         !self.ended && self.turn(Duration::from_millis(5)).is_ok()
     }
 
-    fn sleep(&self, wait: Wait, most: Duration) {
-        let mut watched = vec![PollFd::new(&self.alarm.0, PollFlags::IN)];
+    fn sleep(&self, wait: Wait, timeout: Duration) {
+        let mut watched = vec![PollFd::new(&self.waker.0, PollFlags::IN)];
         let timeout = match wait {
             Wait::Ready => return thread::yield_now(),
-            Wait::Waker => most,
-            Wait::Interval(interval) => interval.min(most),
+            Wait::Waker => timeout,
+            Wait::Interval(interval) => interval.min(timeout),
             Wait::Descriptor { fd, readable, writable } => {
                 let mut flags = PollFlags::empty();
                 flags.set(PollFlags::IN, readable);
                 flags.set(PollFlags::OUT, writable);
                 // SAFETY: a link keeps its descriptor open until it is dropped.
                 watched.push(PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd) }, flags));
-                most
+                timeout
             }
         };
-        // A signal or an alarm that was not rung only means another turn.
+        // Errors are harmless: a signal, or an eventfd that was not written, only means another turn.
         let _ = poll(&mut watched, Some(&timeout.try_into().unwrap()));
-        let _ = rustix::io::read(&self.alarm.0, &mut [0; 8]);
+        let _ = rustix::io::read(&self.waker.0, &mut [0; 8]);
     }
 
     /// Every operation that has completed, in that order.
@@ -177,12 +181,13 @@ impl End {
 
     /// Closes the link, and waits until it is quiet.
     pub fn close(&mut self) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while !self.quiet && !self.link.close() {
             assert!(Instant::now() < deadline, "the link never becomes quiet");
             thread::sleep(Duration::from_millis(1));
         }
-        (self.ended, self.quiet) = (true, true);
+        self.ended = true;
+        self.quiet = true;
     }
 }
 

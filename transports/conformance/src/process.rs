@@ -8,15 +8,15 @@ use std::{env, thread};
 
 use tfwire_api::Side;
 
-use crate::end::{End, PATIENCE};
+use crate::end::{End, TIMEOUT};
 use crate::rig::{Rig, await_connection, for_link};
 
 const PARENT: &str = "TFWIRE_CONFORMANCE_PARENT";
 
 /// Kills the process when dropped.
-struct Peer(Child);
+struct ChildGuard(Child);
 
-impl Drop for Peer {
+impl Drop for ChildGuard {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
@@ -33,15 +33,15 @@ pub(crate) fn across(
         return across_threads(rig, there, here);
     }
     if let Ok(parent) = env::var(PARENT) {
-        let mut end = meet(rig, Side::Dialer, || TcpStream::connect(&parent).unwrap());
+        let mut end = connect(rig, Side::Dialer, || TcpStream::connect(&parent).unwrap());
         there(rig, &mut end);
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while Instant::now() < deadline && end.idle() {}
         process::exit(0);
     }
     let listener = TcpListener::bind((rig.address, 0)).unwrap();
-    let peer = Peer(rerun(PARENT, &listener.local_addr().unwrap().to_string()).spawn().unwrap());
-    let mut end = meet(rig, Side::Listener, || accept(&listener));
+    let peer = ChildGuard(rerun(PARENT, &listener.local_addr().unwrap().to_string()).spawn().unwrap());
+    let mut end = connect(rig, Side::Listener, || accept(&listener));
     here(&mut end, Box::new(|| drop(peer)));
 }
 
@@ -78,7 +78,7 @@ fn rerun(variable: &str, value: &str) -> Command {
 
 fn accept(listener: &TcpListener) -> TcpStream {
     listener.set_nonblocking(true).unwrap();
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         match listener.accept() {
             Ok((socket, _)) => return socket,
@@ -88,8 +88,8 @@ fn accept(listener: &TcpListener) -> TcpStream {
     }
 }
 
-/// Trades offers over a socket from `socket`, and connects.
-fn meet(rig: &Rig, side: Side, socket: impl Fn() -> TcpStream) -> End {
+/// Exchanges offers over a socket from `socket`, and connects.
+fn connect(rig: &Rig, side: Side, socket: impl Fn() -> TcpStream) -> End {
     let transport = rig.open();
     let mut end = End::new(&*transport, side);
     let mut control = socket();

@@ -9,7 +9,7 @@ use tfwire_api::plugin::{Plugin, PluginTable};
 use tfwire_api::{Provider, Side, Transport};
 
 use crate::Accelerator;
-use crate::end::{End, PATIENCE};
+use crate::end::{End, TIMEOUT};
 use crate::host::TestHost;
 
 /// A transport under test, with what is expected of it.
@@ -164,7 +164,7 @@ pub(crate) fn for_link(socket: TcpStream) -> TcpStream {
 
 /// Asks each end until it has said once that it is connected.
 pub(crate) fn await_connection(ends: &mut [&mut End]) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     let mut waiting: Vec<_> = ends.iter_mut().collect();
     while !waiting.is_empty() {
         assert!(Instant::now() < deadline, "the link never connects");

@@ -57,7 +57,8 @@ pub(crate) fn start() -> Result<()> {
         // SAFETY: the driver's initialisers are trusted, as they are by TensorFlow.
         if !unsafe { sys::is_culib_present() } {
             return Err(ErrorKind::Unusable.because(
-                "libcuda.so.1 was not found; it comes with NVIDIA's driver, and into a container with `--gpus`",
+                "libcuda.so.1 was not found; it comes with NVIDIA's driver, and into a container \
+                 with `--gpus`",
             ));
         }
         if let Some(missing) = FUNCTIONS.iter().find(|name| !has(name)) {

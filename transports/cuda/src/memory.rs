@@ -71,7 +71,8 @@ impl GpuMemory {
     pub(crate) fn import(gpu: Gpu, descriptor: BorrowedFd<'_>, len: usize) -> Result<Self> {
         let (_entered, mut handle) = (gpu.enter()?, 0);
         let number = ptr::without_provenance_mut(descriptor.as_raw_fd() as usize);
-        // SAFETY: the output pointer is valid. The driver takes the descriptor's number in place of a pointer.
+        // SAFETY: the output pointer is valid. The driver takes the descriptor's number in place of a
+        // pointer.
         let imported = unsafe { sys::cuMemImportFromShareableHandle(&mut handle, number, BY_DESCRIPTOR) };
         check(imported, ErrorKind::Refused, "importing the peer's GPU memory")?;
         Self::map(gpu, &Physical(handle), len)

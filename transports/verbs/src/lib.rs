@@ -68,7 +68,8 @@ impl Provider for Verbs {
     }
 }
 
-/// The verbs transport on the card that is nearest to the GPUs, which reads their memory directly where it can.
+/// The verbs transport on the card that is nearest to the GPUs, which reads their memory directly where it
+/// can.
 #[derive(Default)]
 pub struct Gdr;
 
@@ -108,8 +109,8 @@ impl VerbsTransport {
         let ports = Port::open_chosen(&host, &settings, gpus)?;
         let copy_limit = settings.copy_limit.or(ibv::children_inherit_regions().then_some(COPY_LIMIT));
         if copy_limit.is_none() {
-            let notice = "verbs copies all tensors, since a forked child would lose those that are registered; \
-                          a program that does not fork may set TFWIRE_VERBS_COPY_LIMIT=1MiB";
+            let notice = "verbs copies all tensors, since a forked child would lose those that are \
+                          registered; a program that does not fork may set TFWIRE_VERBS_COPY_LIMIT=1MiB";
             host.log(Level::Info, notice);
         }
         Ok(Self { ports, registrar: Arc::new(Registrar::new(host, copy_limit, gpu)) })

@@ -51,7 +51,8 @@ const TIMEOUT: Variable = variable(
     "RDMA_TIMEOUT",
     Some("RDMA_QP_TIMEOUT"),
     "",
-    "A packet is sent again after 4.096 us times two to this power; unset, the retries outlast TFWIRE_PEER_TIMEOUT.",
+    "A packet is sent again after 4.096 us times two to this power; unset, the retries outlast \
+     TFWIRE_PEER_TIMEOUT.",
 );
 const RETRIES: Variable =
     variable("RDMA_RETRY_CNT", Some("RDMA_QP_RETRY_COUNT"), "7", "How often a packet is sent again, 0 to 7.");
@@ -74,7 +75,8 @@ const COPY_LIMIT: Variable = variable(
     "TFWIRE_VERBS_COPY_LIMIT",
     None,
     "",
-    "Tensors up to this size are copied through registered rings; unset, 1MiB, or all where pinning harms a fork.",
+    "Tensors up to this size are copied through registered rings; unset, 1MiB, or all where pinning \
+     harms a fork.",
 );
 /// Declared by the core.
 const PEER_TIMEOUT: Variable = variable("TFWIRE_PEER_TIMEOUT", None, "15s", "");

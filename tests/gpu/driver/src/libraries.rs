@@ -1,7 +1,7 @@
-//! Takes the place of a few functions of libibverbs, UCX and MPI, for plug-ins that are opened later.
+//! Replaces a few functions of libibverbs, UCX and MPI, for plug-ins that are opened later.
 //!
-//! Each checks a GPU address as the real thing would, and passes on where the bytes really are. So
-//! the real library still carries them.
+//! Each checks a GPU address as the real function would, and passes on the host address that backs it. So the
+//! real library still carries the bytes.
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, c_int, c_void};
@@ -11,7 +11,7 @@ use std::{mem, ptr};
 use parking_lot::Mutex;
 
 use crate::context::current;
-use crate::memory::{Origin, on_gpu};
+use crate::memory::{RangeKind, on_gpu};
 use crate::{count, is_on};
 
 type Pointer = *mut c_void;
@@ -43,7 +43,7 @@ unsafe fn register(
     access: c_int,
 ) -> Pointer {
     let range = on_gpu(address).expect("it is a GPU's memory");
-    let is_mapped = matches!(range.origin, Origin::Mapped(_));
+    let is_mapped = matches!(range.kind, RangeKind::Mapped(_));
     assert!(is_mapped || range.has_synchronous_copies.load(Ordering::Relaxed), "GPUDirect needs SYNC_MEMOPS");
     // SAFETY: the types are those of <infiniband/verbs.h>.
     unsafe {
@@ -105,10 +105,10 @@ unsafe extern "C" fn ibv_dereg_mr(region: Pointer) -> c_int {
     unsafe { real::<unsafe extern "C" fn(Pointer) -> c_int>(VERBS, c"ibv_dereg_mr")(region) }
 }
 
-/// What a library that knows CUDA makes of `data`. One that does not uses it as host memory.
+/// The address at which a CUDA-aware library would find `data`. Any other library uses it as host memory.
 fn for_library(data: Pointer, len: usize) -> Pointer {
     let Some(range) = on_gpu(data.addr()).ok().filter(|_| is_on("aware libraries")) else { return data };
-    let is_mapped = matches!(range.origin, Origin::Mapped(_));
+    let is_mapped = matches!(range.kind, RangeKind::Mapped(_));
     if is_on("CUDA support is off") || (is_mapped && is_on("libraries predate cuMemCreate")) {
         return data;
     }

@@ -11,7 +11,7 @@ use cudarc::driver::sys::CUresult::{self, *};
 use cudarc::driver::sys::{CUmemAccessDesc, CUmemAllocationProp};
 use parking_lot::Mutex;
 
-use crate::memory::{self, Origin, on_gpu};
+use crate::memory::{self, RangeKind, on_gpu};
 use crate::{Outcome, count, driver, is_on, require};
 
 const GRANULARITY: usize = 2 << 20;
@@ -94,14 +94,14 @@ driver! {
         require(is_whole && is_reserved && offset == 0 && flags == 0, CUDA_ERROR_INVALID_VALUE)?;
         count("open handles", physical.is_imported.into());
         let (file, gpu) = (physical.file.try_clone().unwrap(), physical.gpu);
-        memory::map(address as usize, len, file, gpu, Origin::Mapped(physical));
+        memory::map(address as usize, len, file, gpu, RangeKind::Mapped(physical));
         Ok(())
     }
 
     fn cuMemSetAccess(address: u64, _len: usize, accesses: *const CUmemAccessDesc, number: usize) {
         let range = on_gpu(address as usize)?;
         for access in std::slice::from_raw_parts(accesses, number) {
-            let is_imported = matches!(&range.origin, Origin::Mapped(physical) if physical.is_imported);
+            let is_imported = matches!(&range.kind, RangeKind::Mapped(physical) if physical.is_imported);
             require(!(is_imported && is_on("no peer access")), CUDA_ERROR_INVALID_DEVICE)?;
             range.access.fetch_or(1 << access.location.id, SeqCst);
         }
@@ -110,7 +110,7 @@ driver! {
 
     fn cuMemUnmap(address: u64, len: usize) {
         let range = on_gpu(address as usize)?;
-        let Origin::Mapped(physical) = &range.origin else { return Err(CUDA_ERROR_INVALID_VALUE) };
+        let RangeKind::Mapped(physical) = &range.kind else { return Err(CUDA_ERROR_INVALID_VALUE) };
         count("open handles", -i64::from(physical.is_imported));
         memory::end(address as usize, |range| range.len == len);
         Ok(())
@@ -118,7 +118,7 @@ driver! {
 
     fn cuMemRetainAllocationHandle(handle: *mut u64, address: *mut c_void) {
         let range = on_gpu(address.addr())?;
-        let Origin::Mapped(physical) = &range.origin else { return Err(CUDA_ERROR_INVALID_VALUE) };
+        let RangeKind::Mapped(physical) = &range.kind else { return Err(CUDA_ERROR_INVALID_VALUE) };
         handle.write(retain(physical.clone()));
         Ok(())
     }

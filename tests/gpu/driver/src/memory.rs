@@ -23,7 +23,7 @@ const PAGE: usize = 4096;
 /// By address.
 static RANGES: Mutex<BTreeMap<usize, Arc<Range>>> = Mutex::new(BTreeMap::new());
 
-/// Memory that the driver knows. Whoever uses it holds a reference, and it must not end meanwhile.
+/// Memory that the driver knows. Whoever uses it holds a reference, and it must not be freed meanwhile.
 pub(crate) struct Range {
     start: usize,
     pub(crate) len: usize,
@@ -33,13 +33,13 @@ pub(crate) struct Range {
     id: u64,
     /// Pinned host memory has none.
     file: Option<File>,
-    pub(crate) origin: Origin,
+    pub(crate) kind: RangeKind,
     /// A bit for each GPU that may use it.
     pub(crate) access: AtomicU32,
     pub(crate) has_synchronous_copies: AtomicBool,
 }
 
-pub(crate) enum Origin {
+pub(crate) enum RangeKind {
     Pinned,
     Allocated,
     /// By an IPC handle.
@@ -94,11 +94,11 @@ pub(crate) fn unmap(address: usize, len: usize) {
     unsafe { libc::munmap(ptr::with_exposed_provenance_mut(address), len) };
 }
 
-pub(crate) fn map(start: usize, len: usize, file: File, gpu: c_int, origin: Origin) {
+pub(crate) fn map(start: usize, len: usize, file: File, gpu: c_int, kind: RangeKind) {
     let access = libc::PROT_READ | libc::PROT_WRITE;
     // SAFETY: the kernel picks the address.
     let backing = unsafe { libc::mmap(ptr::null_mut(), len, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
-    RANGES.lock().insert(start, Range::new(start, len, backing.expose_provenance(), gpu, Some(file), origin));
+    RANGES.lock().insert(start, Range::new(start, len, backing.expose_provenance(), gpu, Some(file), kind));
 }
 
 impl Range {
@@ -108,18 +108,18 @@ impl Range {
         backing: usize,
         gpu: c_int,
         file: Option<File>,
-        origin: Origin,
+        kind: RangeKind,
     ) -> Arc<Self> {
-        let access = AtomicU32::new(if matches!(origin, Origin::Mapped(_)) { 0 } else { u32::MAX });
+        let access = AtomicU32::new(if matches!(kind, RangeKind::Mapped(_)) { 0 } else { u32::MAX });
         let (id, has_synchronous_copies) = (count("allocations", 1) as u64, AtomicBool::new(false));
-        Arc::new(Self { start, len, backing, gpu, id, file, origin, access, has_synchronous_copies })
+        Arc::new(Self { start, len, backing, gpu, id, file, kind, access, has_synchronous_copies })
     }
 }
 
 /// Gives the address.
-fn reserve_and_map(len: usize, file: File, origin: Origin) -> Outcome<u64> {
+fn reserve_and_map(len: usize, file: File, kind: RangeKind) -> Outcome<u64> {
     let (gpu, start) = (current()?, reserve(len));
-    map(start, len, file, gpu, origin);
+    map(start, len, file, gpu, kind);
     Ok(start as u64)
 }
 
@@ -131,7 +131,7 @@ pub(crate) fn end(start: usize, is_that_kind: impl Fn(&Range) -> bool) {
     if range.is_on_gpu() {
         unmap(range.backing, range.len);
     }
-    if matches!(range.origin, Origin::Allocated | Origin::Opened) {
+    if matches!(range.kind, RangeKind::Allocated | RangeKind::Opened) {
         unmap(range.start, range.len);
     }
 }
@@ -139,12 +139,12 @@ pub(crate) fn end(start: usize, is_that_kind: impl Fn(&Range) -> bool) {
 driver! {
     fn cuMemAlloc_v2(address: *mut u64, len: usize) {
         require(len > 0, CUDA_ERROR_INVALID_VALUE)?;
-        address.write(reserve_and_map(len, file("gpu", len.next_multiple_of(PAGE)), Origin::Allocated)?);
+        address.write(reserve_and_map(len, file("gpu", len.next_multiple_of(PAGE)), RangeKind::Allocated)?);
         Ok(())
     }
 
     fn cuMemFree_v2(address: u64) {
-        current().map(|_| end(address as usize, |range| matches!(range.origin, Origin::Allocated)))
+        current().map(|_| end(address as usize, |range| matches!(range.kind, RangeKind::Allocated)))
     }
 
     fn cuMemGetAddressRange_v2(start: *mut u64, len: *mut usize, address: u64) {
@@ -168,7 +168,7 @@ driver! {
         require(!is_on("no pinning"), CUDA_ERROR_OUT_OF_MEMORY)?;
         let is_free = ranges.range(..start + len).next_back().is_none_or(|(_, it)| it.start + it.len <= start);
         require(is_free, CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)?;
-        ranges.insert(start, Range::new(start, len, start, gpu, None, Origin::Pinned));
+        ranges.insert(start, Range::new(start, len, start, gpu, None, RangeKind::Pinned));
         count("pins", 1);
         Ok(())
     }
@@ -200,14 +200,14 @@ driver! {
     fn cuPointerSetAttribute(value: *const u32, name: CUpointer_attribute, address: u64) {
         require(name == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, CUDA_ERROR_INVALID_VALUE)?;
         let range = on_gpu(address as usize)?;
-        require(!matches!(range.origin, Origin::Mapped(_)), CUDA_ERROR_NOT_SUPPORTED)?;
+        require(!matches!(range.kind, RangeKind::Mapped(_)), CUDA_ERROR_NOT_SUPPORTED)?;
         range.has_synchronous_copies.store(*value != 0, Ordering::Relaxed);
         Ok(())
     }
 
     fn cuIpcGetMemHandle(handle: *mut Handle, address: u64) {
         let range = on_gpu(address as usize)?;
-        let has_handle = matches!(range.origin, Origin::Allocated);
+        let has_handle = matches!(range.kind, RangeKind::Allocated);
         require(current()? == range.gpu && has_handle, CUDA_ERROR_INVALID_VALUE)?;
         let fd = range.file.as_ref().map_or(0, |file| file.as_raw_fd() as u64);
         let inode = range.file.as_ref().map_or(0, |file| file.metadata().unwrap().ino());
@@ -224,14 +224,14 @@ driver! {
         let is_that_one = std::fs::metadata(&path).is_ok_and(|it| it.ino() == inode);
         let file = File::options().read(true).write(true).open(path).ok().filter(|_| is_that_one);
         let file = file.ok_or(CUDA_ERROR_INVALID_HANDLE)?;
-        address.write(reserve_and_map(len as usize, file, Origin::Opened)?);
+        address.write(reserve_and_map(len as usize, file, RangeKind::Opened)?);
         count("open handles", 1);
         Ok(())
     }
 
     fn cuIpcCloseMemHandle(address: u64) {
         current()?;
-        end(address as usize, |range| matches!(range.origin, Origin::Opened));
+        end(address as usize, |range| matches!(range.kind, RangeKind::Opened));
         count("open handles", -1);
         Ok(())
     }

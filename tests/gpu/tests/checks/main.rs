@@ -10,7 +10,7 @@ use tfwire::{Code, Fetch, Placement};
 use tfwire_conformance::{Memory, Rig, conformance, pattern};
 use tfwire_cuda::Cuda;
 use tfwire_gpu_checks::At::{Gpu, Host};
-use tfwire_gpu_checks::{Node, PATIENCE, Remote, SIZES, Variables, first_gpu};
+use tfwire_gpu_checks::{Node, Remote, SIZES, TIMEOUT, Variables, first_gpu};
 use tfwire_shm::Shm;
 
 const INLINE: (&str, &str) = ("TFWIRE_INLINE", "96KiB");
@@ -67,12 +67,12 @@ fn a_tensor_is_placed_once_its_size_is_known() {
     let fetch = Fetch::new("Gpu 3000001").placed_by(move |placement| place.send(placement).unwrap());
     let peer = client.endpoint.connect(server.endpoint.ticket());
     peer.fetch(fetch, move |result| done.send(result).unwrap()).unwrap();
-    let placement = placements.recv_timeout(PATIENCE).unwrap();
+    let placement = placements.recv_timeout(TIMEOUT).unwrap();
     assert_eq!(placement.meta(), "pattern");
     let target = Memory::on(first_gpu(), &vec![0; placement.size()]);
     // SAFETY: the memory outlives the fetch.
     unsafe { placement.into_memory(target.segment()) };
-    assert!(results.recv_timeout(PATIENCE).unwrap().unwrap().data.is_empty());
+    assert!(results.recv_timeout(TIMEOUT).unwrap().unwrap().data.is_empty());
     assert!(target.bytes() == pattern(1, 3_000_001));
 }
 

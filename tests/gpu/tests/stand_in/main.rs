@@ -14,7 +14,7 @@ use tfwire_conformance::{Memory, Rig};
 use tfwire_cuda::Cuda;
 use tfwire_gpu_checks::At::{Gpu, Host};
 use tfwire_gpu_checks::{
-    Node, OLD_ALLOCATOR, PATIENCE, Remote, alone, alone_under, count, eventually, first_gpu,
+    Node, OLD_ALLOCATOR, Remote, TIMEOUT, alone, alone_under, count, eventually, first_gpu,
 };
 
 const LARGE: usize = 6 << 20;
@@ -92,7 +92,7 @@ fn host_tensors_never_start_the_driver() {
             ([open().unwrap(), open().unwrap()], std::sync::mpsc::channel());
         let peer = client.connect(server.ticket());
         peer.fetch(tfwire::Fetch::new("w"), move |result| done.send(result).unwrap()).unwrap();
-        assert_eq!(results.recv_timeout(PATIENCE).unwrap().unwrap().data.len(), LARGE);
+        assert_eq!(results.recv_timeout(TIMEOUT).unwrap().unwrap().data.len(), LARGE);
         assert_eq!((peer.transport(), count("initialised", 0)), (Some("shm"), 0));
     });
 }
@@ -117,7 +117,7 @@ fn a_slow_gpu_lets_the_engine_sleep_and_holds_up_no_host_tensor() {
         client.pull(&peer, Host, Host, LARGE);
         assert!(result.try_recv().is_err(), "the GPU may still write");
         count("hold", -1);
-        assert_eq!(result.recv_timeout(PATIENCE).unwrap().unwrap_err().code, Code::Cancelled);
+        assert_eq!(result.recv_timeout(TIMEOUT).unwrap().unwrap_err().code, Code::Cancelled);
     });
 }
 
@@ -129,7 +129,7 @@ fn a_gpu_that_fails_under_a_sleeping_engine_fails_the_fetch() {
         let (_, result) = Node::start(&peer, Host, &target);
         eventually(|| count("callbacks", 0) > 0);
         count("fault", 1);
-        let error = result.recv_timeout(PATIENCE).unwrap().unwrap_err();
+        let error = result.recv_timeout(TIMEOUT).unwrap().unwrap_err();
         assert!(
             error.code == Code::Internal && error.message.contains("CUDA_ERROR_ILLEGAL_ADDRESS"),
             "{error}"

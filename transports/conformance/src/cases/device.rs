@@ -60,10 +60,10 @@ pub fn writes_change_their_range_alone(rig: &Rig) {
 }
 
 pub fn links_copy_both_ways_at_once(rig: &Rig) {
-    const PARTS: usize = 24;
-    let (transport, part) = (rig.open(), rig.large / PARTS);
+    const CHUNKS: usize = 24;
+    let (transport, part) = (rig.open(), rig.large / CHUNKS);
     let copy = |seed| {
-        let (mut end, whole) = (link(&*transport), pattern(seed, PARTS * part));
+        let (mut end, whole) = (link(&*transport), pattern(seed, CHUNKS * part));
         let target = Memory::on(accelerator(rig), &vec![0; whole.len()]);
         let to_write = key(&mut end, &target, Access::Write);
         let to_read = key(&mut end, &Memory::on(accelerator(rig), &whole), Access::Read);

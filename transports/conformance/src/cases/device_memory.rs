@@ -2,7 +2,7 @@
 
 use tfwire_api::{Access, MAX_KEY, MemoryKind, MemoryKinds};
 
-use super::one_sided::{lend, ranges};
+use super::one_sided::{expose_until_done, ranges};
 use super::{assert_same, large};
 use crate::{Accelerator, End, Memory, Rig, pattern};
 
@@ -51,7 +51,7 @@ pub fn reads_go_from_device_to_device(rig: &Rig) {
         |end| {
             // The second may well lie where the first did.
             (0..2).for_each(|seed| {
-                lend(end, &Memory::on(device, &pattern(seed, large(rig, end))), Access::Read)
+                expose_until_done(end, &Memory::on(device, &pattern(seed, large(rig, end))), Access::Read)
             })
         },
         |end| {

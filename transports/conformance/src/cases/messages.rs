@@ -181,7 +181,7 @@ pub fn links_of_one_transport_do_not_mix(rig: &Rig) {
                 let target = Memory::zeroed(5000);
                 let ids = [dialer.send(&[&Memory::new(pattern(seed, 5000))]), listener.recv(&[&target])];
                 let mut results = [None, None];
-                let deadline = Instant::now() + crate::end::PATIENCE;
+                let deadline = Instant::now() + crate::end::TIMEOUT;
                 while results.contains(&None) && Instant::now() < deadline {
                     for ((end, id), result) in
                         [&mut dialer, &mut listener].into_iter().zip(ids).zip(&mut results)

@@ -3,13 +3,13 @@
 
 mod device;
 mod device_memory;
-mod life;
+mod lifecycle;
 mod messages;
 mod one_sided;
 
 pub use device::*;
 pub use device_memory::*;
-pub use life::*;
+pub use lifecycle::*;
 pub use messages::*;
 pub use one_sided::*;
 

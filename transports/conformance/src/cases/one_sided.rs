@@ -7,7 +7,7 @@ use super::{assert_same, large};
 use crate::{End, Memory, Rig, pattern};
 
 /// Exposes `memory`, sends its key, and withdraws it when the peer says that it is done.
-pub(super) fn lend(end: &mut End, memory: &Memory, access: Access) {
+pub(super) fn expose_until_done(end: &mut End, memory: &Memory, access: Access) {
     let exposed = end.expose(memory, access).expect("memory can be exposed");
     assert!((1..=MAX_KEY).contains(&exposed.key.len()));
     end.send_now(&exposed.key);
@@ -41,7 +41,11 @@ pub fn reads_fetch_exposed_memory(rig: &Rig) {
         return;
     }
     rig.run(
-        |end| (0..2).for_each(|seed| lend(end, &Memory::new(pattern(seed, large(rig, end))), Access::Read)),
+        |end| {
+            (0..2).for_each(|seed| {
+                expose_until_done(end, &Memory::new(pattern(seed, large(rig, end))), Access::Read)
+            })
+        },
         |end| {
             for seed in 0..2 {
                 let (key, whole) = (end.recv_now(MAX_KEY), pattern(seed, large(rig, end)));
@@ -120,7 +124,7 @@ pub fn writes_reach_exposed_memory(rig: &Rig) {
             let len = large(rig, end);
             for (offset, part) in ranges(len) {
                 let target = Memory::zeroed(len);
-                lend(end, &target, Access::Write);
+                expose_until_done(end, &target, Access::Write);
                 let mut expected = vec![0; len];
                 expected[offset..][..part].copy_from_slice(&pattern(1, part));
                 assert_same(&target.bytes(), &expected);

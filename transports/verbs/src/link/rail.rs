@@ -136,7 +136,8 @@ impl Rail {
         }
     }
 
-    /// After a fault, once: the new requester and its first packet number, for the peer to reopen its responder.
+    /// After a fault, once: the new requester and its first packet number, for the peer to reopen its
+    /// responder.
     pub(crate) fn take_reopen_request(&mut self) -> Option<(u32, u32)> {
         if !matches!(self.state, State::Faulted) {
             return None;
@@ -256,7 +257,8 @@ impl Rail {
     pub(crate) fn retire(&mut self, cause: &dyn Display) {
         let (None, Some((theirs, ..))) = (self.retirement(), &self.peer) else { return };
         self.state = State::Retired(ErrorKind::Unreachable.because(format!(
-            "{} ({}) does not reach {theirs}: {cause}; check RDMA_DEVICE, RDMA_GID_INDEX and RDMA_MTU at both ends",
+            "{} ({}) does not reach {theirs}: {cause}; check RDMA_DEVICE, RDMA_GID_INDEX and \
+             RDMA_MTU at both ends",
             self.port.selected.port,
             Address::from(&self.port.selected),
         )));

@@ -33,7 +33,7 @@ pub(super) struct Call {
     pub(super) count: usize,
     pub(super) number: u32,
     pub(super) operator: u32,
-    /// Or the root.
+    /// The peer of a send or a receive, or the root.
     pub(super) peer: usize,
 }
 
@@ -190,9 +190,9 @@ impl Kernel {
 
 /// It fails only if another rank has aborted.
 fn post(path: &Path, call: &Call, data: &[u8]) {
-    let draft = PathBuf::from(format!("{}.part", path.display()));
-    let _ =
-        fs::write(&draft, [call.heading().as_bytes(), data].concat()).and_then(|()| fs::rename(draft, path));
+    let temporary = PathBuf::from(format!("{}.part", path.display()));
+    let _ = fs::write(&temporary, [call.heading().as_bytes(), data].concat())
+        .and_then(|()| fs::rename(temporary, path));
 }
 
 impl Drop for Kernel {

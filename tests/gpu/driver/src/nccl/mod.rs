@@ -30,7 +30,7 @@ const INVALID_ARGUMENT: Code = 4;
 const REMOTE_ERROR: Code = 6;
 const IN_PROGRESS: Code = 7;
 
-/// The path of the folder in which the ranks meet.
+/// The path of the folder through which the ranks exchange files.
 #[repr(C)]
 struct UniqueId([u8; 128]);
 
@@ -76,7 +76,7 @@ impl Communicator {
         IN_PROGRESS
     }
 
-    /// Says whether it came true before an abort or an error.
+    /// Waits for a condition, and returns whether it came true before an abort or an error.
     fn wait_until(&self, is_true: impl Fn() -> bool) -> bool {
         while !is_true() {
             if !self.folder.exists() {
@@ -91,7 +91,7 @@ impl Communicator {
     }
 }
 
-/// A switch of this name is on for the rank that its number, less one, says.
+/// Whether the switch of this name is on for this rank. A switch's value is its rank plus one.
 fn is_on_at(switch: &str, rank: usize) -> bool {
     count(switch, 0) == rank as i64 + 1
 }

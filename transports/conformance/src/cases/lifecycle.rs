@@ -3,7 +3,7 @@ use std::{fs, thread};
 
 use tfwire_api::{Access, MAX_KEY, MAX_OFFER, Side};
 
-use super::one_sided::lend;
+use super::one_sided::expose_until_done;
 use super::{assert_same, large};
 use crate::process::{across, alone};
 use crate::{End, Memory, Rig, pattern};
@@ -14,7 +14,7 @@ pub fn a_damaged_offer_does_not_panic(rig: &Rig) {
         let mut peer = End::new(&*transport, other);
         let offer = peer.link.offer().unwrap();
         assert!(offer.len() <= MAX_OFFER);
-        // Only prefixes: other damage could turn an address into a stranger's.
+        // Only prefixes, since other damage could turn the offer's address into that of an unrelated process.
         for len in [0, 1, offer.len() / 2].into_iter().filter(|&len| len < offer.len()) {
             let mut end = End::new(&*transport, side);
             end.link.offer().unwrap();
@@ -110,7 +110,7 @@ pub fn another_process_is_reached(rig: &Rig) {
             let message = end.recv_now(large(rig, end));
             end.send_now(&message);
             if rig.reads {
-                lend(end, &Memory::new(message), Access::Read);
+                expose_until_done(end, &Memory::new(message), Access::Read);
             }
         },
         |end, _kill| {
