@@ -230,6 +230,7 @@ impl DynamicTable {
             on_eviction: None,
         }
     }
+
     fn stripe_of(&self, key: i64) -> usize {
         mix(key as u64) as usize & (self.stripes.len() - 1)
     }

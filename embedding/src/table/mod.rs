@@ -2,6 +2,7 @@
 
 mod gradient;
 mod write;
+
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::Arc;

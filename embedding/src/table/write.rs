@@ -11,6 +11,7 @@ use crate::rows::shard_lock;
 use crate::rows::update::Update;
 use crate::rows::values::{AsValues, ValuesMut};
 use crate::support::workers::Workers;
+
 impl Table<'_, &mut [f32]> {
     /// Updates rows of this rank. As in a [`Gradient`](crate::Gradient), `indices` are rows of the shard,
     /// or a dynamic table's keys.

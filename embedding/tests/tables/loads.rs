@@ -120,6 +120,7 @@ fn each_large_allocation_of_a_dump_or_a_load_may_fail() {
         second.table.rows = Rows::Static { count: 20_000, shard };
         [stored("a", table), second]
     }
+
     /// How often `work` fails before it has all the memory that it needs.
     fn failures<T>(mut work: impl FnMut() -> Result<T>) -> usize {
         let mut allowed = 0;

@@ -8,6 +8,7 @@
 mod arrival;
 mod epochs;
 mod producers;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::mem;

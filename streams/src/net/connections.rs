@@ -163,6 +163,7 @@ pub(crate) fn check_process(origin: Origin) -> Result<()> {
     }
     Ok(())
 }
+
 pub(crate) fn spawn(work: impl FnOnce() + Send + 'static) -> Result<thread::JoinHandle<()>> {
     let spawned = thread::Builder::new().name("tfwire-stream".into()).spawn(work);
     spawned.map_err(|cause| Code::ResourceExhausted.because(format!("cannot start a thread: {cause}")))

@@ -67,9 +67,11 @@ impl Dialer {
         });
         dialer
     }
+
     pub(crate) fn connections(&self) -> &Arc<Connections> {
         &self.connections
     }
+
     /// Calls `serve` with each connection to `url`, and reconnects when it returns, until the stream stops.
     pub(crate) fn keep_dialing(
         self: &Arc<Self>,
@@ -95,6 +97,7 @@ impl Dialer {
         self.changed.notify_one();
         Ok(())
     }
+
     /// Drops the waiting targets and wakes the thread, which then exits.
     fn stop(&self) {
         // Dropped outside the lock, since what they have captured may take other locks.

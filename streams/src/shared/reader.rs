@@ -1,8 +1,7 @@
 //! The reader's side of shared memory: it maps the slots of one writer.
 
 use std::collections::HashMap;
-use std::io::{self, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::unix::net::UnixDatagram;
 use std::slice;
 use std::sync::Arc;
@@ -10,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use bytes::{Buf, Bytes};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+
 use tfwire::api::fork::Origin;
 use tfwire::api::sync::Mutex;
 use tfwire::{Code, Peer, Result, Settings, descriptors};
@@ -81,17 +80,8 @@ impl SlotReader {
         // If this fails, the missing descriptor is reported below.
         let _ = descriptors::make_room();
         loop {
-            let (mut header, mut space) =
-                ([0; 16], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-            let mut control = RecvAncillaryBuffer::new(&mut space);
-            let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-            if recvmsg(&self.socket, &mut [IoSliceMut::new(&mut header)], &mut control, flags).is_err() {
-                return;
-            }
-            let file = control.drain().find_map(|message| match message {
-                RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-                _ => None,
-            });
+            let mut header = [0; 16];
+            let Ok((_, file)) = tfwire_shm::descriptors::receive(&self.socket, &mut header) else { return };
             let mut header = &header[..];
             if header.get_u64_le() == self.slot_address.token {
                 let file =

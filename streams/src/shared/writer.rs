@@ -1,14 +1,12 @@
 //! The writer's side of shared memory: it creates and reuses the slots for one reader.
 
-use std::io::{self, IoSlice};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use tfwire::api::Segment;
 use tfwire::api::sync::Mutex;
 
@@ -78,12 +76,8 @@ impl SlotWriter {
         let (mapping, file) = Mapping::create(capacity)?;
         state.made += 1;
 
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [file.as_fd()]);
-        control.push(SendAncillaryMessage::ScmRights(&files));
         let header = [self.token, state.made].map(u64::to_le_bytes);
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        sendmsg(&self.socket, &[IoSlice::new(header.as_flattened())], &mut control, flags)?;
+        tfwire_shm::descriptors::send(&self.socket, header.as_flattened(), file.as_fd())?;
 
         let slot = (state.made, Arc::new(mapping));
         state.bytes += capacity;

@@ -1,17 +1,13 @@
 //! The two rings as a byte stream. A Unix socket serves as their doorbell, and also passes file descriptors.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use rustix::io::Errno;
-use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags,
-};
+use rustix::net::{self, SendFlags};
 use tfwire_api::stream::Stream;
 use tfwire_api::{Context, ErrorKind, Result, Segment, Wait};
 
+use crate::descriptors;
 use crate::region::Region;
 use crate::ring::RingEnd;
 
@@ -48,7 +44,7 @@ impl RingStream {
     }
 
     pub(crate) fn send_descriptor(&self, descriptor: OwnedFd) -> Result<()> {
-        send_with(&self.doorbell, &[DESCRIPTOR], descriptor.as_fd())
+        descriptors::send(&self.doorbell, &[DESCRIPTOR], descriptor.as_fd())
             .context(ErrorKind::Refused, "passing a file descriptor to the peer")
     }
 
@@ -56,7 +52,7 @@ impl RingStream {
     pub(crate) fn read_doorbell(&self, on_descriptor: OnDescriptor<'_>) -> bool {
         let mut bytes = [0; 64];
         loop {
-            match receive_with(&self.doorbell, &mut bytes) {
+            match descriptors::receive(&self.doorbell, &mut bytes) {
                 Ok((0, _)) => return true,
                 // The kernel ends a read at each descriptor.
                 Ok((len, descriptor)) if bytes[..len].contains(&DESCRIPTOR) => on_descriptor(descriptor),
@@ -66,34 +62,6 @@ impl RingStream {
             }
         }
     }
-}
-
-pub(crate) fn send_with(
-    socket: &OwnedFd,
-    bytes: &[u8],
-    descriptor: BorrowedFd<'_>,
-) -> rustix::io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut control, descriptors) = (SendAncillaryBuffer::new(&mut space), [descriptor]);
-    control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
-        .map(drop)
-}
-
-/// The number of bytes, and the descriptor that came with them, if any did.
-pub(crate) fn receive_with(
-    socket: &OwnedFd,
-    bytes: &mut [u8],
-) -> rustix::io::Result<(usize, Option<OwnedFd>)> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut control, flags) =
-        (RecvAncillaryBuffer::new(&mut space), RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC);
-    let received = net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)?;
-    let descriptor = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    });
-    Ok((received.bytes, descriptor))
 }
 
 /// # Safety

@@ -11,7 +11,8 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tfwire_api::Side;
 
-use crate::channel::{self, RingStream};
+use crate::channel::RingStream;
+use crate::descriptors;
 use crate::region::{self, Region};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -113,13 +114,13 @@ fn connect_and_send_memory(dialer: &Offer) -> io::Result<RingStream> {
     })?;
     let memory = region::create()?;
     let region = Region::map(&memory, Side::Listener)?;
-    channel::send_with(&doorbell, &dialer.password, memory.as_fd())?;
+    descriptors::send(&doorbell, &dialer.password, memory.as_fd())?;
     Ok(RingStream { region, doorbell })
 }
 
 fn receive_memory(socket: &OwnedFd) -> rustix::io::Result<(Password, Option<OwnedFd>)> {
     let mut password = Password::default();
-    let (_, memory) = channel::receive_with(socket, &mut password)?;
+    let (_, memory) = descriptors::receive(socket, &mut password)?;
     Ok((password, memory))
 }
 

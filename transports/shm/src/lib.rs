@@ -17,6 +17,8 @@
 //! ```
 
 mod channel;
+#[doc(hidden)]
+pub mod descriptors;
 mod handshake;
 mod link;
 mod reader;

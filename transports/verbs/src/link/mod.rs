@@ -9,6 +9,7 @@ mod plans;
 mod rail;
 mod transfers;
 mod wire;
+
 use std::net::TcpStream;
 use std::sync::Arc;
 use std::task::Waker;

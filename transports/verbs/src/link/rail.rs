@@ -157,6 +157,7 @@ impl Rail {
             }
         }
     }
+
     fn replace_responder(&mut self, route: &Route, requester: u32, their_psn: u32) -> io::Result<()> {
         let responder = self.port.new_queue_pair(&self.peer_domain, &self.completions, Role::Responder);
         self.responder = responder.map_err(io::Error::other)?;
