@@ -9,7 +9,7 @@ use crate::errors::within;
 use crate::net::connections::Connections;
 use crate::net::dialer::Dialer;
 use crate::net::url::{Pattern, Role, Url, summary};
-use crate::outbox::{Budget, Memory, Outgoing, Sink};
+use crate::outbox::{Budget, MessageMemory, Outgoing, Sink};
 use crate::stats::{Count, Counters};
 use crate::{Array, Format, PublisherOptions, Reserved, Stats, Wait, wire, zmtp};
 
@@ -116,8 +116,8 @@ impl Publisher {
             };
             let (reader, slot) = self.sink.clone().shared_memory(encoder.len()).unzip();
             let mut memory = match slot.flatten() {
-                Some(slot) => Memory::Shared(slot),
-                None => Memory::Private(self.connections.runtime.pool().take(encoder.len())?),
+                Some(slot) => MessageMemory::Shared(slot),
+                None => MessageMemory::Private(self.connections.runtime.pool().take(encoder.len())?),
             };
             encoder.write(memory.as_mut());
             let memory = Arc::new(memory);

@@ -17,9 +17,9 @@ const WIDTHS: [usize; 6] = [4, 4, 4, 8, 256, 32];
 const NAME: usize = 4;
 
 /// The fields of one table.
-pub(super) struct Entry([Vec<u8>; WIDTHS.len()]);
+pub(super) struct TableEntry([Vec<u8>; WIDTHS.len()]);
 
-impl Entry {
+impl TableEntry {
     pub(super) fn of(stored: &Stored<Values>, rows: u64) -> Self {
         let (numbers, optimizer) = (stored.numbers(), stored.slots.first().map_or("", |it| it.optimizer));
         Self([
@@ -34,7 +34,7 @@ impl Entry {
 }
 
 /// Stages the new list: the folder's other tables, and then `entries`.
-pub(super) fn write(folder: Folder, entries: Vec<Entry>) -> Result<()> {
+pub(super) fn write(folder: Folder, entries: Vec<TableEntry>) -> Result<()> {
     let mut all = fs::read(folder.current(FILE)).ok().and_then(|it| parse(&it)).unwrap_or_default();
     all.retain(|old| entries.iter().all(|new| new.0[NAME] != old.0[NAME]));
     all.extend(entries);
@@ -45,7 +45,7 @@ pub(super) fn write(folder: Folder, entries: Vec<Entry>) -> Result<()> {
     write_new(&folder.staged(FILE), &bytes)
 }
 
-fn parse(bytes: &[u8]) -> Option<Vec<Entry>> {
+fn parse(bytes: &[u8]) -> Option<Vec<TableEntry>> {
     let (count, fields) = bytes.split_first_chunk()?;
     let count = u32::from_be_bytes(*count) as usize;
     if fields.len() != count * WIDTHS.iter().sum::<usize>() {
@@ -55,7 +55,7 @@ fn parse(bytes: &[u8]) -> Option<Vec<Entry>> {
         let start = count * WIDTHS[..field].iter().sum::<usize>() + table * WIDTHS[field];
         fields[start..][..WIDTHS[field]].to_vec()
     };
-    Some((0..count).map(|table| Entry(std::array::from_fn(|it| field(table, it)))).collect())
+    Some((0..count).map(|table| TableEntry(std::array::from_fn(|it| field(table, it)))).collect())
 }
 
 fn right_aligned(text: &str, width: usize) -> Vec<u8> {

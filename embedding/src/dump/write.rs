@@ -21,7 +21,7 @@ use crate::table::Rows;
 type DumpSource<'a> = Stored<'a, Values<'a>>;
 
 /// What a rank knows once all have agreed on a dump.
-struct Plan<'a> {
+struct DumpPlan<'a> {
     folder: Folder<'a>,
     tables: &'a [DumpSource<'a>],
     notes: &'a str,
@@ -31,7 +31,7 @@ struct Plan<'a> {
     row_counts: Vec<Vec<u64>>,
 }
 
-impl Plan<'_> {
+impl DumpPlan<'_> {
     fn rows_before(&self, rank: usize, table: usize) -> u64 {
         self.row_counts[..rank].iter().map(|of_rank| of_rank[table]).sum()
     }
@@ -62,7 +62,7 @@ impl Exchange<'_> {
         let (descriptions, row_counts): (Vec<_>, _) = shared.into_iter().unzip();
         self.check_agreement(descriptions.iter())?;
 
-        let written = self.committed().write_dump(&Plan { folder, tables, notes, keys, row_counts });
+        let written = self.committed().write_dump(&DumpPlan { folder, tables, notes, keys, row_counts });
         if written.is_err() && place.rank == 0 {
             folder.abandon();
         }
@@ -80,7 +80,7 @@ impl Exchange<'_> {
         Ok(keys)
     }
 
-    fn write_dump(&self, plan: &Plan) -> Result<()> {
+    fn write_dump(&self, plan: &DumpPlan) -> Result<()> {
         let is_first = self.place().rank == 0;
         let (tokens, ()) =
             self.all_gather("draft of a dump", || Ok((if is_first { begin(plan)? } else { 0 }, ())))?;
@@ -93,7 +93,7 @@ impl Exchange<'_> {
     }
 
     /// Writes this rank's part of each file of a table.
-    fn write_parts(&self, plan: &Plan, at: usize) -> Result<Vec<Checksum>> {
+    fn write_parts(&self, plan: &DumpPlan, at: usize) -> Result<Vec<Checksum>> {
         let (stored, keys, place) = (&plan.tables[at], &plan.keys[at], self.place());
         let (files, first_row) = (stored.files(), plan.rows_before(place.rank, at));
         let open = |name, row_len: usize| Part::open(plan.folder.staged(name), first_row * row_len as u64);
@@ -163,7 +163,7 @@ fn write_keys(part: &mut Part, keys: impl Iterator<Item = i64>, key_size: usize)
 }
 
 /// Stages files that have only their headers, and returns the staging folder's token.
-fn begin(plan: &Plan) -> Result<u64> {
+fn begin(plan: &DumpPlan) -> Result<u64> {
     let token = plan.folder.begin()?;
     for stored in plan.tables {
         let last = last_manifest(plan.folder, stored)?;
@@ -189,7 +189,7 @@ fn last_manifest(folder: Folder, stored: &DumpSource) -> Result<Option<Manifest>
 }
 
 /// `checksums` is indexed by rank, table and file.
-fn commit(plan: &Plan, checksums: &[Vec<Vec<Checksum>>]) -> Result<()> {
+fn commit(plan: &DumpPlan, checksums: &[Vec<Vec<Checksum>>]) -> Result<()> {
     let mut stale = Vec::new();
     for (stored, manifest) in plan.tables.iter().zip(manifests(plan, checksums)) {
         write_new(&plan.folder.staged(&stored.file("manifest")), manifest.text()?.as_bytes())?;
@@ -201,7 +201,8 @@ fn commit(plan: &Plan, checksums: &[Vec<Vec<Checksum>>]) -> Result<()> {
         }
     }
     let rows = |at| plan.rows_before(checksums.len(), at);
-    let entries = plan.tables.iter().enumerate().map(|(at, stored)| meta_info::Entry::of(stored, rows(at)));
+    let entries =
+        plan.tables.iter().enumerate().map(|(at, stored)| meta_info::TableEntry::of(stored, rows(at)));
     meta_info::write(plan.folder, entries.collect())?;
     plan.folder.commit()?;
     for name in stale {
@@ -211,7 +212,7 @@ fn commit(plan: &Plan, checksums: &[Vec<Vec<Checksum>>]) -> Result<()> {
     Ok(())
 }
 
-fn manifests(plan: &Plan, checksums: &[Vec<Vec<Checksum>>]) -> Vec<Manifest> {
+fn manifests(plan: &DumpPlan, checksums: &[Vec<Vec<Checksum>>]) -> Vec<Manifest> {
     let mut contents = crc32fast::Hasher::new();
     contents.update(plan.notes.as_bytes());
     let mut manifests = Vec::new();

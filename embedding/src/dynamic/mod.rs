@@ -20,7 +20,7 @@ pub(crate) use self::capacity::KeyCounts;
 pub use self::config::{DynamicConfig, DynamicOptions};
 pub use self::read::{Evicted, UnknownKeys};
 use self::row_array::RowArray;
-pub(crate) use self::stripe::Access;
+pub(crate) use self::stripe::KeyAccess;
 use self::stripe::{Operation, Stripe};
 use crate::rows::edit::Slots;
 use crate::rows::initializer::{Initializer, Sampler};
@@ -185,7 +185,7 @@ impl DynamicTable {
                 stripe.lock().keep_only(keys.iter().copied().filter(|&key| self.stripe_of(key) == number))?;
             }
         }
-        let access = if update == Update::Insert { Access::Inserting } else { Access::Present };
+        let access = if update == Update::Insert { KeyAccess::Inserting } else { KeyAccess::Present };
         let dimension = self.dimension();
         self.edit([].into_iter(), access, keys, workers, |at, row, _| {
             update.apply(row, &values[at * dimension..][..dimension]);
@@ -196,7 +196,7 @@ impl DynamicTable {
     pub(crate) fn edit<'a>(
         &self,
         mut slots: impl Iterator<Item = &'a Self>,
-        access: Access,
+        access: KeyAccess,
         keys: &[i64],
         workers: &Workers,
         action: impl Fn(usize, &mut [f32], Slots) + Sync,
@@ -221,7 +221,7 @@ impl DynamicTable {
         Ok(())
     }
 
-    fn operation(&self, access: Access) -> Operation<'static> {
+    fn operation(&self, access: KeyAccess) -> Operation<'static> {
         Operation {
             array_id: self.array_id,
             slots: Default::default(),

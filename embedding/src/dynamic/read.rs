@@ -6,7 +6,7 @@ use tfwire::api::sync::Mutex;
 use tfwire::{Buffer, Pool, Result};
 
 use super::DynamicTable;
-use super::stripe::{Access, Operation};
+use super::stripe::{KeyAccess, Operation};
 use crate::support::hash::{mix, to_unit};
 use crate::support::memory::{floats, with_capacity, zeros};
 use crate::support::workers::Workers;
@@ -47,7 +47,7 @@ impl DynamicTable {
     pub fn read(&self, keys: &[i64], out: &mut [f32], workers: &Workers) -> Result<()> {
         self.check_len(keys, out)?;
         self.copy_rows(
-            self.operation(Access::Inserting),
+            self.operation(KeyAccess::Inserting),
             keys,
             out.chunks_exact_mut(self.dimension()),
             workers,
@@ -58,7 +58,8 @@ impl DynamicTable {
     /// get.
     pub fn peek(&self, keys: &[i64], out: &mut [f32], workers: &Workers) -> Result<()> {
         self.check_len(keys, out)?;
-        let (are_found, sampler) = (self.read_present(Access::Present, keys, out, workers)?, self.sampler());
+        let (are_found, sampler) =
+            (self.read_present(KeyAccess::Present, keys, out, workers)?, self.sampler());
         for ((out, &key), is_found) in out.chunks_exact_mut(self.dimension()).zip(keys).zip(are_found) {
             if !is_found {
                 sampler.fill(key, out);
@@ -70,7 +71,7 @@ impl DynamicTable {
     /// As [`read`](Self::read), and returns what that has evicted. Keys in `keys` are evicted last.
     pub fn read_and_evict(&self, keys: &[i64], out: &mut [f32], workers: &Workers) -> Result<Evicted> {
         self.check_len(keys, out)?;
-        let mut are_found = self.read_present(Access::Using, keys, out, workers)?;
+        let mut are_found = self.read_present(KeyAccess::Using, keys, out, workers)?;
         // Reserve room for every possible eviction now, so that nothing fails after the first.
         let max_evicted = self.config.capacity.map_or(0, |_| are_found.iter().filter(|&&it| !it).count());
         let evicted = Mutex::new(Evicted {
@@ -82,7 +83,7 @@ impl DynamicTable {
             evicted.keys.push(key);
             evicted.rows.extend_from_slice(row);
         };
-        let operation = Operation { on_eviction: Some(&keep), ..self.operation(Access::Inserting) };
+        let operation = Operation { on_eviction: Some(&keep), ..self.operation(KeyAccess::Inserting) };
         self.admit(operation, keys, &mut are_found, |_| true, out, workers)?;
         Ok(std::mem::take(&mut evicted.lock()))
     }
@@ -100,7 +101,7 @@ impl DynamicTable {
             return Ok(vec![true; keys.len()]);
         }
         // Read the known keys first, so that no new key evicts a trained row that this batch needs.
-        let access = if unknown == UnknownKeys::Zeros { Access::Present } else { Access::Using };
+        let access = if unknown == UnknownKeys::Zeros { KeyAccess::Present } else { KeyAccess::Using };
         let mut have_rows = self.read_present(access, keys, out, workers)?;
         let draw = self.draws.fetch_add(u64::from(unknown == UnknownKeys::Filter), Ordering::Relaxed);
         // The draw does not depend on which rank has the key, so any number of ranks admits the same keys.
@@ -110,14 +111,14 @@ impl DynamicTable {
             UnknownKeys::Filter => to_unit(mix(salt ^ mix(key as u64))) < self.config.admission,
             UnknownKeys::Zeros => false,
         };
-        self.admit(self.operation(Access::Inserting), keys, &mut have_rows, is_admitted, out, workers)?;
+        self.admit(self.operation(KeyAccess::Inserting), keys, &mut have_rows, is_admitted, out, workers)?;
         Ok(have_rows)
     }
 
     /// Fills in the rows of the keys that are present, and returns which those are.
     fn read_present(
         &self,
-        access: Access,
+        access: KeyAccess,
         keys: &[i64],
         out: &mut [f32],
         workers: &Workers,

@@ -19,7 +19,7 @@ const MAX_KEYS: usize = u32::MAX as usize;
 
 /// What an operation does with missing keys, and to the order of eviction.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Access {
+pub(crate) enum KeyAccess {
     /// Inserts missing keys. All keys count as used.
     Inserting,
     /// Skips those that are missing. The others count as used.
@@ -36,7 +36,7 @@ pub(super) type OnEviction<'a> = &'a (dyn Fn(i64, &[f32]) + Sync);
 pub(super) struct Operation<'a> {
     pub(super) array_id: u64,
     pub(super) slots: [Option<u64>; SLOTS],
-    pub(super) access: Access,
+    pub(super) access: KeyAccess,
     /// Whether the rows count as changed.
     pub(super) writes: bool,
     pub(super) on_eviction: Option<OnEviction<'a>>,
@@ -209,8 +209,9 @@ impl Stripe {
 
     #[inline(always)]
     fn find(&mut self, key: i64, operation: &Operation) -> Result<Option<usize>> {
-        let row = if operation.access == Access::Present { self.index.get(key) } else { self.use_key(key) };
-        if row.is_none() && operation.access == Access::Inserting {
+        let row =
+            if operation.access == KeyAccess::Present { self.index.get(key) } else { self.use_key(key) };
+        if row.is_none() && operation.access == KeyAccess::Inserting {
             return self.insert(key, operation.on_eviction.map(|it| (operation.array_id, it))).map(Some);
         }
         Ok(row)

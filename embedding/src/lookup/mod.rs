@@ -45,7 +45,7 @@ pub struct Found {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Request {
+struct LookupRequest {
     /// Rank 0's serial number names the later rounds, so that the rounds of different lookups are never
     /// matched.
     serial: u64,
@@ -82,7 +82,7 @@ impl Exchange<'_> {
     /// As [`lookup`](Self::lookup), with options, in tables of either precision.
     pub fn lookup_with(&self, lookups: &[Lookup]) -> Result<Found> {
         let (messages, requested) = self.all_to_all("ids", || self.make_requests(lookups))?;
-        let requests: Vec<Request> = messages.decode()?;
+        let requests: Vec<LookupRequest> = messages.decode()?;
         self.check_agreement(requests.iter().map(|it| &it.tables))?;
         let serial = requests[0].serial;
         let (messages, (served, mut received)) = self.all_to_all_during(
@@ -147,7 +147,7 @@ impl Exchange<'_> {
             requested.push(vectors);
         }
         let tables = lookups.iter().map(Lookup::description).collect::<Vec<_>>().join(", ");
-        let requests = bags.into_iter().map(|bags| Request { serial, tables: tables.clone(), bags });
+        let requests = bags.into_iter().map(|bags| LookupRequest { serial, tables: tables.clone(), bags });
         Ok((Messages::of(self.pool, requests)?, requested))
     }
 
@@ -156,7 +156,7 @@ impl Exchange<'_> {
     fn serve(
         &self,
         lookups: &[Lookup],
-        requests: Vec<Request>,
+        requests: Vec<LookupRequest>,
         requested: &[Vectors],
     ) -> Result<(Messages, Served)> {
         let mut served: Vec<_> = lookups.iter().map(|it| Vectors::new(it.table.dimension)).collect();

@@ -70,12 +70,12 @@ impl Initializer {
 /// An [`Initializer`] that also has normal distributions of any mean and deviation.
 #[derive(Clone, Copy, Debug)]
 pub struct Sampler {
-    kind: Kind,
+    kind: SamplerKind,
     pub(crate) seed: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Kind {
+enum SamplerKind {
     Constant(f32),
     Uniform {
         low: f32,
@@ -92,9 +92,9 @@ enum Kind {
 impl From<Initializer> for Sampler {
     fn from(Initializer { distribution, seed }: Initializer) -> Self {
         let kind = match distribution {
-            Distribution::Constant(value) => Kind::Constant(value),
-            Distribution::Uniform(low, high) => Kind::Uniform { low, high },
-            Distribution::Normal => Kind::Normal { mean: 0.0, deviation: 1.0, limit: f32::INFINITY },
+            Distribution::Constant(value) => SamplerKind::Constant(value),
+            Distribution::Uniform(low, high) => SamplerKind::Uniform { low, high },
+            Distribution::Normal => SamplerKind::Normal { mean: 0.0, deviation: 1.0, limit: f32::INFINITY },
         };
         Self { kind, seed }
     }
@@ -111,9 +111,13 @@ impl Sampler {
             Some((name, number(first)?, number(second)?))
         };
         let kind = match call() {
-            Some(("uniform", low, high)) => Kind::Uniform { low, high },
-            Some(("normal", mean, deviation)) => Kind::Normal { mean, deviation, limit: f32::INFINITY },
-            Some(("truncated_normal", mean, deviation)) => Kind::Normal { mean, deviation, limit: 2.0 },
+            Some(("uniform", low, high)) => SamplerKind::Uniform { low, high },
+            Some(("normal", mean, deviation)) => {
+                SamplerKind::Normal { mean, deviation, limit: f32::INFINITY }
+            }
+            Some(("truncated_normal", mean, deviation)) => {
+                SamplerKind::Normal { mean, deviation, limit: 2.0 }
+            }
             _ => return Ok(Initializer { distribution: text.parse()?, seed }.into()),
         };
         Ok(Self { kind, seed })
@@ -160,9 +164,9 @@ impl Sampler {
             to_unit(mix(state))
         };
         match self.kind {
-            Kind::Constant(value) => row.fill(value),
-            Kind::Uniform { low, high } => row.fill_with(|| low + (high - low) * unit()),
-            Kind::Normal { mean, deviation, limit } => row.fill_with(|| {
+            SamplerKind::Constant(value) => row.fill(value),
+            SamplerKind::Uniform { low, high } => row.fill_with(|| low + (high - low) * unit()),
+            SamplerKind::Normal { mean, deviation, limit } => row.fill_with(|| {
                 loop {
                     let standard = (-2.0 * (1.0 - unit()).ln()).sqrt() * (TAU * unit()).cos();
                     if standard.abs() < limit {

@@ -4,7 +4,7 @@ use tfwire::{Pool, Result};
 
 use super::gradient::{Gradient, PooledGradient};
 use super::{Rows, Table};
-use crate::dynamic::Access;
+use crate::dynamic::KeyAccess;
 use crate::rows::edit::{RowArrays, RowRef, Slots, edit_rows};
 use crate::rows::rule::{Rule, add_scaled};
 use crate::rows::shard_lock;
@@ -43,7 +43,7 @@ impl Table<'_, ValuesMut<'_>> {
         let dimension = self.dimension;
         self.edit(
             &mut [],
-            Access::Present,
+            KeyAccess::Present,
             indices,
             workers,
             #[inline(always)]
@@ -76,7 +76,7 @@ impl Table<'_, ValuesMut<'_>> {
         let (matrix, bags) = (&gradient.matrix, gradient.matrix.row_of_each_entry());
         self.edit(
             &mut [],
-            Access::Present,
+            KeyAccess::Present,
             &matrix.columns,
             workers,
             #[inline(always)]
@@ -106,7 +106,7 @@ impl Table<'_, ValuesMut<'_>> {
         let dimension = self.dimension;
         self.edit(
             slots,
-            Access::Inserting,
+            KeyAccess::Inserting,
             indices,
             workers,
             #[inline(always)]
@@ -133,7 +133,7 @@ impl Table<'_, ValuesMut<'_>> {
     fn edit(
         &mut self,
         slots: &mut [Rows<ValuesMut>],
-        access: Access,
+        access: KeyAccess,
         indices: &[i64],
         workers: &Workers,
         action: impl Fn(usize, &mut [f32], Slots) + Sync,

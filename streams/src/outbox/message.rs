@@ -11,13 +11,13 @@ use tfwire::api::Segment;
 use super::budget::Reservation;
 use crate::shared::Slot;
 
-pub(crate) enum Memory {
+pub(crate) enum MessageMemory {
     Private(Buffer),
     /// Memory that one reader has mapped.
     Shared(Slot),
 }
 
-impl Memory {
+impl MessageMemory {
     fn segment(&self) -> Segment {
         match self {
             Self::Private(buffer) => buffer.segment(),
@@ -26,7 +26,7 @@ impl Memory {
     }
 }
 
-impl AsMut<[u8]> for Memory {
+impl AsMut<[u8]> for MessageMemory {
     fn as_mut(&mut self) -> &mut [u8] {
         match self {
             Self::Private(buffer) => buffer,
@@ -37,7 +37,7 @@ impl AsMut<[u8]> for Memory {
 
 /// A message that has been written, for a sink to pass on. It counts against the publisher's buffer.
 pub(crate) struct Outgoing {
-    pub(crate) memory: Arc<Memory>,
+    pub(crate) memory: Arc<MessageMemory>,
     pub(crate) frames: Vec<Range<usize>>,
     /// The reader on `wire://` that it is meant for, if that was decided before it was written.
     pub(crate) reader: Option<u64>,
@@ -67,7 +67,7 @@ impl AsRef<[u8]> for Outgoing {
 ///
 /// Dropping it before it is committed sends nothing. Its memory stays valid until it is dropped.
 pub struct Reserved {
-    pub(crate) memory: Arc<Memory>,
+    pub(crate) memory: Arc<MessageMemory>,
     /// Where each array's items are, in the order in which they were given.
     pub(crate) items: Vec<Range<usize>>,
     /// `None` once it is committed or abandoned.

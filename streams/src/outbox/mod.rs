@@ -6,5 +6,5 @@ mod sink;
 
 pub(crate) use self::budget::Budget;
 pub use self::message::Reserved;
-pub(crate) use self::message::{Memory, Outgoing};
+pub(crate) use self::message::{MessageMemory, Outgoing};
 pub(crate) use self::sink::Sink;

@@ -18,7 +18,7 @@ use super::session::{self, SessionHandler};
 use crate::PublisherOptions;
 use crate::net::dialer::Dialer;
 use crate::net::url::{Role, Url};
-use crate::outbox::{Memory, Outgoing, Sink};
+use crate::outbox::{MessageMemory, Outgoing, Sink};
 use crate::shared::{MAX_COPIED, Slot, SlotAddress, SlotWriter};
 use crate::stats::{Count, Counters};
 
@@ -211,7 +211,7 @@ impl Dispatcher {
         let len = element.len() as u64;
         match &*element.memory {
             _ if element.len() > limit => respond(request, [len]),
-            Memory::Shared(slot) if element.reader == Some(number) => {
+            MessageMemory::Shared(slot) if element.reader == Some(number) => {
                 if let Some(counters) = request.peer().shared_memory_counters() {
                     counters.sent(len);
                 }
@@ -284,7 +284,7 @@ impl State {
         let (mut sizes, mut total) = (Vec::new(), 0);
         for element in self.queues.available(index).skip(offered).take(share.min(OFFER_ELEMENTS)) {
             // An element in shared memory takes no time to transfer.
-            total += if let Memory::Shared(_) = *element.memory { 0 } else { element.len() };
+            total += if let MessageMemory::Shared(_) = *element.memory { 0 } else { element.len() };
             if total > OFFER_BYTES && !sizes.is_empty() {
                 break;
             }

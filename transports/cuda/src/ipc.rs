@@ -36,7 +36,7 @@ pub fn key(memory: Segment) -> Result<Vec<u8>> {
     // SAFETY: the output pointer is valid.
     let made = unsafe { sys::cuIpcGetMemHandle(&mut handle, start) };
     check(made, ErrorKind::Refused, "sharing GPU memory")?;
-    encode(allocation.id, start, memory, Handle::Driver(handle))
+    encode(allocation.id, start, memory, MemoryHandle::Driver(handle))
 }
 
 /// Names either kind of GPU memory to one peer's [`Reader`].
@@ -63,7 +63,12 @@ impl Exporter {
             push_bounded(&mut self.shared, (allocation.id, mapping));
         }
         let number = self.sent - age.unwrap_or(0) as u64;
-        encode(allocation.id, address(mapping), part, Handle::Descriptor { number, len: mapping.len as u64 })
+        encode(
+            allocation.id,
+            address(mapping),
+            part,
+            MemoryHandle::Descriptor { number, len: mapping.len as u64 },
+        )
     }
 }
 
@@ -75,10 +80,12 @@ fn push_bounded<T>(queue: &mut VecDeque<T>, item: T) {
     queue.push_back(item);
 }
 
-fn encode(allocation: u64, start: u64, memory: Segment, handle: Handle) -> Result<Vec<u8>> {
+fn encode(allocation: u64, start: u64, memory: Segment, handle: MemoryHandle) -> Result<Vec<u8>> {
     let (flag, mut tail) = match handle {
-        Handle::Driver(handle) => (0, handle.reserved.map(|it| it as u8).to_vec()),
-        Handle::Descriptor { number, len } => (BY_DESCRIPTOR, [number, len].map(u64::to_le_bytes).concat()),
+        MemoryHandle::Driver(handle) => (0, handle.reserved.map(|it| it as u8).to_vec()),
+        MemoryHandle::Descriptor { number, len } => {
+            (BY_DESCRIPTOR, [number, len].map(u64::to_le_bytes).concat())
+        }
     };
     tail.resize(size_of::<CUipcMemHandle>(), 0);
     let words = [this_process()?, allocation, start, address(memory) - start, memory.len as u64 | flag];
@@ -99,11 +106,11 @@ struct Key {
     start: u64,
     offset: u64,
     len: u64,
-    handle: Handle,
+    handle: MemoryHandle,
 }
 
 #[derive(Clone, Copy)]
-enum Handle {
+enum MemoryHandle {
     Driver(CUipcMemHandle),
     /// Numbers count from 1.
     Descriptor {
@@ -121,8 +128,8 @@ impl Key {
         let [process, allocation, start, offset, len] = words.map(u64::from_le_bytes);
         let word = |index: usize| u64::from_le_bytes(handle.as_chunks().0[index]);
         let handle = match len & BY_DESCRIPTOR {
-            0 => Handle::Driver(CUipcMemHandle { reserved: handle.map(|it| it as _) }),
-            _ => Handle::Descriptor { number: word(0), len: word(1) },
+            0 => MemoryHandle::Driver(CUipcMemHandle { reserved: handle.map(|it| it as _) }),
+            _ => MemoryHandle::Descriptor { number: word(0), len: word(1) },
         };
         Some(Self { process, allocation, start, offset, len: len & !BY_DESCRIPTOR, handle })
     }
@@ -172,7 +179,7 @@ impl Reader {
     /// Whether `key` names a descriptor that has not been taken yet.
     pub fn lacks_descriptor(&self, key: &[u8]) -> bool {
         let handle = Key::decode(key).map(|key| key.handle);
-        matches!(handle, Some(Handle::Descriptor { number, .. }) if number > self.received)
+        matches!(handle, Some(MemoryHandle::Descriptor { number, .. }) if number > self.received)
     }
 
     /// Starts an [`Op::Read`](tfwire_api::Op::Read). Unless both sides are on GPUs, it is refused.
@@ -251,8 +258,8 @@ impl Reader {
                 self.opened.retain(|it| it.owners_start != key.start || it.allocation == key.allocation);
                 self.opened.drain(..(self.opened.len() + 1).saturating_sub(MAX_OPEN));
                 let mapping = match key.handle {
-                    Handle::Driver(handle) => self.open_handle(gpu, handle),
-                    Handle::Descriptor { number, len } => {
+                    MemoryHandle::Driver(handle) => self.open_handle(gpu, handle),
+                    MemoryHandle::Descriptor { number, len } => {
                         GpuMemory::import(gpu, self.descriptor(number)?.as_fd(), len as usize)
                             .map(Mapping::Imported)
                     }

@@ -8,7 +8,7 @@ use tfwire_api::stream::Stream;
 use tfwire_api::{Context, ErrorKind, Result, Segment, Wait};
 
 use crate::descriptors;
-use crate::region::Region;
+use crate::region::SharedRings;
 use crate::ring::RingEnd;
 
 /// The byte that accompanies a descriptor. A wake-up is a zero byte.
@@ -18,7 +18,7 @@ const DESCRIPTOR: u8 = 1;
 pub(crate) type OnDescriptor<'a> = &'a mut dyn FnMut(Option<OwnedFd>);
 
 pub(crate) struct RingStream {
-    pub(crate) region: Region,
+    pub(crate) region: SharedRings,
     pub(crate) doorbell: OwnedFd,
 }
 

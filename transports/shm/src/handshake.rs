@@ -13,7 +13,7 @@ use tfwire_api::Side;
 
 use crate::channel::RingStream;
 use crate::descriptors;
-use crate::region::{self, Region};
+use crate::region::{self, SharedRings};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// How many connections that have not shown the password are kept at once.
@@ -86,7 +86,10 @@ impl Handshake {
                 Ok((password, Some(memory))) if password == *self.password => {
                     self.acceptor = None;
                     self.pending.clear();
-                    return Ok(Some(RingStream { region: Region::map(&memory, Side::Dialer)?, doorbell }));
+                    return Ok(Some(RingStream {
+                        region: SharedRings::map(&memory, Side::Dialer)?,
+                        doorbell,
+                    }));
                 }
                 Err(Errno::AGAIN) if self.pending.len() < MAX_PENDING => self.pending.push(doorbell),
                 _ => {}
@@ -113,7 +116,7 @@ fn connect_and_send_memory(dialer: &Offer) -> io::Result<RingStream> {
         errno => errno.into(),
     })?;
     let memory = region::create()?;
-    let region = Region::map(&memory, Side::Listener)?;
+    let region = SharedRings::map(&memory, Side::Listener)?;
     descriptors::send(&doorbell, &dialer.password, memory.as_fd())?;
     Ok(RingStream { region, doorbell })
 }

@@ -6,7 +6,7 @@ use std::{io, ptr};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use tfwire_api::{Segment, Side};
 
-use crate::ring::{Indices, RingEnd, Role};
+use crate::ring::{Indices, RingEnd, RingRole};
 
 const INDICES_LEN: usize = 4096;
 const RING_LEN: usize = 1 << 20;
@@ -21,13 +21,13 @@ pub(crate) fn create() -> io::Result<OwnedFd> {
 }
 
 /// One side's view of the mapping.
-pub(crate) struct Region {
+pub(crate) struct SharedRings {
     pub(crate) outgoing: RingEnd,
     pub(crate) incoming: RingEnd,
     mapping: Segment,
 }
 
-impl Region {
+impl SharedRings {
     pub(crate) fn map(memory: &OwnedFd, side: Side) -> io::Result<Self> {
         let sealed = fs::fcntl_get_seals(memory)?.contains(SealFlags::SHRINK);
         if !sealed || fs::fstat(memory)?.st_size != LEN as i64 {
@@ -49,11 +49,15 @@ impl Region {
             unsafe { RingEnd::new(role, indices, mapping.slice(INDICES_LEN + ring * RING_LEN, RING_LEN)) }
         };
         let ours = usize::from(side == Side::Dialer);
-        Ok(Self { outgoing: end(Role::Producer, ours), incoming: end(Role::Consumer, 1 - ours), mapping })
+        Ok(Self {
+            outgoing: end(RingRole::Producer, ours),
+            incoming: end(RingRole::Consumer, 1 - ours),
+            mapping,
+        })
     }
 }
 
-impl Drop for Region {
+impl Drop for SharedRings {
     fn drop(&mut self) {
         // SAFETY: only the rings' ends point into the mapping, and they are dropped with it.
         unsafe { libc::munmap(self.mapping.data.cast(), LEN) };

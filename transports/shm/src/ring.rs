@@ -29,14 +29,14 @@ pub(crate) struct Indices {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum RingRole {
     Producer,
     Consumer,
 }
 
 /// The producer's or the consumer's end of a ring.
 pub(crate) struct RingEnd {
-    role: Role,
+    role: RingRole,
     indices: *const Indices,
     bytes: Segment,
     position: u64,
@@ -48,7 +48,7 @@ unsafe impl Send for RingEnd {}
 impl RingEnd {
     /// # Safety
     /// `indices` and `bytes` outlive this end, and it is the only one of its role on them.
-    pub(crate) unsafe fn new(role: Role, indices: *const Indices, bytes: Segment) -> Self {
+    pub(crate) unsafe fn new(role: RingRole, indices: *const Indices, bytes: Segment) -> Self {
         Self { role, indices, bytes, position: 0 }
     }
 
@@ -56,12 +56,12 @@ impl RingEnd {
     fn indices(&self) -> (&Index, &Index) {
         // SAFETY: promised to `new`.
         let Indices { head, tail } = unsafe { &*self.indices };
-        if self.role == Role::Producer { (head, tail) } else { (tail, head) }
+        if self.role == RingRole::Producer { (head, tail) } else { (tail, head) }
     }
 
     /// The room to write, or the bytes to read.
     fn available(&self) -> Result<usize> {
-        let lead = if self.role == Role::Producer { self.bytes.len as u64 } else { 0 };
+        let lead = if self.role == RingRole::Producer { self.bytes.len as u64 } else { 0 };
         let available =
             self.indices().1.position.load(Ordering::Acquire).wrapping_add(lead).wrapping_sub(self.position);
         if available > self.bytes.len as u64 {
@@ -82,7 +82,7 @@ impl RingEnd {
                 let at = (self.position % self.bytes.len as u64) as usize;
                 let len = (segment.len - done).min(max_len - copied).min(self.bytes.len - at);
                 let (ours, ring) = (segment.slice(done, len).data, self.bytes.slice(at, len).data);
-                let (from, to) = if self.role == Role::Producer { (ours, ring) } else { (ring, ours) };
+                let (from, to) = if self.role == RingRole::Producer { (ours, ring) } else { (ring, ours) };
                 // SAFETY: `slice` checked both ranges, and the other end does not touch this part of the
                 // ring.
                 unsafe { copy_nonoverlapping(from, to, len) };

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use loom::sync::Notify;
 use tfwire_api::{Result, Segment};
 
-use crate::ring::{Indices, RingEnd, Role};
+use crate::ring::{Indices, RingEnd, RingRole};
 
 /// Loom's atomics, and a copy that shows it which of the ring's bytes are touched, so that it sees a race.
 mod sync {
@@ -44,7 +44,7 @@ fn model(lengths: [usize; 2], test: impl Fn(RingEnd, RingEnd) + Send + Sync + 's
         sync::SHADOW.set((bytes.data.addr(), (0..bytes.len).map(|_| Default::default()).collect()));
         // SAFETY: both outlive the test, which joins its threads.
         let end = |role, len| unsafe { RingEnd::new(role, &*indices, bytes.slice(0, len)) };
-        test(end(Role::Producer, lengths[0]), end(Role::Consumer, lengths[1]));
+        test(end(RingRole::Producer, lengths[0]), end(RingRole::Consumer, lengths[1]));
         sync::SHADOW.take();
     });
 }

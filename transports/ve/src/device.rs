@@ -10,7 +10,7 @@ use tfwire_api::fork::Origin;
 use tfwire_api::sync::Mutex;
 use tfwire_api::{Context, Error, ErrorKind, MemoryKind, Result, Segment};
 
-use crate::aveo::{Process, address, ve_memory};
+use crate::aveo::{VeProcess, address, ve_memory};
 use crate::driver::{Callback, Card, Command, CopyRequest, Driver, Health, stopped};
 use crate::settings::Settings;
 
@@ -133,7 +133,7 @@ impl Device {
 
     fn call<T: Send + 'static>(
         &self,
-        call: impl FnOnce(&Process) -> Result<T> + Send + 'static,
+        call: impl FnOnce(&VeProcess) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         self.status()?;
         let (sender, receiver) = mpsc::sync_channel(1);

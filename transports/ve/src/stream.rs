@@ -14,7 +14,7 @@ const FILL_CHUNK: usize = 4 << 20;
 
 static STREAMS: Mutex<Vec<Weak<Progress>>> = Mutex::new(Vec::new());
 
-type Work = Box<dyn FnOnce() + Send>;
+type Task = Box<dyn FnOnce() + Send>;
 
 /// Copies and callbacks that run one after the other, on a thread of the stream's own.
 ///
@@ -22,7 +22,7 @@ type Work = Box<dyn FnOnce() + Send>;
 /// then do nothing. So after waiting for a copy, check [`Device::status`].
 pub struct Stream {
     device: &'static Device,
-    queue: Sender<Work>,
+    queue: Sender<Task>,
     progress: Arc<Progress>,
 }
 
@@ -45,7 +45,7 @@ pub struct Event(Option<(Arc<Progress>, u64)>);
 impl Stream {
     /// An empty stream.
     pub fn new(device: &'static Device) -> Result<Self> {
-        let ((queue, queued), progress) = (mpsc::channel::<Work>(), Arc::new(Progress::default()));
+        let ((queue, queued), progress) = (mpsc::channel::<Task>(), Arc::new(Progress::default()));
         let shared = progress.clone();
         let serve = move || {
             for work in queued {

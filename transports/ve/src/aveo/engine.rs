@@ -10,15 +10,15 @@ use std::{io, ptr};
 use tfwire_api::{ErrorKind, MemoryKind, Result};
 
 use super::huge_pages::HugePages;
-use super::library::{DmaFunctions, Transfer};
-use super::process::Process;
+use super::library::{DmaFunctions, DmaHandle};
+use super::process::VeProcess;
 use super::status::{check, failed};
 use super::vedma::VeDma;
 
 const VE_PAGE: usize = 64 << 20;
 
 pub(crate) struct DmaEngine {
-    process: Rc<Process>,
+    process: Rc<VeProcess>,
     functions: DmaFunctions,
     pages: HugePages,
     dma: VeDma,
@@ -36,7 +36,7 @@ pub(crate) struct DmaEngine {
 
 impl DmaEngine {
     /// Sets up two windows of at least `len` bytes.
-    pub(crate) fn new(process: &Rc<Process>, len: usize) -> Result<Self> {
+    pub(crate) fn new(process: &Rc<VeProcess>, len: usize) -> Result<Self> {
         let functions = process.library.dma.map_err(|name| {
             ErrorKind::Unusable.because(format!("libveo has no {name}; install AVEO 2.10 or later"))
         })?;
@@ -68,14 +68,14 @@ impl DmaEngine {
     /// Starts to copy `len` bytes at `offset` of one window to the same place in that of `target`.
     ///
     /// Both numbers are multiples of 4, and `len` is under 128 MB.
-    pub(crate) fn post(&self, target: MemoryKind, offset: usize, len: usize) -> Result<Transfer> {
+    pub(crate) fn post(&self, target: MemoryKind, offset: usize, len: usize) -> Result<DmaHandle> {
         assert!(offset + len <= self.pages.len(), "a transfer lies inside the windows");
         let (host, ve) = (self.on_host + offset as u64, self.on_ve + offset as u64);
         let (from, to) = if target == MemoryKind::Host { (ve, host) } else { (host, ve) };
         self.dma.post(from, to, len)
     }
 
-    pub(crate) fn wait(&self, transfer: Transfer) -> Result<()> {
+    pub(crate) fn wait(&self, transfer: DmaHandle) -> Result<()> {
         self.dma.wait(transfer)
     }
 

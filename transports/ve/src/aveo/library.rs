@@ -17,7 +17,7 @@ pub(super) type Handle = *mut c_void;
 #[must_use = "the engine uses the memory until the transfer has been waited for"]
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct Transfer {
+pub(crate) struct DmaHandle {
     status: c_int,
     index: c_int,
 }
@@ -75,7 +75,7 @@ functions! {
         veo_args_alloc() -> Handle;
         veo_args_free(Handle);
         veo_args_set_u64(Handle, c_int, u64) -> c_int;
-        veo_args_set_stack(Handle, c_int, c_int, *mut Transfer, usize) -> c_int;
+        veo_args_set_stack(Handle, c_int, c_int, *mut DmaHandle, usize) -> c_int;
         veo_call_sync(Handle, u64, Handle, *mut u64) -> c_int;
     }
 }

@@ -10,6 +10,6 @@ mod status;
 mod vedma;
 
 pub(crate) use engine::DmaEngine;
-pub(crate) use library::{Library, Transfer};
+pub(crate) use library::{DmaHandle, Library};
 pub(crate) use memory::{address, ve_memory};
-pub(crate) use process::{Process, Request};
+pub(crate) use process::{Request, VeProcess};

@@ -12,7 +12,7 @@ const INVALID_REQUEST: u64 = u64::MAX;
 const NO_MEMORY: i32 = -1;
 
 /// It stays on the thread that created it, since AVEO does not promise to be thread-safe.
-pub(crate) struct Process {
+pub(crate) struct VeProcess {
     pub(super) library: Library,
     pub(super) handle: Handle,
     context: Handle,
@@ -25,7 +25,7 @@ pub(crate) struct Request {
     call: &'static str,
 }
 
-impl Process {
+impl VeProcess {
     pub(crate) fn start(library: Library, node: Node, veorun: Option<&CStr>) -> Result<Self> {
         let functions = library.functions;
         // SAFETY: any node may be asked for, and the path is a C string.
@@ -95,7 +95,7 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for VeProcess {
     fn drop(&mut self) {
         // SAFETY: the handle is alive, and is not used again.
         unsafe { (self.library.functions.veo_proc_destroy)(self.handle) };

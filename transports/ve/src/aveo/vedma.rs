@@ -8,8 +8,8 @@ use std::thread;
 
 use tfwire_api::Result;
 
-use super::library::{DmaFunctions, Transfer};
-use super::process::Process;
+use super::library::{DmaFunctions, DmaHandle};
+use super::process::VeProcess;
 use super::status::{check, failed};
 
 const VEO_INTENT_INOUT: c_int = 1;
@@ -22,7 +22,7 @@ const FAULTS: [(i32, &str); 5] = [
 ];
 
 pub(super) struct VeDma {
-    process: Rc<Process>,
+    process: Rc<VeProcess>,
     functions: DmaFunctions,
     /// The addresses of `ve_dma_post` and `ve_dma_poll`.
     post: u64,
@@ -30,7 +30,7 @@ pub(super) struct VeDma {
 }
 
 impl VeDma {
-    pub(super) fn load(process: &Rc<Process>, functions: DmaFunctions) -> Result<Self> {
+    pub(super) fn load(process: &Rc<VeProcess>, functions: DmaFunctions) -> Result<Self> {
         // SAFETY: the process is alive, and the name is a C string.
         let library = unsafe { (functions.veo_load_library)(process.handle, c"libveio.so".as_ptr()) };
         let find = |name: &CStr| {
@@ -48,14 +48,14 @@ impl VeDma {
     }
 
     /// The addresses are the engine's own.
-    pub(super) fn post(&self, from: u64, to: u64, len: usize) -> Result<Transfer> {
-        let mut transfer = Transfer::default();
+    pub(super) fn post(&self, from: u64, to: u64, len: usize) -> Result<DmaHandle> {
+        let mut transfer = DmaHandle::default();
         let code = self.call_until_done(self.post, &[to, from, len as u64], &mut transfer)?;
         check("ve_dma_post", code)?;
         Ok(transfer)
     }
 
-    pub(super) fn wait(&self, mut transfer: Transfer) -> Result<()> {
+    pub(super) fn wait(&self, mut transfer: DmaHandle) -> Result<()> {
         let code = self.call_until_done(self.poll, &[], &mut transfer)?;
         match FAULTS.iter().find(|(bit, _)| code > 0 && code & bit != 0) {
             Some((_, name)) => Err(failed("DMA", format!("{name} exception ({code:#x})"))),
@@ -65,7 +65,7 @@ impl VeDma {
 
     /// Repeats a call for as long as it returns EAGAIN. The engine cannot interrupt the host, so it must be
     /// polled.
-    fn call_until_done(&self, function: u64, numbers: &[u64], transfer: &mut Transfer) -> Result<i32> {
+    fn call_until_done(&self, function: u64, numbers: &[u64], transfer: &mut DmaHandle) -> Result<i32> {
         loop {
             match self.call(function, numbers, Some(transfer))? {
                 code if code == -libc::EAGAIN => thread::yield_now(),
@@ -75,7 +75,7 @@ impl VeDma {
     }
 
     /// Calls a function that takes `numbers`, and then the address of `transfer`.
-    fn call(&self, function: u64, numbers: &[u64], transfer: Option<&mut Transfer>) -> Result<i32> {
+    fn call(&self, function: u64, numbers: &[u64], transfer: Option<&mut DmaHandle>) -> Result<i32> {
         let DmaFunctions { veo_args_alloc, veo_args_set_u64, veo_args_set_stack, veo_call_sync, .. } =
             self.functions;
         // SAFETY: the process is alive, the arguments are used only until they are freed, and the
@@ -91,7 +91,8 @@ impl VeDma {
             }
             if let Some(transfer) = transfer {
                 let last = numbers.len() as c_int;
-                set |= veo_args_set_stack(arguments, VEO_INTENT_INOUT, last, transfer, size_of::<Transfer>());
+                set |=
+                    veo_args_set_stack(arguments, VEO_INTENT_INOUT, last, transfer, size_of::<DmaHandle>());
             }
             let called = check("veo_args_set", set).and_then(|()| {
                 check("veo_call_sync", veo_call_sync(self.process.handle, function, arguments, &mut result))

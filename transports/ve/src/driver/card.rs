@@ -5,14 +5,14 @@ use std::rc::Rc;
 use tfwire_api::{Error, MemoryKind, Result, Segment};
 
 use super::dma::{Dma, DmaChunk};
-use crate::aveo::{Library, Process, Request, address};
+use crate::aveo::{Library, Request, VeProcess, address};
 use crate::settings::Settings;
 
 /// Long enough for AVEO to pipeline internally, and short enough for other copies to get a turn.
 const CALL_CHUNK: usize = 16 << 20;
 
 pub(crate) struct Card {
-    process: Rc<Process>,
+    process: Rc<VeProcess>,
     dma: Option<Dma>,
     dma_threshold: usize,
 }
@@ -39,7 +39,7 @@ impl Card {
     /// Starts the VE process. If DMA was wanted and is unavailable, also returns the reason.
     pub(crate) fn open(settings: &Settings) -> Result<(Self, Option<Error>)> {
         let library = Library::load(settings.library.as_deref())?;
-        let process = Rc::new(Process::start(library, settings.node, settings.veorun.as_deref())?);
+        let process = Rc::new(VeProcess::start(library, settings.node, settings.veorun.as_deref())?);
         let mut card = Self { process, dma: None, dma_threshold: settings.dma_threshold };
         if settings.dma_buffer > 0 {
             match Dma::new(&card.process, settings.dma_buffer) {
@@ -50,7 +50,7 @@ impl Card {
         Ok((card, None))
     }
 
-    pub(crate) fn process(&self) -> &Process {
+    pub(crate) fn process(&self) -> &VeProcess {
         &self.process
     }
 

@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use tfwire_api::{ErrorKind, MemoryKind, Result, Segment};
 
-use crate::aveo::{DmaEngine, Process, Transfer, address, ve_memory};
+use crate::aveo::{DmaEngine, DmaHandle, VeProcess, address, ve_memory};
 
 /// The engine moves multiples of this many bytes.
 const WORD: usize = 4;
@@ -31,14 +31,14 @@ pub(crate) struct Dma {
 
 /// A chunk in flight, which occupies one half of the windows.
 pub(crate) struct DmaChunk {
-    transfer: Transfer,
+    transfer: DmaHandle,
     offset: usize,
     to: Segment,
 }
 
 impl Dma {
     /// Sets DMA up with windows of at least `len` bytes, and tests it.
-    pub(crate) fn new(process: &Rc<Process>, len: usize) -> Result<Self> {
+    pub(crate) fn new(process: &Rc<VeProcess>, len: usize) -> Result<Self> {
         let engine = DmaEngine::new(process, len)?;
         let mut dma = Self { half: engine.host_window().len() / 2, engine, next: 0 };
         dma.probe()?;

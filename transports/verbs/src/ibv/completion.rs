@@ -40,7 +40,7 @@ impl fmt::Display for Fault {
 
 /// A completion queue, with a descriptor of its own to sleep on.
 pub(crate) struct CompletionQueue {
-    pub(super) handle: Arc<Handle>,
+    pub(super) handle: Arc<RawQueue>,
     /// What `arm` found, for the next `poll`.
     found: ArrayVec<WorkCompletion, BATCH>,
     is_armed: bool,
@@ -53,7 +53,7 @@ impl CompletionQueue {
         let raw = created(unsafe {
             ibv_create_cq(device.context(), capacity as i32, ptr::null_mut(), channel.raw.as_ptr(), 0)
         })?;
-        Ok(Self { handle: Arc::new(Handle { raw, channel }), found: ArrayVec::new(), is_armed: false })
+        Ok(Self { handle: Arc::new(RawQueue { raw, channel }), found: ArrayVec::new(), is_armed: false })
     }
 
     /// Takes the oldest completions, without a system call.
@@ -100,17 +100,17 @@ impl AsFd for CompletionQueue {
 }
 
 /// The queue itself, which its queue pairs keep alive.
-pub(super) struct Handle {
+pub(super) struct RawQueue {
     pub(super) raw: NonNull<ibv_cq>,
     channel: CompletionChannel,
 }
 
 // SAFETY: libibverbs is thread-safe.
-unsafe impl Send for Handle {}
+unsafe impl Send for RawQueue {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Handle {}
+unsafe impl Sync for RawQueue {}
 
-impl Drop for Handle {
+impl Drop for RawQueue {
     fn drop(&mut self) {
         // SAFETY: its queue pairs are gone. This waits for unacknowledged events, and there are none.
         unsafe { ibv_destroy_cq(self.raw.as_ptr()) };

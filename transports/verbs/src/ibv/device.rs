@@ -7,7 +7,7 @@ use std::{env, io, mem, slice};
 
 use tfwire_verbs_sys::*;
 
-use super::port_info::{Fabric, Gid, Limits, PortInfo};
+use super::port_info::{Fabric, Gid, PortInfo, PortLimits};
 use super::status::{checked, created};
 
 /// The most GIDs in use on one device. The kernel's answer must stay under 64 KiB.
@@ -127,7 +127,7 @@ impl Device {
                     .filter(|(port, _)| *port == u32::from(number))
                     .map(|(_, gid)| *gid)
                     .collect(),
-                limits: Limits {
+                limits: PortLimits {
                     mtu: 128 << port.active_mtu.clamp(ibv_mtu::IBV_MTU_256, ibv_mtu::IBV_MTU_4096),
                     partition_keys: port.pkey_tbl_len,
                     message: port.max_msg_sz as usize,

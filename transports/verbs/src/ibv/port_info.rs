@@ -22,7 +22,7 @@ pub(crate) struct Gid {
 
 /// The most that a port and its device can do.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
+pub(crate) struct PortLimits {
     pub mtu: u16,
     pub partition_keys: u16,
     /// Bytes in one work request.
@@ -47,7 +47,7 @@ pub(crate) struct PortInfo {
     /// Whether packets need GIDs even on InfiniBand, as those of a virtual function do.
     pub needs_grh: bool,
     pub gids: Vec<Gid>,
-    pub limits: Limits,
+    pub limits: PortLimits,
 }
 
 impl Display for PortInfo {

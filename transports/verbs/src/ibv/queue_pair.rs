@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use tfwire_api::Segment;
 use tfwire_verbs_sys::{ibv_qp_attr_mask as Mask, *};
 
-use super::completion::{CompletionQueue, Handle};
+use super::completion::{CompletionQueue, RawQueue};
 use super::memory::{Domain, Region};
 use super::route::Route;
 use super::status::{checked, created};
@@ -26,7 +26,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 /// What a queue pair is for.
 #[derive(Clone, Copy)]
-pub(crate) enum Role {
+pub(crate) enum PairRole {
     /// Sends and receives, up to `depth` of each, and writes to the peer's ring.
     Messages { depth: u32 },
     /// Issues up to `depth` reads and writes.
@@ -36,7 +36,7 @@ pub(crate) enum Role {
 }
 
 /// A request for the send queue. Each names a region, and a segment inside it.
-pub(crate) enum Work<'a> {
+pub(crate) enum WorkRequest<'a> {
     Send {
         from: (&'a Region, Segment),
         immediate: u32,
@@ -61,10 +61,10 @@ pub(crate) struct QueuePair {
     raw: Option<NonNull<ibv_qp>>,
     number: u32,
     inline: usize,
-    role: Role,
+    role: PairRole,
     port: u8,
     partition: u16,
-    _owners: (Arc<Domain>, Arc<Handle>),
+    _owners: (Arc<Domain>, Arc<RawQueue>),
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -75,14 +75,14 @@ impl QueuePair {
     pub(crate) fn new(
         domain: &Arc<Domain>,
         completions: &CompletionQueue,
-        role: Role,
+        role: PairRole,
         port: u8,
         partition: u16,
     ) -> io::Result<Self> {
         let (max_send_wr, max_recv_wr, inline) = match role {
-            Role::Messages { depth } => (depth, depth, INLINE),
-            Role::Requester { depth } => (depth, 1, 0),
-            Role::Responder => (1, 1, 0),
+            PairRole::Messages { depth } => (depth, depth, INLINE),
+            PairRole::Requester { depth } => (depth, 1, 0),
+            PairRole::Responder => (1, 1, 0),
         };
         let create = |max_inline_data| {
             let mut wanted = ibv_qp_init_attr {
@@ -198,22 +198,22 @@ impl QueuePair {
 
     /// # Safety
     /// The region lives and the memory is left alone until the request is done or dropped.
-    pub(crate) unsafe fn post(&mut self, tag: u64, work: Work<'_>) -> io::Result<()> {
+    pub(crate) unsafe fn post(&mut self, tag: u64, work: WorkRequest<'_>) -> io::Result<()> {
         // SAFETY: zeros are valid in this plain struct.
         let mut request: ibv_send_wr = unsafe { mem::zeroed() };
         let (region, memory) = match work {
-            Work::Send { from, immediate } => {
+            WorkRequest::Send { from, immediate } => {
                 request.opcode = ibv_wr_opcode::IBV_WR_SEND_WITH_IMM;
                 request.__bindgen_anon_1.imm_data = immediate.to_be();
                 from
             }
-            Work::Read { into, address, key } => {
+            WorkRequest::Read { into, address, key } => {
                 request.opcode = ibv_wr_opcode::IBV_WR_RDMA_READ;
                 request.wr.rdma.remote_addr = address;
                 request.wr.rdma.rkey = key;
                 into
             }
-            Work::Write { from, address, key, immediate } => {
+            WorkRequest::Write { from, address, key, immediate } => {
                 request.opcode = match immediate {
                     Some(_) => ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM,
                     None => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
@@ -253,9 +253,9 @@ impl QueuePair {
             it.pkey_index = self.partition;
             use ibv_access_flags as Flag;
             it.qp_access_flags = match self.role {
-                Role::Messages { .. } => Flag::IBV_ACCESS_REMOTE_WRITE.0,
-                Role::Requester { .. } => 0,
-                Role::Responder => (Flag::IBV_ACCESS_REMOTE_READ | Flag::IBV_ACCESS_REMOTE_WRITE).0,
+                PairRole::Messages { .. } => Flag::IBV_ACCESS_REMOTE_WRITE.0,
+                PairRole::Requester { .. } => 0,
+                PairRole::Responder => (Flag::IBV_ACCESS_REMOTE_READ | Flag::IBV_ACCESS_REMOTE_WRITE).0,
             };
         })
     }

@@ -11,7 +11,7 @@ use tfwire_api::{Completion, Context, Error, ErrorKind, OpId, Result, Segment, S
 use super::credits::{Credits, SPARE_RECEIVES};
 use super::wire::{ChannelInfo, Header, MAX_SIGNAL, Signal};
 use crate::ibv::{
-    CompletionQueue, Domain, QueuePair, Rights, Role, Route, SETUP_TRIES, Work, WorkCompletion,
+    CompletionQueue, Domain, PairRole, QueuePair, Rights, Route, SETUP_TRIES, WorkCompletion, WorkRequest,
 };
 use crate::memory::registration::{self, Pinned, Registrar};
 use crate::ports::port::Port;
@@ -100,7 +100,7 @@ impl EagerChannel {
         let depth = capacity + SPARE_RECEIVES;
         let completions = port.new_completion_queue(2 * u32::from(depth))?;
         let mut channel = Self {
-            pair: port.new_queue_pair(domain, &completions, Role::Messages { depth: depth.into() })?,
+            pair: port.new_queue_pair(domain, &completions, PairRole::Messages { depth: depth.into() })?,
             completions,
             incoming,
             local,
@@ -287,7 +287,7 @@ impl EagerChannel {
             self.signals_sent += 1;
             // SAFETY: there are more buffers than outstanding requests, so this one is free.
             let len = unsafe { Segments::new(&[buffer]).fill_from(&bytes) };
-            Work::Send { from: (region, buffer.slice(0, len)), immediate: Header::Signal.encode() }
+            WorkRequest::Send { from: (region, buffer.slice(0, len)), immediate: Header::Signal.encode() }
         } else if let Some(message) = self.outbox.front_mut().filter(|_| room > 0) {
             let slots = ring.slice(offset, room);
             // SAFETY: the device is done with these slots, and `send` was promised the memory.
@@ -304,7 +304,7 @@ impl EagerChannel {
             let credits = self.credits.take_grant();
             let header = Header::Fragment { len, is_last, credits };
             let (address, key) = (self.their_ring.0.wrapping_add(offset as u64), self.their_ring.1);
-            Work::Write {
+            WorkRequest::Write {
                 from: (region, slots.slice(0, len)),
                 address,
                 key,
@@ -312,7 +312,10 @@ impl EagerChannel {
             }
         } else {
             let credits = self.credits.take_grant();
-            Work::Send { from: (region, ring.slice(0, 0)), immediate: Header::Credit(credits).encode() }
+            WorkRequest::Send {
+                from: (region, ring.slice(0, 0)),
+                immediate: Header::Credit(credits).encode(),
+            }
         };
         self.slots_sending += sending.slots;
         self.sending.push_back(sending);

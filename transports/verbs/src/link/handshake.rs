@@ -20,7 +20,7 @@ use tfwire_api::{Context, Error, ErrorKind, Result, Side};
 
 use super::connection::Connection;
 use super::plans::plans;
-use super::wire::{self, Endpoints, Offer, Plan, Step};
+use super::wire::{self, Endpoints, HandshakeStep, Offer, Plan};
 use crate::memory::registration::Registrar;
 use crate::ports::port::Port;
 use crate::ports::route::Address;
@@ -80,7 +80,7 @@ impl Handshake {
             },
             Stage::Probing(mut connection) => match connection.has_passed_probe() {
                 Ok(true) if self.side == Side::Dialer => {
-                    self.send(&Step::Accept)?;
+                    self.send(&HandshakeStep::Accept)?;
                     return Ok(Some(connection));
                 }
                 Ok(true) => return Ok(Some(connection)),
@@ -102,7 +102,7 @@ impl Handshake {
         };
         match self.prepare(&plan) {
             Ok((connection, addresses)) => {
-                self.send(&Step::Try(plan, connection.endpoints()))?;
+                self.send(&HandshakeStep::Try(plan, connection.endpoints()))?;
                 self.stage = Stage::AwaitingReady(connection, addresses);
                 Ok(())
             }
@@ -110,9 +110,9 @@ impl Handshake {
         }
     }
 
-    fn handle(&mut self, step: Step, stage: Stage) -> Result<()> {
+    fn handle(&mut self, step: HandshakeStep, stage: Stage) -> Result<()> {
         match (step, stage) {
-            (Step::Try(plan, endpoints), earlier) if self.side == Side::Listener => {
+            (HandshakeStep::Try(plan, endpoints), earlier) if self.side == Side::Listener => {
                 // Free the earlier attempt's locked memory first.
                 drop(earlier);
                 match self.prepare(&plan) {
@@ -120,13 +120,13 @@ impl Handshake {
                     Err(cause) => self.failed(cause),
                 }
             }
-            (Step::Ready(endpoints), Stage::AwaitingReady(connection, addresses)) => {
+            (HandshakeStep::Ready(endpoints), Stage::AwaitingReady(connection, addresses)) => {
                 self.connect(connection, addresses, endpoints)
             }
-            (Step::Failed(why), Stage::AwaitingReady(..)) => {
+            (HandshakeStep::Failed(why), Stage::AwaitingReady(..)) => {
                 self.failed(ErrorKind::Unreachable.because(format!("at the peer, {why}")))
             }
-            (Step::Accept, Stage::AwaitingAccept(connection)) => {
+            (HandshakeStep::Accept, Stage::AwaitingAccept(connection)) => {
                 self.probe(connection);
                 Ok(())
             }
@@ -177,7 +177,7 @@ impl Handshake {
         match self.side {
             Side::Dialer => self.probe(connection),
             Side::Listener => {
-                self.send(&Step::Ready(connection.endpoints()))?;
+                self.send(&HandshakeStep::Ready(connection.endpoints()))?;
                 self.stage = Stage::AwaitingAccept(connection);
             }
         }
@@ -192,7 +192,7 @@ impl Handshake {
     /// One plan has failed, and the dialer goes on to the next.
     fn failed(&mut self, cause: Error) -> Result<()> {
         if self.side == Side::Listener {
-            return self.send(&Step::Failed(cause.message));
+            return self.send(&HandshakeStep::Failed(cause.message));
         }
         if !self.failures.contains(&cause.message) {
             self.failures.push(cause.message);
@@ -201,13 +201,13 @@ impl Handshake {
     }
 
     /// Each side has at most one step in flight, so the socket's buffer has room.
-    fn send(&mut self, step: &Step) -> Result<()> {
+    fn send(&mut self, step: &HandshakeStep) -> Result<()> {
         let body = wire::encode(step);
         let record = [&(body.len() as u16).to_le_bytes(), &body[..]].concat();
         self.socket.write_all(&record).context(ErrorKind::Unreachable, "the peer gave up connecting")
     }
 
-    fn receive(&mut self) -> Result<Option<Step>> {
+    fn receive(&mut self) -> Result<Option<HandshakeStep>> {
         loop {
             if let Some((len, rest)) = self.incoming.split_first_chunk()
                 && let Some(body) = rest.get(..u16::from_le_bytes(*len).into())

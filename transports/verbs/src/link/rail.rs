@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 use tfwire_api::{Access, Context, Error, ErrorKind, OpId, Result, Segment};
 
 use super::wire::{PSN_MASK, RailInfo};
-use crate::ibv::{CompletionQueue, Domain, Fault, QueuePair, Region, Rights, Role, Route, SETUP_TRIES, Work};
+use crate::ibv::{
+    CompletionQueue, Domain, Fault, PairRole, QueuePair, Region, Rights, Route, SETUP_TRIES, WorkRequest,
+};
 use crate::memory::registration::{Pinned, Registrar};
 use crate::ports::port::Port;
 use crate::ports::route::Address;
@@ -87,7 +89,7 @@ impl Rail {
         let completions = port.new_completion_queue(port.queue_depth() + 2 * PROBE_READS)?;
         Ok(Self {
             requester: new_requester(port, &completions)?,
-            responder: port.new_queue_pair(&peer_domain, &completions, Role::Responder)?,
+            responder: port.new_queue_pair(&peer_domain, &completions, PairRole::Responder)?,
             probe_source: registrar.allocate(&peer_domain, PROBE, Rights::RemoteRead)?,
             probe_target: registrar.allocate(&port.domain, PROBE, Rights::LocalWrite)?,
             completions,
@@ -159,7 +161,7 @@ impl Rail {
     }
 
     fn replace_responder(&mut self, route: &Route, requester: u32, their_psn: u32) -> io::Result<()> {
-        let responder = self.port.new_queue_pair(&self.peer_domain, &self.completions, Role::Responder);
+        let responder = self.port.new_queue_pair(&self.peer_domain, &self.completions, PairRole::Responder);
         self.responder = responder.map_err(io::Error::other)?;
         self.responder.connect(route, requester, (0, their_psn), REPAIR_TRIES)
     }
@@ -211,8 +213,8 @@ impl Rail {
         (address, key): (u64, u32),
     ) -> Result<()> {
         let work = match access {
-            Access::Read => Work::Read { into: (&region, memory), address, key },
-            Access::Write => Work::Write { from: (&region, memory), address, key, immediate: None },
+            Access::Read => WorkRequest::Read { into: (&region, memory), address, key },
+            Access::Write => WorkRequest::Write { from: (&region, memory), address, key, immediate: None },
         };
         // SAFETY: by the caller; `in_flight` holds the region.
         unsafe { self.requester.post(self.generation, work) }
@@ -316,7 +318,7 @@ impl Rail {
         }
         self.state = State::Probing { reads: reads + 1, next: Instant::now() + PROBE_INTERVAL };
         let into = (&self.probe_target.region, self.probe_target.memory());
-        let work = Work::Read { into, address: theirs.probe_address, key: theirs.probe_key };
+        let work = WorkRequest::Read { into, address: theirs.probe_address, key: theirs.probe_key };
         // SAFETY: the target outlives the queue pair, and nobody looks at it.
         if let Err(cause) = unsafe { self.requester.post(self.generation | PROBING, work) } {
             self.retire(&cause);
@@ -328,7 +330,7 @@ fn new_requester(port: &Port, completions: &CompletionQueue) -> Result<QueuePair
     port.new_queue_pair(
         &port.domain,
         completions,
-        Role::Requester { depth: port.queue_depth() + PROBE_READS },
+        PairRole::Requester { depth: port.queue_depth() + PROBE_READS },
     )
 }
 

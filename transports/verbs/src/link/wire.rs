@@ -54,7 +54,7 @@ pub(crate) type Plan = Vec<[u8; 2]>;
 
 /// A step of the [handshake](super::handshake).
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Step {
+pub(crate) enum HandshakeStep {
     Try(Plan, Endpoints),
     Ready(Endpoints),
     Failed(String),

@@ -10,7 +10,7 @@ use super::namespace::Namespace;
 use super::route::{Address, route};
 use super::select::{SelectedPort, choose};
 use super::topology::{sort_by_address, sort_by_nearness};
-use crate::ibv::{CompletionQueue, Device, Domain, QueuePair, Role, Route};
+use crate::ibv::{CompletionQueue, Device, Domain, PairRole, QueuePair, Route};
 use crate::memory::registration::explain;
 use crate::settings::Settings;
 
@@ -105,7 +105,7 @@ impl Port {
         &self,
         domain: &Arc<Domain>,
         queue: &CompletionQueue,
-        role: Role,
+        role: PairRole,
     ) -> Result<QueuePair> {
         let (port, partition) = (self.selected.port.number, self.settings.partition.value);
         self.explain_creation("a queue pair", QueuePair::new(domain, queue, role, port, partition))

@@ -114,7 +114,7 @@ fn rank(gid: &Gid, own_address: IpAddr) -> u8 {
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
-    use crate::ibv::Limits;
+    use crate::ibv::PortLimits;
     use crate::settings::tests::read;
     use std::net::Ipv6Addr;
 
@@ -132,7 +132,7 @@ pub(crate) mod tests {
             lid: 0,
             needs_grh: false,
             gids: gids.collect(),
-            limits: Limits {
+            limits: PortLimits {
                 mtu: 1024,
                 partition_keys: 1,
                 message: 1 << 30,
