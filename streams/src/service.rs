@@ -1,6 +1,6 @@
 //! A blocking RPC client with an endpoint of its own, and its server, for the tf.data service.
 //!
-//! A client on the server's host gets large tensors in [shared memory](crate::shared). Such a tensor is sent
+//! A client on the server's host gets large tensors in shared memory. Such a tensor is sent
 //! with no bytes, and with a trailer on its metadata: the client's token, the slot's number and the length.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

@@ -13,7 +13,7 @@ use crate::rows::values::{AsValues, ValuesMut};
 use crate::support::workers::Workers;
 
 impl Table<'_, &mut [f32]> {
-    /// Updates rows of this rank. As in a [`Gradient`](crate::Gradient), `indices` are rows of the shard,
+    /// Updates rows of this rank. As in a [`Gradient`], `indices` are rows of the shard,
     /// or a dynamic table's keys.
     pub fn update(
         &mut self,

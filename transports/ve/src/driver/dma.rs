@@ -56,7 +56,7 @@ impl Dma {
 
     /// # Safety
     /// One segment is the host's and one the VE's. Both are valid until [`finish`](Self::finish), and no
-    /// longer than a [chunk](Self::piece_len). Of the earlier pieces, only the last may be unfinished.
+    /// longer than a [chunk](Self::chunk_len). Of the earlier pieces, only the last may be unfinished.
     pub(crate) unsafe fn start(&mut self, from: Segment, to: Segment) -> Result<DmaChunk> {
         let offset = self.next;
         self.next = self.half - offset;
