@@ -172,7 +172,7 @@ def test_a_task_with_another_secret_gets_no_tensor_by_any_way():
         kind, message = worker.call(error_of, pull_from_the_server)
         assert (kind, worker.call(received)) == ("UnauthenticatedError", {})
         assert "/job:ps/replica:0/task:0" in message and "TFWIRE_SECRET" in message
-        assert "turned away a caller" in ps.output()
+        assert "refused a connection" in ps.output()
 
 
 HEALTH_OF = "/job:worker/replica:0/task:1"

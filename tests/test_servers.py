@@ -155,7 +155,8 @@ def test_a_data_port_out_of_reach_leaves_grpc_wire_on_grpc_with_one_warning():
         assert worker.call(received) == {"grpc": 8 * LENGTH}
         assert (
             worker.output().count(
-                f"tensors from {PS} go round tfwire: cannot connect to its data port {closed}"
+                f"cannot carry tensors from {PS}, so TensorFlow will use gRPC for them: "
+                f"cannot connect to its data port {closed}"
             )
             == 1
         )

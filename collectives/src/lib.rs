@@ -16,39 +16,30 @@
 //! # Ok::<(), tfwire::Error>(())
 //! ```
 
-mod agreement;
 mod arena;
-mod attempt;
 mod collective;
 mod coordinator;
-mod denormals;
-mod done;
 mod elastic;
-mod element;
 mod executor;
 mod gpu;
 mod group;
-mod inbox;
-mod kernel;
-mod layout;
 mod member;
-mod message;
 mod monitor;
-mod narrow;
 mod network;
 mod node;
 mod protocol;
+mod reduce;
 mod rosters;
 mod schedule;
 mod world;
 
 pub use collective::{Collective, CollectiveId, Operation, Outcome};
-pub use element::{DType, Reduction};
 pub use gpu::{GpuOutput, GpuTensors, find_nccl};
 pub use group::{Group, Listing, Request};
 pub use member::Member;
 pub use monitor::{GpuPath, Span, Stats, observe, stats};
 pub use node::Node;
+pub use reduce::{DType, Reduction};
 pub use rosters::{Answer, Decision, Rosters};
 pub use world::World;
 

@@ -7,7 +7,7 @@ use tfwire::{Code, Error, Ticket};
 use crate::Rank;
 
 /// Changes with the messages, the algorithms or their thresholds: ranks must share all three.
-const VERSION: &str = "tfwire-collectives/4";
+const VERSION: &str = "tfwire-collectives/5";
 const SHARED: &str = "shared";
 const APART: &str = "apart";
 
@@ -70,15 +70,15 @@ impl Names {
 
     /// "this on rank 0 and rank 2; that on rank 1", from what each rank has.
     pub(crate) fn contrast(&self, things: impl IntoIterator<Item = (Rank, String)>) -> String {
-        let mut camps: Vec<(String, Vec<Rank>)> = Vec::new();
+        let mut groups: Vec<(String, Vec<Rank>)> = Vec::new();
         for (rank, thing) in things {
-            match camps.iter_mut().find(|camp| camp.0 == thing) {
-                Some(camp) => camp.1.push(rank),
-                None => camps.push((thing, vec![rank])),
+            match groups.iter_mut().find(|group| group.0 == thing) {
+                Some(group) => group.1.push(rank),
+                None => groups.push((thing, vec![rank])),
             }
         }
         let describe = |(thing, ranks): (String, Vec<Rank>)| format!("{thing} on {}", self.list(ranks));
-        camps.into_iter().take(MOST_LISTED).map(describe).collect::<Vec<_>>().join("; ")
+        groups.into_iter().take(MOST_LISTED).map(describe).collect::<Vec<_>>().join("; ")
     }
 }
 

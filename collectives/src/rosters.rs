@@ -1,9 +1,9 @@
-//! Groups for a framework that knows their ranks by names of its own, and has algorithms of its own.
+//! Forms groups for a framework that has collectives of its own, as TensorFlow has.
 //!
-//! Every rank must choose alike between those and ours, so the first chooses alone. It asks each of the
-//! others for its line of the roster, which that gives only if it can ask the first in turn. The others
-//! ask for the roster. One rank that tfwire does not reach, either way round, leaves the group to the
-//! framework.
+//! All ranks of a group must make the same choice between the framework's algorithms and tfwire's, so rank 0
+//! makes it alone. It asks each other rank for its [`Member`](crate::Member), which that rank gives only if
+//! it can reach rank 0 too. The other ranks ask rank 0 for the resulting list, the *roster*. If tfwire does
+//! not reach some rank, in either direction, the group is left to the framework.
 
 use std::collections::HashMap;
 use std::mem;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 use tfwire::api::sync::Mutex;
 use tfwire::{Code, Error, Request, Result};
 
-use crate::done::Done;
+use crate::collective::Done;
 use crate::monitor::timeline;
 use crate::{Group, Node, Rank};
 
@@ -79,7 +79,7 @@ impl Drop for Answer {
 /// The answers for one decision, which is made when the last reference goes.
 ///
 /// So that is after every answer, even after a failure: the caller may then free what its questions use.
-struct Poll {
+struct Answers {
     rosters: Arc<Rosters>,
     key: i64,
     rank: Rank,
@@ -87,12 +87,12 @@ struct Poll {
     done: Mutex<Done<()>>,
 }
 
-impl Drop for Poll {
+impl Drop for Answers {
     fn drop(&mut self) {
         let answers: Result<Vec<_>> = mem::take(&mut *self.answers.lock()).into_iter().collect();
-        let roster =
-            answers.and_then(|it| if self.rank == 0 { self.rosters.draw_up(&it) } else { Ok(it.concat()) });
-        self.done.lock().call(roster.and_then(|roster| self.rosters.settle(self.key, roster)));
+        let roster = answers
+            .and_then(|it| if self.rank == 0 { self.rosters.build_roster(&it) } else { Ok(it.concat()) });
+        self.done.lock().complete(roster.and_then(|roster| self.rosters.record(self.key, roster)));
     }
 }
 
@@ -107,7 +107,7 @@ impl Rosters {
         self.state.lock().decided.get(&key).map(|(decision, _)| decision.clone())
     }
 
-    /// Sees to it that a group is decided, in which this node has `rank`. One of a single rank is theirs.
+    /// Makes sure that a group is decided, in which this node has `rank`. One of a single rank is theirs.
     ///
     /// Each call asks for itself, so that none fails because another was cancelled. `ask` must not wait.
     pub fn decide(
@@ -118,7 +118,7 @@ impl Rosters {
         done: impl FnOnce(Result<()>) + Send + 'static,
     ) {
         if size < 2 || self.find(key).is_some() {
-            return done(self.settle(key, String::new()));
+            return done(self.record(key, String::new()));
         }
         if rank >= size {
             return done(Err(Code::InvalidArgument.because(format!("a group of {size} has no rank {rank}"))));
@@ -128,10 +128,10 @@ impl Rosters {
             _ => (0..1, format!("{ROSTER}{key}")),
         };
         let (answers, done) = (Mutex::new(vec![Ok(String::new()); asked.len()]), Mutex::new(Done::new(done)));
-        let poll = Arc::new(Poll { rosters: self.clone(), key, rank, answers, done });
+        let all = Arc::new(Answers { rosters: self.clone(), key, rank, answers, done });
         for (index, other) in asked.enumerate() {
-            let poll = poll.clone();
-            ask(other, &question, Answer::new(move |answer| poll.answers.lock()[index] = answer));
+            let all = all.clone();
+            ask(other, &question, Answer::new(move |answer| all.answers.lock()[index] = answer));
         }
     }
 
@@ -152,8 +152,9 @@ impl Rosters {
                     (None, None) => waiting.entry(key).or_default().push(request),
                 }
             }
-            _ => request
-                .fail(Code::InvalidArgument.because(format!("{question:?} is no question of a rank's"))),
+            _ => request.fail(
+                Code::InvalidArgument.because(format!("{question:?} is not a request that a rank makes")),
+            ),
         }
     }
 
@@ -172,7 +173,7 @@ impl Rosters {
         waiting.into_values().flatten().for_each(|request| request.fail(cause.clone()));
     }
 
-    fn draw_up(&self, others: &[String]) -> Result<String> {
+    fn build_roster(&self, others: &[String]) -> Result<String> {
         if others.iter().any(String::is_empty) {
             return Ok(String::new());
         }
@@ -182,7 +183,7 @@ impl Rosters {
     }
 
     /// The first roster of a group is the one that counts.
-    fn settle(&self, key: i64, roster: String) -> Result<()> {
+    fn record(&self, key: i64, roster: String) -> Result<()> {
         let mut state = self.state.lock();
         if state.failure.is_some() || state.decided.contains_key(&key) {
             return state.failure.clone().map_or(Ok(()), Err);

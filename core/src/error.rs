@@ -1,6 +1,7 @@
 use std::fmt::Display;
 
 use bytes::Bytes;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// The result of a call into tfwire.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -26,6 +27,21 @@ impl Error {
     /// A peer has sent what no tfwire of this version sends.
     pub(crate) fn violation(what: impl Display) -> Self {
         Code::Internal.because(format!("the peer broke the protocol: {what}"))
+    }
+}
+
+/// How every layer sends an error to a peer: as its code, its message and its details.
+impl Serialize for Error {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        (self.code as u8, &self.message, &self.details[..]).serialize(serializer)
+    }
+}
+
+/// A code that is not one of gRPC's arrives as [`Code::Unknown`].
+impl<'de> Deserialize<'de> for Error {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        let (code, message, details) = <(u8, String, Vec<u8>)>::deserialize(deserializer)?;
+        Ok(Self { code: Code::from_grpc(code.into()), message, details: details.into() })
     }
 }
 

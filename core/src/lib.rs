@@ -20,61 +20,55 @@
 //! # Ok::<(), tfwire::Error>(())
 //! ```
 
+// The modules are listed in layers: none uses a module of a later group.
+
 pub mod address;
-mod call;
-mod catalog;
 mod codec;
-mod control;
 pub mod descriptors;
-mod devices;
-mod directory;
-mod elf;
-mod endpoint;
-mod engine;
+pub mod dtype;
 mod error;
 mod fork;
-mod helpers;
-mod host;
-mod latency;
+mod lend;
+mod limits;
 mod mailbox;
-mod message;
-mod meter;
-mod peer;
-mod placement;
-mod plugins;
-mod pool;
-pub mod prometheus;
-mod proto;
-mod request;
-mod runtime;
 mod secret;
-mod settings;
-mod stats;
 mod ticket;
 mod timer;
 mod unwind;
 
+mod pool;
+mod settings;
+mod stats;
+
+mod proto;
+
+mod runtime;
+
+mod peer;
+pub mod prometheus;
+
+mod control;
+
+mod engine;
+
+mod endpoint;
+
 pub use bytes::Bytes;
 pub use tfwire_api::{self as api, Link, Provider, Transport};
 
-pub use call::{Call, CallId, MAX_METHOD, MAX_TENSORS, Message, Part};
-pub use catalog::TransportInfo;
-pub use directory::Directory;
-pub use endpoint::{Endpoint, Options};
+pub use endpoint::{Directory, Endpoint, Options};
 pub use engine::Driver;
 pub use error::{Code, Error, Result};
-pub use latency::Latency;
-pub use message::{Body, Incoming, Offer};
-pub use meter::Transfer;
-pub use peer::{FetchId, Peer};
-pub use placement::Placement;
+pub use lend::lend;
+pub use limits::{MAX_KEY, MAX_META};
+pub use peer::{Body, FetchId, Incoming, Offer, Peer, Request, Subscription};
+pub use peer::{Call, CallId, MAX_METHOD, MAX_TENSORS, Message, Part};
 pub use pool::{ALIGNMENT, Buffer, Pool, PoolStats};
-pub use proto::{Data, Fetch, Fetched, MAX_KEY, MAX_META, Tag};
-pub use request::Request;
-pub use runtime::Runtime;
+pub use proto::{Data, Fetch, Fetched, Placement, Tag};
+pub use runtime::{Runtime, TransportInfo};
 pub use secret::Secret;
 pub use settings::Settings;
-pub use stats::{Counters, Counts, Stats};
+pub use stats::{Counters, Counts, Latency, Stats, Transfer};
 pub use ticket::Ticket;
 pub use timer::Timer;
 

@@ -12,7 +12,7 @@ use tfwire_api::Setting;
 use tracing::level_filters::LevelFilter;
 
 use crate::address::{parse_host, parse_host_and_port};
-use crate::proto::{MAX_CHUNK, MAX_INLINE, MAX_STREAMS};
+use crate::limits::{MAX_CHUNK, MAX_INLINE, MAX_STREAMS};
 use crate::{Code, Result, Secret};
 
 type Parsed<T> = std::result::Result<T, String>;
@@ -75,7 +75,7 @@ settings! {
     inline: usize = size(0..=MAX_INLINE), "TFWIRE_INLINE", "32KiB",
         "Tensors up to this size ride in batches, with no further round trip. At most 96KiB.";
     chunk: usize = size(4096..=MAX_CHUNK), "TFWIRE_CHUNK", "2MiB",
-        "The largest pieces that a larger tensor moves in.";
+        "The size of the chunks that a larger tensor is sent in.";
     window: usize = size(4096..=usize::MAX), "TFWIRE_WINDOW", "8MiB",
         "The bytes that may be in flight from one peer at first. It grows with bandwidth and round trip.";
     tcp_streams: RangeInclusive<usize> = streams, "TFWIRE_TCP_STREAMS", "1-16",

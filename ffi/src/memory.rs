@@ -7,9 +7,8 @@ use tfwire::api::fork;
 use tfwire::api::sync::Mutex;
 use tfwire::{Buffer, Code};
 
-use crate::pointer::output;
 use crate::runtime::runtime;
-use crate::{guard, tfwire_status};
+use crate::types::{guard, output, tfwire_status};
 
 /// Below this, `malloc` reuses its pages anyway. From it on, a buffer starts on a page.
 const SMALLEST: usize = 128 << 10;

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use tfwire::{Counters, Result};
 
-use crate::pointer::{Context, null, optional_text, text};
 use crate::runtime::runtime;
-use crate::{guard, tfwire_bytes, tfwire_status};
+use crate::types::{Context, guard, null, optional_text, text, tfwire_bytes, tfwire_status};
 
 /// A tensor or an answer that has arrived. It is valid only during the callback.
 #[repr(C)]
@@ -93,7 +92,7 @@ pub unsafe extern "C" fn tfwire_observe_collectives(
     })
 }
 
-/// Counts a tensor that went round tfwire, under the name of the caller's own `path`. `peer` may be null.
+/// Counts a tensor that bypassed tfwire, under the name of the caller's own `path`. `peer` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_count(
     path: *const c_char,
@@ -106,7 +105,7 @@ pub unsafe extern "C" fn tfwire_count(
     guard(|| unsafe { counters(path, peer) }.map(|counters| count(&counters, bytes)))
 }
 
-/// Counts a call that went round tfwire, likewise.
+/// Counts a call that bypassed tfwire, likewise.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_count_call(
     path: *const c_char,

@@ -7,9 +7,8 @@ use serde_json::{Value, json};
 use tfwire::{Counts, Latency, Runtime, Settings, Stats};
 use tfwire_collectives::{GpuPath, World};
 
-use crate::pointer::output;
 use crate::runtime::runtime;
-use crate::{c_string, guard, tfwire_status};
+use crate::types::{c_string, guard, output, tfwire_status};
 
 /// The version of the library, such as `0.1.0`.
 #[unsafe(no_mangle)]
@@ -138,7 +137,7 @@ pub(crate) unsafe fn report<T: ToString>(
         // SAFETY: by the caller.
         let out = unsafe { output(json, "json")? };
         let runtime = runtime()?;
-        // So that a report shows it even when nothing has gone round tfwire.
+        // So that a report shows it even when nothing has bypassed tfwire.
         runtime.counters("grpc");
         out.write(c_string(&describe(runtime).to_string()).into_raw());
         Ok(())

@@ -5,9 +5,7 @@ use std::time::Duration;
 
 use tfwire::Timer;
 
-use crate::pointer::{free, into_handle, null, output};
-use crate::request::Receipt;
-use crate::{guard, tfwire_release, tfwire_status};
+use crate::types::{ReleaseGuard, free, guard, into_handle, null, output, tfwire_release, tfwire_status};
 
 /// An action that runs after a delay.
 pub struct tfwire_timer {
@@ -27,12 +25,12 @@ pub unsafe extern "C" fn tfwire_timer_start(
     timer: *mut *mut tfwire_timer,
 ) -> tfwire_status {
     guard(|| {
-        let receipt = Receipt::new(release, context);
+        let release_guard = ReleaseGuard::new(release, context);
         // SAFETY: the caller passes a place for the result, or null.
         let out = unsafe { output(timer, "timer")? };
         let expired = expired.ok_or_else(|| null("expired"))?;
         // SAFETY: the caller vouches for its callback.
-        let action = move || unsafe { expired(receipt.context()) };
+        let action = move || unsafe { expired(release_guard.context()) };
         let timer = Timer::start(Duration::from_micros(delay_us), action)?;
         out.write(into_handle(tfwire_timer { _timer: timer }));
         Ok(())

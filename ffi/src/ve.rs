@@ -8,9 +8,8 @@ use tfwire::api::{self, ErrorKind, MemoryKind, Segment};
 use tfwire::{Code, Error, Result};
 use tfwire_ve::{Device, Event, Settings, Stream};
 
-use crate::pointer::{Context, borrow, free, into_handle, null, output, tfwire_bytes};
 use crate::runtime::runtime;
-use crate::{guard, tfwire_status};
+use crate::types::{Context, borrow, free, guard, into_handle, null, output, tfwire_bytes, tfwire_status};
 
 /// Copies and callbacks that run in order, on a thread of their own.
 ///

@@ -62,12 +62,12 @@ class PoolAllocatorFactory final : public tsl::AllocatorFactory {
 // Registering after the first allocation aborts the process, and only a private member says whether
 // there has been one. An explicit instantiation may name it.
 template <auto first_allocation_made>
-struct RegistryOpening {
+struct RegistryAccess {
   friend bool HasAllocated(const AllocatorFactoryRegistry& registry) {
     return registry.*first_allocation_made;
   }
 };
-template struct RegistryOpening<&AllocatorFactoryRegistry::first_alloc_made_>;
+template struct RegistryAccess<&AllocatorFactoryRegistry::first_alloc_made_>;
 bool HasAllocated(const AllocatorFactoryRegistry& registry);
 
 [[maybe_unused]] const bool kAllocatorIsRegistered = [] {
@@ -75,11 +75,11 @@ bool HasAllocated(const AllocatorFactoryRegistry& registry);
   tfwire_wants_to_allocate(&is_wanted);
   if (!is_wanted) return false;
   AllocatorFactoryRegistry* registry = AllocatorFactoryRegistry::singleton();
-  const char* obstacle = !IsTestedTensorFlow() ? "it is not tested on this version of TensorFlow"
-                         : HasAllocated(*registry) ? "call tfwire.register() before the first op"
-                                                   : nullptr;
-  if (obstacle != nullptr) {
-    std::fprintf(stderr, "tfwire WARN: TFWIRE_ALLOCATOR has no effect: %s\n", obstacle);
+  const char* problem = !IsTestedTensorFlow()     ? "it is not tested on this version of TensorFlow"
+                        : HasAllocated(*registry) ? "call tfwire.register() before the first op"
+                                                  : nullptr;
+  if (problem != nullptr) {
+    std::fprintf(stderr, "tfwire WARN: TFWIRE_ALLOCATOR has no effect: %s\n", problem);
     return false;
   }
   registry->Register(__FILE__, __LINE__, "tfwire", kAllocatorPriority, new PoolAllocatorFactory);

@@ -92,7 +92,7 @@ absl::Status Incoming::Into(Message* message) && {
   if (!message->ParseFromString(note)) return Malformed(message->GetTypeName());
   std::vector<TensorProto*> found;
   if (!tensors.empty()) FindTensors(message, &found);
-  for (const Parcel& content : std::exchange(tensors, {})) {
+  for (const ReceivedTensor& content : std::exchange(tensors, {})) {
     const auto place = content.description();
     if (place.size() != 1 || static_cast<size_t>(place[0]) >= found.size()) {
       return Malformed(message->GetTypeName());
@@ -104,8 +104,8 @@ absl::Status Incoming::Into(Message* message) && {
 
 absl::StatusOr<std::vector<tensorflow::Tensor>> Incoming::OpenTensors() && {
   std::vector<tensorflow::Tensor> opened;
-  for (Parcel& parcel : tensors) {
-    TF_ASSIGN_OR_RETURN(opened.emplace_back(), std::move(parcel).Open());
+  for (ReceivedTensor& received : tensors) {
+    TF_ASSIGN_OR_RETURN(opened.emplace_back(), std::move(received).Open());
   }
   return opened;
 }

@@ -37,7 +37,7 @@ struct Incoming {
   absl::StatusOr<std::vector<tensorflow::Tensor>> OpenTensors() &&;
 
   std::string note;
-  std::vector<Parcel> tensors;
+  std::vector<ReceivedTensor> tensors;
 };
 
 // Answers a peer's call, or fails it.

@@ -10,7 +10,7 @@ namespace tfwire {
 // Runs `work` on another thread, because the endpoint's own must not be held up.
 void Offload(std::function<void()> work);
 
-// Offloads work one piece at a time, in order. Copies are the same queue.
+// Offloads one function at a time, in order. Copies are the same queue.
 class SerialQueue {
  public:
   void Push(std::function<void()> work) const;

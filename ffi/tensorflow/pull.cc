@@ -2,10 +2,8 @@
 
 #include <utility>
 
-#include "keys.h"
 #include "status.h"
-#include "tensorflow/core/distributed_runtime/request_id.h"
-#include "tensorflow/core/protobuf/worker.pb.h"
+#include "ticket.h"
 
 namespace tfwire {
 
@@ -15,9 +13,23 @@ Pull::Pull(Source source, std::string key, std::optional<absl::Span<char>> memor
 void Pull::Start() {
   if (absl::Status status = abort_status(); !status.ok()) return Failed(status);
   if (source_.endpoint == nullptr) return FallBack();
-  tfwire_peer* peer = nullptr;
-  const tfwire_status found = tfwire_endpoint_find(source_.endpoint, alias().c_str(), &peer);
-  found == TFWIRE_NOT_FOUND ? AskForTicket() : Proceed(found, peer);
+  using Held = std::shared_ptr<Pull>;
+  // Each pull asks for itself, so that none depends on the step or the session of another.
+  const auto ask = [](void* held, uint64_t timeout_ms, tfwire_answer* answer) {
+    const Held self = *static_cast<Held*>(held);
+    AskForTicket(self->source_.workers, self->task(), &self->call_options_, timeout_ms, answer);
+    self->CancelCallIfAborted();
+  };
+  const auto found = [](void* held, const tfwire_result* result, tfwire_peer* peer) {
+    const std::unique_ptr<Held> self(static_cast<Held*>(held));
+    (*self)->Resolved(*result, peer);
+  };
+  auto* held = new Held(shared_from_this());
+  const tfwire_status code = tfwire_endpoint_resolve(source_.endpoint, task().c_str(),
+                                                     source_.incarnation, ask, found, held);
+  if (code == TFWIRE_OK) return;
+  const std::unique_ptr<Held> self(held);
+  Failed(CallStatus(code));
 }
 
 void Pull::Abort(const absl::Status& status) {
@@ -50,66 +62,33 @@ absl::Status Pull::abort_status() const {
 }
 
 void Pull::Call(const Rpc& rpc, tensorflow::StatusCallback done) {
-  tensorflow::WorkerInterface* worker = source_.workers->GetOrCreateWorker(source_.task);
-  if (worker == nullptr) {
-    return done(absl::InternalError(absl::StrCat("No worker known as ", source_.task)));
-  }
   const auto self = shared_from_this();
-  rpc(worker, &call_options_, [self, worker, done = std::move(done)](const absl::Status& status) {
-    self->source_.workers->ReleaseWorker(self->source_.task, worker);
-    absl::Status first_cause = self->abort_status();
-    first_cause.Update(status);
-    done(first_cause);
-  });
-  // An abort before the call was issued had nothing to cancel.
+  CallWorker(
+      source_.workers, task(),
+      [&](auto* worker, auto ended) { rpc(worker, &call_options_, std::move(ended)); },
+      [self, done = std::move(done)](const absl::Status& status) {
+        absl::Status first_cause = self->abort_status();
+        first_cause.Update(status);
+        done(first_cause);
+      });
+  CancelCallIfAborted();
+}
+
+// An abort before the call was issued had nothing to cancel.
+void Pull::CancelCallIfAborted() {
   if (!abort_status().ok()) call_options_.StartCancel();
 }
 
-// Each pull asks for itself, so that none depends on the step or the session of another.
-void Pull::AskForTicket() {
-  struct Exchange {
-    tensorflow::RecvBufRequest request;
-    tensorflow::RecvBufResponse response;
-  };
-  auto exchange = std::make_shared<Exchange>();
-  exchange->request.set_buf_rendezvous_key(kTicketKey);
-  exchange->request.set_request_id(tensorflow::GetUniqueRequestId());
-  uint64_t patience_ms = 0;
-  tfwire_endpoint_patience(source_.endpoint, alias().c_str(), &patience_ms);
-  call_options_.SetTimeout(patience_ms);
-  Call(
-      [&](auto* worker, auto* options, auto done) {
-        worker->RecvBufAsync(options, &exchange->request, &exchange->response, std::move(done));
-      },
-      [this, exchange, patience_ms](const absl::Status& status) {
-        call_options_.SetTimeout(0);
-        if (absl::IsDeadlineExceeded(status) && patience_ms > 0 && abort_status().ok()) {
-          return Failed(absl::UnavailableError(
-              absl::StrCat("tfwire: ", task(), " was lost, and has not answered for another ",
-                           patience_ms, " ms (TFWIRE_PEER_TIMEOUT): ", status.message())));
-        }
-        // A stock worker complains that the call names no device.
-        if (!status.ok() && !absl::IsInvalidArgument(status)) return Failed(status);
-        const std::string ticket(exchange->response.transport_options().value());
-        tfwire_peer* peer = nullptr;
-        const tfwire_status found = tfwire_endpoint_connect(
-            source_.endpoint, alias().c_str(), ticket.empty() ? nullptr : ticket.c_str(), &peer);
-        Proceed(found, peer);
-      });
-}
-
-void Pull::Proceed(tfwire_status found, tfwire_peer* peer) {
-  if (found == TFWIRE_NO_ROUTE) return FallBack();
-  if (found != TFWIRE_OK) {
-    return Failed({static_cast<absl::StatusCode>(found),
-                   absl::StrCat("tfwire: cannot reach ", source_.task, ": ", tfwire_last_error())});
-  }
-  if (absl::Status status = Fetch(peer); !status.ok()) Failed(status);
+void Pull::Resolved(const tfwire_result& result, tfwire_peer* peer) {
+  absl::Status status = peer != nullptr ? Fetch(peer) : abort_status();
+  if (status.ok() && result.status == TFWIRE_NO_ROUTE) return FallBack();
+  status.Update(PeerStatus(result, ""));
+  if (!status.ok()) Failed(status);
 }
 
 absl::Status Pull::Fetch(tfwire_peer* peer) {
   std::lock_guard lock(mutex_);
-  peer_.reset(peer, tfwire_peer_free);
+  peer_.reset(peer);
   if (!abort_status_.ok()) return abort_status_;
   const auto place = [](void* pull, tfwire_placement* placement, tfwire_bytes meta, size_t len) {
     static_cast<Pull*>(pull)->Described(placement, meta, len);
@@ -141,10 +120,6 @@ void Pull::Fetched(void* context, const tfwire_result* result) {
   } else {
     pull->Failed(PeerStatus(*result, pull->source_.task));
   }
-}
-
-std::string Pull::alias() const {
-  return absl::StrCat(source_.task, " (", absl::Hex(source_.incarnation), ")");
 }
 
 }  // namespace tfwire

@@ -11,6 +11,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "owned.h"
 #include "tensorflow/core/distributed_runtime/call_options.h"
 #include "tensorflow/core/distributed_runtime/worker_cache.h"
 #include "tensorflow/core/framework/cancellation.h"
@@ -58,8 +59,6 @@ class Pull : public std::enable_shared_from_this<Pull> {
 
   void IgnoreCancellation();
   const std::string& task() const { return source_.task; }
-  // The connection by which the tensor has arrived.
-  const std::shared_ptr<tfwire_peer>& peer() const { return peer_; }
 
   using Rpc = std::function<void(tensorflow::WorkerInterface*, tensorflow::CallOptions*,
                                  tensorflow::StatusCallback)>;
@@ -67,12 +66,11 @@ class Pull : public std::enable_shared_from_this<Pull> {
   void Call(const Rpc& rpc, tensorflow::StatusCallback done);
 
  private:
-  void AskForTicket();
-  // Goes on as the search for the peer says. It takes `peer`.
-  void Proceed(tfwire_status found, tfwire_peer* peer);
+  void CancelCallIfAborted();
+  // It takes `peer`, which may be null.
+  void Resolved(const tfwire_result& result, tfwire_peer* peer);
   absl::Status Fetch(tfwire_peer* peer);
   static void Fetched(void* context, const tfwire_result* result);
-  std::string alias() const;
 
   const Source source_;
   const std::string key_;
@@ -84,7 +82,7 @@ class Pull : public std::enable_shared_from_this<Pull> {
   mutable std::mutex mutex_;
   absl::Status abort_status_;
   // Set together, once the fetch has started.
-  std::shared_ptr<tfwire_peer> peer_;
+  Owned<tfwire_peer, tfwire_peer_free> peer_;
   uint64_t fetch_id_ = 0;
   std::shared_ptr<Pull> fetching_;
 };

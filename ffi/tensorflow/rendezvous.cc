@@ -69,11 +69,11 @@ class RemoteRendezvous::Recv final : public Pull, public tensorflow::BaseRecvTen
   void Arrived(const tfwire_result& result) override {
     if (result.buffer == nullptr) return Finish(std::move(target_));
     target_ = Tensor();
-    Parcel parcel(result);
-    if (parcel.is_dead()) return Finish(Tensor(), true);
-    if (parcel.is_plain() && place_.is_host()) return Finish(std::move(parcel).Open());
-    Offload([this, self = shared_from_this(), parcel]() mutable {
-      absl::StatusOr<Tensor> tensor = std::move(parcel).Open();
+    ReceivedTensor received(result);
+    if (received.is_dead()) return Finish(Tensor(), true);
+    if (received.is_plain() && place_.is_host()) return Finish(std::move(received).Open());
+    Offload([this, self = shared_from_this(), received]() mutable {
+      absl::StatusOr<Tensor> tensor = std::move(received).Open();
       if (!tensor.ok()) return Failed(tensor.status());
       FromHost(place_, *tensor, [this, self](auto placed) { Finish(std::move(placed)); });
     });

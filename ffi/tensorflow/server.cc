@@ -55,7 +55,7 @@ class Server final : public tensorflow::GrpcServer {
       if (endpoint_ != nullptr) tfwire_endpoint_ticket(endpoint_, &ticket);
       return std::make_unique<Worker>(env, config, ticket);
     };
-    if (endpoint_ != nullptr) tfwire_endpoint_take_calls(endpoint_, Take, this);
+    if (endpoint_ != nullptr) tfwire_endpoint_take_calls(endpoint_, ServeCall, this);
     return Init(options);
   }
 
@@ -100,10 +100,10 @@ class Server final : public tensorflow::GrpcServer {
     static_cast<Worker*>(static_cast<Server*>(server)->worker_impl())->Serve(request, View(key));
   }
 
-  static void Take(void* context, tfwire_call* call, tfwire_bytes method, uint64_t lane,
-                   const tfwire_received* question) {
+  static void ServeCall(void* context, tfwire_call* call, tfwire_bytes method, uint64_t lane,
+                        const tfwire_received* question) {
     auto* server = static_cast<Server*>(context);
-    Dispatch(std::make_shared<Taken>(call, *question), View(method), lane, server,
+    Dispatch(std::make_shared<IncomingCall>(call, *question), View(method), lane, server,
              server->worker_impl());
   }
 

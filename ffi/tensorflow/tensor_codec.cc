@@ -155,16 +155,16 @@ std::optional<Layout> PlainLayout(tfwire_bytes meta, size_t len) {
 
 void ReplyDead(tfwire_request* request) { Reply(request, Encoded{{kDead}, {}, {}}, nullptr); }
 
-Parcel::Parcel(const tfwire_result& result)
+ReceivedTensor::ReceivedTensor(const tfwire_result& result)
     : description_(DescriptionIn(result.meta)),
       bytes_(tensorflow::DT_UINT8, {static_cast<int64_t>(result.len)},
              PoolBuffer::Adopt(result.buffer, result.data, result.len)) {}
 
-bool Parcel::is_dead() const { return !description_.empty() && description_[0] == kDead; }
+bool ReceivedTensor::is_dead() const { return !description_.empty() && description_[0] == kDead; }
 
-bool Parcel::is_plain() const { return !description_.empty() && description_[0] == kPlain; }
+bool ReceivedTensor::is_plain() const { return !description_.empty() && description_[0] == kPlain; }
 
-absl::StatusOr<Tensor> Parcel::Open() && {
+absl::StatusOr<Tensor> ReceivedTensor::Open() && {
   const std::optional<Layout> layout = LayoutOf(description_);
   if (!layout) return Malformed("tensor");
   const auto& [dtype, shape] = *layout;

@@ -52,10 +52,10 @@ std::optional<Layout> PlainLayout(tfwire_bytes meta, size_t len);
 void ReplyDead(tfwire_request* request);
 
 // A tensor that has been fetched, before it is decoded.
-class Parcel {
+class ReceivedTensor {
  public:
   // Takes over the buffer of a fetch that has succeeded.
-  explicit Parcel(const tfwire_result& result);
+  explicit ReceivedTensor(const tfwire_result& result);
 
   absl::Span<const int64_t> description() const { return description_; }
   absl::string_view bytes() const { return bytes_.tensor_data(); }

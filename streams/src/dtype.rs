@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::Deserialize;
+use tfwire::dtype::TABLE;
 use tfwire::{Code, Error, Result};
 
 /// The type of a tensor's items.
@@ -29,50 +30,36 @@ pub enum Dtype {
     String,
 }
 
-/// Name, NumPy's code if there is one, TensorFlow's number and size, in the order of [`Dtype`].
-const TABLE: [(Dtype, &str, Option<&str>, u32, usize); 16] = [
-    (Dtype::Bool, "bool", Some("b1"), 10, 1),
-    (Dtype::Int8, "int8", Some("i1"), 6, 1),
-    (Dtype::Int16, "int16", Some("i2"), 5, 2),
-    (Dtype::Int32, "int32", Some("i4"), 3, 4),
-    (Dtype::Int64, "int64", Some("i8"), 9, 8),
-    (Dtype::Uint8, "uint8", Some("u1"), 4, 1),
-    (Dtype::Uint16, "uint16", Some("u2"), 17, 2),
-    (Dtype::Uint32, "uint32", Some("u4"), 22, 4),
-    (Dtype::Uint64, "uint64", Some("u8"), 23, 8),
-    (Dtype::Float16, "float16", Some("f2"), 19, 2),
-    (Dtype::Bfloat16, "bfloat16", None, 14, 2),
-    (Dtype::Float32, "float32", Some("f4"), 1, 4),
-    (Dtype::Float64, "float64", Some("f8"), 2, 8),
-    (Dtype::Complex64, "complex64", Some("c8"), 8, 8),
-    (Dtype::Complex128, "complex128", Some("c16"), 18, 16),
-    (Dtype::String, "string", None, 7, 8),
-];
-
 impl Dtype {
     /// Every one.
     pub fn all() -> impl Iterator<Item = Self> {
-        TABLE.iter().map(|row| row.0)
+        use Dtype::*;
+        #[rustfmt::skip]
+let all = [
+            Bool, Int8, Int16, Int32, Int64, Uint8, Uint16, Uint32, Uint64,
+            Float16, Bfloat16, Float32, Float64, Complex64, Complex128, String,
+        ];
+        all.into_iter()
     }
 
     /// As in NumPy and in TensorFlow's Python.
     pub fn name(self) -> &'static str {
-        TABLE[self as usize].1
+        TABLE[self as usize].name
     }
 
     /// Its number in TensorFlow's `DataType`.
     pub fn number(self) -> u32 {
-        TABLE[self as usize].3
+        TABLE[self as usize].tensorflow_number
     }
 
     /// The bytes of one item, or of one string's length.
     pub fn size(self) -> usize {
-        TABLE[self as usize].4
+        TABLE[self as usize].size
     }
 
     /// NumPy's type string without the byte order, such as `f4`.
     pub(crate) fn code(self) -> Option<&'static str> {
-        TABLE[self as usize].2
+        TABLE[self as usize].numpy_code
     }
 
     pub(crate) fn from_number(number: u64) -> Result<Self> {

@@ -36,7 +36,7 @@ impl Doorbells {
         Ok(Self(Arc::new(Mapping::private(PAGE)?)))
     }
 
-    /// Has the next ring end a sleep. Look for news after this, and then sleep on what it returns.
+    /// Has the next ring end a sleep. Check for work after this, and then sleep on what it returns.
     pub(crate) fn arm(&self, sleeper: Sleeper) -> u32 {
         let value = self.word(sleeper).fetch_or(ARMED, SeqCst) | ARMED;
         fence(SeqCst);

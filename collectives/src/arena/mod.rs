@@ -19,8 +19,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::doorbell::{Doorbells, Sleeper};
 use self::mapping::Mapping;
 use self::ring::Ring;
-pub(crate) use self::ring::{Reader, Record, Writer};
-use crate::layout::LARGEST_MESH;
+pub(crate) use self::ring::{Record, RingReader, RingWriter};
+use crate::schedule::topology::LARGEST_MESH;
 
 /// The first page has the doorbells.
 const PAGE: usize = 4096;
@@ -36,7 +36,7 @@ pub(crate) struct Arena {
 
 /// What a rank needs to write to its ring in another's arena.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Invitation {
+pub(crate) struct RingAddress {
     process: u32,
     descriptor: i32,
     nonce: u64,
@@ -63,19 +63,19 @@ impl Arena {
     }
 
     /// Opens the ring for the rank with this place on the host. It is done once for each.
-    pub(crate) fn open_ring(&self, index: usize) -> io::Result<(Reader, Invitation)> {
+    pub(crate) fn open_ring(&self, index: usize) -> io::Result<(RingReader, RingAddress)> {
         let Self { nonce, ring_len, verifies, .. } = *self;
         let offset = PAGE + index * Ring::footprint(ring_len);
         reserve(&self.file, offset, Ring::footprint(ring_len))?;
         let (process, descriptor) = (std::process::id(), self.file.as_raw_fd());
-        let reader = Reader::new(Ring::new(self.mapping.clone(), offset, ring_len, nonce)?, verifies);
-        Ok((reader, Invitation { process, descriptor, nonce, offset, ring_len, wants_checksums: verifies }))
+        let reader = RingReader::new(Ring::new(self.mapping.clone(), offset, ring_len, nonce)?, verifies);
+        Ok((reader, RingAddress { process, descriptor, nonce, offset, ring_len, wants_checksums: verifies }))
     }
 }
 
-impl Invitation {
+impl RingAddress {
     /// This needs no right to trace the other process. It fails across users and pid namespaces.
-    pub(crate) fn accept(&self) -> io::Result<Writer> {
+    pub(crate) fn open(&self) -> io::Result<RingWriter> {
         let path = format!("/proc/{}/fd/{}", self.process, self.descriptor);
         // In another pid namespace the path could lead anywhere.
         if !std::fs::read_link(&path)?.to_string_lossy().starts_with(&format!("/memfd:{}", name(self.nonce)))
@@ -85,11 +85,11 @@ impl Invitation {
         let file = fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
         let mapping = Arc::new(Mapping::shared(&file, fs::fstat(&file)?.st_size as usize)?);
         let ring = Ring::new(mapping.clone(), self.offset, self.ring_len, self.nonce)?;
-        Ok(Writer::new(ring, Doorbells::at_start_of(mapping), self.wants_checksums))
+        Ok(RingWriter::new(ring, Doorbells::at_start_of(mapping), self.wants_checksums))
     }
 }
 
-/// A rank that is ahead writes the first pieces of every gradient, so a few ranks get room for many.
+/// A rank that is ahead writes the first chunks of every gradient, so a few ranks get room for many.
 fn ring_len(ranks: usize) -> usize {
     match ranks {
         ..=4 => 4 << 20,
@@ -114,35 +114,35 @@ mod tests {
     use super::*;
     use crate::network::{Header, LastStart};
 
-    fn header(part: u64) -> Header {
-        Header { view: 1, collective: 2, part }
+    fn header(message_id: u64) -> Header {
+        Header { view: 1, collective: 2, message_id }
     }
 
-    fn contents(part: u64, len: usize) -> Vec<u8> {
-        let mut random = fastrand::Rng::with_seed(part);
+    fn contents(message_id: u64, len: usize) -> Vec<u8> {
+        let mut random = fastrand::Rng::with_seed(message_id);
         std::iter::repeat_with(|| random.u8(..)).take(len).collect()
     }
 
     #[test]
     fn records_that_are_released_in_any_order_are_never_overwritten_before() {
         let arena = Arena::create(40, true).unwrap();
-        let (mut reader, invitation) = arena.open_ring(39).unwrap();
-        let (mut writer, mut random) = (invitation.accept().unwrap(), fastrand::Rng::with_seed(3));
+        let (mut reader, address) = arena.open_ring(39).unwrap();
+        let (mut writer, mut random) = (address.open().unwrap(), fastrand::Rng::with_seed(3));
         let (mut held, mut refused) = (Vec::new(), 0);
-        for part in 0..5000 {
+        for message_id in 0..5000 {
             let len = [random.usize(..40), random.usize(..20_000)][random.usize(..2)];
-            if writer.write(header(part), LastStart(part), &contents(part, len)) {
+            if writer.write(header(message_id), LastStart(message_id), &contents(message_id, len)) {
                 let (found, _, record) = reader.read().unwrap().unwrap();
-                assert_eq!((found, record.len()), (header(part), len));
-                held.push((part, record));
+                assert_eq!((found, record.len()), (header(message_id), len));
+                held.push((message_id, record));
             } else {
                 refused += 1;
             }
             while held.len() > random.usize(..100) {
-                let (part, record) = held.swap_remove(random.usize(..held.len()));
-                assert!(*record == contents(part, record.len()));
+                let (message_id, record) = held.swap_remove(random.usize(..held.len()));
+                assert!(*record == contents(message_id, record.len()));
             }
-            assert!(!reader.has_news());
+            assert!(!reader.has_records());
         }
         assert!((100..4000).contains(&refused), "{refused}");
     }
@@ -150,25 +150,27 @@ mod tests {
     #[test]
     fn a_sleeper_misses_no_record() {
         let arena = Arena::create(2, false).unwrap();
-        let (mut reader, invitation) = arena.open_ring(1).unwrap();
-        let (mut writer, doorbells) = (invitation.accept().unwrap(), arena.doorbells());
+        let (mut reader, address) = arena.open_ring(1).unwrap();
+        let (mut writer, doorbells) = (address.open().unwrap(), arena.doorbells());
         std::thread::scope(|scope| {
             scope.spawn(move || {
-                for part in 0..20_000 {
-                    while !writer.write(header(part), LastStart(part), &part.to_le_bytes()) {}
-                    (0..part % 300).for_each(|_| std::hint::spin_loop());
+                for message_id in 0..20_000 {
+                    while !writer.write(header(message_id), LastStart(message_id), &message_id.to_le_bytes())
+                    {
+                    }
+                    (0..message_id % 300).for_each(|_| std::hint::spin_loop());
                 }
             });
-            for part in 0..20_000u64 {
-                while !reader.has_news() {
+            for message_id in 0..20_000u64 {
+                while !reader.has_records() {
                     let armed = doorbells.arm(Sleeper::Caller);
                     let start = std::time::Instant::now();
-                    if !reader.has_news() {
+                    if !reader.has_records() {
                         doorbells.sleep(Sleeper::Caller, armed, Some(Duration::from_secs(60)));
                     }
                     assert!(start.elapsed() < Duration::from_secs(60), "a wake-up was lost");
                 }
-                assert_eq!(*reader.read().unwrap().unwrap().2, part.to_le_bytes());
+                assert_eq!(*reader.read().unwrap().unwrap().2, message_id.to_le_bytes());
             }
         });
     }
@@ -176,8 +178,8 @@ mod tests {
     #[test]
     fn damage_is_found_if_checksums_are_on() {
         let arena = Arena::create(2, true).unwrap();
-        let (mut reader, invitation) = arena.open_ring(0).unwrap();
-        let mut writer = Invitation { wants_checksums: false, ..invitation }.accept().unwrap();
+        let (mut reader, address) = arena.open_ring(0).unwrap();
+        let mut writer = RingAddress { wants_checksums: false, ..address }.open().unwrap();
         assert!(writer.write(header(0), LastStart(0), b"tensor"));
         assert_eq!(reader.read().err().unwrap().code, tfwire::Code::DataLoss);
     }
@@ -185,8 +187,8 @@ mod tests {
     #[test]
     fn an_invitation_opens_nothing_but_its_arena() {
         let (arena, other) = (Arena::create(2, false).unwrap(), Arena::create(2, false).unwrap());
-        let (_reader, invitation) = arena.open_ring(0).unwrap();
-        assert!(Invitation { descriptor: other.file.as_raw_fd(), ..invitation }.accept().is_err());
-        assert!(Invitation { offset: usize::MAX - 63, ..invitation }.accept().is_err());
+        let (_reader, address) = arena.open_ring(0).unwrap();
+        assert!(RingAddress { descriptor: other.file.as_raw_fd(), ..address }.open().is_err());
+        assert!(RingAddress { offset: usize::MAX - 63, ..address }.open().is_err());
     }
 }

@@ -4,11 +4,11 @@
 //! that line alone. Positions count bytes from the ring's first use, and never wrap.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::{io, slice};
 
 use tfwire::api::Segment;
 use tfwire::api::sync::Mutex;
@@ -32,7 +32,7 @@ struct Prefix {
     len: u64,
     view: u64,
     collective: u64,
-    part: u64,
+    message_id: u64,
     last_start: LastStart,
     checksum: u64,
 }
@@ -49,7 +49,7 @@ fn record_len(len: usize) -> usize {
 }
 
 fn checksum(header: Header, data: &[u8]) -> u64 {
-    XxHash3_64::oneshot_with_seed(header.collective ^ header.part, data)
+    XxHash3_64::oneshot_with_seed(header.collective ^ header.message_id, data)
 }
 
 /// A page with the position up to which records are released, and then the records.
@@ -104,7 +104,7 @@ impl Ring {
     }
 }
 
-pub(crate) struct Writer {
+pub(crate) struct RingWriter {
     ring: Ring,
     doorbells: Doorbells,
     position: u64,
@@ -114,7 +114,7 @@ pub(crate) struct Writer {
     sends_checksums: bool,
 }
 
-impl Writer {
+impl RingWriter {
     pub(super) fn new(ring: Ring, doorbells: Doorbells, sends_checksums: bool) -> Self {
         Self { ring, doorbells, position: 0, released: 0, copier: Copier::default(), sends_checksums }
     }
@@ -126,9 +126,9 @@ impl Writer {
         if data.len() > self.ring.len / 4 || !self.has_room(padding + len) {
             return false;
         }
-        let Header { view, collective, part } = header;
+        let Header { view, collective, message_id } = header;
         let checksum = if self.sends_checksums { checksum(header, data) } else { 0 };
-        let prefix = Prefix { len: data.len() as u64, view, collective, part, last_start, checksum };
+        let prefix = Prefix { len: data.len() as u64, view, collective, message_id, last_start, checksum };
         // SAFETY: both records lie in memory that the reader has released. Long data starts at a line.
         unsafe {
             if padding > 0 {
@@ -160,7 +160,7 @@ impl Writer {
     }
 }
 
-pub(crate) struct Reader {
+pub(crate) struct RingReader {
     shared: Arc<Consumer>,
     position: u64,
     verifies: bool,
@@ -172,7 +172,7 @@ struct Consumer {
     released: Mutex<(u64, BTreeMap<u64, u64>)>,
 }
 
-impl Reader {
+impl RingReader {
     pub(super) fn new(ring: Ring, verifies: bool) -> Self {
         Self { shared: Arc::new(Consumer { ring, released: Mutex::default() }), position: 0, verifies }
     }
@@ -182,16 +182,16 @@ impl Reader {
         self.shared.ring.len / LINE
     }
 
-    pub(crate) fn has_news(&self) -> bool {
+    pub(crate) fn has_records(&self) -> bool {
         let ring = &self.shared.ring;
         ring.stamp(self.position).load(Acquire) == self.position ^ ring.nonce
     }
 
     pub(crate) fn read(&mut self) -> Result<Option<(Header, LastStart, Record)>> {
-        while self.has_news() {
+        while self.has_records() {
             let (ring, start) = (&self.shared.ring, self.position);
             // SAFETY: the stamp says that the record is written, and it stays so until it is released.
-            let Prefix { len, view, collective, part, last_start, checksum: sum } =
+            let Prefix { len, view, collective, message_id, last_start, checksum: sum } =
                 unsafe { ring.prefix(start).read() };
             if len == PADDING {
                 self.position += ring.room_to_end(start) as u64;
@@ -204,8 +204,10 @@ impl Reader {
             let len = len as usize;
             self.position += record_len(len) as u64;
             let data = Segment::host(ring.record(start).wrapping_add(data_offset(len)), len);
-            let (header, record) =
-                (Header { view, collective, part }, Record { shared: self.shared.clone(), start, data });
+            let (header, record) = (
+                Header { view, collective, message_id },
+                Record { shared: self.shared.clone(), start, data },
+            );
             if self.verifies && sum != checksum(header, &record) {
                 return Err(
                     Code::DataLoss.because("a message was damaged in shared memory (TFWIRE_CHECKSUM)")
@@ -244,7 +246,7 @@ impl Deref for Record {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: they are inside the ring, and the writer leaves them alone until they are released.
-        unsafe { slice::from_raw_parts(self.data.data, self.data.len) }
+        unsafe { self.data.as_bytes() }
     }
 }
 

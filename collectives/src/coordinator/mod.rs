@@ -13,11 +13,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tfwire::{Code, Error};
 
 pub(crate) use self::stalls::{BLOCKED_DEADLOCK, Timeouts, has_passed};
-use crate::collective::Call;
+use crate::collective::Signature;
+use crate::collective::agreement;
 use crate::member::Names;
-use crate::message::{Launch, Request, Response, Turn};
+use crate::network::control::{Launch, Occurrence, Request, Response};
 use crate::protocol::is_direct;
-use crate::{CollectiveId, Operation, Rank, agreement};
+use crate::{CollectiveId, Operation, Rank};
 
 /// Every call on a GPU needs a coordinated view. So one lasts until this many in a row have been on the host.
 const HOST_RUNS_TO_END_VIEW: u64 = 64;
@@ -28,8 +29,8 @@ pub(crate) struct Coordinator {
     view: u64,
     /// The ranks that have said `Drained` in this view.
     drained: usize,
-    probed: FxHashSet<(Turn, u64)>,
-    voided: FxHashSet<Turn>,
+    probed: FxHashSet<(Occurrence, u64)>,
+    invalidated: FxHashSet<Occurrence>,
     waiting: BTreeMap<String, Waiting>,
     /// The name of each call that waits.
     names_by_id: FxHashMap<(Rank, CollectiveId), String>,
@@ -48,7 +49,7 @@ pub(crate) struct Coordinator {
 /// The calls of one name that are not matched yet.
 struct Waiting {
     /// Ids rise, so the first is the oldest.
-    by_rank: Vec<BTreeMap<CollectiveId, Call>>,
+    by_rank: Vec<BTreeMap<CollectiveId, Signature>>,
     since: Instant,
 }
 
@@ -58,7 +59,7 @@ impl Coordinator {
             view: 0,
             drained: 0,
             probed: FxHashSet::default(),
-            voided: FxHashSet::default(),
+            invalidated: FxHashSet::default(),
             waiting: BTreeMap::new(),
             names_by_id: FxHashMap::default(),
             joined: vec![None; names.len()],
@@ -81,14 +82,18 @@ impl Coordinator {
                 _ if view != self.view => return,
                 Request::Coordinate if is_direct(view) => self.next_view(),
                 Request::Coordinate => {}
-                Request::Probe(turn, collective) if self.probed.insert((turn, collective)) => {
-                    self.tell_all(&Response::Probe(turn, collective));
+                Request::Probe(occurrence, collective) if self.probed.insert((occurrence, collective)) => {
+                    self.respond_to_all(&Response::Probe(occurrence, collective));
                 }
-                Request::Void(turn) if self.voided.insert(turn) => self.tell_all(&Response::Void(turn)),
-                Request::Probe(..) | Request::Void(_) => {}
+                Request::Invalidate(occurrence) if self.invalidated.insert(occurrence) => {
+                    self.respond_to_all(&Response::Invalidate(occurrence))
+                }
+                Request::Probe(..) | Request::Invalidate(_) => {}
                 Request::Drained => self.drained += 1,
-                Request::Ask(id, call) if call.operation == Operation::Join => self.join(rank, id, now),
-                Request::Ask(id, call) => self.ask(rank, id, call, now),
+                Request::Match(id, signature) if signature.operation == Operation::Join => {
+                    self.join(rank, id, now)
+                }
+                Request::Match(id, signature) => self.add_signature(rank, id, signature, now),
                 Request::Withdraw(id) => self.withdraw(rank, id),
             }
         }
@@ -105,14 +110,14 @@ impl Coordinator {
     fn next_view(&mut self) {
         self.view += 1;
         self.drained = 0;
-        (self.probed, self.voided) = Default::default();
-        self.tell_all(&Response::View);
+        (self.probed, self.invalidated) = Default::default();
+        self.respond_to_all(&Response::View);
     }
 
-    fn ask(&mut self, rank: Rank, id: CollectiveId, call: Call, now: Instant) {
-        let name = call.name.clone();
+    fn add_signature(&mut self, rank: Rank, id: CollectiveId, signature: Signature, now: Instant) {
+        let name = signature.name.clone();
         let fresh = || Waiting { by_rank: vec![BTreeMap::new(); self.joined.len()], since: now };
-        self.waiting.entry(name.clone()).or_insert_with(fresh).by_rank[rank].insert(id, call);
+        self.waiting.entry(name.clone()).or_insert_with(fresh).by_rank[rank].insert(id, signature);
         self.names_by_id.insert((rank, id), name.clone());
         self.try_to_match(&name, now);
     }
@@ -129,7 +134,7 @@ impl Coordinator {
             let missed = mem::replace(&mut self.missed, vec![0; self.joined.len()]);
             let ids: Vec<_> = self.joined.iter_mut().filter_map(Option::take).collect();
             for (to, id) in ids.into_iter().enumerate() {
-                self.tell(to, Response::Joined { id, last: rank, missed: missed.clone() });
+                self.respond(to, Response::Joined { id, last: rank, missed: missed.clone() });
             }
         }
     }
@@ -153,18 +158,19 @@ impl Coordinator {
             && waiting.missing(&self.joined).next().is_none()
         {
             let oldest = waiting.by_rank.iter_mut().enumerate();
-            let calls: Vec<_> = oldest.filter_map(|(rank, calls)| Some((rank, calls.pop_first()?))).collect();
+            let signatures: Vec<_> =
+                oldest.filter_map(|(rank, signatures)| Some((rank, signatures.pop_first()?))).collect();
             waiting.since = now;
             if waiting.is_empty() {
                 self.waiting.remove(name);
             }
-            self.answer(&calls);
+            self.answer(&signatures);
         }
     }
 
-    fn answer(&mut self, calls: &[(Rank, (CollectiveId, Call))]) {
-        let plain: Vec<_> = calls.iter().map(|(rank, (_, call))| (*rank, call)).collect();
-        let is_absent = |rank: &Rank| plain.binary_search_by_key(rank, |call| call.0).is_err();
+    fn answer(&mut self, signatures: &[(Rank, (CollectiveId, Signature))]) {
+        let plain: Vec<_> = signatures.iter().map(|(rank, (_, signature))| (*rank, signature)).collect();
+        let is_absent = |rank: &Rank| plain.binary_search_by_key(rank, |signature| signature.0).is_err();
         let absent: Vec<_> = (0..self.joined.len()).filter(is_absent).collect();
         let checked = agreement::check(&plain, &self.names);
         if checked.is_ok() {
@@ -172,40 +178,40 @@ impl Coordinator {
             self.runs += 1;
         }
         let mut launches = Vec::new();
-        if checked.is_ok() && plain.iter().any(|(_, call)| call.is_on_gpu) {
+        if checked.is_ok() && plain.iter().any(|(_, signature)| signature.is_on_gpu) {
             self.view_lasts_until = self.runs + HOST_RUNS_TO_END_VIEW;
             launches = self.launches(&plain, &absent);
         }
         let mut launches = launches.into_iter();
-        for &(rank, (id, ref call)) in calls {
+        for &(rank, (id, ref signature)) in signatures {
             self.names_by_id.remove(&(rank, id));
-            let launch = launches.next().filter(|_| call.is_on_gpu);
+            let launch = launches.next().filter(|_| signature.is_on_gpu);
             match (&checked, launch) {
-                (Ok(()), Some(launch)) => self.tell(rank, Response::Launch(id, launch)),
+                (Ok(()), Some(launch)) => self.respond(rank, Response::Launch(id, launch)),
                 (Ok(()), None) => {
-                    self.tell(rank, Response::Run { id, number: self.runs, absent: absent.clone() })
+                    self.respond(rank, Response::Run { id, number: self.runs, absent: absent.clone() })
                 }
                 (Err(cause), _) => self.refuse(rank, id, cause.clone()),
             }
         }
     }
 
-    /// One for each of `calls`, which agree.
-    fn launches(&self, calls: &[(Rank, &Call)], absent: &[Rank]) -> Vec<Launch> {
+    /// One for each of `signatures`, which agree.
+    fn launches(&self, signatures: &[(Rank, &Signature)], absent: &[Rank]) -> Vec<Launch> {
         let size = self.names.len();
         let launch = Launch {
             number: self.runs,
             absent: absent.to_vec(),
-            is_on_all_gpus: absent.is_empty() && calls.iter().all(|(_, call)| call.is_on_gpu),
+            is_on_all_gpus: absent.is_empty() && signatures.iter().all(|(_, signature)| signature.is_on_gpu),
             counts: Vec::new(),
-            root: agreement::claims(calls).first().map_or(0, |&(_, root)| root as Rank),
+            root: agreement::claims(signatures).first().map_or(0, |&(_, root)| root as Rank),
             last: self.last_caller,
         };
-        let mut launches = vec![launch; calls.len()];
-        for &(from, call) in calls {
-            let sent = match call.operation {
-                Operation::AllGather => vec![call.rows(); calls.len()],
-                Operation::AllToAll { .. } => agreement::splits(call, size).unwrap_or_default(),
+        let mut launches = vec![launch; signatures.len()];
+        for &(from, signature) in signatures {
+            let sent = match signature.operation {
+                Operation::AllGather => vec![signature.rows(); signatures.len()],
+                Operation::AllToAll { .. } => agreement::splits(signature, size).unwrap_or_default(),
                 _ => break,
             };
             for (launch, rows) in launches.iter_mut().zip(sent) {
@@ -217,15 +223,15 @@ impl Coordinator {
     }
 
     fn refuse(&mut self, rank: Rank, id: CollectiveId, cause: Error) {
-        self.tell(rank, Response::Refuse(id, cause.into()));
+        self.respond(rank, Response::Refuse(id, cause));
     }
 
-    fn tell(&mut self, rank: Rank, response: Response) {
+    fn respond(&mut self, rank: Rank, response: Response) {
         self.responses.entry(rank).or_default().push(response);
     }
 
-    fn tell_all(&mut self, response: &Response) {
-        (0..self.names.len()).for_each(|rank| self.tell(rank, response.clone()));
+    fn respond_to_all(&mut self, response: &Response) {
+        (0..self.names.len()).for_each(|rank| self.respond(rank, response.clone()));
     }
 }
 

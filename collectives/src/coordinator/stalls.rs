@@ -8,7 +8,7 @@ use tfwire::{Code, Result, Settings};
 use super::Coordinator;
 use crate::Rank;
 use crate::member::enumerate;
-use crate::message::Response;
+use crate::network::control::Response;
 
 /// Time for another thread of a blocked rank to start what the others wait for.
 pub(crate) const BLOCKED_DEADLOCK: Duration = Duration::from_secs(5);
@@ -82,25 +82,25 @@ impl Coordinator {
             // For good, or a latecomer's call would be matched with the others' next one.
             return Err(Code::DeadlineExceeded.because(format!("{stall} (TFWIRE_STALL_TIMEOUT)")));
         }
-        callers.into_iter().for_each(|rank| self.tell(rank, Response::Warn(stall.clone())));
+        callers.into_iter().for_each(|rank| self.respond(rank, Response::Warn(stall.clone())));
         Ok(true)
     }
 
     /// If every rank waits for something that another has not asked for, they disagree on names.
     fn check_deadlock(&mut self, now: Instant) -> bool {
-        let calls_of = |rank: Rank| self.waiting.values().flat_map(move |it| it.by_rank[rank].values());
+        let signatures_of = |rank: Rank| self.waiting.values().flat_map(move |it| it.by_rank[rank].values());
         let active = (0..self.joined.len()).filter(|&rank| self.joined[rank].is_none());
-        if active.clone().any(|rank| calls_of(rank).next().is_none()) {
+        if active.clone().any(|rank| signatures_of(rank).next().is_none()) {
             return false;
         }
         let mut limit = self.timeouts.deadlock;
-        if active.clone().all(|rank| calls_of(rank).any(|call| call.is_blocking)) {
+        if active.clone().all(|rank| signatures_of(rank).any(|signature| signature.is_blocking)) {
             limit = limit.min(BLOCKED_DEADLOCK);
         }
         if !has_passed(limit, now - self.last_progress) {
             return false;
         }
-        let names_of = |rank| enumerate(calls_of(rank).map(|call| call.label()).collect());
+        let names_of = |rank| enumerate(signatures_of(rank).map(|signature| signature.label()).collect());
         let difference = self.names.contrast(active.map(|rank| (rank, names_of(rank))));
         let cap =
             if limit < self.timeouts.deadlock { ", which is at most that for calls that block" } else { "" };
@@ -109,8 +109,8 @@ impl Coordinator {
         ));
         self.names_by_id.clear();
         for waiting in mem::take(&mut self.waiting).into_values() {
-            for (rank, calls) in waiting.by_rank.into_iter().enumerate() {
-                calls.into_iter().for_each(|(id, _)| self.refuse(rank, id, cause.clone()));
+            for (rank, signatures) in waiting.by_rank.into_iter().enumerate() {
+                signatures.into_iter().for_each(|(id, _)| self.refuse(rank, id, cause.clone()));
             }
         }
         true

@@ -24,10 +24,10 @@ impl Rig {
         self.coordinator.handle(rank, 0, vec![request], self.now);
     }
 
-    fn ask(&mut self, ranks: &[Rank], id: u64, collective: Collective) {
-        ranks
-            .iter()
-            .for_each(|&rank| self.request(rank, Request::Ask(CollectiveId(id), collective.call.clone())));
+    fn add_signature(&mut self, ranks: &[Rank], id: u64, collective: Collective) {
+        ranks.iter().for_each(|&rank| {
+            self.request(rank, Request::Match(CollectiveId(id), collective.signature.clone()))
+        });
     }
 
     /// What one rank is told, in short. The responses for the others are dropped.
@@ -35,7 +35,7 @@ impl Rig {
         let responses = self.coordinator.take_responses().remove(&rank).unwrap_or_default();
         let short = |response| match response {
             Response::Run { id, .. } => format!("run [{}]", id.0),
-            Response::Refuse(_, cause) => Error::from(cause).message,
+            Response::Refuse(_, cause) => cause.message,
             Response::Warn(stall) => stall,
             Response::Joined { last, missed, .. } => format!("joined {last} {missed:?}"),
             other => format!("{other:?}"),
@@ -56,28 +56,28 @@ fn sum(name: &str, len: usize) -> Collective {
 #[test]
 fn the_view_turns_direct_once_all_have_drained_and_nothing_waits() {
     let mut rig = Rig::new();
-    rig.ask(&[1], 0, sum("a", 4));
+    rig.add_signature(&[1], 0, sum("a", 4));
     (0..3).for_each(|rank| rig.request(rank, Request::Drained));
     assert!(rig.told(1).is_empty());
-    rig.ask(&[0, 2], 0, sum("a", 4));
+    rig.add_signature(&[0, 2], 0, sum("a", 4));
     assert_eq!(rig.told(1), ["run [0]", "View"]);
-    rig.ask(&[0, 1, 2], 1, sum("too late", 4));
+    rig.add_signature(&[0, 1, 2], 1, sum("too late", 4));
     assert!(rig.told(1).is_empty());
 }
 
 #[test]
 fn calls_of_one_name_are_matched_oldest_first() {
     let mut rig = Rig::new();
-    rig.ask(&[1], 7, sum("a", 1 << 20));
-    rig.ask(&[1], 8, sum("a", 2 << 20));
-    rig.ask(&[0, 2], 0, sum("a", 1 << 20));
+    rig.add_signature(&[1], 7, sum("a", 1 << 20));
+    rig.add_signature(&[1], 8, sum("a", 2 << 20));
+    rig.add_signature(&[0, 2], 0, sum("a", 1 << 20));
     assert_eq!(rig.told(1), ["run [7]"]);
 }
 
 #[test]
 fn a_stall_names_the_missing_again_and_again_and_then_ends_the_group() {
     let mut rig = Rig::new();
-    rig.ask(&[1], 0, sum("a", 4));
+    rig.add_signature(&[1], 0, sum("a", 4));
     let told = [29, 1, 29, 1, 40].map(|seconds| {
         rig.wait(seconds);
         rig.told(1).concat()
@@ -90,15 +90,15 @@ fn a_stall_names_the_missing_again_and_again_and_then_ends_the_group() {
 fn ranks_that_all_wait_for_different_names_are_told_sooner_if_they_block() {
     for (is_blocking, limit) in [(true, 5), (false, 20)] {
         let mut rig = Rig::new();
-        let call = |name| if is_blocking { sum(name, 4).blocking() } else { sum(name, 4) };
-        rig.ask(&[0, 2], 0, call("a"));
+        let signature = |name| if is_blocking { sum(name, 4).blocking() } else { sum(name, 4) };
+        rig.add_signature(&[0, 2], 0, signature("a"));
         rig.wait(25);
-        rig.ask(&[1], 0, call("b"));
+        rig.add_signature(&[1], 0, signature("b"));
         rig.wait(limit - 1);
         assert!(rig.told(1).is_empty());
         rig.wait(1);
         assert!(rig.told(1)[0].ends_with(r#": "a" on rank 0 and rank 2; "b" on rank 1"#));
-        rig.ask(&[0, 1, 2], 1, call("a"));
+        rig.add_signature(&[0, 1, 2], 1, signature("a"));
         assert_eq!(rig.told(1), ["run [1]"]);
     }
 }
@@ -106,8 +106,8 @@ fn ranks_that_all_wait_for_different_names_are_told_sooner_if_they_block() {
 #[test]
 fn a_withdrawal_counts_only_before_the_match() {
     let mut rig = Rig::new();
-    rig.ask(&[1], 0, sum("a", 4));
-    rig.ask(&[0, 1, 2], 1, sum("b", 4));
+    rig.add_signature(&[1], 0, sum("a", 4));
+    rig.add_signature(&[0, 1, 2], 1, sum("b", 4));
     (0..2).for_each(|id| rig.request(1, Request::Withdraw(CollectiveId(id))));
     assert_eq!(rig.told(1), ["run [1]", "the collective was cancelled"]);
     assert!(!rig.coordinator.is_waiting());
@@ -116,20 +116,20 @@ fn a_withdrawal_counts_only_before_the_match() {
 #[test]
 fn a_join_frees_what_waits_for_the_rank_and_counts_what_it_misses() {
     let mut rig = Rig::new();
-    rig.ask(&[0, 1], 0, sum("a", 4));
-    rig.ask(&[2], 0, Collective::new("", Operation::Join));
+    rig.add_signature(&[0, 1], 0, sum("a", 4));
+    rig.add_signature(&[2], 0, Collective::new("", Operation::Join));
     assert_eq!(rig.told(1), ["run [0]"]);
-    rig.ask(&[0, 1], 1, Collective::new("", Operation::Join));
+    rig.add_signature(&[0, 1], 1, Collective::new("", Operation::Join));
     assert_eq!(rig.told(2), ["joined 1 [0, 0, 1]"]);
 }
 
 #[test]
 fn a_join_stalls_only_once_the_others_fall_silent() {
     let mut rig = Rig::new();
-    rig.ask(&[2], 0, Collective::new("", Operation::Join));
+    rig.add_signature(&[2], 0, Collective::new("", Operation::Join));
     for id in 0..10 {
         rig.wait(20);
-        rig.ask(&[0, 1], id, sum("a", 1 << 20));
+        rig.add_signature(&[0, 1], id, sum("a", 1 << 20));
         assert!(rig.told(2).is_empty());
     }
     rig.wait(30);

@@ -12,7 +12,7 @@ use tfwire::api::sync::{Condvar, Mutex};
 use tfwire::{Body, Code, Error, Incoming, Peer, Result, Settings};
 
 pub(crate) use self::arbiter::Arbiter;
-use self::protocol::{Action, Envelope, Obstacle, Protocol, Role};
+use self::protocol::{Action, Envelope, Protocol, Role, WaitReason};
 pub(crate) use self::protocol::{Config, Intent};
 use crate::member::enumerate;
 use crate::{Member, Node};
@@ -92,7 +92,7 @@ impl Membership {
     ///
     /// The loss of the members in `lost` has ended the group. The timeout counts from `since`.
     pub(crate) fn next(&self, intent: Intent, lost: &[Member], since: Instant) -> Result<Option<Generation>> {
-        // The news may be second hand. A connection of this process's own will tell for itself.
+        // Another rank may have reported the loss. If this process has a connection of its own, that decides.
         let suspects = lost.iter().filter(|member| !self.node.has_dialed(member));
         let mut suspects: Vec<String> = suspects.map(Member::to_string).collect();
         let mut lost: Vec<String> = lost.iter().map(Member::to_string).collect();
@@ -123,9 +123,9 @@ impl Membership {
                 }
             }
             if now - since >= self.timeout {
-                let obstacle = self.describe(protocol);
+                let wait_reason = self.describe(protocol);
                 let problem =
-                    format!("gave up after {:?} (TFWIRE_ELASTIC_TIMEOUT): {obstacle}", self.timeout);
+                    format!("gave up after {:?} (TFWIRE_ELASTIC_TIMEOUT): {wait_reason}", self.timeout);
                 return Err(Code::DeadlineExceeded.because(problem));
             }
             if now >= remind_at {
@@ -259,23 +259,25 @@ impl Membership {
     }
 
     fn describe(&self, protocol: &Protocol<String>) -> String {
-        match (protocol.obstacle(), protocol.role()) {
-            (Obstacle::Awaited(_), Role::Newcomer) => {
+        match (protocol.wait_reason(), protocol.role()) {
+            (WaitReason::Awaited(_), Role::Newcomer) => {
                 "the members let a newcomer in at their next commit".into()
             }
-            (Obstacle::NoQuorum(_), Role::Newcomer) => "no member of the job can be reached".into(),
-            (Obstacle::Awaited(members), _) => format!("there is no answer yet from {}", names(&members)),
-            (Obstacle::NoQuorum(members), _) => format!(
+            (WaitReason::NoQuorum(_), Role::Newcomer) => "no member of the job can be reached".into(),
+            (WaitReason::Awaited(members), _) => format!("there is no answer yet from {}", names(&members)),
+            (WaitReason::NoQuorum(members), _) => format!(
                 "{} cannot be reached, and without a majority the others go on only once every task is back",
                 names(&members)
             ),
-            (Obstacle::TooFew(count), _) => {
+            (WaitReason::TooFew(count), _) => {
                 format!(
                     "the job is down to {count} of at least {} ranks (--min-np, TFWIRE_MIN_RANKS)",
                     self.min_ranks
                 )
             }
-            (Obstacle::NoState, _) => "only newcomers are left, and they have not got the job's state".into(),
+            (WaitReason::NoState, _) => {
+                "only newcomers are left, and they have not got the job's state".into()
+            }
         }
     }
 }
@@ -293,7 +295,7 @@ pub(crate) fn names(members: &[String]) -> String {
 }
 
 fn removed(protocol: &Protocol<String>) -> Error {
-    if let Obstacle::NoQuorum(members) = protocol.obstacle() {
+    if let WaitReason::NoQuorum(members) = protocol.wait_reason() {
         let problem =
             format!("cannot join the job, which may have ended: {} cannot be reached", names(&members));
         return Code::Unavailable.because(problem);

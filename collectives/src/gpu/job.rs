@@ -2,15 +2,15 @@
 
 use tfwire::{Code, Error, Result};
 
-use super::{Placed, fault};
-use crate::collective::Call;
-use crate::message::Launch;
+use super::{CheckedTensors, fault};
+use crate::collective::Signature;
+use crate::network::control::Launch;
 use crate::{CollectiveId, Operation, Outcome, Rank};
 
 pub(crate) struct Job {
     pub(crate) id: CollectiveId,
-    pub(super) call: Call,
-    pub(super) memory: Placed,
+    pub(super) signature: Signature,
+    pub(super) memory: CheckedTensors,
     pub(super) launch: Launch,
     /// The view that it was matched in.
     pub(super) view: u64,
@@ -22,34 +22,41 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub(crate) fn new(id: CollectiveId, call: Call, memory: Placed, launch: Launch, view: u64) -> Self {
-        Self { id, call, memory, launch, view, shape: Vec::new(), output_len: 0, refusal: None }
+    pub(crate) fn new(
+        id: CollectiveId,
+        signature: Signature,
+        memory: CheckedTensors,
+        launch: Launch,
+        view: u64,
+    ) -> Self {
+        Self { id, signature, memory, launch, view, shape: Vec::new(), output_len: 0, refusal: None }
     }
 
     /// Works out the result's shape, and gets its memory. An error ends the group.
     pub(super) fn prepare(&mut self, rank: Rank, size: usize) -> Result<()> {
-        let rows = match self.call.operation {
+        let rows = match self.signature.operation {
             Operation::ReduceScatter(_) => Some(self.share(rank, size)),
             Operation::AllGather | Operation::AllToAll { .. } => {
                 Some(self.launch.counts.iter().fold(0usize, |total, &rows| total.saturating_add(rows)))
             }
             _ => None,
         };
-        self.shape = rows.map_or_else(|| self.call.shape.clone(), |rows| self.call.shape_with(rows));
-        let len = rows.unwrap_or(self.call.rows()).checked_mul(self.call.row_len());
+        self.shape =
+            rows.map_or_else(|| self.signature.shape.clone(), |rows| self.signature.shape_with(rows));
+        let len = rows.unwrap_or(self.signature.rows()).checked_mul(self.signature.row_len());
         self.output_len = len.ok_or_else(|| Code::ResourceExhausted.because("a result is too large"))?;
-        self.refusal = self.memory.fit(&self.call, &self.shape, self.output_len).err();
+        self.refusal = self.memory.fit(&self.signature, &self.shape, self.output_len).err();
         Ok(())
     }
 
     /// The rows that a reduce-scatter gives a rank.
     pub(super) fn share(&self, rank: Rank, size: usize) -> usize {
-        self.call.rows() / size + usize::from(rank < self.call.rows() % size)
+        self.signature.rows() / size + usize::from(rank < self.signature.rows() % size)
     }
 
     /// Whether each element of the result takes the place of one of the input.
     pub(super) fn is_elementwise(&self) -> bool {
-        matches!(self.call.operation, Operation::AllReduce(_) | Operation::Broadcast { .. })
+        matches!(self.signature.operation, Operation::AllReduce(_) | Operation::Broadcast { .. })
     }
 
     /// Whether the caller's stream has done with the memory.

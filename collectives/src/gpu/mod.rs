@@ -1,23 +1,24 @@
 //! Collectives on tensors in a GPU's memory.
 //!
 //! NCCL needs every rank to launch in one order, so each such collective is matched by the coordinator. Its
-//! [`Launch`](crate::message::Launch) takes it to the group's `tfwire-gpu` thread, which has NCCL move the
-//! data or else stages it. What those threads need to tell each other, they send in [`parts`].
+//! [`Launch`](crate::network::control::Launch) takes it to the group's `tfwire-gpu` thread, which has NCCL
+//! move the data or else stages it. What those threads need to tell each other, they send in collectives on
+//! the [`host`].
 
+mod host;
 mod job;
-mod parts;
+mod launch_lock;
 mod setup;
 mod staging;
 mod steps;
 mod tensors;
-mod turn;
 mod worker;
 
 use tfwire::{Code, Error, Result, Settings};
 use tfwire_cuda::nccl::Nccl;
 
 pub(crate) use self::job::Job;
-pub(crate) use self::tensors::Placed;
+pub(crate) use self::tensors::CheckedTensors;
 pub use self::tensors::{GpuOutput, GpuTensors};
 pub(crate) use self::worker::Worker;
 

@@ -4,14 +4,15 @@ use tfwire::api::Segment;
 use tfwire_cuda::nccl::{Arithmetic, Number, Operator, Step};
 
 use super::Job;
-use crate::collective::Call;
-use crate::{DType, Operation, Rank, Reduction, agreement};
+use crate::collective::Signature;
+use crate::collective::agreement;
+use crate::{DType, Operation, Rank, Reduction};
 
 /// Whether NCCL gives what the host would, but for the rounding of floats. Every rank answers alike.
-pub(super) fn has_steps(call: &Call) -> bool {
-    match call.operation {
+pub(super) fn has_steps(signature: &Signature) -> bool {
+    match signature.operation {
         Operation::AllReduce(reduction) | Operation::ReduceScatter(reduction) => {
-            arithmetic(call.dtype, reduction).is_some()
+            arithmetic(signature.dtype, reduction).is_some()
         }
         _ => true,
     }
@@ -46,15 +47,15 @@ fn arithmetic(dtype: DType, reduction: Reduction) -> Option<Arithmetic> {
 
 /// Adds those of a job that [has steps](has_steps). What is empty is left out, at all of its ranks.
 pub(super) fn add(steps: &mut Vec<Step>, job: &Job, rank: Rank, size: usize) {
-    let (call, input, output) = (&job.call, job.memory.input, job.memory.output);
+    let (signature, input, output) = (&job.signature, job.memory.input, job.memory.output);
     let counts = &job.launch.counts;
-    let how = |reduction| arithmetic(call.dtype, reduction).expect("it has steps");
-    let blocks = |memory, rows: &[usize]| blocks(memory, rows, call.row_len());
-    match call.operation {
+    let how = |reduction| arithmetic(signature.dtype, reduction).expect("it has steps");
+    let blocks = |memory, rows: &[usize]| blocks(memory, rows, signature.row_len());
+    match signature.operation {
         Operation::AllReduce(_) | Operation::ReduceScatter(_) | Operation::Broadcast { .. }
-            if call.len() == 0 => {}
+            if signature.len() == 0 => {}
         Operation::AllReduce(reduction) => steps.push(Step::AllReduce { input, output, how: how(reduction) }),
-        Operation::ReduceScatter(reduction) if call.rows().is_multiple_of(size) => {
+        Operation::ReduceScatter(reduction) if signature.rows().is_multiple_of(size) => {
             steps.push(Step::ReduceScatter { input, output, how: how(reduction) });
         }
         Operation::ReduceScatter(reduction) => {
@@ -69,7 +70,7 @@ pub(super) fn add(steps: &mut Vec<Step>, job: &Job, rank: Rank, size: usize) {
             let root = job.launch.root;
             steps.push(Step::Broadcast { input: if root == rank { input } else { output }, output, root });
         }
-        Operation::AllGather if input.len > 0 && counts.iter().all(|&rows| rows == call.rows()) => {
+        Operation::AllGather if input.len > 0 && counts.iter().all(|&rows| rows == signature.rows()) => {
             steps.push(Step::AllGather { input, output });
         }
         Operation::AllGather => {
@@ -82,7 +83,7 @@ pub(super) fn add(steps: &mut Vec<Step>, job: &Job, rank: Rank, size: usize) {
             }
         }
         Operation::AllToAll { .. } => {
-            let splits = agreement::splits(call, size).expect("the coordinator has checked them");
+            let splits = agreement::splits(signature, size).expect("the coordinator has checked them");
             steps.extend(blocks(input, &splits).into_iter().map(|(to, input)| Step::Send { input, to }));
             steps.extend(
                 blocks(output, counts).into_iter().map(|(from, output)| Step::Receive { output, from }),

@@ -7,7 +7,7 @@ use tfwire::{Code, Result};
 use tfwire_cuda::{Allocation, ForeignStream, Gpu, GpuEvent};
 
 use crate::Operation;
-use crate::collective::Call;
+use crate::collective::Signature;
 
 const NOTHING: Segment = Segment { data: ptr::null_mut(), len: 0, kind: MemoryKind::Cuda };
 
@@ -36,7 +36,7 @@ pub enum GpuOutput {
 type Allocate = Box<dyn FnOnce(&[usize]) -> *mut u8 + Send>;
 
 /// [`GpuTensors`] that have been checked.
-pub(crate) struct Placed {
+pub(crate) struct CheckedTensors {
     pub(super) input: Segment,
     pub(super) output: Segment,
     /// There is none while neither has a byte.
@@ -48,27 +48,32 @@ pub(crate) struct Placed {
     _owner: Option<Box<dyn Send>>,
 }
 
-impl fmt::Debug for Placed {
+impl fmt::Debug for CheckedTensors {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} to {:?}", self.input, self.output)
     }
 }
 
-impl Placed {
-    pub(crate) fn new(call: &Call, GpuTensors { input, output, stream, owner }: GpuTensors) -> Result<Self> {
+impl CheckedTensors {
+    pub(crate) fn new(
+        signature: &Signature,
+        GpuTensors { input, output, stream, owner }: GpuTensors,
+    ) -> Result<Self> {
         let (output, allocate) = match output {
             GpuOutput::Memory(memory) => (memory, None),
             GpuOutput::Allocated(allocate) => (NOTHING, Some(allocate)),
         };
         let mut placed = Self { input, output, gpu: None, ready: None, allocate, stream, _owner: owner };
-        let checked = match call.operation {
+        let checked = match signature.operation {
             Operation::Barrier | Operation::Join => Err("it has no tensor to keep on a GPU".into()),
             Operation::AllReduce(_) | Operation::Broadcast { .. } if placed.overlaps() && input != output => {
                 Err("its output overlaps its input, and is not the same".into())
             }
-            _ => placed.locate(call),
+            _ => placed.locate(signature),
         };
-        checked.map_err(|why| Code::InvalidArgument.because(format!("{:?}, {call}: {why}", call.name)))?;
+        checked.map_err(|why| {
+            Code::InvalidArgument.because(format!("{:?}, {signature}: {why}", signature.name))
+        })?;
         Ok(placed)
     }
 
@@ -81,10 +86,10 @@ impl Placed {
         input.max(output) < input.saturating_add(self.input.len).min(output.saturating_add(self.output.len))
     }
 
-    /// Sees to it that the output holds a result of this shape.
-    pub(super) fn fit(&mut self, call: &Call, shape: &[usize], len: usize) -> Result<()> {
-        let refuse = |code: Code, why| code.because(format!("{:?}, {call}: {why}", call.name));
-        let result = || format!("its result, {}{shape:?},", call.dtype);
+    /// Makes sure that the output holds a result of this shape.
+    pub(super) fn fit(&mut self, signature: &Signature, shape: &[usize], len: usize) -> Result<()> {
+        let refuse = |code: Code, why| code.because(format!("{:?}, {signature}: {why}", signature.name));
+        let result = || format!("its result, {}{shape:?},", signature.dtype);
         let Some(allocate) = self.allocate.take() else {
             if self.output.len == len {
                 return Ok(());
@@ -96,11 +101,11 @@ impl Placed {
         if self.output.data.is_null() && len > 0 {
             return Err(refuse(Code::ResourceExhausted, format!("{} does not fit on the GPU", result())));
         }
-        self.locate(call).map_err(|why| refuse(Code::InvalidArgument, why))
+        self.locate(signature).map_err(|why| refuse(Code::InvalidArgument, why))
     }
 
     /// Finds the GPU, and marks the stream.
-    fn locate(&mut self, call: &Call) -> std::result::Result<(), String> {
+    fn locate(&mut self, signature: &Signature) -> std::result::Result<(), String> {
         for (role, memory) in [("input", self.input), ("output", self.output)] {
             if memory.len == 0 {
                 continue;
@@ -110,7 +115,7 @@ impl Placed {
                 return Err("its input and its output are on different GPUs".into());
             }
             // A kernel that faults would end the context.
-            if !memory.data.addr().is_multiple_of(call.dtype.size().min(8)) {
+            if !memory.data.addr().is_multiple_of(signature.dtype.size().min(8)) {
                 return Err(format!("its {role} is not aligned"));
             }
         }

@@ -18,10 +18,10 @@ use std::time::{Duration, Instant};
 use tfwire::{Code, Error, Result};
 use tfwire_cuda::nccl::Communicator;
 
-use super::parts::Parts;
+use super::host::HostCollectives;
+use super::launch_lock::LaunchLock;
 use super::setup::{self, Path};
 use super::staging::Pipeline;
-use super::turn::Turn;
 use super::{Job, fault, steps};
 use crate::group::{Shared, panicked};
 use crate::monitor::{self, GpuPath};
@@ -42,9 +42,9 @@ impl Worker {
     pub(crate) fn spawn(group: Arc<Shared>) -> Result<Self> {
         let ((jobs, incoming), (running, exit)) = (mpsc::channel(), mpsc::channel());
         let work = move || {
-            let parts = Parts::new(group);
+            let host = HostCollectives::new(group);
             let (pipeline, queue, explained) = Default::default();
-            Thread { parts, path: None, pipeline, queue, explained }.run(&incoming);
+            Thread { host, path: None, pipeline, queue, explained }.run(&incoming);
             drop(running);
         };
         match thread::Builder::new().name("tfwire-gpu".into()).spawn(work) {
@@ -67,12 +67,16 @@ impl Worker {
     /// What waits for the thread's end.
     pub(crate) fn exit(&mut self) -> impl FnOnce() + use<> {
         let exit = self.exit.take();
-        move || _ = exit.map(|exit| exit.recv_timeout(EXIT_TIMEOUT))
+        move || {
+            if let Some(exit) = exit {
+                let _ = exit.recv_timeout(EXIT_TIMEOUT);
+            }
+        }
     }
 }
 
 struct Thread {
-    parts: Parts,
+    host: HostCollectives,
     /// It is chosen for the first job that NCCL could run.
     path: Option<Path>,
     pipeline: Pipeline,
@@ -90,13 +94,13 @@ impl Thread {
         for job in self.queue.into_iter().chain(incoming) {
             let id = job.id;
             let _ = catch_unwind(AssertUnwindSafe(|| drop(job)));
-            self.parts.group.finish_on_gpu(id, None);
+            self.host.group.finish_on_gpu(id, None);
         }
     }
 
     /// Until the group has closed. After an error it cannot go on.
     fn serve(&mut self, incoming: &mpsc::Receiver<Job>) -> Result<()> {
-        let (rank, size) = (self.parts.group.rank, self.parts.names.len());
+        let (rank, size) = (self.host.group.rank, self.host.names.len());
         loop {
             let prepared = self.queue.len();
             if prepared == 0 {
@@ -106,11 +110,11 @@ impl Thread {
             self.queue.extend(incoming.try_iter());
             self.queue.range_mut(prepared..).try_for_each(|job| job.prepare(rank, size))?;
             let first = &self.queue[0];
-            self.parts.wait(&first.call.name, "the work on its stream", || first.is_ready())?;
+            self.host.wait(&first.signature.name, "the work on its stream", || first.is_ready())?;
             if size == 1 && !first.memory.overlaps() {
                 let copied = self.pipeline.copy(first)?;
                 let is_copied = || copied.as_ref().map_or(Ok(true), |it| it.is_reached().map_err(fault));
-                self.parts.wait(&first.call.name, "a copy of its GPU", is_copied)?;
+                self.host.wait(&first.signature.name, "a copy of its GPU", is_copied)?;
                 self.finish(1);
             } else if size > 1 && first.launch.is_on_all_gpus {
                 self.run_on_all_gpus()?;
@@ -126,21 +130,23 @@ impl Thread {
     fn run_on_all_gpus(&mut self) -> Result<()> {
         let first = &self.queue[0];
         if self.path.is_none() {
-            let path = setup::choose(&mut self.parts, first.memory.gpu)?;
-            announce(&path, self.parts.group.rank);
+            let path = setup::choose(&mut self.host, first.memory.gpu)?;
+            announce(&path, self.host.group.rank);
             self.path = Some(path);
         }
         let gpu = match &self.path {
-            Some(Path::Nccl { communicator, .. }) if steps::has_steps(&first.call) => {
+            Some(Path::Nccl { communicator, .. }) if steps::has_steps(&first.signature) => {
                 communicator.stream().gpu()
             }
             Some(Path::Nccl { .. }) => {
                 self.explain("NCCL lacks that reduction of that type");
-                return self.stage(self.count_ready(|job| !steps::has_steps(&job.call))?);
+                return self.stage(self.count_ready(|job| !steps::has_steps(&job.signature))?);
             }
             Some(Path::Refused(why)) => {
-                let problem =
-                    format!("{:?} cannot use NCCL, as TFWIRE_GPU_COLLECTIVES asks: {why}", first.call.name);
+                let problem = format!(
+                    "{:?} cannot use NCCL, as TFWIRE_GPU_COLLECTIVES asks: {why}",
+                    first.signature.name
+                );
                 self.queue[0].refusal = Some(Code::FailedPrecondition.because(problem));
                 self.finish(1);
                 return Ok(());
@@ -151,36 +157,36 @@ impl Thread {
             let memory = &job.memory;
             let is_in_place = job.is_elementwise() && memory.input == memory.output;
             job.launch.is_on_all_gpus
-                && steps::has_steps(&job.call)
+                && steps::has_steps(&job.signature)
                 && job.refusal.is_none()
                 && memory.gpu.is_none_or(|own| own == gpu)
                 && (is_in_place || !memory.overlaps())
         };
         let ready = self.count_ready(suits_nccl)?;
-        let (turn, count) = Turn::agree(&mut self.parts, &first.call.name, gpu, ready)?;
+        let (lock, count) = LaunchLock::agree(&mut self.host, &first.signature.name, gpu, ready)?;
         if count == 0 {
-            drop(turn);
+            drop(lock);
             self.explain("at some rank its output is wrong, overlaps its input, or is on a second GPU");
             return self.stage(1);
         }
         if let Err(cause) = self.launch(count) {
-            // The kernels may still run, and the turn is theirs until they have been aborted.
+            // The kernels may still run, and keep the lock until they have been aborted.
             self.end_group(cause.clone());
             self.path = None;
             return Err(cause);
         }
-        drop(turn);
-        self.parts.least(&self.queue[0].call.name, [0])?;
-        monitor::count_gpu_bytes(self.queue.range(..count).map(|job| job.call.len()).sum(), 0);
+        drop(lock);
+        self.host.least(&self.queue[0].signature.name, [0])?;
+        monitor::count_gpu_bytes(self.queue.range(..count).map(|job| job.signature.len()).sum(), 0);
         self.finish(count);
         Ok(())
     }
 
     fn launch(&self, count: usize) -> Result<()> {
         let Some(Path::Nccl { communicator, .. }) = &self.path else { unreachable!("the caller has looked") };
-        let (name, mut all) = (&self.queue[0].call.name, Vec::new());
+        let (name, mut all) = (&self.queue[0].signature.name, Vec::new());
         for job in self.queue.range(..count) {
-            steps::add(&mut all, job, self.parts.group.rank, self.parts.names.len());
+            steps::add(&mut all, job, self.host.group.rank, self.host.names.len());
         }
         if all.is_empty() {
             return Ok(());
@@ -189,23 +195,23 @@ impl Thread {
         // dropped.
         unsafe { communicator.launch(&all) }.map_err(fault)?;
         let is_ready = |communicator: &Communicator| communicator.is_ready().map_err(fault);
-        self.parts.wait(name, "NCCL", || is_ready(communicator))?;
+        self.host.wait(name, "NCCL", || is_ready(communicator))?;
         let end = communicator.stream().mark().map_err(fault)?;
         // In this order, so that a kernel that has ended by an error does not count.
-        self.parts.wait(name, "NCCL", || Ok(end.is_reached().map_err(fault)? & is_ready(communicator)?))
+        self.host.wait(name, "NCCL", || Ok(end.is_reached().map_err(fault)? & is_ready(communicator)?))
     }
 
     fn stage(&mut self, count: usize) -> Result<()> {
-        let group = self.parts.group.clone();
-        self.pipeline.run(&mut self.parts, (&mut self.queue, count), |job| {
-            monitor::count_gpu_bytes(0, job.call.len());
+        let group = self.host.group.clone();
+        self.pipeline.run(&mut self.host, (&mut self.queue, count), |job| {
+            monitor::count_gpu_bytes(0, job.signature.len());
             group.finish_on_gpu(job.id, Some(job.into_result()));
         })
     }
 
     fn finish(&mut self, count: usize) {
         for job in self.queue.drain(..count) {
-            self.parts.group.finish_on_gpu(job.id, Some(job.into_result()));
+            self.host.group.finish_on_gpu(job.id, Some(job.into_result()));
         }
     }
 
@@ -222,23 +228,23 @@ impl Thread {
     /// Says why the first job is staged, once for each cause.
     fn explain(&mut self, why: &'static str) {
         if self.explained.insert(why) {
-            let call = &self.queue[0].call;
+            let signature = &self.queue[0].signature;
             tracing::info!(
-                "{:?}, {call}, is staged through the host, as any like it will be: {why}",
-                call.name
+                "{:?}, {signature}, is staged through the host, as any like it will be: {why}",
+                signature.name
             );
         }
     }
 
     fn end_group(&self, mut cause: Error) {
-        let (group, start) = (&self.parts.group, Instant::now());
+        let (group, start) = (&self.host.group, Instant::now());
         while cause.code == Code::Unavailable
             && group.end_cause().is_none()
             && start.elapsed() < NAMING_TIMEOUT
         {
             thread::sleep(Duration::from_millis(5));
         }
-        cause.message = format!("at {}, {}", self.parts.names.0[group.rank], cause.message);
+        cause.message = format!("at {}, {}", self.host.names.0[group.rank], cause.message);
         group.abort(cause);
     }
 }

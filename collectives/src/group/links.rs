@@ -13,15 +13,15 @@ use tfwire::api::Segment;
 use tfwire::{Body, Bytes, Code, Counters, Data, Error, Offer, Peer, Result};
 
 use super::shared::{Shared, panicked};
-use super::wire::{self, Envelope, Kind};
-use crate::arena::{Arena, Invitation, Reader, Record, Writer};
-use crate::kernel::Fold;
-use crate::message::Control;
+use super::wire::{self, Kind, Ordered};
+use crate::arena::{Arena, Record, RingAddress, RingReader, RingWriter};
 use crate::monitor::{self, Time};
+use crate::network::control::Control;
 use crate::network::{Header, LastStart, Message, Network, Sending, Token};
+use crate::reduce::Fold;
 use crate::{Member, Node, Rank};
 
-/// A rank dials the coordinator itself if that has not called by then, in case it has died.
+/// A rank dials the coordinator itself if that has not dialed by then, in case it has died.
 fn coordinator_timeout(ranks: usize) -> Duration {
     Duration::from_secs(1) + Duration::from_millis(100) * ranks as u32
 }
@@ -43,7 +43,7 @@ pub(super) struct Links {
     formed: Instant,
     /// Each is made when it is first needed, since a rank of a large group talks to few others.
     links: FxHashMap<Rank, Link>,
-    /// Once the group has ended, nobody may be about to call.
+    /// Once the group has ended, the other rank may never dial.
     dials_all: bool,
     /// Whether the host has cores to spare for each of its ranks.
     may_offload: bool,
@@ -51,13 +51,13 @@ pub(super) struct Links {
     pub(super) suspects: Vec<(Rank, Instant, Error)>,
 
     arena: Option<Arena>,
-    pub(super) readers: Vec<(Rank, Reader, Counters)>,
+    pub(super) readers: Vec<(Rank, RingReader, Counters)>,
 
     /// Sends and fetches of data that the endpoint has not ended.
     pub(super) transfers: usize,
-    /// Envelopes that have yet to leave, for ranks that are known to be there.
-    pub(super) envelopes_in_flight: usize,
-    /// What the protocol is to hear once its current call has returned.
+    /// Ordered messages that have yet to leave, for ranks that are known to be there.
+    pub(super) ordered_in_flight: usize,
+    /// What the protocol is to be told once its current call has returned.
     pub(super) events: VecDeque<Event>,
 }
 
@@ -74,17 +74,17 @@ struct Link {
     /// Until there is a connection.
     queued: Vec<(Kind, Bytes, Option<Token>)>,
     has_answered: bool,
-    envelopes_sent: u64,
-    envelopes_received: u64,
+    ordered_sent: u64,
+    ordered_received: u64,
     /// Those that have overtaken an earlier one.
-    early: BTreeMap<u64, Envelope>,
-    writer: Option<(Writer, Counters)>,
+    early: BTreeMap<u64, Ordered>,
+    writer: Option<(RingWriter, Counters)>,
 }
 
 pub(super) enum Received {
     Arena(Record),
     Data(Data),
-    /// Boxed, since it is rare, and every lane has room for some of these.
+    /// Boxed, since it is rare, and every sequence has room for some of these.
     Offer(Box<Offer>),
 }
 
@@ -137,13 +137,13 @@ impl Links {
             arena,
             readers: Vec::new(),
             transfers: 0,
-            envelopes_in_flight: 0,
+            ordered_in_flight: 0,
             events: VecDeque::new(),
         }
     }
 
-    /// Notes that a rank speaks on a connection.
-    pub(super) fn heard(&mut self, rank: Rank, peer: &Peer) {
+    /// Records that a rank has sent something on this connection.
+    pub(super) fn learn_connection(&mut self, rank: Rank, peer: &Peer) {
         if self.links.get(&rank).is_some_and(|link| link.has_answered && link.connections.contains(peer)) {
             return;
         }
@@ -155,30 +155,30 @@ impl Links {
             for (_, deadline, _) in self.suspects.iter_mut().filter(|it| it.0 == rank) {
                 *deadline += OTHER_CONNECTIONS_END;
             }
-            self.invite(rank, peer);
+            self.offer_ring(rank, peer);
         }
     }
 
-    /// The envelopes that are in order now that this one has come.
-    pub(super) fn put_in_order(&mut self, rank: Rank, number: u64, envelope: Envelope) -> Vec<Envelope> {
+    /// The messages that are in order now that this one has come.
+    pub(super) fn put_in_order(&mut self, rank: Rank, number: u64, ordered: Ordered) -> Vec<Ordered> {
         let link = self.link(rank);
-        if number >= link.envelopes_received {
-            link.early.insert(number, envelope);
+        if number >= link.ordered_received {
+            link.early.insert(number, ordered);
         }
         let mut in_order = Vec::new();
-        while let Some(envelope) = link.early.remove(&link.envelopes_received) {
-            link.envelopes_received += 1;
-            in_order.push(envelope);
+        while let Some(ordered) = link.early.remove(&link.ordered_received) {
+            link.ordered_received += 1;
+            in_order.push(ordered);
         }
         in_order
     }
 
-    pub(super) fn accept_invitation(&mut self, rank: Rank, invitation: &Invitation) {
+    pub(super) fn open_writer(&mut self, rank: Rank, address: &RingAddress) {
         let link = self.link(rank);
         let Some(counters) = link.connections.iter().find_map(Peer::shared_memory_counters).cloned() else {
             return;
         };
-        match invitation.accept() {
+        match address.open() {
             Ok(writer) => link.writer = Some((writer, counters)),
             Err(cause) => tracing::info!(
                 "cannot map the arena of {} ({cause}), so small collectives take some microseconds more",
@@ -229,12 +229,12 @@ impl Links {
         (self.links, self.suspects, self.readers, self.arena) = Default::default();
     }
 
-    pub(super) fn send_envelope(&mut self, to: Rank, envelope: &Envelope) {
+    pub(super) fn send_ordered(&mut self, to: Rank, ordered: &Ordered) {
         self.connect(to);
         let link = self.link(to);
-        let kind = Kind::Envelope(link.envelopes_sent);
-        link.envelopes_sent += 1;
-        self.transmit(to, kind, envelope.encode(), None);
+        let kind = Kind::Ordered(link.ordered_sent);
+        link.ordered_sent += 1;
+        self.transmit(to, kind, ordered.encode(), None);
     }
 
     /// Why a connection has ended, in words that other ranks can pass on.
@@ -255,8 +255,8 @@ impl Links {
 
     fn link(&mut self, rank: Rank) -> &mut Link {
         self.links.entry(rank).or_insert_with(|| Link {
-            queued: vec![(Kind::Envelope(0), Envelope::Hello.encode(), None)],
-            envelopes_sent: 1,
+            queued: vec![(Kind::Ordered(0), Ordered::Hello.encode(), None)],
+            ordered_sent: 1,
             ..Link::default()
         })
     }
@@ -285,16 +285,16 @@ impl Links {
     }
 
     /// Gives a rank of this host a ring in the arena, if their connection is one of shared memory too.
-    fn invite(&mut self, rank: Rank, peer: &Peer) {
+    fn offer_ring(&mut self, rank: Rank, peer: &Peer) {
         let is_neighbour = |member: &&Member| member.host == self.members[self.rank].host;
         let (Some(arena), Some(counters)) = (&self.arena, peer.shared_memory_counters()) else { return };
         if !is_neighbour(&&self.members[rank]) {
             return;
         }
         match arena.open_ring(self.members[..rank].iter().filter(is_neighbour).count()) {
-            Ok((reader, invitation)) => {
+            Ok((reader, address)) => {
                 self.readers.push((rank, reader, counters.clone()));
-                self.send_envelope(rank, &Envelope::Arena(invitation));
+                self.send_ordered(rank, &Ordered::Arena(address));
             }
             Err(cause) => tracing::info!("no memory for an arena with {}: {cause}", peer.name()),
         }
@@ -305,15 +305,15 @@ impl Links {
         let (tag, group) = (wire::tag(self.channel, self.rank, kind), self.group.clone());
         let link = self.link(to);
         let Some(peer) = link.connections.first() else { return link.queued.push((kind, data, token)) };
-        let is_counted_envelope = token.is_none() && link.has_answered;
+        let is_counted = token.is_none() && link.has_answered;
         let sent = move || {
-            if let Some(group) = group.upgrade().filter(|_| token.is_some() || is_counted_envelope) {
+            if let Some(group) = group.upgrade().filter(|_| token.is_some() || is_counted) {
                 group.sent(token);
             }
         };
         match (peer.send(tag, data, sent), token) {
             (Ok(()), Some(_)) => self.transfers += 1,
-            (Ok(()), None) => self.envelopes_in_flight += usize::from(is_counted_envelope),
+            (Ok(()), None) => self.ordered_in_flight += usize::from(is_counted),
             (Err(_), token) => self.events.extend(token.map(Event::Sent)),
         }
     }
@@ -348,11 +348,8 @@ impl Network for Links {
         data: Segment,
         token: Token,
     ) -> Sending {
-        let data = match data.len {
-            0 => &[],
-            // SAFETY: by the caller. The endpoint drops it before it says that the send has ended.
-            len => unsafe { std::slice::from_raw_parts(data.data, len) },
-        };
+        // SAFETY: by the caller. The endpoint drops it before it says that the send has ended.
+        let data = unsafe { data.as_bytes() };
         if let Some((writer, counters)) = &mut self.link(to).writer
             && writer.write(header, last_start, data)
         {
@@ -370,7 +367,11 @@ impl Network for Links {
         let (group, peer) = (self.group.clone(), offer.peer().clone());
         let done = {
             let peer = peer.clone();
-            move |result| _ = group.upgrade().map(|group| group.fetched(token, &peer, result))
+            move |result| {
+                if let Some(group) = group.upgrade() {
+                    group.fetched(token, &peer, result);
+                }
+            }
         };
         // SAFETY: by the caller.
         unsafe { offer.receive_into(into, done) }.map_err(|_| self.cause_of_loss(&peer))?;
@@ -398,7 +399,7 @@ impl Network for Links {
     }
 
     fn send_control(&mut self, to: Rank, control: Control) {
-        self.send_envelope(to, &Envelope::Control(control));
+        self.send_ordered(to, &Ordered::Control(control));
     }
 
     fn disconnect(&mut self, rank: Rank) {

@@ -20,9 +20,9 @@ use self::progress::Waiter;
 pub use self::request::Request;
 use self::shared::State;
 pub(crate) use self::shared::{Shared, panicked};
-use self::wire::{Envelope, MOST_RANKS};
+use self::wire::{MOST_RANKS, Ordered};
+use crate::collective::Done;
 use crate::coordinator::{Timeouts, cancelled};
-use crate::done::Done;
 use crate::gpu::Worker;
 use crate::monitor::timeline::{self, TraceFile};
 use crate::protocol::Waits;
@@ -87,7 +87,8 @@ impl Group {
         self.start_all(vec![(collective, done)])
     }
 
-    /// Starts all or none. The small ones share their packets. Their ids count up from the one that is returned.
+    /// Starts all or none. The small ones share their packets. Their ids count up from the one that is
+    /// returned.
     pub fn start_all(
         &self,
         collectives: Vec<(Collective, impl FnOnce(Result<Outcome>) + Send + 'static)>,
@@ -114,7 +115,8 @@ impl Group {
         self.submit([collective.blocking()], None)?.take(0)
     }
 
-    /// Does a collective and waits for it, and [cancels](Self::cancel) it if `is_cancelled` says so meanwhile.
+    /// Does a collective and waits for it, and [cancels](Self::cancel) it if `is_cancelled` says so
+    /// meanwhile.
     pub fn run_unless(&self, collective: Collective, is_cancelled: &dyn Fn() -> bool) -> Result<Outcome> {
         let request = self.submit([collective], Some(CANCELLATION_CHECKS))?;
         while !request.is_complete() {
@@ -146,7 +148,8 @@ impl Group {
         }
     }
 
-    /// The ranks that are known to be lost, or to have left, rising. There are none until the group has ended.
+    /// The ranks that are known to be lost, or to have left, rising. There are none until the group has
+    /// ended.
     pub fn lost_ranks(&self) -> Vec<usize> {
         self.with(|state| state.protocol.lost_ranks().to_vec()).unwrap_or_default()
     }
@@ -158,8 +161,8 @@ impl Group {
 
     /// At the first rank, has the collectives of all ranks written to `path`, as a Chrome trace.
     ///
-    /// That includes those of their other groups. It replaces any timeline that this process writes, and lasts
-    /// until [`stop_timeline`](Self::stop_timeline) or the exit. At any other rank it does nothing.
+    /// That includes those of their other groups. It replaces any timeline that this process writes, and
+    /// lasts until [`stop_timeline`](Self::stop_timeline) or the exit. At any other rank it does nothing.
     pub fn start_timeline(&self, path: &Path) -> Result<()> {
         self.check([].into_iter())?;
         if self.rank() == 0 {
@@ -182,7 +185,7 @@ impl Group {
         timeline::start(&self.shared, file)
     }
 
-    /// What this rank has asked the coordinator for in vain.
+    /// This rank's collectives that the coordinator has not matched yet.
     pub(crate) fn waits(&self) -> Option<Waits> {
         self.with(|state| state.protocol.waits()).flatten()
     }
@@ -191,17 +194,17 @@ impl Group {
         self.with(|state| state.protocol.cancel_waits(waits.newest, cause));
     }
 
-    /// Sends a few bytes to another rank's [handler](Self::take_notes), unless the group has ended.
-    pub(crate) fn send_note(&self, to: Rank, note: Vec<u8>) {
+    /// Sends a few bytes to another rank's [handler](Self::on_user_message), unless the group has ended.
+    pub(crate) fn send_user_message(&self, to: Rank, bytes: Vec<u8>) {
         self.with(|State { protocol, .. }| {
             if protocol.end_cause().is_none() {
-                protocol.network.send_envelope(to, &Envelope::Note(note));
+                protocol.network.send_ordered(to, &Ordered::User(bytes));
             }
         });
     }
 
-    pub(crate) fn take_notes(&self, handler: impl Fn(Rank, &[u8]) + Send + Sync + 'static) {
-        self.shared.note_handler.get_or_init(|| Box::new(handler));
+    pub(crate) fn on_user_message(&self, handler: impl Fn(Rank, &[u8]) + Send + Sync + 'static) {
+        self.shared.user_handler.get_or_init(|| Box::new(handler));
     }
 
     fn check<'a>(&self, mut collectives: impl Iterator<Item = &'a Collective>) -> Result<()> {
@@ -210,7 +213,7 @@ impl Group {
         }
         collectives.try_for_each(|collective| {
             collective.check(self.rank())?;
-            if collective.call.is_on_gpu { self.shared.start_gpu_thread() } else { Ok(()) }
+            if collective.signature.is_on_gpu { self.shared.start_gpu_thread() } else { Ok(()) }
         })
     }
 

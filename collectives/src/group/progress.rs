@@ -12,7 +12,8 @@ use crate::arena::Sleeper;
 
 /// Polls before the first look at the clock. After them a caller yields its core between polls.
 const QUICK_POLLS: usize = 40;
-/// A caller has nothing else to do, and a wake-up delays every rank. So it spins for this many `TFWIRE_SPIN`s.
+/// A caller has nothing else to do, and a wake-up delays every rank. So it spins for this many
+/// `TFWIRE_SPIN`s.
 const CALLERS_SPINS: u32 = 10;
 /// A caller that has waited this long for the arena runs the endpoint too.
 const ARENA_ALONE: Duration = Duration::from_micros(200);
@@ -68,8 +69,8 @@ impl<'a> Waiter<'a> {
         let spin = self.shared.node.runtime.settings().spin * CALLERS_SPINS;
         let (mut idle_polls, mut idle_since) = (0, None);
         while !is_done() {
-            let (has_news, has_transfers) = self.shared.poll();
-            let has_moved = self.driver.as_mut().is_some_and(Driver::poll) || has_news;
+            let (has_records, has_transfers) = self.shared.poll();
+            let has_moved = self.driver.as_mut().is_some_and(Driver::poll) || has_records;
             if is_done() {
                 break;
             }
@@ -145,11 +146,11 @@ impl Shared {
     }
 
     fn poll_while_busy(self: &Arc<Self>) {
-        let mut last_news = Instant::now();
+        let mut last_record = Instant::now();
         loop {
             if self.poll().0 {
-                last_news = Instant::now();
-            } else if last_news.elapsed() >= self.node.runtime.settings().spin || !self.is_busy() {
+                last_record = Instant::now();
+            } else if last_record.elapsed() >= self.node.runtime.settings().spin || !self.is_busy() {
                 return;
             } else {
                 // The process is computing, or a caller would be here.

@@ -10,8 +10,8 @@ use tfwire::{Code, Result};
 
 use super::progress::Waiter;
 use super::shared::{Shared, panicked};
+use crate::collective::Done;
 use crate::coordinator::cancelled;
-use crate::done::Done;
 use crate::{Collective, CollectiveId, Outcome};
 
 /// The collectives of one [`Group::submit`](crate::Group::submit). Dropping it leaves them running.
@@ -61,7 +61,7 @@ impl Shared {
             state.read_arena();
         });
         // There are some only after a panic.
-        collectives.for_each(|(_, mut done)| done.call(Err(panicked())));
+        collectives.for_each(|(_, mut done)| done.complete(Err(panicked())));
         first
     }
 }
@@ -83,7 +83,9 @@ impl Results {
                 results.is_complete.store(true, SeqCst);
                 let on_complete = state.on_complete.take();
                 drop(state);
-                on_complete.into_iter().for_each(|call| call());
+                if let Some(on_complete) = on_complete {
+                    on_complete();
+                }
             }
         })
     }
@@ -104,7 +106,8 @@ impl Request {
                 && Waiter::new(&self.shared).wait(|| self.is_complete(), timeout))
     }
 
-    /// Has `action` called once all have completed: at once if they have, and else as a collective's callback is.
+    /// Has `action` called once all have completed: at once if they have, and else as a collective's callback
+    /// is.
     ///
     /// It replaces any earlier one.
     pub fn on_complete(&self, action: impl FnOnce() + Send + 'static) {

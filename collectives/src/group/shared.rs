@@ -12,22 +12,22 @@ use tfwire::api::sync::Mutex;
 use tfwire::{Body, Code, Error, Incoming, Peer, Result, Tag, Timer};
 
 use super::links::{Event, Links, Received};
-use super::wire::{self, Envelope, Kind};
+use super::wire::{self, Kind, Ordered};
 use crate::arena::{Arena, Doorbells, Sleeper};
 use crate::coordinator::Timeouts;
 use crate::gpu::Worker;
-use crate::layout::Layout;
 use crate::member::Names;
 use crate::monitor::{Monitor, timeline};
 use crate::network::Token;
 use crate::protocol::{Completion, Protocol, Setup, TICK};
+use crate::schedule::topology::Topology;
 use crate::{CollectiveId, Member, Node, Outcome, Rank};
 
 /// A process may exit as soon as its collective completes, so that waits for what the rank has to tell
 /// others. A frozen rank delays it by no more than this.
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
 
-type NoteHandler = Box<dyn Fn(Rank, &[u8]) + Send + Sync>;
+type UserHandler = Box<dyn Fn(Rank, &[u8]) + Send + Sync>;
 
 pub(crate) struct Shared {
     pub(crate) node: Arc<Node>,
@@ -43,7 +43,7 @@ pub(crate) struct Shared {
     pub(super) pollers: AtomicUsize,
     /// The group has ended, and nothing is left to do.
     pub(super) is_closed: AtomicBool,
-    pub(super) note_handler: OnceLock<NoteHandler>,
+    pub(super) user_handler: OnceLock<UserHandler>,
     state: Mutex<State>,
 }
 
@@ -51,13 +51,13 @@ pub(super) struct State {
     pub(super) protocol: Protocol<Links>,
     /// With the first collective that was not started at the last tick.
     timer: Option<(Timer, CollectiveId)>,
-    /// Since when envelopes have been on their way.
+    /// Since when ordered messages have been on their way.
     sending_since: Option<Instant>,
     has_background_thread: bool,
     /// From the first collective on a GPU.
     pub(super) gpu: Option<Worker>,
     is_closing: bool,
-    notes: Vec<(Rank, Vec<u8>)>,
+    user_messages: Vec<(Rank, Vec<u8>)>,
 }
 
 impl Shared {
@@ -71,16 +71,16 @@ impl Shared {
         let (channel, size) = (wire::channel(id), members.len());
         let names = Names::of(&members);
         let may_share_memory = members.iter().all(|member| member.may_share_memory);
-        let layout = Layout::new(members.iter().map(|member| &member.host), may_share_memory);
+        let topology = Topology::new(members.iter().map(|member| &member.host), may_share_memory);
         let arena = create_arena(node, &members[rank], &members);
         let doorbells = arena.as_ref().map_or_else(Doorbells::private, |arena| Ok(arena.doorbells()));
         let doorbells = doorbells
             .map_err(|cause| Code::ResourceExhausted.because(format!("cannot form a group: {cause}")))?;
 
-        let is_shared_memory = layout.is_shared_memory;
+        let is_shared_memory = topology.is_shared_memory;
         let hosts = members.iter().map(|member| member.host.clone()).collect();
         let monitor = Monitor::new(rank, names.clone(), hosts, node.runtime.settings().straggler_warning);
-        let setup = Setup { rank, names, layout, timeouts, pool: node.runtime.pool().clone(), monitor };
+        let setup = Setup { rank, names, topology, timeouts, pool: node.runtime.pool().clone(), monitor };
         let members: Arc<[Member]> = members.into();
         let shared = Arc::new_cyclic(|this| {
             let links = Links::new(node.clone(), this.clone(), (channel, rank), members.clone(), arena);
@@ -92,7 +92,7 @@ impl Shared {
                 has_background_thread: false,
                 gpu: None,
                 is_closing: false,
-                notes: Vec::new(),
+                user_messages: Vec::new(),
             };
             Self {
                 node: node.clone(),
@@ -105,7 +105,7 @@ impl Shared {
                 doorbells,
                 pollers: AtomicUsize::new(0),
                 is_closed: AtomicBool::new(false),
-                note_handler: OnceLock::new(),
+                user_handler: OnceLock::new(),
                 state: Mutex::new(state),
             }
         });
@@ -130,20 +130,20 @@ impl Shared {
         }
         let result = catch_unwind(AssertUnwindSafe(|| {
             let result = action(&mut state);
-            self.settle(&mut state);
+            self.process_events(&mut state);
             result
         }));
         if result.is_err() {
             let _ = catch_unwind(AssertUnwindSafe(|| {
                 state.protocol.abort(panicked());
-                self.settle(&mut state);
+                self.process_events(&mut state);
             }));
         }
 
         let may_announce = state.has_delivered();
         let completions: SmallVec<[Completion; 1]> =
             if may_announce { state.protocol.take_completions().collect() } else { SmallVec::new() };
-        let notes = std::mem::take(&mut state.notes);
+        let user_messages = std::mem::take(&mut state.user_messages);
         let report = state.protocol.take_report();
         let closes = if may_announce { self.close_if_over(&mut state) } else { None };
         drop(state);
@@ -151,10 +151,10 @@ impl Shared {
         if let Some(report) = report {
             tracing::warn!("{report}");
         }
-        let has_news = !completions.is_empty() || closes.is_some();
+        let has_completed = !completions.is_empty() || closes.is_some();
         completions.into_iter().for_each(Completion::announce);
-        if let Some(handler) = self.note_handler.get() {
-            notes.iter().for_each(|(from, note)| handler(*from, note));
+        if let Some(handler) = self.user_handler.get() {
+            user_messages.iter().for_each(|(from, bytes)| handler(*from, bytes));
         }
         if let Some(cause) = closes {
             self.node.router.close(self.channel, self.rank, cause);
@@ -162,7 +162,7 @@ impl Shared {
             self.doorbells.arm(Sleeper::Background);
             self.doorbells.ring(&[Sleeper::Background]);
         }
-        if has_news {
+        if has_completed {
             self.doorbells.ring(&[Sleeper::Caller]);
         }
         result.ok()
@@ -177,15 +177,15 @@ impl Shared {
         Ok(())
     }
 
-    /// Reads the arena. Returns whether it had news, and whether the endpoint has transfers of the group.
+    /// Reads the arena. Returns whether it had records, and whether the endpoint has transfers of the group.
     pub(super) fn poll(self: &Arc<Self>) -> (bool, bool) {
         let state = self.state.lock();
-        let (has_news, has_transfers) = (state.has_news(), state.protocol.network.transfers > 0);
+        let (has_records, has_transfers) = (state.has_records(), state.protocol.network.transfers > 0);
         drop(state);
-        if has_news {
+        if has_records {
             self.with(State::read_arena);
         }
-        (has_news, has_transfers)
+        (has_records, has_transfers)
     }
 
     pub(crate) fn is_busy(&self) -> bool {
@@ -221,14 +221,14 @@ impl Shared {
         self.with(|state| state.protocol.network.connection_closed(rank, peer));
     }
 
-    /// A send has ended: of data, or else of an envelope.
+    /// A send has ended: of data, or else of an ordered message.
     pub(super) fn sent(self: &Arc<Self>, token: Option<Token>) {
         self.with(|State { protocol, .. }| match token {
             Some(token) => {
                 protocol.network.transfers -= 1;
                 protocol.sent(token);
             }
-            None => protocol.network.envelopes_in_flight -= 1,
+            None => protocol.network.ordered_in_flight -= 1,
         });
     }
 
@@ -249,7 +249,7 @@ impl Shared {
             let problem = format!("{} has another list of the group's members", peer.name());
             return state.protocol.abort(Code::FailedPrecondition.because(problem));
         }
-        state.protocol.network.heard(from, &peer);
+        state.protocol.network.learn_connection(from, &peer);
         if let Kind::Timeline = kind {
             return timeline::receive(message, Some(self.clone()));
         }
@@ -258,12 +258,12 @@ impl Shared {
             (Kind::Data(header, last_start), body) => {
                 state.protocol.data(from, header, last_start, body.into())
             }
-            (Kind::Envelope(number), Body::Data(data)) => state.open_envelope(from, number, &data),
-            (Kind::Envelope(number), Body::Offer(offer)) => {
+            (Kind::Ordered(number), Body::Data(data)) => state.receive_ordered(from, number, &data),
+            (Kind::Ordered(number), Body::Offer(offer)) => {
                 let this = self.clone();
                 // If either fails, so does the connection, or the endpoint is closing.
                 let _ = offer.receive(move |data| match data {
-                    Ok(data) => _ = this.with(|state| state.open_envelope(from, number, &data)),
+                    Ok(data) => _ = this.with(|state| state.receive_ordered(from, number, &data)),
                     Err(_) if peer.failure().is_some() => {}
                     Err(cause) => _ = this.with(|state| state.protocol.abort(cause)),
                 });
@@ -271,7 +271,7 @@ impl Shared {
         }
     }
 
-    fn settle(self: &Arc<Self>, state: &mut State) {
+    fn process_events(self: &Arc<Self>, state: &mut State) {
         loop {
             state.protocol.flush();
             if let Some(worker) = &state.gpu {
@@ -299,9 +299,9 @@ impl Shared {
         }
     }
 
-    /// Sees to it that a timer and some thread will look at what is pending.
+    /// Makes sure that a timer and some thread will look at what is pending.
     fn keep_progress(self: &Arc<Self>, state: &mut State) -> Result<()> {
-        let is_sending = state.protocol.network.envelopes_in_flight > 0;
+        let is_sending = state.protocol.network.ordered_in_flight > 0;
         state.sending_since = is_sending.then(|| state.sending_since.unwrap_or_else(Instant::now));
         let has_suspects = !state.protocol.network.suspects.is_empty();
         if state.timer.is_none() && (state.protocol.is_busy() || is_sending || has_suspects) {
@@ -318,7 +318,7 @@ impl Shared {
             state.has_background_thread = true;
         }
         self.doorbells.arm(Sleeper::Background);
-        if state.has_news() {
+        if state.has_records() {
             self.doorbells.ring(&[Sleeper::Background]);
         }
         Ok(())
@@ -326,7 +326,11 @@ impl Shared {
 
     fn start_timer(self: &Arc<Self>, state: &mut State) -> Result<()> {
         let this = Arc::downgrade(self);
-        let timer = Timer::start(TICK, move || _ = this.upgrade().map(|this| this.tick()))?;
+        let timer = Timer::start(TICK, move || {
+            if let Some(this) = this.upgrade() {
+                this.tick();
+            }
+        })?;
         state.timer = Some((timer, state.protocol.next_id()));
         Ok(())
     }
@@ -361,8 +365,8 @@ impl State {
         self.sending_since.is_none_or(|since| since.elapsed() >= DELIVERY_TIMEOUT)
     }
 
-    fn has_news(&self) -> bool {
-        self.protocol.network.readers.iter().any(|(_, reader, _)| reader.has_news())
+    fn has_records(&self) -> bool {
+        self.protocol.network.readers.iter().any(|(_, reader, _)| reader.has_records())
     }
 
     /// Delivers all that had been written when it began.
@@ -383,17 +387,17 @@ impl State {
         }
     }
 
-    fn open_envelope(&mut self, from: Rank, number: u64, bytes: &[u8]) {
-        let envelope = match Envelope::decode(bytes) {
-            Ok(envelope) => envelope,
+    fn receive_ordered(&mut self, from: Rank, number: u64, bytes: &[u8]) {
+        let ordered = match Ordered::decode(bytes) {
+            Ok(ordered) => ordered,
             Err(cause) => return self.protocol.abort(cause),
         };
-        for envelope in self.protocol.network.put_in_order(from, number, envelope) {
-            match envelope {
-                Envelope::Hello => {}
-                Envelope::Arena(invitation) => self.protocol.network.accept_invitation(from, &invitation),
-                Envelope::Note(note) => self.notes.push((from, note)),
-                Envelope::Control(control) => {
+        for ordered in self.protocol.network.put_in_order(from, number, ordered) {
+            match ordered {
+                Ordered::Hello => {}
+                Ordered::Arena(address) => self.protocol.network.open_writer(from, &address),
+                Ordered::User(bytes) => self.user_messages.push((from, bytes)),
+                Ordered::Control(control) => {
                     // It must not overtake the data that was sent before it.
                     self.read_arena();
                     self.protocol.control(from, control);

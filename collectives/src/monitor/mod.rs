@@ -1,4 +1,5 @@
-//! What is done with each collective that has ended: statistics, the timeline, and the search for a straggler.
+//! What is done with each collective that has ended: statistics, the timeline, and the search for a
+//! straggler.
 
 mod stats;
 mod straggler;
@@ -12,7 +13,7 @@ use tfwire::{Code, Error, Result};
 pub use self::stats::{GpuPath, Stats, stats};
 pub(crate) use self::stats::{count_gpu_bytes, note_gpu_path};
 use self::straggler::Stragglers;
-use crate::collective::Call;
+use crate::collective::Signature;
 use crate::member::Names;
 use crate::{Operation, Rank};
 
@@ -91,17 +92,17 @@ impl Monitor {
         }
     }
 
-    pub(crate) fn record(&mut self, call: &Call, timing: Timing, error: Option<&Error>) {
+    pub(crate) fn record(&mut self, signature: &Signature, timing: Timing, error: Option<&Error>) {
         #[cfg(test)]
         self.last_timing.replace(timing);
         let last_rank = &self.names.0[timing.last_rank];
         let wait = stats::add(timing, last_rank);
-        timeline::record(call, timing, last_rank, error);
+        timeline::record(signature, timing, last_rank, error);
         if let Some(observer) = OBSERVER.get() {
             observer(&Span {
-                name: &call.name,
-                operation: &call.operation,
-                bytes: call.len(),
+                name: &signature.name,
+                operation: &signature.operation,
+                bytes: signature.len(),
                 took: Duration::from_micros(timing.end - timing.start),
                 waited: Duration::from_micros(timing.all_started - timing.start),
                 last_rank,
@@ -109,8 +110,8 @@ impl Monitor {
         }
 
         // All ranks wait for a straggler alike, so one speaks for them.
-        let spokesman = usize::from(timing.last_rank == 0);
-        if self.rank == spokesman
+        let reporter = usize::from(timing.last_rank == 0);
+        if self.rank == reporter
             && let Some(found) = self.stragglers.add(timing.last_rank, wait, timing.end)
         {
             tracing::warn!(

@@ -1,15 +1,15 @@
 //! Who started a collective last, and when.
 //!
-//! Every message of data carries the latest start that its sender knows of. No collective ends anywhere before
-//! a chain of messages has come from every rank, so by then each rank knows the last start of all, even of a
-//! rank that it never talks to. That takes a common clock, which is the coordinator's.
+//! Every message of data carries the latest start that its sender knows of. No collective ends anywhere
+//! before a chain of messages has come from every rank, so by then each rank knows the last start of all,
+//! even of a rank that it never talks to. That takes a common clock, which is the coordinator's.
 
 use std::time::Duration;
 
 use super::{Pending, Protocol};
 use crate::Rank;
-use crate::message::Control;
 use crate::monitor::{Time, Timing};
+use crate::network::control::Control;
 use crate::network::{LastStart, Network};
 
 /// Clocks that nothing keeps in step drift by up to 50 µs a second.
@@ -46,8 +46,8 @@ impl<N: Network> Protocol<N> {
         self.network.send_control(from, Control::Pong { sent, answered });
     }
 
-    /// The coordinator answered between `sent` and now. The offset changes only if it says otherwise, so a slow
-    /// round trip spoils nothing, and clocks that agree are left alone.
+    /// The coordinator answered between `sent` and now. The offset changes only if it says otherwise, so a
+    /// slow round trip spoils nothing, and clocks that agree are left alone.
     pub(super) fn take_pong(&mut self, sent: Time, answered: Time) {
         let now = self.network.now();
         let ahead_of = |own: Time| answered.wrapping_sub(own) as i64;

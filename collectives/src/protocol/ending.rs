@@ -8,13 +8,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tfwire::{Code, Error, Result};
 
 use super::{Protocol, State};
-use crate::message::Control;
+use crate::network::control::Control;
 use crate::network::{Header, Network};
 use crate::{CollectiveId, Rank};
 
 pub(super) struct Ending {
     cause: Error,
-    /// The ranks that are lost or have left, rising. One that has only failed with the group is not among them.
+    /// The ranks that are lost or have left, rising. One that has only failed with the group is not among
+    /// them.
     lost: Vec<Rank>,
     /// What each rank that has ended still runs.
     running_at: FxHashMap<Rank, FxHashSet<u64>>,
@@ -48,7 +49,7 @@ impl<N: Network> Protocol<N> {
             self.note_lost(&[self.rank]);
         }
         self.reporting.give_up();
-        self.fail_all(|state| matches!(state, State::Asked));
+        self.fail_all(|state| matches!(state, State::AwaitingMatch));
     }
 
     /// Ends the group, and fails every collective.
@@ -83,13 +84,13 @@ impl<N: Network> Protocol<N> {
         let ending = self.ending.as_mut().expect("it has just ended");
         ending.running_at.insert(rank, running.into_iter().collect());
         let waiting = self.inbox.waiting_for(rank);
-        let doomed = waiting.filter(|(header, _)| ending.check_sender(rank, *header).is_err());
-        for id in doomed.map(|(_, token)| token.id).collect::<Vec<_>>() {
+        let failing = waiting.filter(|(header, _)| ending.check_sender(rank, *header).is_err());
+        for id in failing.map(|(_, token)| token.id).collect::<Vec<_>>() {
             self.fail(id);
         }
-        // Not sooner: the end of a join may be on its way from the coordinator, behind this news.
+        // Not sooner: the end of a join may be on its way from the coordinator, behind this message.
         if rank == 0 {
-            self.fail_all(|state| matches!(state, State::Asked));
+            self.fail_all(|state| matches!(state, State::AwaitingMatch));
         }
     }
 
@@ -114,15 +115,16 @@ impl<N: Network> Protocol<N> {
         self.has_stale_messages = true;
         let is_coordinator = self.rank == 0;
         self.fail_all(|state| {
-            matches!(state, State::Queued) || (is_coordinator && matches!(state, State::Asked))
+            matches!(state, State::Queued) || (is_coordinator && matches!(state, State::AwaitingMatch))
         });
     }
 
     /// Fails a collective with the cause of the group's end.
     pub(super) fn fail(&mut self, id: CollectiveId) {
         let (Some(ending), Some(pending)) = (&mut self.ending, self.pending.get(&id)) else { return };
-        let (call, cause) = (&pending.collective.call, &ending.cause);
-        let error = cause.code.because(format!("{} {:?} failed: {cause}", call.operation, call.name));
+        let (signature, cause) = (&pending.collective.signature, &ending.cause);
+        let error =
+            cause.code.because(format!("{} {:?} failed: {cause}", signature.operation, signature.name));
         match pending.state {
             State::Launched | State::Stopping(Some(_)) => return,
             State::Running(_) => {
@@ -144,7 +146,7 @@ impl<N: Network> Protocol<N> {
         for rank in self.network.contacts() {
             if ending.told.insert(rank) {
                 let running = self.surviving.iter().copied().collect();
-                let (cause, lost) = (ending.cause.clone().into(), ending.lost.clone());
+                let (cause, lost) = (ending.cause.clone(), ending.lost.clone());
                 self.network.send_control(rank, Control::Ending { cause, running, lost });
             }
         }

@@ -5,9 +5,9 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
-use crate::collective::Call;
+use crate::collective::Signature;
 use crate::member::Names;
-use crate::message::Turn;
+use crate::network::control::Occurrence;
 use crate::{CollectiveId, Rank};
 
 const MOST_ENDED: usize = 5;
@@ -19,7 +19,7 @@ const MOST_SHOWN: usize = 8;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Entry {
     pub(super) id: CollectiveId,
-    pub(super) call: Call,
+    pub(super) signature: Signature,
     pub(super) status: Status,
 }
 
@@ -67,12 +67,13 @@ impl Entry {
 
     /// Whether the two calls would be matched.
     fn agrees_with(&self, other: &Self) -> bool {
-        let turn = Turn { name: 0, number: 0 };
-        self.call.name == other.call.name && self.call.signature_hash(turn) == other.call.signature_hash(turn)
+        let occurrence = Occurrence { name: 0, number: 0 };
+        self.signature.name == other.signature.name
+            && self.signature.match_hash(occurrence) == other.signature.match_hash(occurrence)
     }
 
     fn describe(&self) -> String {
-        format!("{:?}, {}", self.call.name, self.call)
+        format!("{:?}, {}", self.signature.name, self.signature)
     }
 }
 

@@ -6,8 +6,8 @@ use tfwire::Result;
 
 use super::{Protocol, State};
 use crate::gpu::Job;
-use crate::message::Launch;
 use crate::network::Network;
+use crate::network::control::Launch;
 use crate::{CollectiveId, Outcome};
 
 impl<N: Network> Protocol<N> {
@@ -17,7 +17,7 @@ impl<N: Network> Protocol<N> {
         let memory = memory.into_inner().unwrap_or_else(PoisonError::into_inner);
         pending.state = State::Launched;
         pending.last_start = self.clock.stamp(self.network.now(), launch.last);
-        self.launched.push(Job::new(id, pending.collective.call.clone(), memory, launch, self.view));
+        self.launched.push(Job::new(id, pending.collective.signature.clone(), memory, launch, self.view));
     }
 
     /// Nothing touches its memory any more. Without a result, it fails with the group, which has ended.

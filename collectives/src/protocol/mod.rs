@@ -1,10 +1,11 @@
 //! One rank's part in a group, as a state machine with no socket, thread or clock.
 //!
 //! The group goes through numbered *views*. In a direct one a collective starts at once. Its messages carry a
-//! hash of its name, its turn under that name and its signature, so they match only if the ranks agree, and no
-//! [schedule](crate::schedule) finishes before all have. In a coordinated view each is first matched by the
-//! [coordinator](crate::coordinator), which knows what to do about everything else: a mismatch, a join, a
-//! cancel or a long wait. [`views`] has the way from one to the other, and [`ending`] the way out.
+//! hash of its name, how often that name has occurred, and its signature, so they match only if the ranks
+//! agree, and no [schedule](crate::schedule) finishes before all have. In a coordinated view each is first
+//! matched by the [coordinator](crate::coordinator), which knows what to do about everything else: a
+//! mismatch, a join, a cancel or a long wait. [`views`] has the way from one to the other, and [`ending`] the
+//! way out.
 
 mod clock;
 mod ending;
@@ -34,17 +35,16 @@ use self::report::Reporting;
 pub(crate) use self::stalls::{TICK, Waits};
 use self::views::Mode;
 pub(crate) use self::views::is_direct;
-use crate::attempt::{Attempt, Job};
+
+use crate::collective::Done;
 use crate::coordinator::{Coordinator, Timeouts};
-use crate::done::Done;
-use crate::executor::{Context, Event};
-use crate::inbox::Inbox;
-use crate::layout::Layout;
+use crate::executor::{Attempt, CollectiveRef, Context, Event, Inbox};
 use crate::member::Names;
-use crate::message::{Control, Request, Response, Turn};
 use crate::monitor::{Monitor, Time};
+use crate::network::control::{Control, Occurrence, Request, Response};
 use crate::network::{Header, LastStart, Network, Token};
 use crate::schedule::Planner;
+use crate::schedule::topology::Topology;
 use crate::{Collective, CollectiveId, Outcome, Rank, gpu};
 
 /// After any of its methods, call [`flush`](Self::flush). While it [is busy](Self::is_busy), call
@@ -63,7 +63,7 @@ pub(crate) struct Protocol<N: Network> {
     view: u64,
     mode: Mode,
     /// How many collectives of each name have been started in the latest direct view.
-    turns: FxHashMap<u64, u64>,
+    occurrences: FxHashMap<u64, u64>,
     /// The collectives that may still get messages although their view, or the group, has ended.
     surviving: FxHashSet<u64>,
     /// Discarding them is a pass over the inbox, so it is done once for many events.
@@ -109,9 +109,9 @@ enum State {
     /// It waits for the view to change.
     Queued,
     /// It waits for the coordinator.
-    Asked,
-    /// With its turn, if it was started directly.
-    Running(Option<Turn>),
+    AwaitingMatch,
+    /// With its occurrence, if it was started directly.
+    Running(Option<Occurrence>),
     /// The GPU's thread has it, and alone can end it.
     Launched,
     /// It waits for its transfers to end. Then it fails so, or is queued again.
@@ -132,7 +132,7 @@ impl Completion {
         // A destructor of the caller's may panic.
         let _ = catch_unwind(AssertUnwindSafe(|| drop(collective)));
         if let Some(mut done) = done {
-            done.call(result);
+            done.complete(result);
         }
     }
 }
@@ -141,7 +141,7 @@ impl Completion {
 pub(crate) struct Setup {
     pub(crate) rank: Rank,
     pub(crate) names: Names,
-    pub(crate) layout: Layout,
+    pub(crate) topology: Topology,
     pub(crate) timeouts: Timeouts,
     pub(crate) pool: Pool,
     pub(crate) monitor: Monitor,
@@ -149,7 +149,7 @@ pub(crate) struct Setup {
 
 impl<N: Network> Protocol<N> {
     pub(crate) fn new(
-        Setup { rank, names, layout, timeouts, pool, monitor }: Setup,
+        Setup { rank, names, topology, timeouts, pool, monitor }: Setup,
         network: N,
         now: Instant,
     ) -> Self {
@@ -160,11 +160,11 @@ impl<N: Network> Protocol<N> {
             names,
             timeouts,
             pool,
-            planner: Planner::new(layout, rank),
+            planner: Planner::new(topology, rank),
             inbox: Inbox::new(),
             view: 0,
             mode: Mode::Coordinated,
-            turns: FxHashMap::default(),
+            occurrences: FxHashMap::default(),
             surviving: FxHashSet::default(),
             has_stale_messages: false,
             ending: None,
@@ -245,10 +245,10 @@ impl<N: Network> Protocol<N> {
             }
             Control::Responses(responses) => {
                 self.sync_clock();
-                responses.into_iter().for_each(|it| self.obey(it));
+                responses.into_iter().for_each(|it| self.handle_response(it));
             }
             Control::Ending { cause, running, lost } => {
-                self.end(cause.into());
+                self.end(cause);
                 self.note_lost(&lost);
                 self.peer_ends(from, running);
             }
@@ -305,30 +305,39 @@ impl<N: Network> Protocol<N> {
         for (rank, responses) in responses {
             self.network.send_control(rank, Control::Responses(responses));
         }
-        own.map(|own| self.control(0, Control::Responses(own))).is_some()
+        let Some(own) = own else { return false };
+        self.control(0, Control::Responses(own));
+        true
     }
 
-    fn run(&mut self, id: CollectiveId, header: Header, turn: Option<Turn>, absent: &[Rank]) {
+    fn run(&mut self, id: CollectiveId, header: Header, occurrence: Option<Occurrence>, absent: &[Rank]) {
         let narrowed =
-            (!absent.is_empty()).then(|| Planner::new(self.planner.layout.without(absent), self.rank));
+            (!absent.is_empty()).then(|| Planner::new(self.planner.topology.without(absent), self.rank));
         let Some(pending) = self.pending.get_mut(&id) else { return };
-        pending.state = State::Running(turn);
+        pending.state = State::Running(occurrence);
         // The clock may have been set since it was started.
         pending.last_start = self.clock.stamp(pending.start, self.rank);
         pending.attempt = Some(Box::new(Attempt::new(header, narrowed.map(Box::new))));
-        self.step(id, |attempt, job, planner, cx| attempt.start(job, planner, cx));
+        self.step(id, |attempt, target, planner, cx| attempt.start(target, planner, cx));
     }
 
     fn resume(&mut self, token: Token, event: Event<N::Message>) {
         self.last_data = self.now;
-        self.step(token.id, |attempt, job, planner, cx| attempt.handle((token, event), job, planner, cx));
+        self.step(token.id, |attempt, target, planner, cx| {
+            attempt.handle((token, event), target, planner, cx)
+        });
     }
 
-    /// Lets a collective's attempt go on, and sees to what comes of it.
+    /// Lets a collective's attempt go on, and handles the result.
     fn step(
         &mut self,
         id: CollectiveId,
-        action: impl FnOnce(&mut Attempt<N::Message>, Job<'_>, &mut Planner, &mut Context<'_, N>) -> Result<()>,
+        action: impl FnOnce(
+            &mut Attempt<N::Message>,
+            CollectiveRef<'_>,
+            &mut Planner,
+            &mut Context<'_, N>,
+        ) -> Result<()>,
     ) {
         let Self { network, inbox, pool, ending, names, planner, .. } = self;
         let Some(pending) = self.pending.get_mut(&id) else { return };
@@ -340,7 +349,7 @@ impl<N: Network> Protocol<N> {
         *last_progress = self.now;
         let check_sender = |rank, header| ending.as_ref().map_or(Ok(()), |it| it.check_sender(rank, header));
         let mut cx = Context { network, inbox, pool, last_start, check_sender: &check_sender };
-        match (action(attempt, Job { id, collective, names }, planner, &mut cx), state) {
+        match (action(attempt, CollectiveRef { id, collective, names }, planner, &mut cx), state) {
             (_, State::Stopping(_)) => self.finish_stopping(id),
             (Err(mut cause), _) => {
                 let own_name = &names.0[self.rank];
@@ -402,17 +411,17 @@ impl<N: Network> Protocol<N> {
         let Some(pending) = self.pending.remove(&id) else { return };
         let timing = self.timing(&pending);
         let Pending { mut collective, done, .. } = *pending;
-        // A part is counted with the collective that it belongs to.
+        // It is counted with the collective on a GPU that it serves.
         if collective.matched.is_some() {
             return self.completions.push(Completion { collective: Some(collective), done, result });
         }
-        self.monitor.record(&collective.call, timing, result.as_ref().err());
+        self.monitor.record(&collective.signature, timing, result.as_ref().err());
         let status = match &result {
             Ok(_) => Status::Done,
             Err(error) if self.end_cause().is_some_and(|cause| cause.code == error.code) => Status::Failed,
             Err(_) => Status::Refused,
         };
-        self.history.add(Entry { id, call: collective.take_call(), status });
+        self.history.add(Entry { id, signature: collective.take_signature(), status });
         self.completions.push(Completion { collective: Some(collective), done, result });
     }
 

@@ -1,8 +1,8 @@
 //! One report of every rank's [history](super::history), when a group stalls or fails.
 //!
-//! The reporter is the first rank that is not lost. In a stall it asks the others. At the group's end they send
-//! their histories unasked, since they may be about to exit. The reporter's own collectives fail only once it
-//! has reported, for the same reason.
+//! The reporter is the first rank that is not lost. In a stall it asks the others. At the group's end they
+//! send their histories unasked, since they may be about to exit. The reporter's own collectives fail only
+//! once it has reported, for the same reason.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -12,8 +12,8 @@ use tfwire::Code;
 use super::history::{self, Entry, Status};
 use super::{Protocol, State};
 use crate::Rank;
-use crate::message::Control;
 use crate::network::Network;
+use crate::network::control::Control;
 
 /// How long the reporter waits for the others' histories.
 const TIMEOUT: Duration = Duration::from_millis(500);
@@ -148,9 +148,9 @@ impl<N: Network> Protocol<N> {
         reporting.deadline = None;
         // Any other pair of ranks may need a new connection, which is not worth making at a normal exit.
         let is_connected = reporter == 0 || self.rank == 0;
-        let news = Some((reporter, reporting.has_failed));
-        if (is_connected || reporting.has_failed) && reporting.sent != news {
-            reporting.sent = news;
+        let current = Some((reporter, reporting.has_failed));
+        if (is_connected || reporting.has_failed) && reporting.sent != current {
+            reporting.sent = current;
             self.send_history(reporter);
         }
         false
@@ -177,7 +177,7 @@ impl<N: Network> Protocol<N> {
             } else {
                 Status::Waiting
             };
-            Entry { id, call: pending.collective.call.clone(), status }
+            Entry { id, signature: pending.collective.signature.clone(), status }
         }))
     }
 }

@@ -11,13 +11,13 @@ use tfwire::api::sync::Mutex;
 use tfwire::{Code, Pool, Result};
 
 use super::{Completion, Protocol, Setup, TICK};
+use crate::collective::Done;
 use crate::coordinator::Timeouts;
-use crate::done::Done;
-use crate::layout::Layout;
 use crate::member::Names;
-use crate::message::Control;
 use crate::monitor::{Monitor, Time};
+use crate::network::control::Control;
 use crate::network::{Header, LastStart, Message, Network, Sending, Token};
+use crate::schedule::topology::Topology;
 use crate::{Collective, CollectiveId, Outcome, Rank};
 
 pub(super) const TIMEOUTS: Timeouts = Timeouts {
@@ -93,9 +93,9 @@ impl Medium {
         }
         let slowdown = if self.chance(0.3) { self.random.u32(1..30) } else { 1 };
         let last = self.last_arrivals.entry((from, to)).or_default();
-        let arrival = departure + self.conditions.latency * slowdown;
-        *last = arrival.max(*last);
-        (departure, if in_order { *last } else { arrival })
+        let registration = departure + self.conditions.latency * slowdown;
+        *last = registration.max(*last);
+        (departure, if in_order { *last } else { registration })
     }
 
     fn chance(&mut self, probability: f64) -> bool {
@@ -192,15 +192,15 @@ impl Network for Port {
         let is_remote = medium.hosts[from] != medium.hosts[to];
         medium.traffic[from].bytes += data.len;
         medium.traffic[from].remote_bytes += if is_remote { data.len } else { 0 };
-        let (departure, arrival) = medium.transmit(from, to, data.len, false);
+        let (departure, registration) = medium.transmit(from, to, data.len, false);
         if medium.chance(0.3) {
             let offer = Offer { medium: self.medium.clone(), from, data, token };
-            medium.post(arrival, to, Event::Data(from, header, last_start, Payload::Offer(offer)));
+            medium.post(registration, to, Event::Data(from, header, last_start, Payload::Offer(offer)));
             return Sending::Pending;
         }
         // SAFETY: by the caller.
         medium.post(
-            arrival,
+            registration,
             to,
             Event::Data(from, header, last_start, Payload::Bytes(unsafe { to_vec(data) })),
         );
@@ -216,7 +216,8 @@ impl Network for Port {
         let mut medium = self.medium.borrow_mut();
         let result = if medium.dead.contains(&offer.from) { Err(lost(offer.from)) } else { Ok(()) };
         if result.is_ok() && into.len > 0 {
-            // SAFETY: the sender keeps its memory until the offer is dropped, and the caller vouches for `into`.
+            // SAFETY: the sender keeps its memory until the offer is dropped, and the caller vouches for
+            // `into`.
             unsafe { offer.data.data.copy_to_nonoverlapping(into.data, into.len) };
         }
         let at = medium.now + 2 * medium.conditions.latency;
@@ -229,8 +230,8 @@ impl Network for Port {
         let mut medium = self.medium.borrow_mut();
         medium.traffic[self.rank].controls +=
             usize::from(!matches!(control, Control::Ping(_) | Control::Pong { .. }));
-        let arrival = medium.transmit(self.rank, to, 0, true).1;
-        medium.post(arrival, to, Event::Control(self.rank, control));
+        let registration = medium.transmit(self.rank, to, 0, true).1;
+        medium.post(registration, to, Event::Control(self.rank, control));
     }
 
     fn disconnect(&mut self, _: Rank) {}
@@ -275,10 +276,16 @@ impl Simulator {
         let names = Names((0..hosts.len()).map(|rank| format!("rank {rank}")).collect());
         let (start, pool) = (Instant::now(), Pool::new(1 << 28));
         let open = |rank| {
-            let layout = Layout::new(&hosts, true);
+            let topology = Topology::new(&hosts, true);
             let monitor = Monitor::new(rank, names.clone(), Vec::new(), Duration::ZERO);
-            let setup =
-                Setup { rank, names: names.clone(), layout, timeouts: TIMEOUTS, pool: pool.clone(), monitor };
+            let setup = Setup {
+                rank,
+                names: names.clone(),
+                topology,
+                timeouts: TIMEOUTS,
+                pool: pool.clone(),
+                monitor,
+            };
             Protocol::new(setup, Port { rank, medium: medium.clone(), contacts: BTreeSet::new() }, start)
         };
         let ranks = (0..hosts.len()).map(open).collect();
@@ -331,7 +338,8 @@ impl Simulator {
         self.results.lock().remove(&(rank, id))
     }
 
-    /// Has every rank do a collective at once. Returns their outcomes, and the time until the last had its own.
+    /// Has every rank do a collective at once. Returns their outcomes, and the time until the last had its
+    /// own.
     pub(super) fn on_all(&mut self, collective: impl Fn(Rank) -> Collective) -> (Vec<Outcome>, Duration) {
         let start = self.now();
         let ids: Vec<_> = (0..self.ranks.len()).map(|rank| self.start(rank, collective(rank))).collect();

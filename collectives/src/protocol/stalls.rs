@@ -22,7 +22,7 @@ const COORDINATORS_LEAD: Duration = Duration::from_secs(2);
 /// How long a peer may hold the caller's memory after a failure.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The collectives for which a rank has asked the coordinator in vain.
+/// A rank's collectives that the coordinator has not matched yet.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Waits {
     /// Quoted, as a list.
@@ -62,18 +62,20 @@ impl<N: Network> Protocol<N> {
     }
 
     pub(crate) fn waits(&self) -> Option<Waits> {
-        let ids = self.ids(|state| matches!(state, State::Asked));
-        let calls = ids.iter().map(|id| &self.pending[id].collective.call);
+        let ids = self.ids(|state| matches!(state, State::AwaitingMatch));
+        let signatures = ids.iter().map(|id| &self.pending[id].collective.signature);
         Some(Waits {
             newest: *ids.last()?,
-            is_blocking: calls.clone().any(|call| call.is_blocking),
-            names: enumerate(calls.map(|call| call.label()).collect()),
+            is_blocking: signatures.clone().any(|signature| signature.is_blocking),
+            names: enumerate(signatures.map(|signature| signature.label()).collect()),
         })
     }
 
     /// Cancels all that [`waits`](Self::waits).
     pub(crate) fn cancel_waits(&mut self, newest: CollectiveId, cause: &Error) {
-        for id in self.ids(|state| matches!(state, State::Asked)).into_iter().filter(|&id| id <= newest) {
+        for id in
+            self.ids(|state| matches!(state, State::AwaitingMatch)).into_iter().filter(|&id| id <= newest)
+        {
             self.cancel(id, cause.clone());
         }
     }
@@ -83,8 +85,8 @@ impl<N: Network> Protocol<N> {
         let since = |pending: &Pending<N::Message>| match pending.state {
             State::Running(_) | State::Stopping(None) => Some(pending.last_progress),
             // A join may wait for as long as the others work, and hears nothing meanwhile.
-            State::Asked if pending.collective.call.operation == Operation::Join => None,
-            State::Queued | State::Asked => Some(pending.last_progress.max(self.last_response)),
+            State::AwaitingMatch if pending.collective.signature.operation == Operation::Join => None,
+            State::Queued | State::AwaitingMatch => Some(pending.last_progress.max(self.last_response)),
             // The GPU's thread keeps its own deadlines.
             State::Launched | State::Stopping(Some(_)) => None,
         };
@@ -102,7 +104,7 @@ impl<N: Network> Protocol<N> {
         let awaited = pending.attempt.as_ref().map_or(vec![0], |attempt| attempt.awaited());
         let stall = format!(
             "{} has made no progress for {:.1} s, and waits for {}",
-            pending.collective.call.label(),
+            pending.collective.signature.label(),
             (self.now - since).as_secs_f32(),
             self.names.list(awaited)
         );
@@ -115,7 +117,8 @@ impl<N: Network> Protocol<N> {
         }
     }
 
-    /// A failed collective's caller waits for its memory. Only the end of a connection takes that from a stuck peer.
+    /// A failed collective's caller waits for its memory. Only the end of a connection takes that from a
+    /// stuck peer.
     fn reclaim_memory(&mut self) {
         for pending in self.pending.values() {
             if let (State::Stopping(Some(_)), Some(attempt), Some(_)) =

@@ -5,9 +5,9 @@
 //! Coordinate      ->
 //!                 <- View, to all       Nobody starts anything more directly.
 //! Probe           ->, and on to all     For each collective that is running.
-//! Void            ->, and on to all     From a rank that has not started it, or not alike. Then nobody has
+//! Invalidate      ->, and on to all     From a rank that has not started it, or not alike. Then nobody has
 //!                                       finished it either, so all stop it. Any other runs to its end.
-//! Ask ..., Drained ->                   For all that was stopped or has been started since, in order.
+//! Match, Drained  ->                    For all that was stopped or has been started since, in order.
 //!                 <- Run, Launch, Refuse, Joined
 //!                 <- View, to all       Once all have drained, and nothing waits.
 //! ```
@@ -18,9 +18,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tfwire::{Code, Error};
 
 use super::{Protocol, State};
-use crate::message::{Request, Response, Turn};
+use crate::collective::agreement;
+use crate::network::control::{Occurrence, Request, Response};
 use crate::network::{Header, Network};
-use crate::{CollectiveId, Outcome, Rank, agreement};
+use crate::{CollectiveId, Outcome, Rank};
 
 /// A view is ended when it has seen this many names, so that names which never come back take no memory.
 const MOST_NAMES: usize = 8192;
@@ -37,7 +38,7 @@ pub(super) enum Mode {
     /// The view is coordinated, but these are left from the one before.
     Draining {
         ids: FxHashSet<CollectiveId>,
-        by_turn: FxHashMap<Turn, CollectiveId>,
+        by_occurrence: FxHashMap<Occurrence, CollectiveId>,
     },
     Coordinated,
 }
@@ -50,9 +51,11 @@ impl Mode {
         }
     }
 
-    fn collective_at(&self, turn: Turn) -> Option<CollectiveId> {
+    fn collective_at(&self, occurrence: Occurrence) -> Option<CollectiveId> {
         match self {
-            Self::Draining { ids, by_turn } => by_turn.get(&turn).copied().filter(|id| ids.contains(id)),
+            Self::Draining { ids, by_occurrence } => {
+                by_occurrence.get(&occurrence).copied().filter(|id| ids.contains(id))
+            }
             _ => None,
         }
     }
@@ -67,7 +70,7 @@ impl<N: Network> Protocol<N> {
         pending.cancel = Some(cause.clone());
         match pending.state {
             State::Queued => self.complete_with(id, Err(cause)),
-            State::Asked => self.requests.push(Request::Withdraw(id)),
+            State::AwaitingMatch => self.requests.push(Request::Withdraw(id)),
             State::Running(Some(_)) => self.leave_direct_view(),
             State::Running(None) | State::Launched | State::Stopping(_) => {}
         }
@@ -88,21 +91,23 @@ impl<N: Network> Protocol<N> {
             let (header, absent) = (matched.header, matched.absent.clone());
             return self.run(id, header, None, &absent);
         }
-        let call = &pending.collective.call;
+        let signature = &pending.collective.signature;
         match self.mode {
-            Mode::Direct if agreement::may_start_directly(call, self.names.len()) => {
-                let name = call.name_hash();
-                let count = self.turns.entry(name).or_default();
-                let turn = Turn { name, number: mem::replace(count, *count + 1) };
-                let header = Header { view: self.view, collective: call.signature_hash(turn), part: 0 };
-                self.run(id, header, Some(turn), &[]);
-                if self.turns.len() > MOST_NAMES + 2 * self.pending.len() {
+            Mode::Direct if agreement::may_start_directly(signature, self.names.len()) => {
+                let name = signature.name_hash();
+                let count = self.occurrences.entry(name).or_default();
+                let occurrence = Occurrence { name, number: *count };
+                *count += 1;
+                let header =
+                    Header { view: self.view, collective: signature.match_hash(occurrence), message_id: 0 };
+                self.run(id, header, Some(occurrence), &[]);
+                if self.occurrences.len() > MOST_NAMES + 2 * self.pending.len() {
                     self.leave_direct_view();
                 }
             }
             Mode::Coordinated => {
-                self.requests.push(Request::Ask(id, call.clone()));
-                (pending.state, pending.last_progress) = (State::Asked, self.now);
+                self.requests.push(Request::Match(id, signature.clone()));
+                (pending.state, pending.last_progress) = (State::AwaitingMatch, self.now);
             }
             _ => {
                 self.queue.push(id);
@@ -118,18 +123,18 @@ impl<N: Network> Protocol<N> {
         }
     }
 
-    pub(super) fn obey(&mut self, response: Response) {
+    pub(super) fn handle_response(&mut self, response: Response) {
         self.last_response = self.now;
         match response {
-            Response::Refuse(id, cause) => self.refused(id, cause.into()),
+            Response::Refuse(id, cause) => self.refused(id, cause),
             Response::Joined { id, last, missed } => self.joined(id, last, missed),
             Response::Warn(stall) => tracing::warn!("{stall}"),
             Response::Run { id, .. } | Response::Launch(id, _) if self.ending.is_some() => self.fail(id),
             _ if self.ending.is_some() => {}
-            Response::Run { id, number, absent } if self.is_asked(id) => {
-                self.run(id, Header { view: self.view, collective: number, part: 0 }, None, &absent);
+            Response::Run { id, number, absent } if self.is_awaiting_match(id) => {
+                self.run(id, Header { view: self.view, collective: number, message_id: 0 }, None, &absent);
             }
-            Response::Launch(id, launch) if self.is_asked(id) => self.launch(id, launch),
+            Response::Launch(id, launch) if self.is_awaiting_match(id) => self.launch(id, launch),
             Response::Run { .. } | Response::Launch(..) => {}
             Response::View => {
                 // They belong to the view that has ended.
@@ -137,11 +142,11 @@ impl<N: Network> Protocol<N> {
                 self.view += 1;
                 if is_direct(self.view) { self.enter_direct_view() } else { self.start_draining() }
             }
-            Response::Probe(turn, collective) if self.contradicts(turn, collective) => {
-                self.requests.push(Request::Void(turn));
+            Response::Probe(occurrence, collective) if self.contradicts(occurrence, collective) => {
+                self.requests.push(Request::Invalidate(occurrence));
             }
             Response::Probe(..) => {}
-            Response::Void(turn) => self.void(turn),
+            Response::Invalidate(occurrence) => self.invalidate(occurrence),
         }
     }
 
@@ -157,40 +162,42 @@ impl<N: Network> Protocol<N> {
 
     fn enter_direct_view(&mut self) {
         self.mode = Mode::Direct;
-        self.turns.clear();
+        self.occurrences.clear();
         self.last_data = self.now;
         // The coordinator has dropped what it has not answered.
-        for id in self.ids(|state| matches!(state, State::Asked)) {
+        for id in self.ids(|state| matches!(state, State::AwaitingMatch)) {
             self.pending.get_mut(&id).expect("it was just listed").state = State::Queued;
             self.dispatch(id);
         }
     }
 
     fn start_draining(&mut self) {
-        let (mut ids, mut by_turn) = (FxHashSet::default(), FxHashMap::default());
+        let (mut ids, mut by_occurrence) = (FxHashSet::default(), FxHashMap::default());
         for (&id, pending) in &self.pending {
-            if let (State::Running(Some(turn)), Some(attempt)) = (&pending.state, &pending.attempt) {
-                self.requests.push(Request::Probe(*turn, attempt.header.collective));
+            if let (State::Running(Some(occurrence)), Some(attempt)) = (&pending.state, &pending.attempt) {
+                self.requests.push(Request::Probe(*occurrence, attempt.header.collective));
                 self.surviving.insert(attempt.header.collective);
                 ids.insert(id);
-                by_turn.insert(*turn, id);
+                by_occurrence.insert(*occurrence, id);
             }
         }
-        self.mode = Mode::Draining { ids, by_turn };
+        self.mode = Mode::Draining { ids, by_occurrence };
         self.has_stale_messages = true;
     }
 
-    /// Whether this rank knows that not all have started `collective` at `turn`.
-    fn contradicts(&self, turn: Turn, collective: u64) -> bool {
-        let own = self.mode.collective_at(turn).and_then(|id| self.pending[&id].attempt.as_ref());
+    /// Whether this rank knows that not all have started `collective` at `occurrence`.
+    fn contradicts(&self, occurrence: Occurrence, collective: u64) -> bool {
+        let own = self.mode.collective_at(occurrence).and_then(|id| self.pending[&id].attempt.as_ref());
         match own {
             Some(attempt) => attempt.header.collective != collective,
-            None => self.turns.get(&turn.name).is_none_or(|&started| started <= turn.number),
+            None => {
+                self.occurrences.get(&occurrence.name).is_none_or(|&started| started <= occurrence.number)
+            }
         }
     }
 
-    fn void(&mut self, turn: Turn) {
-        if let Some(id) = self.mode.collective_at(turn) {
+    fn invalidate(&mut self, occurrence: Occurrence) {
+        if let Some(id) = self.mode.collective_at(occurrence) {
             self.has_stale_messages = true;
             self.stop(id, None);
         }
@@ -206,19 +213,19 @@ impl<N: Network> Protocol<N> {
         }
     }
 
-    fn is_asked(&self, id: CollectiveId) -> bool {
-        self.pending.get(&id).is_some_and(|pending| matches!(pending.state, State::Asked))
+    fn is_awaiting_match(&self, id: CollectiveId) -> bool {
+        self.pending.get(&id).is_some_and(|pending| matches!(pending.state, State::AwaitingMatch))
     }
 
     fn refused(&mut self, id: CollectiveId, cause: Error) {
-        if self.is_asked(id) {
+        if self.is_awaiting_match(id) {
             let own_cause = self.pending[&id].cancel.clone().filter(|_| cause.code == Code::Cancelled);
             self.complete_with(id, Err(own_cause.unwrap_or(cause)));
         }
     }
 
     fn joined(&mut self, id: CollectiveId, last: Rank, missed: Vec<usize>) {
-        if self.is_asked(id) {
+        if self.is_awaiting_match(id) {
             let outcome = self.pool.take(size_of::<i32>()).map(|mut data| {
                 data.copy_from_slice(&(last as i32).to_ne_bytes());
                 Outcome { data, shape: Vec::new(), counts: missed }

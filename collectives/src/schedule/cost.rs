@@ -1,7 +1,7 @@
 //! Which algorithm is expected to be fastest. Ranks must come to the same answer, so this is integer
 //! arithmetic on nominal figures, and nothing in it is measured.
 
-use crate::layout::{LARGEST_MESH, Layout};
+use crate::schedule::topology::{LARGEST_MESH, Topology};
 
 /// Bruck's algorithms hold several copies of a tensor, so a longer one is always pipelined.
 const LONGEST_UNPIPELINED: u128 = 16 << 20;
@@ -16,22 +16,22 @@ struct Link {
     overhead: u128,
     byte: u128,
     /// Small enough to be folded from the cache that it lands in.
-    piece: usize,
+    chunk: usize,
 }
 
 /// Ten gigabits a second, in a data centre.
-const NETWORK: Link = Link { latency: 25_000_000, overhead: 5_000_000, byte: 800, piece: 512 << 10 };
-const SHARED_MEMORY: Link = Link { latency: 500_000, overhead: 300_000, byte: 100, piece: 64 << 10 };
+const NETWORK: Link = Link { latency: 25_000_000, overhead: 5_000_000, byte: 800, chunk: 512 << 10 };
+const SHARED_MEMORY: Link = Link { latency: 500_000, overhead: 300_000, byte: 100, chunk: 64 << 10 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Algorithm {
     /// Every rank gets every tensor by Bruck's all-gather of this radix, and does all the arithmetic.
     GatherAll(usize),
-    /// Each rank reduces one segment. The segments move by Bruck's algorithms of this radix.
+    /// Each rank reduces one block. The blocks move by Bruck's algorithms of this radix.
     Bruck(usize),
-    /// As `GatherAll` in one step, and in pieces.
+    /// As `GatherAll` in one step, and in chunks.
     Exchange,
-    /// As `Bruck`, but round the hosts, reduced on the way, and in pieces.
+    /// As `Bruck`, but round the hosts, reduced on the way, and in chunks.
     Ring,
 }
 
@@ -44,17 +44,17 @@ pub(super) struct CostModel {
 }
 
 impl CostModel {
-    pub(super) fn new(layout: &Layout) -> Self {
+    pub(super) fn new(topology: &Topology) -> Self {
         Self {
-            link: if layout.is_shared_memory { SHARED_MEMORY } else { NETWORK },
-            ranks: layout.ranks.len() as u128,
-            hosts: layout.host_count() as u128,
-            sharers: if layout.is_flat() { 1 } else { layout.most_on_a_host() as u128 },
+            link: if topology.is_shared_memory { SHARED_MEMORY } else { NETWORK },
+            ranks: topology.ranks.len() as u128,
+            hosts: topology.host_count() as u128,
+            sharers: if topology.is_flat() { 1 } else { topology.most_on_a_host() as u128 },
         }
     }
 
-    pub(super) fn piece(&self) -> usize {
-        self.link.piece
+    pub(super) fn chunk(&self) -> usize {
+        self.link.chunk
     }
 
     pub(super) fn all_reduce(&self, len: usize) -> Algorithm {
@@ -91,14 +91,14 @@ impl CostModel {
 
     /// The arity of the tree of hosts. At one it is a chain, in which no host sends a byte twice.
     pub(super) fn broadcast(&self, len: usize) -> usize {
-        let Link { latency, overhead, byte, piece } = self.link;
+        let Link { latency, overhead, byte, chunk } = self.link;
         let cost = |arity: u128| {
             let (mut depth, mut reached, mut level) = (0, 1, 1);
             while reached < self.hosts {
                 level *= arity;
                 (depth, reached) = (depth + 1, reached + level);
             }
-            let first = len.min(piece) as u128;
+            let first = len.min(chunk) as u128;
             depth * (latency + arity * (overhead + first * byte)) + arity * (len as u128 - first) * byte
         };
         cheapest([1, 2, 4, 8].map(|arity| (arity, cost(arity as u128))))
@@ -141,9 +141,9 @@ impl CostModel {
     }
 
     fn pipelined(&self, hops: u128, messages: u128, sent: u128) -> u128 {
-        let Link { latency, overhead, byte, piece } = self.link;
-        // Only the last piece's arithmetic is not hidden behind the link.
-        hops * latency + messages * overhead + sent * byte + sent.min(piece as u128) * COPY
+        let Link { latency, overhead, byte, chunk } = self.link;
+        // Only the last chunk's arithmetic is not hidden behind the link.
+        hops * latency + messages * overhead + sent * byte + sent.min(chunk as u128) * COPY
     }
 }
 

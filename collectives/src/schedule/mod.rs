@@ -1,7 +1,8 @@
 //! What one rank does in a collective, as plain data: sends, receives, copies and folds.
 //!
-//! A schedule is a set of lanes. The steps of a lane run in order, and lanes run side by side, on memory that
-//! no other lane writes. Every schedule keeps two rules, on which the [protocol](crate::protocol) stands:
+//! A schedule is a set of sequences. The steps of a sequence run in order, and sequences run side by side, on
+//! memory that no other sequence writes. Every schedule keeps two rules, on which the
+//! [protocol](crate::protocol) stands:
 //!
 //! - No rank finishes before it has heard, directly or not, from every other.
 //! - The output is not written before then either, so a collective in place can be started again.
@@ -10,26 +11,27 @@ mod bruck;
 mod cost;
 mod pipeline;
 mod planner;
+pub(crate) mod topology;
 
 pub(crate) use self::planner::Planner;
 use crate::Rank;
 
 #[derive(Debug)]
 pub(crate) struct Schedule {
-    pub(crate) lanes: Vec<Lane>,
-    /// The bytes of a pipelined lane that one round moves.
-    pub(crate) piece: usize,
+    pub(crate) sequences: Vec<Sequence>,
+    /// The bytes of a pipelined sequence that one round moves.
+    pub(crate) chunk: usize,
     pub(crate) rounds: usize,
     /// The ranks that it sends to or receives from.
     pub(crate) peers: Vec<Rank>,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Lane {
+pub(crate) struct Sequence {
     pub(crate) steps: Vec<Step>,
     /// The bytes of [`Space::Scratch`].
     pub(crate) scratch: usize,
-    /// If set, every region has this length, and the lane runs once for each piece of it.
+    /// If set, every region has this length, and the sequence runs once for each chunk of it.
     pub(crate) pipelined: Option<usize>,
     receives: usize,
 }
@@ -74,7 +76,7 @@ pub(crate) enum Space {
     Input,
     Output,
     Scratch,
-    /// One of the lane's messages, counted in the order of its steps.
+    /// One of the sequence's messages, counted in the order of its steps.
     Received(usize),
 }
 
@@ -113,26 +115,27 @@ impl Region {
 }
 
 impl Schedule {
-    fn new(lanes: Vec<Lane>, piece: usize) -> Self {
-        let rounds = lanes.iter().map(|lane| lane.rounds(piece)).max().unwrap_or(0);
+    fn new(sequences: Vec<Sequence>, chunk: usize) -> Self {
+        let rounds = sequences.iter().map(|sequence| sequence.rounds(chunk)).max().unwrap_or(0);
         let peer = |step: &Step| match *step {
             Step::Send { to: peer, .. } | Step::Receive { from: peer, .. } => Some(peer),
             _ => None,
         };
-        let mut peers: Vec<_> = lanes.iter().flat_map(|lane| &lane.steps).filter_map(peer).collect();
+        let mut peers: Vec<_> =
+            sequences.iter().flat_map(|sequence| &sequence.steps).filter_map(peer).collect();
         peers.sort_unstable();
         peers.dedup();
-        Self { lanes, piece, rounds, peers }
+        Self { sequences, chunk, rounds, peers }
     }
 }
 
-impl Lane {
+impl Sequence {
     fn pipelined(len: usize) -> Self {
         Self { pipelined: Some(len), ..Self::default() }
     }
 
-    pub(crate) fn rounds(&self, piece: usize) -> usize {
-        self.pipelined.map_or(1, |len| len.div_ceil(piece))
+    pub(crate) fn rounds(&self, chunk: usize) -> usize {
+        self.pipelined.map_or(1, |len| len.div_ceil(chunk))
     }
 
     fn send(&mut self, to: Rank, id: u32, data: Region) {
@@ -162,9 +165,9 @@ impl Lane {
         Region { space: Space::Scratch, offset, len }
     }
 
-    /// One region that holds `parts` in order. They are copied only if they do not lie so already.
-    fn pack(&mut self, parts: impl IntoIterator<Item = Region>) -> Region {
-        let runs = merge_adjacent(parts);
+    /// One region that holds `regions` in order. They are copied only if they do not lie so already.
+    fn pack(&mut self, regions: impl IntoIterator<Item = Region>) -> Region {
+        let runs = merge_adjacent(regions);
         match runs[..] {
             [] => Space::Scratch.first(0),
             [run] => run,
@@ -176,16 +179,16 @@ impl Lane {
         }
     }
 
-    fn copy_all(&mut self, parts: impl IntoIterator<Item = Region>, to: Region) {
-        let runs = merge_adjacent(parts);
+    fn copy_all(&mut self, regions: impl IntoIterator<Item = Region>, to: Region) {
+        let runs = merge_adjacent(regions);
         for (&run, place) in runs.iter().zip(to.cut(runs.iter().map(|run| run.len))) {
             self.copy(run, place);
         }
     }
 
-    /// Folds `parts` from left to right. Only the last step writes `to`.
-    fn fold(&mut self, parts: &[Region], to: Region) {
-        let [first, middle @ .., last] = parts else { return self.copy(parts[0], to) };
+    /// Folds `regions` from left to right. Only the last step writes `to`.
+    fn fold(&mut self, regions: &[Region], to: Region) {
+        let [first, middle @ .., last] = regions else { return self.copy(regions[0], to) };
         let mut total = *first;
         if !middle.is_empty() {
             let partial = if to.space == Space::Scratch { to } else { self.allocate(to.len) };
@@ -198,22 +201,22 @@ impl Lane {
     }
 
     /// Folds the parts of all ranks into the result.
-    fn reduce(&mut self, parts: &[Region], output: Region) {
+    fn reduce(&mut self, regions: &[Region], output: Region) {
         if output.len > 0 {
-            self.fold(parts, output);
+            self.fold(regions, output);
             self.steps.push(Step::Finish(output));
         }
     }
 }
 
-fn merge_adjacent(parts: impl IntoIterator<Item = Region>) -> Vec<Region> {
+fn merge_adjacent(regions: impl IntoIterator<Item = Region>) -> Vec<Region> {
     let mut runs: Vec<Region> = Vec::new();
-    for part in parts.into_iter().filter(|part| part.len > 0) {
+    for region in regions.into_iter().filter(|region| region.len > 0) {
         match runs.last_mut() {
-            Some(run) if run.space == part.space && run.offset + run.len == part.offset => {
-                run.len += part.len
+            Some(run) if run.space == region.space && run.offset + run.len == region.offset => {
+                run.len += region.len
             }
-            _ => runs.push(part),
+            _ => runs.push(region),
         }
     }
     runs

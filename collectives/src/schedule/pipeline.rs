@@ -1,38 +1,38 @@
-//! Lanes for large tensors. Each carries one segment, a piece at a time, so that moving overlaps reducing.
+//! Sequences for large tensors. Each carries one block, a chunk at a time, so that moving overlaps reducing.
 
-use super::{Lane, Region};
+use super::{Region, Sequence};
 use crate::Rank;
-use crate::layout::{Layout, Relay};
+use crate::schedule::topology::{Topology, TreeLinks};
 
-/// One segment's lane at one rank.
+/// One block's sequence at one rank.
 pub(super) struct Pipeline<'a> {
-    layout: &'a Layout,
+    topology: &'a Topology,
     rank: Rank,
     /// The rank at which its reduction ends and its broadcast starts.
     root: Rank,
     /// This and the next number are the ids of its messages.
     id: u32,
-    pub(super) lane: Lane,
+    pub(super) sequence: Sequence,
 }
 
 impl<'a> Pipeline<'a> {
-    pub(super) fn new(layout: &'a Layout, rank: Rank, root: Rank, len: usize) -> Self {
-        Self { layout, rank, root, id: 2 * root as u32, lane: Lane::pipelined(len) }
+    pub(super) fn new(topology: &'a Topology, rank: Rank, root: Rank, len: usize) -> Self {
+        Self { topology, rank, root, id: 2 * root as u32, sequence: Sequence::pipelined(len) }
     }
 
-    /// Reduces the segment on its way to the root, which alone writes `output`.
+    /// Reduces the block on its way to the root, which alone writes `output`.
     pub(super) fn reduce(mut self, input: Region, output: Region) -> Self {
-        let Relay { parent, children } = self.layout.reduction(self.rank, self.root);
-        let mut parts: Vec<_> =
-            children.iter().map(|&from| self.lane.receive(from, self.id, input.len)).collect();
-        parts.push(input);
+        let TreeLinks { parent, children } = self.topology.reduction(self.rank, self.root);
+        let mut regions: Vec<_> =
+            children.iter().map(|&from| self.sequence.receive(from, self.id, input.len)).collect();
+        regions.push(input);
         match parent {
-            None => self.lane.reduce(&parts, output),
-            Some(parent) if children.is_empty() => self.lane.send(parent, self.id, input),
+            None => self.sequence.reduce(&regions, output),
+            Some(parent) if children.is_empty() => self.sequence.send(parent, self.id, input),
             Some(parent) => {
-                let partial = self.lane.allocate(input.len);
-                self.lane.fold(&parts, partial);
-                self.lane.send(parent, self.id, partial);
+                let partial = self.sequence.allocate(input.len);
+                self.sequence.fold(&regions, partial);
+                self.sequence.send(parent, self.id, partial);
             }
         }
         self
@@ -40,25 +40,26 @@ impl<'a> Pipeline<'a> {
 
     /// Takes the root's `source` to every rank's `output`, down a tree of hosts with this arity.
     pub(super) fn broadcast(mut self, source: Region, output: Region, arity: usize) -> Self {
-        let Relay { parent, children } = self.layout.broadcast(self.rank, self.root, arity);
+        let TreeLinks { parent, children } = self.topology.broadcast(self.rank, self.root, arity);
         match parent {
-            Some(parent) => self.lane.receive_into(parent, self.id + 1, output),
-            None => self.lane.copy(source, output),
+            Some(parent) => self.sequence.receive_into(parent, self.id + 1, output),
+            None => self.sequence.copy(source, output),
         }
         for child in children {
-            self.lane.send(child, self.id + 1, output);
+            self.sequence.send(child, self.id + 1, output);
         }
         self
     }
 
     /// Every rank sends its part to every other, and does all the arithmetic.
     pub(super) fn exchange(mut self, input: Region, output: Region) -> Self {
-        for &other in self.layout.ranks.iter().filter(|&&other| other != self.rank) {
-            self.lane.send(other, self.id, input);
+        for &other in self.topology.ranks.iter().filter(|&&other| other != self.rank) {
+            self.sequence.send(other, self.id, input);
         }
-        let part = |rank| if rank == self.rank { input } else { self.lane.receive(rank, self.id, input.len) };
-        let parts: Vec<_> = self.layout.order(self.root).map(part).collect();
-        self.lane.reduce(&parts, output);
+        let region =
+            |rank| if rank == self.rank { input } else { self.sequence.receive(rank, self.id, input.len) };
+        let regions: Vec<_> = self.topology.order(self.root).map(region).collect();
+        self.sequence.reduce(&regions, output);
         self
     }
 }

@@ -1,7 +1,7 @@
 //! Deadlocks that span groups, which no one group's coordinator can see.
 //!
-//! Each rank tells rank 0 what it waits for, whenever that has changed. A rank is stuck if it waits in a group
-//! for a member that waits only in others, and is stuck itself.
+//! Each rank tells rank 0 what it waits for, whenever that has changed. A rank is stuck if it waits in a
+//! group for a member that waits only in others, and is stuck itself.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
@@ -13,7 +13,7 @@ use tfwire::{Code, Error, Timer};
 
 use crate::coordinator::{BLOCKED_DEADLOCK, has_passed};
 use crate::member::Names;
-use crate::message::Cause;
+
 use crate::protocol::Waits;
 use crate::{Group, Rank};
 
@@ -25,10 +25,10 @@ pub(super) type Groups = Mutex<BTreeMap<Vec<Rank>, Arc<Group>>>;
 type Report = BTreeMap<Vec<Rank>, Waits>;
 
 #[derive(Serialize, Deserialize)]
-enum Note {
+enum Message {
     Waiting(Report),
     /// Cancel these.
-    Stuck(Report, Cause),
+    Stuck(Report, Error),
 }
 
 pub(super) struct Watchdog {
@@ -58,9 +58,9 @@ impl Watchdog {
         let (groups, state) = (Arc::downgrade(groups), Mutex::default());
         let this = Arc::new(Self { world: Arc::downgrade(world), groups, names, timeout, state });
         let listener = Arc::downgrade(&this);
-        world.take_notes(move |from, note| {
-            if let (Some(this), Ok(note)) = (listener.upgrade(), postcard::from_bytes(note)) {
-                this.handle(from, note);
+        world.on_user_message(move |from, message| {
+            if let (Some(this), Ok(message)) = (listener.upgrade(), postcard::from_bytes(message)) {
+                this.handle(from, message);
             }
         });
         if world.size() > 1 && !timeout.is_zero() {
@@ -74,37 +74,47 @@ impl Watchdog {
         let waits = groups.iter().filter_map(|(members, group)| Some((members.clone(), group.waits()?)));
         let report: Report = waits.collect();
         if std::mem::replace(&mut self.state.lock().reported, report.clone()) != report {
-            self.tell(0, Note::Waiting(report));
+            self.send(0, Message::Waiting(report));
         }
 
         let stuck = find_stuck(&self.state.lock().reports, self.timeout, Instant::now());
         if !stuck.is_empty() {
-            let cause = Cause::from(self.describe(&stuck));
+            let cause = self.describe(&stuck);
             self.state.lock().reports.retain(|rank, _| !stuck.contains_key(rank));
-            stuck.into_iter().for_each(|(rank, report)| self.tell(rank, Note::Stuck(report, cause.clone())));
+            stuck
+                .into_iter()
+                .for_each(|(rank, report)| self.send(rank, Message::Stuck(report, cause.clone())));
         }
 
         let this = Arc::downgrade(self);
-        self.state.lock().timer =
-            Timer::start(CHECKS, move || _ = this.upgrade().map(|this| this.check())).ok();
+        self.state.lock().timer = Timer::start(CHECKS, move || {
+            if let Some(this) = this.upgrade() {
+                this.check();
+            }
+        })
+        .ok();
     }
 
-    fn tell(&self, to: Rank, note: Note) {
+    fn send(&self, to: Rank, message: Message) {
         match self.world.upgrade() {
-            Some(world) if world.rank() == to => self.handle(to, note),
-            Some(world) => world.send_note(to, postcard::to_stdvec(&note).expect("it is plain data")),
+            Some(world) if world.rank() == to => self.handle(to, message),
+            Some(world) => {
+                world.send_user_message(to, postcard::to_stdvec(&message).expect("it is plain data"))
+            }
             None => {}
         }
     }
 
-    fn handle(&self, from: Rank, note: Note) {
-        match note {
-            Note::Waiting(report) if report.is_empty() => _ = self.state.lock().reports.remove(&from),
-            Note::Waiting(report) => _ = self.state.lock().reports.insert(from, (report, Instant::now())),
-            Note::Stuck(report, cause) => {
-                let (groups, cause) = (self.groups(), Error::from(cause));
+    fn handle(&self, from: Rank, message: Message) {
+        match message {
+            Message::Waiting(report) if report.is_empty() => _ = self.state.lock().reports.remove(&from),
+            Message::Waiting(report) => _ = self.state.lock().reports.insert(from, (report, Instant::now())),
+            Message::Stuck(report, cause) => {
+                let groups = self.groups();
                 for (members, waits) in report {
-                    groups.get(&members).inspect(|group| group.cancel_waits(&waits, &cause));
+                    if let Some(group) = groups.get(&members) {
+                        group.cancel_waits(&waits, &cause);
+                    }
                 }
             }
         }
@@ -134,21 +144,21 @@ fn find_stuck(
     timeout: Duration,
     now: Instant,
 ) -> BTreeMap<Rank, Report> {
-    let has_stood = |(report, since): &(Report, Instant)| {
+    let is_overdue = |(report, since): &(Report, Instant)| {
         let is_blocked = report.values().any(|waits| waits.is_blocking);
         has_passed(if is_blocked { timeout.min(BLOCKED_DEADLOCK) } else { timeout }, now - *since)
     };
     let mut stuck: BTreeSet<Rank> =
-        reports.iter().filter(|(_, it)| has_stood(it)).map(|(&rank, _)| rank).collect();
+        reports.iter().filter(|(_, it)| is_overdue(it)).map(|(&rank, _)| rank).collect();
     loop {
-        let is_hopeless = |members: &Vec<Rank>| {
+        let is_blocked_in = |members: &Vec<Rank>| {
             let is_member = |rank: &&Rank| members.is_empty() || members.contains(rank);
             stuck.iter().filter(is_member).any(|other| !reports[other].0.contains_key(members))
         };
         let stays = |rank: &&Rank| {
             let report = &reports[rank].0;
-            report.keys().all(is_hopeless)
-                || report.iter().any(|(it, waits)| waits.is_blocking && is_hopeless(it))
+            report.keys().all(is_blocked_in)
+                || report.iter().any(|(it, waits)| waits.is_blocking && is_blocked_in(it))
         };
         let remaining: BTreeSet<_> = stuck.iter().filter(stays).copied().collect();
         if remaining.len() == stuck.len() {

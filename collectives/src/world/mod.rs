@@ -21,7 +21,8 @@ use self::task::Task;
 use crate::elastic::Generation;
 use crate::member::Names;
 use crate::monitor::timeline;
-use crate::{Collective, Group, Member, Operation, Rank, layout};
+use crate::schedule::topology;
+use crate::{Collective, Group, Member, Operation, Rank};
 
 /// This process's place in its job, for one generation of that. Dropping the latest leaves.
 pub struct World {
@@ -84,7 +85,7 @@ impl World {
             Arc::new(Group::form(node, &format!("world-{}", generation.number), members.clone())?)
         };
         let rank = members.iter().position(|member| member == own).unwrap_or_default();
-        let hosts = layout::by_host(members.iter().map(|member| &member.host));
+        let hosts = topology::by_host(members.iter().map(|member| &member.host));
         let local_ranks = hosts.iter().find(|ranks| ranks.contains(&rank)).cloned().unwrap_or_default();
         let local_rank = local_ranks.partition_point(|&other| other < rank);
         let groups = Arc::new(Mutex::new([(Vec::new(), group.clone())].into()));
@@ -158,7 +159,7 @@ impl World {
 
     /// Whether every host has the same number of ranks.
     pub fn is_homogeneous(&self) -> bool {
-        let hosts = layout::by_host(self.members.iter().map(|member| &member.host));
+        let hosts = topology::by_host(self.members.iter().map(|member| &member.host));
         hosts.iter().all(|ranks| ranks.len() == self.local_ranks.len())
     }
 

@@ -112,13 +112,13 @@ impl World {
             return;
         }
         let ranks = if next.size() == 1 { "rank" } else { "ranks" };
-        let mut news = format!("the job goes on from step {} with {} {ranks}", next.step, next.size());
+        let mut line = format!("the job goes on from step {} with {} {ranks}", next.step, next.size());
         for (members, label) in [(missing(self, next), "gone"), (missing(next, self), "new")] {
             if !members.is_empty() {
-                news += &format!("; {label}: {}", names(&members));
+                line += &format!("; {label}: {}", names(&members));
             }
         }
-        tracing::info!("{news}");
+        tracing::info!("{line}");
     }
 }
 

@@ -102,9 +102,8 @@ fn prepare(
         options = options.transport(transport);
     }
     let node = Node::open(runtime, options, drop).map_err(|error| match error.code {
-        Code::NoRoute => {
-            Code::FailedPrecondition.because(format!("collectives cannot go round tfwire: {error}"))
-        }
+        Code::NoRoute => Code::FailedPrecondition
+            .because(format!("collectives need tfwire, and cannot fall back on gRPC: {error}")),
         _ => error,
     })?;
     // Under an arbiter it is not known yet who is first.

@@ -1,23 +1,23 @@
 //! The bytes on a control socket, with neither socket nor clock: a preamble, and then counted records.
 //!
 //! ```text
-//! Knock  ->            Only a holder of the secret can make one.
-//!        <- Echo       Nor this, which is good for that knock alone. A stranger is told why not instead.
-//! sealed <-> sealed    The messages, under keys of this connection's own. So a replayed knock is useless.
-//! ```
+//! Initiation ->             Only a holder of the secret can make one.
+//!            <- Response    The same, and it fits that initiation alone. A dialer that is refused gets the
+//! reason. sealed     <-> sealed     The messages, under this connection's own keys. So a replayed initiation
+//! is useless. ```
 //!
-//! That is the Noise handshake NNpsk0. A socket for a link says `Attach` in place of the knock.
+//! That is the Noise handshake NNpsk0. A socket for a link sends `Attach` in place of the initiation.
 
 use bytes::BufMut;
 use snow::{Builder, HandshakeState, TransportState};
 use tfwire_api::{MAX_OFFER, Side};
 
 use super::message::Message;
-use crate::codec::{COUNT, Reader, put_counted};
+use crate::codec::{self, COUNT, Reader, put_counted};
 use crate::{Code, Error, Result, Secret};
 
 /// The version of both protocols: these messages and the frames on a link.
-const VERSION: u16 = 4;
+const VERSION: u16 = 5;
 const MAGIC: &[u8; 6] = b"tfwire";
 /// What each side sends first. It is the same in every version, so a mismatch can be named.
 const PREAMBLE: [u8; 8] = {
@@ -26,15 +26,15 @@ const PREAMBLE: [u8; 8] = {
 };
 
 const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
-const KNOCK: u8 = 1;
+const INITIATE: u8 = 1;
 const ATTACH: u8 = 2;
 /// What sealing adds to a message.
 const TAG: usize = 16;
-/// The longest record from a side that has proved nothing.
+/// The longest record from a side that is not authenticated.
 const MAX_UNSEALED: usize = 256;
 const MAX_SEALED: usize = MAX_OFFER + 1024;
 
-pub(super) enum Heard {
+pub(super) enum Record {
     Message(Message),
     /// This socket is for the link that an `Answer` numbered so.
     Attach(u64),
@@ -50,35 +50,35 @@ pub(super) struct Channel {
 }
 
 enum Stage {
-    AwaitingKnock(Box<HandshakeState>),
+    AwaitingInitiation(Box<HandshakeState>),
     /// With what the dialer says first.
-    Knocked(Box<HandshakeState>, Message),
+    AwaitingResponse(Box<HandshakeState>, Message),
     Open(Box<TransportState>),
     Refused,
 }
 
 /// All that the dialer says on a link's socket. The number is its proof: it was sent sealed, and works once.
 pub(super) fn attach(number: u64) -> Vec<u8> {
-    let (mut greeting, mut record) = (PREAMBLE.to_vec(), vec![ATTACH]);
+    let (mut bytes, mut record) = (PREAMBLE.to_vec(), vec![ATTACH]);
     record.put_u64_le(number);
-    put_counted(&mut greeting, &record);
-    greeting
+    put_counted(&mut bytes, &record);
+    bytes
 }
 
 impl Channel {
-    /// Knocks, and will send `first` once the listener has proved itself.
+    /// Starts the handshake, and will send `first` once the listener is authenticated.
     pub(super) fn dialer(secret: &Secret, first: Message) -> Result<Self> {
-        let (mut handshake, mut record) = (handshake(Side::Dialer, secret)?, [KNOCK; MAX_UNSEALED]);
+        let (mut handshake, mut record) = (handshake(Side::Dialer, secret)?, [INITIATE; MAX_UNSEALED]);
         let len = handshake.write_message(&[], &mut record[1..]).map_err(fault)?;
-        let mut channel = Self::new(Stage::Knocked(handshake, first), secret);
+        let mut channel = Self::new(Stage::AwaitingResponse(handshake, first), secret);
         channel.outgoing.extend(PREAMBLE);
         put_counted(&mut channel.outgoing, &record[..=len]);
         Ok(channel)
     }
 
-    /// It says nothing unasked, since the socket may be a link's.
+    /// It sends nothing first, since the socket may be a link's.
     pub(super) fn listener(secret: &Secret) -> Result<Self> {
-        Ok(Self::new(Stage::AwaitingKnock(handshake(Side::Listener, secret)?), secret))
+        Ok(Self::new(Stage::AwaitingInitiation(handshake(Side::Listener, secret)?), secret))
     }
 
     fn new(stage: Stage, secret: &Secret) -> Self {
@@ -90,17 +90,17 @@ impl Channel {
         matches!(self.stage, Stage::Open(_))
     }
 
-    /// Seals a message. Before the other side has proved itself, nothing is said to it.
+    /// Seals a message. Nothing is sent before the other side is authenticated.
     pub(super) fn send(&mut self, message: &Message) {
         if let Stage::Open(keys) = &mut self.stage {
-            let plain = message.encode();
+            let plain = codec::encode(message);
             let mut sealed = vec![0; plain.len() + TAG];
             keys.write_message(&plain, &mut sealed).expect("a message is shorter than Noise's limit");
             put_counted(&mut self.outgoing, &sealed);
         }
     }
 
-    /// Tells a caller why it is turned away: in clear, if it has proved nothing.
+    /// Tells a dialer why it is refused: unencrypted, if it is not authenticated.
     pub(super) fn refuse(&mut self, reason: String) {
         if self.is_open() {
             return self.send(&Message::Goodbye { reason });
@@ -116,7 +116,7 @@ impl Channel {
     }
 
     /// Takes at most the [`missing`](Self::missing) bytes. An error is the end.
-    pub(super) fn hear(&mut self, bytes: &[u8]) -> Result<Option<Heard>> {
+    pub(super) fn feed(&mut self, bytes: &[u8]) -> Result<Option<Record>> {
         self.incoming.extend(bytes);
         if !self.has_preamble {
             self.has_preamble = is_whole_preamble(&self.incoming)?;
@@ -140,31 +140,31 @@ impl Channel {
         self.incoming.first_chunk().map(|&count| u32::from_le_bytes(count) as usize)
     }
 
-    fn read(&mut self, record: &[u8]) -> Result<Option<Heard>> {
+    fn read(&mut self, record: &[u8]) -> Result<Option<Record>> {
         if let Stage::Open(keys) = &mut self.stage {
             let mut plain = vec![0; record.len()];
             let changed = |_| Code::Unavailable.because("a control message was changed on its way");
             let len = keys.read_message(record, &mut plain).map_err(changed)?;
-            return Ok(Some(Heard::Message(Message::decode(&plain[..len])?)));
+            return Ok(Some(Record::Message(codec::decode(&plain[..len])?)));
         }
         match (std::mem::replace(&mut self.stage, Stage::Refused), record) {
-            (Stage::AwaitingKnock(_), [ATTACH, number @ ..]) => {
-                return Ok(Some(Heard::Attach(Reader(number).u64()?)));
+            (Stage::AwaitingInitiation(_), [ATTACH, number @ ..]) => {
+                return Ok(Some(Record::Attach(Reader(number).u64()?)));
             }
-            (Stage::AwaitingKnock(mut handshake), [KNOCK, knock @ ..]) => {
-                handshake.read_message(knock, &mut []).map_err(|_| self.stranger())?;
-                let mut echo = [0; MAX_UNSEALED];
-                let len = handshake.write_message(&[], &mut echo).map_err(fault)?;
+            (Stage::AwaitingInitiation(mut handshake), [INITIATE, initiation @ ..]) => {
+                handshake.read_message(initiation, &mut []).map_err(|_| self.unauthenticated())?;
+                let mut response = [0; MAX_UNSEALED];
+                let len = handshake.write_message(&[], &mut response).map_err(fault)?;
                 self.open(*handshake)?;
                 self.outgoing.extend(PREAMBLE);
-                put_counted(&mut self.outgoing, &echo[..len]);
+                put_counted(&mut self.outgoing, &response[..len]);
             }
-            (Stage::Knocked(mut handshake, first), echo) => {
-                handshake.read_message(echo, &mut []).map_err(|_| self.stranger())?;
+            (Stage::AwaitingResponse(mut handshake, first), response) => {
+                handshake.read_message(response, &mut []).map_err(|_| self.unauthenticated())?;
                 self.open(*handshake)?;
                 self.send(&first);
             }
-            _ => return Err(Error::violation("it did not knock")),
+            _ => return Err(Error::violation("it did not start with a handshake")),
         }
         Ok(None)
     }
@@ -174,7 +174,7 @@ impl Channel {
         Ok(())
     }
 
-    fn stranger(&self) -> Error {
+    fn unauthenticated(&self) -> Error {
         Code::Unauthenticated.because(match self.has_secret {
             true => "it does not know this process's TFWIRE_SECRET, so it may belong to another job",
             false => "it has a TFWIRE_SECRET, and this process has none",

@@ -22,12 +22,12 @@ pub(crate) struct Dialer {
 
 impl Dialer {
     /// Opens the control socket to a peer.
-    pub(crate) fn call(&self, peer: Peer, ticket: Ticket) {
+    pub(crate) fn dial(&self, peer: Peer, ticket: Ticket) {
         self.open(peer, ticket, true);
     }
 
-    /// As `call`, and for the last time.
-    pub(super) fn call_again(&self, peer: Peer, ticket: Ticket) {
+    /// As `dial`, for the second and last attempt.
+    pub(super) fn dial_again(&self, peer: Peer, ticket: Ticket) {
         self.open(peer, ticket, false);
     }
 

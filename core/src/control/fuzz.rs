@@ -7,22 +7,25 @@ use std::time::{Duration, Instant};
 use tfwire_api::{Provider, Side, Transport};
 
 use super::Candidate;
-use super::channel::{Channel, Heard};
-use super::message::Message;
+use super::channel::{Channel, Record};
+use super::message::{Message, Negotiate};
 use super::negotiation::Negotiation;
-use crate::codec::Reader;
-use crate::host::EndpointHost;
+use crate::codec::{Reader, decode, encode};
+use crate::runtime::EndpointHost;
 use crate::{Result, Runtime, Secret, Settings};
 
-/// Has both sides hear `input`: from a stranger, and then as the counted messages of a peer.
+/// Feeds `input` to both sides: as from an unauthenticated peer, and then as the counted messages of a peer.
 #[cfg_attr(not(fuzzing), expect(unreachable_pub, reason = "it is exported only to the fuzzer"))]
 pub fn handshake(input: &[u8]) {
     let secret = Secret::new("unknown to the fuzzer");
-    for channel in [Channel::listener(&secret), Channel::dialer(&secret, Message::Up)] {
+    for channel in [Channel::listener(&secret), Channel::dialer(&secret, Message::Heartbeat)] {
         let mut channel = channel.unwrap();
         let said = channel.outgoing.len();
-        assert!(feed(&mut channel, input).unwrap_or_default().is_empty(), "a stranger was heard");
-        assert!(!channel.is_open() && channel.outgoing.len() == said, "a stranger was answered");
+        assert!(
+            feed(&mut channel, input).unwrap_or_default().is_empty(),
+            "an unauthenticated message was accepted"
+        );
+        assert!(!channel.is_open() && channel.outgoing.len() == said, "an unauthenticated peer was answered");
     }
     for side in [Side::Dialer, Side::Listener] {
         let _ = negotiate(side, Reader(input));
@@ -33,9 +36,9 @@ pub fn handshake(input: &[u8]) {
 fn feed(channel: &mut Channel, mut input: &[u8]) -> Result<Vec<Message>> {
     let mut messages = Vec::new();
     while let Some(bytes @ [_, ..]) = input.split_off(..channel.missing().min(input.len())) {
-        match channel.hear(bytes)? {
-            Some(Heard::Message(message)) => messages.push(message),
-            Some(Heard::Attach(_)) => break,
+        match channel.feed(bytes)? {
+            Some(Record::Message(message)) => messages.push(message),
+            Some(Record::Attach(_)) => break,
             None => {}
         }
     }
@@ -53,8 +56,8 @@ fn negotiate(side: Side, mut input: Reader<'_>) -> Result<()> {
     loop {
         now += Duration::from_secs(1);
         negotiation.poll(now)?;
-        let message = Message::decode(input.counted()?)?;
-        let again = Message::decode(&message.encode())?;
+        let message: Negotiate = decode(input.counted()?)?;
+        let again: Negotiate = decode(&encode(&message))?;
         assert_eq!(std::mem::discriminant(&again), std::mem::discriminant(&message));
         negotiation.handle(message, now)?;
     }
@@ -70,22 +73,22 @@ mod tests {
     use crate::Code;
     use crate::codec::put_counted;
 
-    /// A listener that has heard the knock, the knock, and the dialer's first sealed message.
+    /// A listener that has received the initiation, that initiation, and the dialer's first sealed message.
     fn handshaken(secret: &Secret) -> (Channel, Vec<u8>, Vec<u8>) {
-        let mut dialer = Channel::dialer(secret, Message::Up).unwrap();
-        let (mut listener, knock) = (Channel::listener(secret).unwrap(), take(&mut dialer.outgoing));
-        feed(&mut listener, &knock).unwrap();
+        let mut dialer = Channel::dialer(secret, Message::Heartbeat).unwrap();
+        let (mut listener, initiation) = (Channel::listener(secret).unwrap(), take(&mut dialer.outgoing));
+        feed(&mut listener, &initiation).unwrap();
         feed(&mut dialer, &take(&mut listener.outgoing)).unwrap();
-        (listener, knock, dialer.outgoing)
+        (listener, initiation, dialer.outgoing)
     }
 
     #[test]
     fn a_recorded_handshake_opens_nothing() {
         let secret = Secret::new("s");
-        let (mut listener, knock, sealed) = handshaken(&secret);
-        assert_eq!(feed(&mut listener, &sealed), Ok(vec![Message::Up]));
+        let (mut listener, initiation, sealed) = handshaken(&secret);
+        assert_eq!(feed(&mut listener, &sealed), Ok(vec![Message::Heartbeat]));
         assert!(feed(&mut listener, &sealed).is_err());
-        assert!(feed(&mut Channel::listener(&secret).unwrap(), &[knock, sealed].concat()).is_err());
+        assert!(feed(&mut Channel::listener(&secret).unwrap(), &[initiation, sealed].concat()).is_err());
     }
 
     #[test]
@@ -98,10 +101,10 @@ mod tests {
     }
 
     #[test]
-    fn a_listener_that_answers_for_another_knock_is_a_stranger() {
+    fn a_listener_that_answers_another_initiation_is_unauthenticated() {
         let secret = Secret::new("s");
         let (mut listener, mut dialer) =
-            (Channel::listener(&secret).unwrap(), Channel::dialer(&secret, Message::Up).unwrap());
+            (Channel::listener(&secret).unwrap(), Channel::dialer(&secret, Message::Heartbeat).unwrap());
         feed(&mut listener, &handshaken(&secret).1).unwrap();
         dialer.outgoing.clear();
         assert_eq!(feed(&mut dialer, &listener.outgoing).unwrap_err().code, Code::Unauthenticated);
@@ -111,8 +114,8 @@ mod tests {
     proptest! {
         #[test]
         fn garbage_lets_nobody_in(has_preamble: bool, records: Vec<(u8, Vec<u8>)>) {
-            let mut input = if has_preamble { b"tfwire\x04\x00".to_vec() } else { Vec::new() };
-            records.iter().for_each(|(kind, rest)| put_counted(&mut input, &[&[kind % 11], &rest[..]].concat()));
+            let mut input = if has_preamble { b"tfwire\x05\x00".to_vec() } else { Vec::new() };
+            records.iter().for_each(|(kind, rest)| put_counted(&mut input, &[&[kind % 5], &rest[..]].concat()));
             handshake(&input);
         }
     }

@@ -2,10 +2,10 @@
 //!
 //! It moves no tensor and runs no callback, so neither can make a peer seem dead.
 
+mod acceptor;
 mod channel;
 mod data_socket;
 mod dialer;
-mod door;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod interfaces;
@@ -26,19 +26,19 @@ use mio::{Events, Poll, Registry, Token};
 use tfwire_api::Link;
 use tfwire_api::sync::Mutex;
 
+use self::acceptor::{Accepted, Acceptor};
 use self::data_socket::LINGER_POLL;
 pub(crate) use self::dialer::Dialer;
-use self::door::{Admitted, Door};
 pub(crate) use self::interfaces::Interfaces;
 pub(crate) use self::negotiation::Candidate;
 use self::session::Session;
 use crate::mailbox::Mailbox;
-use crate::peer::closed;
+use crate::peer::{self, closed};
 use crate::proto::StreamId;
 use crate::unwind::{contain, panicked};
-use crate::{Code, Error, Peer, Result, Runtime, Ticket, descriptors, engine};
+use crate::{Code, Error, Peer, Result, Runtime, Ticket, descriptors};
 
-/// How often everything is looked at, event or not: the pool, deadlines, a door that ran out of
+/// How often everything is looked at, event or not: the pool, deadlines, an acceptor that ran out of
 /// descriptors.
 const SWEEP: Duration = Duration::from_millis(500);
 
@@ -68,18 +68,18 @@ pub(crate) struct Setup {
     pub(crate) ticket: Ticket,
     pub(crate) candidates: Arc<[Candidate]>,
     pub(crate) falls_back: bool,
-    pub(crate) engine: Arc<Mailbox<engine::Command>>,
+    pub(crate) engine: Arc<Mailbox<peer::Command>>,
     /// Why a peer was last turned away for want of descriptors.
     pub(crate) shortage: Arc<Mutex<Option<Error>>>,
 }
 
-/// What the door and the sessions share.
-struct Local {
+/// What the acceptor and the sessions share.
+struct Context {
     runtime: Runtime,
     ticket: Ticket,
     candidates: Arc<[Candidate]>,
     falls_back: bool,
-    engine: Arc<Mailbox<engine::Command>>,
+    engine: Arc<Mailbox<peer::Command>>,
     shortage: Arc<Mutex<Option<Error>>>,
     has_logged_shortage: bool,
     /// Where the data port listens on each of `TFWIRE_TCP_INTERFACES`.
@@ -87,18 +87,19 @@ struct Local {
     dialer: Dialer,
     registry: Registry,
     tokens_used: usize,
-    /// Links that lost, until they are quiet.
+    /// Links that were tried and not chosen, until they are quiet.
     retired: Vec<Box<dyn Link>>,
 }
 
-impl Local {
+impl Context {
     fn next_token(&mut self) -> Token {
         self.tokens_used += 1;
         Token(self.tokens_used)
     }
 
-    /// As [`descriptors::make_room`], for a peer that has called. Nobody else would hear of a failure.
-    fn make_room_for_caller(&mut self) -> Result<()> {
+    /// As [`descriptors::make_room`], before accepting a connection. It records a failure, which has no
+    /// caller to return to.
+    fn make_room_to_accept(&mut self) -> Result<()> {
         let Err(cause) = descriptors::make_room() else { return Ok(()) };
         let error = cause.clone().context(format_args!("{} cannot accept a connection", self.ticket.name));
         if !mem::replace(&mut self.has_logged_shortage, true) {
@@ -108,7 +109,7 @@ impl Local {
         Err(cause)
     }
 
-    /// Drops the links that lost and have become quiet.
+    /// Drops the retired links that have become quiet.
     fn reap_retired(&mut self) {
         for mut link in mem::take(&mut self.retired) {
             // They hold no memory of ours, so one that panics is just dropped.
@@ -120,12 +121,15 @@ impl Local {
         }
     }
 
-    /// Fails a peer to which nothing has been sent. Only one that is `out_of_reach` may be tried by
-    /// another way: that would hang on a frozen peer, and let a stranger in.
+    /// Fails a peer to which nothing has been sent. The caller may fall back on another path only if the peer
+    /// is `out_of_reach`. That path would hang on a frozen peer, and would admit an unauthenticated one.
     fn fail_to_connect(&self, peer: &Peer, ticket: &Ticket, cause: Error, out_of_reach: bool) {
         let mut cause = cause.context(format_args!("cannot connect to its data port {}", ticket.address()));
         if self.falls_back && out_of_reach {
-            tracing::warn!("tensors from {} go round tfwire: {cause}", peer.name());
+            tracing::warn!(
+                "tfwire cannot carry tensors from {}, so TensorFlow will use gRPC for them: {cause}",
+                peer.name()
+            );
             cause.code = Code::NoRoute;
         }
         peer.fail(cause);
@@ -134,8 +138,8 @@ impl Local {
 
 pub(crate) struct Control {
     poll: Poll,
-    local: Local,
-    door: Door,
+    context: Context,
+    acceptor: Acceptor,
     /// Each with the time at which it is due.
     sessions: HashMap<Token, (Session, Instant)>,
 }
@@ -147,9 +151,9 @@ impl Control {
         let dialer =
             Dialer { control: Arc::new(Mailbox::new()?), timeout: runtime.settings().connect_timeout };
         let listeners = iter::once(listener).chain(interfaces.listeners);
-        let (door, registry) = (Door::new(listeners, poll.registry())?, poll.registry().try_clone()?);
+        let (acceptor, registry) = (Acceptor::new(listeners, poll.registry())?, poll.registry().try_clone()?);
         let retired = Vec::new();
-        let local = Local {
+        let context = Context {
             runtime,
             ticket,
             candidates,
@@ -163,15 +167,15 @@ impl Control {
             tokens_used: 0,
             retired,
         };
-        Ok(Self { poll, local, door, sessions: HashMap::new() })
+        Ok(Self { poll, context, acceptor, sessions: HashMap::new() })
     }
 
     pub(crate) fn dialer(&self) -> Dialer {
-        self.local.dialer.clone()
+        self.context.dialer.clone()
     }
 
     pub(crate) fn run(mut self) {
-        let mailbox = self.local.dialer.control.clone();
+        let mailbox = self.context.dialer.control.clone();
         let (mut commands, mut events) = (Vec::new(), Events::with_capacity(1024));
         let mut next_sweep = Instant::now();
         loop {
@@ -184,27 +188,29 @@ impl Control {
                     return self.stop();
                 }
             }
-            events.iter().for_each(|event| self.notice(event.token(), now));
-            let has_more_callers = self.door.accept(&mut self.local, now);
+            events.iter().for_each(|event| self.handle_event(event.token(), now));
+            let has_more_connections = self.acceptor.accept(&mut self.context, now);
 
             let is_sweep = now >= next_sweep;
             if is_sweep {
                 next_sweep = now + SWEEP;
-                self.door.overdue(&self.local, now).into_iter().for_each(|token| self.notice(token, now));
+                self.acceptor
+                    .overdue(&self.context, now)
+                    .into_iter()
+                    .for_each(|token| self.handle_event(token, now));
                 // Not here: unpinning a buffer may wait for a GPU, and a heartbeat must not.
-                if self.local.runtime.pool().stats().idle > 0 {
-                    self.local.engine.notify(engine::Command::Trim);
+                if self.context.runtime.pool().stats().idle > 0 {
+                    self.context.engine.notify(peer::Command::Trim);
                 }
             }
             let due = self.sessions.iter().filter(|(_, (_, due))| is_sweep || *due <= now);
-            due.map(|(&token, _)| token)
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|token| self.poll_session(token));
-            self.local.reap_retired();
+            for token in due.map(|(&token, _)| token).collect::<Vec<_>>() {
+                self.poll_session(token);
+            }
+            self.context.reap_retired();
 
             let next = self.sessions.values().map(|&(_, due)| due).fold(next_sweep, Instant::min);
-            let timeout = if has_more_callers {
+            let timeout = if has_more_connections {
                 Duration::ZERO
             } else {
                 next.saturating_duration_since(Instant::now())
@@ -219,12 +225,12 @@ impl Control {
     fn handle(&mut self, command: Command, now: Instant) -> bool {
         match command {
             Command::Dialed { peer, ticket, socket, is_first } => {
-                self.greet(peer, ticket, socket, is_first, now)
+                self.start_session(peer, ticket, socket, is_first, now)
             }
-            Command::Attached { number, socket } => self.hand_over(number, socket, now),
+            Command::Attached { number, socket } => self.attach_socket(number, socket, now),
             Command::OpenStream { peer, id } => {
                 if let Some((session, due)) = self.sessions.values_mut().find(|(it, _)| it.peer == peer) {
-                    session.open_stream(id, &self.local);
+                    session.open_stream(id, &self.context);
                     *due = now;
                 }
             }
@@ -239,48 +245,55 @@ impl Control {
         true
     }
 
-    fn greet(&mut self, peer: Peer, ticket: Ticket, socket: Result<TcpStream>, is_first: bool, now: Instant) {
+    fn start_session(
+        &mut self,
+        peer: Peer,
+        ticket: Ticket,
+        socket: Result<TcpStream>,
+        is_first: bool,
+        now: Instant,
+    ) {
         if peer.failure().is_some() {
             return;
         }
-        let token = self.local.next_token();
-        match socket.and_then(|it| Session::dialed(&peer, it, &ticket, is_first, &self.local, token, now)) {
+        let token = self.context.next_token();
+        match socket.and_then(|it| Session::dialed(&peer, it, &ticket, is_first, &self.context, token, now)) {
             Ok(session) => _ = self.sessions.insert(token, (session, now)),
-            Err(cause) => self.local.fail_to_connect(&peer, &ticket, cause, true),
+            Err(cause) => self.context.fail_to_connect(&peer, &ticket, cause, true),
         }
     }
 
-    fn notice(&mut self, token: Token, now: Instant) {
+    fn handle_event(&mut self, token: Token, now: Instant) {
         if let Some((_, due)) = self.sessions.get_mut(&token) {
             *due = now;
             return;
         }
-        match self.door.hear(token, &self.local, now) {
-            Some(Admitted::Peer { socket, name, patience }) => {
-                let peer = Peer::new(name, &self.local.engine);
+        match self.acceptor.receive(token, &self.context, now) {
+            Some(Accepted::Peer { socket, name, peer_timeout }) => {
+                let peer = Peer::new(name, &self.context.engine);
                 self.sessions
-                    .insert(token, (Session::accepted(peer, socket, patience, &self.local, now), now));
+                    .insert(token, (Session::accepted(peer, socket, peer_timeout, &self.context, now), now));
             }
-            Some(Admitted::Link { socket, number }) => {
-                self.hand_over(number, socket.map_err(socket::lost), now)
+            Some(Accepted::Link { socket, number }) => {
+                self.attach_socket(number, socket.map_err(socket::lost), now)
             }
             None => {}
         }
     }
 
     /// Gives a link its socket, unless the attempt has ended meanwhile.
-    fn hand_over(&mut self, number: u64, socket: Result<TcpStream>, now: Instant) {
+    fn attach_socket(&mut self, number: u64, socket: Result<TcpStream>, now: Instant) {
         let found = self.sessions.iter_mut().find(|(_, (session, _))| session.awaits_socket(number));
         let Some((&token, (session, due))) = found else { return };
         *due = now;
-        if contain(|| session.socket_arrived(number, socket, &self.local)).is_none() {
+        if contain(|| session.socket_arrived(number, socket, &self.context)).is_none() {
             self.end(token, panicked());
         }
     }
 
     fn poll_session(&mut self, token: Token) {
         let Some((session, due)) = self.sessions.get_mut(&token) else { return };
-        match contain(|| session.poll(&mut self.local, Instant::now())) {
+        match contain(|| session.poll(&mut self.context, Instant::now())) {
             Some(Ok(next)) => *due = next,
             Some(Err(cause)) => self.end(token, cause),
             None => self.end(token, panicked()),
@@ -289,7 +302,7 @@ impl Control {
 
     fn end(&mut self, token: Token, cause: Error) {
         if let Some((session, _)) = self.sessions.remove(&token) {
-            session.end(cause, &mut self.local);
+            session.end(cause, &mut self.context);
         }
     }
 
@@ -307,8 +320,8 @@ impl Control {
             }
             thread::sleep(LINGER_POLL);
         }
-        self.local.reap_retired();
+        self.context.reap_retired();
         // They may not be dropped before they are quiet.
-        mem::forget(mem::take(&mut self.local.retired));
+        mem::forget(mem::take(&mut self.context.retired));
     }
 }

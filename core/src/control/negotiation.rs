@@ -6,7 +6,7 @@
 //! Up, Decline <-> Up, Decline
 //! ```
 //!
-//! After an `Answer` each side sends exactly one verdict, so the two stay in step whoever gives up.
+//! After an `Answer` each side sends exactly one result, so the two stay in step whoever gives up.
 
 use std::net::TcpStream;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use tfwire_api::{Capabilities, Link, MAX_OFFER, Side, Transport};
 
-use super::message::Message;
+use super::message::Negotiate;
 use crate::{Code, Error, Result};
 
 /// A transport that an endpoint would use, or why it cannot.
@@ -32,21 +32,21 @@ impl Candidate {
 }
 
 pub(super) enum Action {
-    Send(Message),
+    Send(Negotiate),
     /// Open a second socket, announce it by this number, and pass it to `socket_arrived`.
     Dial(u64),
-    /// Close a link that lost.
+    /// Close a link that will not be used.
     Retire(Box<dyn Link>),
-    /// Both sides are connected. `losers` says why better transports are not used.
-    Won {
+    /// Both sides are connected. `rejected` says why better transports are not used.
+    Connected {
         link: Box<dyn Link>,
         transport: String,
-        losers: Vec<String>,
+        rejected: Vec<String>,
     },
 }
 
 /// Why an attempt failed, if it did.
-type Verdict = std::result::Result<(), String>;
+type AttemptResult = std::result::Result<(), String>;
 
 pub(super) struct Negotiation {
     side: Side,
@@ -55,10 +55,10 @@ pub(super) struct Negotiation {
     timeout: Duration,
     /// The dialer has tried this many.
     tried: usize,
-    losers: Vec<String>,
+    rejected: Vec<String>,
     attempt: Option<Attempt>,
     /// Why no transport can connect at present.
-    obstacle: Option<String>,
+    decline_reason: Option<String>,
     pub(super) actions: Vec<Action>,
 }
 
@@ -68,14 +68,14 @@ struct Attempt {
     link: Box<dyn Link>,
     stage: Stage,
     deadline: Instant,
-    their_verdict: Option<Verdict>,
+    their_result: Option<AttemptResult>,
 }
 
 enum Stage {
     AwaitingAnswer,
     AwaitingSocket { number: u64, offer: Vec<u8> },
     Connecting,
-    Judged(Verdict),
+    Reported(AttemptResult),
 }
 
 impl Negotiation {
@@ -86,9 +86,9 @@ impl Negotiation {
             waker,
             timeout,
             tried: 0,
-            losers: Vec::new(),
+            rejected: Vec::new(),
             attempt: None,
-            obstacle: None,
+            decline_reason: None,
             actions: Vec::new(),
         }
     }
@@ -108,32 +108,34 @@ impl Negotiation {
     }
 
     /// Has the listener decline its attempt, and every offer, for this reason.
-    pub(super) fn set_obstacle(&mut self, reason: Option<String>) {
+    pub(super) fn decline_all(&mut self, reason: Option<String>) {
         if let Some(reason) = &reason {
-            self.judge(Err(reason.clone()));
+            self.send_result(Err(reason.clone()));
         }
-        self.obstacle = reason;
+        self.decline_reason = reason;
     }
 
-    pub(super) fn handle(&mut self, message: Message, now: Instant) -> Result<()> {
+    pub(super) fn handle(&mut self, message: Negotiate, now: Instant) -> Result<()> {
         let stage = self.attempt.as_ref().map(|attempt| &attempt.stage);
         match (message, stage) {
-            (Message::Offer { transport, offer }, None) if self.side == Side::Listener => {
+            (Negotiate::Offer { transport, offer }, None) if self.side == Side::Listener => {
                 if let Err(reason) = self.answer(&transport, offer, now) {
-                    self.actions.push(Action::Send(Message::Decline { reason }));
+                    self.actions.push(Action::Send(Negotiate::Decline { reason }));
                 }
             }
-            (Message::Answer { socket, offer }, Some(Stage::AwaitingAnswer)) => self.connect(socket, offer),
-            (Message::Decline { reason }, Some(Stage::AwaitingAnswer)) => {
-                self.lose(&format!("at the peer, {reason}"))
+            (Negotiate::Answer { socket, offer }, Some(Stage::AwaitingAnswer)) => self.connect(socket, offer),
+            (Negotiate::Decline { reason }, Some(Stage::AwaitingAnswer)) => {
+                self.reject(&format!("at the peer, {reason}"))
             }
-            (Message::Decline { reason }, Some(_)) => {
+            (Negotiate::Decline { reason }, Some(_)) => {
                 let reason = format!("at the peer, {reason}");
-                self.judge(Err(reason.clone()));
-                self.hear(Err(reason));
+                self.send_result(Err(reason.clone()));
+                self.receive_result(Err(reason));
             }
-            (Message::Up, Some(stage)) if !matches!(stage, Stage::AwaitingAnswer) => self.hear(Ok(())),
-            _ => return Err(Error::violation("it spoke out of turn while connecting")),
+            (Negotiate::Up, Some(stage)) if !matches!(stage, Stage::AwaitingAnswer) => {
+                self.receive_result(Ok(()))
+            }
+            _ => return Err(Error::violation("it sent a control message out of order while connecting")),
         }
         self.conclude();
         Ok(())
@@ -146,7 +148,7 @@ impl Negotiation {
         if let Err(reason) =
             socket.and_then(|it| link.connect(&offer, Some(it)).map_err(|error| error.message))
         {
-            self.judge(Err(reason));
+            self.send_result(Err(reason));
         }
     }
 
@@ -155,19 +157,22 @@ impl Negotiation {
         if let Some(Attempt { link, stage: Stage::Connecting, .. }) = &mut self.attempt {
             match link.is_connected() {
                 Ok(false) => {}
-                Ok(true) if link.capabilities().max_len >= Capabilities::MIN_LEN => self.judge(Ok(())),
-                Ok(true) => self.judge(Err("its messages are too short for a batch".into())),
-                Err(error) => self.judge(Err(error.message)),
+                Ok(true) if link.capabilities().max_len >= Capabilities::MIN_LEN => self.send_result(Ok(())),
+                Ok(true) => self.send_result(Err("its messages are too short for a batch".into())),
+                Err(error) => self.send_result(Err(error.message)),
             }
         }
         if let Some(Attempt { stage: Stage::Connecting | Stage::AwaitingSocket { .. }, deadline, .. }) =
             self.attempt
             && now >= deadline
         {
-            self.judge(Err(format!("no connection within {:?} (TFWIRE_CONNECT_TIMEOUT)", self.timeout)));
+            self.send_result(Err(format!(
+                "no connection within {:?} (TFWIRE_CONNECT_TIMEOUT)",
+                self.timeout
+            )));
         }
         self.conclude();
-        while self.side == Side::Dialer && self.attempt.is_none() && !self.has_won() {
+        while self.side == Side::Dialer && self.attempt.is_none() && !self.is_connected() {
             self.offer_next(now)?;
         }
         Ok(())
@@ -175,28 +180,30 @@ impl Negotiation {
 
     /// Gives up, leaving any link to be retired.
     pub(super) fn abandon(&mut self) {
-        self.lose("the session ended");
+        self.reject("the session ended");
     }
 
-    fn has_won(&self) -> bool {
-        self.actions.iter().any(|action| matches!(action, Action::Won { .. }))
+    fn is_connected(&self) -> bool {
+        self.actions.iter().any(|action| matches!(action, Action::Connected { .. }))
     }
 
     fn offer_next(&mut self, now: Instant) -> Result<()> {
         let Some(candidate) = self.candidates.get(self.tried).cloned() else {
             return Err(Code::FailedPrecondition
-                .because(format!("no transport reaches it ({})", self.losers.join("; "))));
+                .because(format!("no transport reaches it ({})", self.rejected.join("; "))));
         };
         self.tried += 1;
         match self.begin(&candidate, now) {
-            Ok(offer) => self.actions.push(Action::Send(Message::Offer { transport: candidate.name, offer })),
-            Err(reason) => self.losers.push(format!("{}: {reason}", candidate.name)),
+            Ok(offer) => {
+                self.actions.push(Action::Send(Negotiate::Offer { transport: candidate.name, offer }))
+            }
+            Err(reason) => self.rejected.push(format!("{}: {reason}", candidate.name)),
         }
         Ok(())
     }
 
-    fn answer(&mut self, transport: &str, their_offer: Vec<u8>, now: Instant) -> Verdict {
-        if let Some(reason) = &self.obstacle {
+    fn answer(&mut self, transport: &str, their_offer: Vec<u8>, now: Instant) -> AttemptResult {
+        if let Some(reason) = &self.decline_reason {
             return Err(reason.clone());
         }
         let candidate = self.candidates.iter().find(|candidate| candidate.name == transport).cloned();
@@ -207,7 +214,7 @@ impl Negotiation {
         // Unguessable, so that one peer's socket cannot stand in for another's.
         let socket = getrandom::u64().map_err(|cause| cause.to_string())?;
         let offer = self.begin(&candidate, now)?;
-        self.actions.push(Action::Send(Message::Answer { socket, offer }));
+        self.actions.push(Action::Send(Negotiate::Answer { socket, offer }));
         self.connect(socket, their_offer);
         Ok(())
     }
@@ -229,7 +236,7 @@ impl Negotiation {
             link,
             stage: Stage::AwaitingAnswer,
             deadline: now + self.timeout,
-            their_verdict: None,
+            their_result: None,
         });
         Ok(offer)
     }
@@ -238,47 +245,53 @@ impl Negotiation {
         let Some(attempt) = &mut self.attempt else { return };
         if attempt.needs_socket {
             attempt.stage = Stage::AwaitingSocket { number, offer };
-            self.actions.extend((self.side == Side::Dialer).then_some(Action::Dial(number)));
+            if self.side == Side::Dialer {
+                self.actions.push(Action::Dial(number));
+            }
             return;
         }
         attempt.stage = Stage::Connecting;
         if let Err(error) = attempt.link.connect(&offer, None) {
-            self.judge(Err(error.message));
+            self.send_result(Err(error.message));
         }
     }
 
-    /// Sends this side's verdict, unless it has.
-    fn judge(&mut self, verdict: Verdict) {
-        let Some(attempt) = self.attempt.as_mut().filter(|it| !matches!(it.stage, Stage::Judged(_))) else {
+    /// Sends this side's result, unless it has.
+    fn send_result(&mut self, result: AttemptResult) {
+        let Some(attempt) = self.attempt.as_mut().filter(|it| !matches!(it.stage, Stage::Reported(_))) else {
             return;
         };
-        let message = verdict.clone().map_or_else(|reason| Message::Decline { reason }, |()| Message::Up);
-        attempt.stage = Stage::Judged(verdict);
+        let message = result.clone().map_or_else(|reason| Negotiate::Decline { reason }, |()| Negotiate::Up);
+        attempt.stage = Stage::Reported(result);
         self.actions.push(Action::Send(message));
     }
 
-    fn hear(&mut self, verdict: Verdict) {
+    fn receive_result(&mut self, result: AttemptResult) {
         if let Some(attempt) = &mut self.attempt {
-            attempt.their_verdict = Some(verdict);
+            attempt.their_result = Some(result);
         }
     }
 
-    /// Ends the attempt if both verdicts are in.
+    /// Ends the attempt if both results are in.
     fn conclude(&mut self) {
-        let Some(Attempt { stage: Stage::Judged(ours), their_verdict: Some(theirs), .. }) = &self.attempt
+        let Some(Attempt { stage: Stage::Reported(ours), their_result: Some(theirs), .. }) = &self.attempt
         else {
             return;
         };
         if let Err(reason) = ours.clone().and(theirs.clone()) {
-            self.lose(&reason);
+            self.reject(&reason);
         } else if let Some(Attempt { link, transport, .. }) = self.attempt.take() {
-            self.actions.push(Action::Won { link, transport, losers: std::mem::take(&mut self.losers) });
+            self.actions.push(Action::Connected {
+                link,
+                transport,
+                rejected: std::mem::take(&mut self.rejected),
+            });
         }
     }
 
-    fn lose(&mut self, reason: &str) {
+    fn reject(&mut self, reason: &str) {
         if let Some(Attempt { link, transport, .. }) = self.attempt.take() {
-            self.losers.push(format!("{transport}: {reason}"));
+            self.rejected.push(format!("{transport}: {reason}"));
             self.actions.push(Action::Retire(link));
         }
     }

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
 
-use super::channel::{Channel, Heard};
+use super::channel::{Channel, Record};
 use crate::fork::CloseOnFork;
 use crate::{Code, Error, Result};
 
@@ -38,7 +38,7 @@ impl Socket {
         self.channel.outgoing.is_empty()
     }
 
-    /// Writes what the kernel takes. If the peer has gone, reading will say so, after its last words.
+    /// Writes what the kernel takes. If the peer has gone, reading will say so, after its last message.
     pub(super) fn flush(&mut self) {
         while !self.is_flushed()
             && let Ok(written @ 1..) = self.stream.write(&self.channel.outgoing)
@@ -49,7 +49,7 @@ impl Socket {
 
     /// The next message, if all of it has arrived. Nothing beyond it is read: what follows an
     /// `Attach` belongs to a link.
-    pub(super) fn receive(&mut self) -> Result<Option<Heard>> {
+    pub(super) fn receive(&mut self) -> Result<Option<Record>> {
         if self.channel.outgoing.len() > MAX_UNSENT {
             return Err(Error::violation("it does not read its answers"));
         }
@@ -58,9 +58,9 @@ impl Socket {
             let wanted = self.channel.missing().min(bytes.len());
             match self.stream.read(&mut bytes[..wanted]) {
                 Ok(0) => return Err(Code::Unavailable.because("the peer closed the connection")),
-                Ok(len) => match self.channel.hear(&bytes[..len])? {
+                Ok(len) => match self.channel.feed(&bytes[..len])? {
                     None => {}
-                    heard => return Ok(heard),
+                    record => return Ok(record),
                 },
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -103,7 +103,7 @@ mod tests {
         let (poll, accepted) = (mio::Poll::new().unwrap(), TcpStream::from_std(listener.accept().unwrap().0));
         let channel = Channel::listener(&Secret::new("")).unwrap();
         let mut socket = Socket::new(accepted, channel, poll.registry(), Token(0)).unwrap();
-        assert!(matches!(socket.receive(), Ok(Some(Heard::Attach(2)))));
+        assert!(matches!(socket.receive(), Ok(Some(Record::Attach(2)))));
         assert!(socket.is_flushed());
         assert_eq!(io::read_to_string(socket.into_stream(poll.registry()).unwrap()).unwrap(), "the link's");
     }

@@ -12,8 +12,9 @@ use std::time::Duration;
 
 use tfwire_api::sync::{Mutex, MutexGuard};
 
-use super::{Command, Engine, StreamHost};
+use super::{Engine, StreamHost};
 use crate::mailbox::Mailbox;
+use crate::peer::Command;
 
 /// The engine's thread takes over once no driver has come for between one and two of these.
 const STANDBY: Duration = Duration::from_millis(1);
@@ -28,7 +29,7 @@ pub(crate) struct SharedEngine {
     /// Gone once it has stopped.
     engine: Mutex<Option<Engine>>,
     mailbox: Arc<Mailbox<Command>>,
-    /// Its registry can be read when a sleeping connection has news.
+    /// Its registry can be read when a sleeping connection has something to do.
     host: Arc<StreamHost>,
     /// Whether a driver holds the engine, or waits for it.
     is_driven: AtomicBool,

@@ -10,14 +10,12 @@ mod watch;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::task::{Wake, Waker};
+
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
-use bytes::Bytes;
 use mio::{Events, Poll};
 use rustc_hash::FxHashMap;
-use tfwire_api::{Link, Segment, Side};
 
 pub use self::driver::Driver;
 pub(crate) use self::driver::SharedEngine;
@@ -25,121 +23,18 @@ use self::slot::{Slot, Step};
 use self::stream_link::{StreamHost, StreamLink};
 use crate::control;
 use crate::mailbox::Mailbox;
-use crate::message::{self, OnSent};
-use crate::meter::Meter;
-use crate::peer::{PeerId, closed};
-use crate::proto::{Connection, Done, Event, Offered, Reply, RequestId, StreamId};
+use crate::peer::{Command, Meter, PeerId, closed, with_completion};
+use crate::proto::{Connection, Event};
 use crate::unwind::{contain, panicked};
-use crate::{Body, Code, Error, Fetch, Incoming, Offer, Peer, Placement, Request, Result, Runtime, Tag};
+use crate::{Body, Code, Incoming, Offer, Peer, Placement, Request, Runtime};
 
 /// How long a closing endpoint waits for its links to become quiet.
 const QUIET_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Who gets what peers start.
+/// The application's callbacks for what peers send unasked.
 pub(crate) struct Handlers {
     pub(crate) requests: Box<dyn FnMut(Request) + Send>,
-    pub(crate) messages: message::Handler,
-}
-
-pub(crate) enum Command {
-    Open(Peer),
-    Attach {
-        peer: Peer,
-        link: Box<dyn Link>,
-        transport: String,
-        /// This side's part in opening streams, if the transport allows them.
-        streams: Option<Side>,
-    },
-    /// Without a link, opening it has failed.
-    AddStream {
-        peer: Peer,
-        id: StreamId,
-        link: Option<Box<dyn Link>>,
-    },
-    Fetch {
-        peer: Peer,
-        id: RequestId,
-        fetch: Fetch,
-        done: Done,
-    },
-    Cancel {
-        peer: PeerId,
-        id: RequestId,
-    },
-    Place {
-        peer: PeerId,
-        id: RequestId,
-        memory: Option<Segment>,
-    },
-    Reply {
-        peer: PeerId,
-        id: RequestId,
-        reply: Result<Reply>,
-    },
-    Send {
-        peer: Peer,
-        tag: Tag,
-        data: Bytes,
-        sent: OnSent,
-    },
-    Sent(OnSent),
-    Accept {
-        peer: Peer,
-        tag: Tag,
-        offered: Offered,
-        fetch: Fetch,
-        done: Done,
-    },
-    Decline {
-        peer: PeerId,
-        id: RequestId,
-    },
-    Wake(PeerId),
-    /// The peer has gone, but what it sent before that may still be on the link.
-    Drain {
-        peer: PeerId,
-        cause: Error,
-    },
-    Fail {
-        peer: PeerId,
-        cause: Error,
-    },
-    /// Frees the pool's buffers that have long been idle.
-    Trim,
-    Stop,
-}
-
-impl Command {
-    /// Whose connection it changes.
-    fn peer(&self) -> Option<PeerId> {
-        match self {
-            Self::Open(peer)
-            | Self::Attach { peer, .. }
-            | Self::AddStream { peer, .. }
-            | Self::Fetch { peer, .. }
-            | Self::Send { peer, .. }
-            | Self::Accept { peer, .. } => Some(peer.id()),
-            Self::Cancel { peer, .. }
-            | Self::Place { peer, .. }
-            | Self::Reply { peer, .. }
-            | Self::Decline { peer, .. }
-            | Self::Wake(peer)
-            | Self::Drain { peer, .. }
-            | Self::Fail { peer, .. } => Some(*peer),
-            Self::Sent(_) | Self::Trim | Self::Stop => None,
-        }
-    }
-}
-
-/// The waker that a peer's link is made with.
-pub(crate) fn waker(peer: &Peer) -> Waker {
-    struct Wakes(Peer);
-    impl Wake for Wakes {
-        fn wake(self: Arc<Self>) {
-            self.0.engine().notify(Command::Wake(self.0.id()));
-        }
-    }
-    Arc::new(Wakes(peer.clone())).into()
+    pub(crate) messages: Box<dyn FnMut(Incoming) + Send>,
 }
 
 pub(crate) struct Engine {
@@ -191,7 +86,7 @@ impl Engine {
         let mut commands = mem::take(&mut self.commands);
         self.mailbox.collect(&mut commands);
         let has_commands = !commands.is_empty();
-        // What was just started goes out first, ahead of a system call that looks for news.
+        // What was just started goes out first, ahead of the system call that polls the sleeping connections.
         if !has_commands && self.awake.len() < self.slots.len() {
             self.wake_ready();
         }
@@ -221,7 +116,9 @@ impl Engine {
         // Only a signal makes this fail, and the next turn tries again.
         let _ = self.poll.poll(&mut self.events, Some(Duration::ZERO));
         let ready: Vec<_> = self.events.iter().map(|event| event.token().0).collect();
-        ready.into_iter().for_each(|peer| _ = self.wake(peer));
+        for peer in ready {
+            self.wake(peer);
+        }
     }
 
     fn is_stopping(&self) -> bool {
@@ -260,7 +157,9 @@ impl Engine {
                 Step::Moved => moved = true,
                 Step::Spinning => {}
                 Step::Asleep => timers.extend(slot.timer.map(|due| (due, id))),
-                Step::Closed => _ = contain(|| slots.remove(&id).map(drop)),
+                Step::Closed => {
+                    contain(|| drop(slots.remove(&id)));
+                }
             }
             matches!(step, Step::Moved | Step::Spinning)
         });
@@ -278,16 +177,19 @@ impl Engine {
         Some(slot)
     }
 
-    /// The peer's slot. If it has ended, a new one that has failed alike, to end the latecomer.
+    /// The peer's slot. If the connection has ended, this is a new slot with the same failure, in which a
+    /// late command fails too.
     fn open(&mut self, peer: &Peer, now: Instant) -> &mut Slot {
         let failure = peer.failure().cloned().or_else(|| self.stop_by.map(|_| closed()));
         self.slots.entry(peer.id()).or_insert_with(|| {
             let (runtime, woken) = (self.runtime.clone(), peer.clone());
-            let devices = Box::new(move |kind| runtime.link_to(kind, waker(&woken)));
+            let devices = Box::new(move |kind| runtime.link_to(kind, woken.waker()));
             let connection =
                 Connection::new(peer.name(), self.runtime.settings(), self.runtime.pool(), devices, now);
             let mut slot = Slot::new(peer.clone(), connection, now);
-            failure.into_iter().for_each(|cause| slot.fail(cause));
+            if let Some(cause) = failure {
+                slot.fail(cause);
+            }
             Box::new(slot)
         });
         self.wake(peer.id()).expect("it was just inserted")
@@ -322,7 +224,7 @@ impl Engine {
                 slot.attempt(|connection| connection.reply(id, reply));
             }),
             Command::Send { peer, tag, data, sent } => {
-                self.open(&peer, now).connection.send(tag, message::watch(peer.clone(), data, sent));
+                self.open(&peer, now).connection.send(tag, with_completion(peer.clone(), data, sent));
             }
             Command::Sent(sent) => sent(),
             Command::Accept { peer, tag, offered, fetch, done } => {
@@ -343,7 +245,9 @@ impl Engine {
     }
 
     fn with(&mut self, peer: PeerId, action: impl FnOnce(&mut Slot)) {
-        self.wake(peer).map(action);
+        if let Some(slot) = self.wake(peer) {
+            action(slot);
+        }
     }
 }
 
@@ -363,7 +267,10 @@ fn deliver(slot: &mut Slot, handlers: &mut Handlers, control: &Mailbox<control::
                 (handlers.messages)(Incoming { peer: slot.peer.clone(), tag, body })
             }
             Event::Described { id, meta, len, placer } => {
-                placer.0(Placement::new(slot.peer.clone(), id, meta, len))
+                let peer = slot.peer.clone();
+                let on_placed =
+                    move |memory| peer.engine().notify(Command::Place { peer: peer.id(), id, memory });
+                placer.0(Placement::new(meta, len, Box::new(on_placed)))
             }
             Event::Fetched { done, result } => done(result),
             Event::OpenStream(id) => {
@@ -373,6 +280,6 @@ fn deliver(slot: &mut Slot, handlers: &mut Handlers, control: &Mailbox<control::
     }
     if slot.connection.has_failed() {
         contain(|| slot.peer.calls().abandon());
-        slot.peer.tell_watchers();
+        slot.peer.notify_closed();
     }
 }

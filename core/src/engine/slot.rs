@@ -68,7 +68,13 @@ impl Slot {
     /// Calls into the connection, and so into its transport. An error or a panic fails it.
     pub(super) fn attempt<T>(&mut self, call: impl FnOnce(&mut Connection) -> Result<T>) -> Option<T> {
         let outcome = contain(|| call(&mut self.connection)).unwrap_or_else(|| Err(panicked()));
-        outcome.map_err(|cause| self.fail(cause)).ok()
+        match outcome {
+            Ok(value) => Some(value),
+            Err(cause) => {
+                self.fail(cause);
+                None
+            }
+        }
     }
 
     pub(super) fn step(

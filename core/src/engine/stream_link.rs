@@ -1,7 +1,7 @@
 //! The link of a stream, which a helper thread drives while the engine cannot keep up.
 //!
 //! A link that keeps up finds little to copy in each call. So a long call shows that bytes are piling up.
-//! The engine keeps one such link for itself, and hands any other to a helper until that runs dry.
+//! The engine keeps one such link for itself, and hands any other to a helper until that link is idle.
 //! The protocol and the callbacks stay on the engine.
 
 use std::net::TcpStream;
@@ -24,7 +24,7 @@ const LONG_CALL: Duration = Duration::from_micros(100);
 /// The link that the engine has kept loses that place after so long without a long call.
 const KEPT_FOR: Duration = Duration::from_millis(5);
 /// A helper gives a link back once nothing has moved for this long, or so that other jobs get their turn.
-const DRY: Duration = Duration::from_micros(200);
+const IDLE_LIMIT: Duration = Duration::from_micros(200);
 const TURN: Duration = Duration::from_millis(10);
 /// An idle link is polled only this often, so that many of them do not slow the main link down.
 const IDLE_POLL: Duration = Duration::from_micros(20);
@@ -96,7 +96,7 @@ impl StreamLink {
         Self {
             capabilities: link.capabilities(),
             link: Some(link),
-            handover: Arc::new(Handover { state: Mutex::default(), waker: super::waker(peer) }),
+            handover: Arc::new(Handover { state: Mutex::default(), waker: peer.waker() }),
             host,
             peer: peer.id(),
             watch: Watch::default(),
@@ -161,7 +161,7 @@ impl Link for StreamLink {
             return Ok(false);
         }
         if !link.progress(completions)? {
-            self.next_poll = (start - self.last_moved >= DRY).then(|| start + IDLE_POLL);
+            self.next_poll = (start - self.last_moved >= IDLE_LIMIT).then(|| start + IDLE_POLL);
             return Ok(false);
         }
         self.last_moved = Instant::now();
@@ -205,16 +205,16 @@ impl Handover {
     /// The helper's job.
     fn drive(&self) {
         let Some(mut link) = self.state.lock().lent.take() else { return };
-        let outcome = contain(|| self.drive_until_dry(&mut *link));
+        let outcome = contain(|| self.drive_until_idle(&mut *link));
         let outcome = outcome.unwrap_or_else(|| Err(ErrorKind::Broken.because("its transport has panicked")));
         self.state.lock().returned = Some((link, outcome));
         self.waker.wake_by_ref();
     }
 
-    fn drive_until_dry(&self, link: &mut dyn Link) -> Result<()> {
+    fn drive_until_idle(&self, link: &mut dyn Link) -> Result<()> {
         let start = Instant::now();
         let (mut last_moved, mut completions) = (start, Vec::new());
-        while last_moved.elapsed() < DRY && start.elapsed() < TURN {
+        while last_moved.elapsed() < IDLE_LIMIT && start.elapsed() < TURN {
             let mut state = self.state.lock();
             if state.is_recalled {
                 break;

@@ -78,8 +78,9 @@ impl Pool {
         self.lend(len, len, Purpose::Staging)
     }
 
-    /// The same for a part of `whole` bytes. However small the part, it can be pinned if the whole could.
-    pub(crate) fn stage_part(&self, len: usize, whole: usize) -> Result<Buffer> {
+    /// The same for a chunk of a tensor of `whole` bytes. However small the chunk, it can be pinned if the
+    /// whole could.
+    pub(crate) fn stage_chunk(&self, len: usize, whole: usize) -> Result<Buffer> {
         self.lend(len, len.max(whole.min(block::MAPPED_FROM)), Purpose::Staging)
     }
 

@@ -91,7 +91,7 @@ proptest! {
 #[test]
 fn a_small_part_of_a_large_tensor_lies_in_a_mapping_that_can_be_pinned() {
     let pool = Pool::new(MIB);
-    let [of_large, of_small] = [MIB, 2000].map(|whole| pool.stage_part(1000, whole).unwrap());
+    let [of_large, of_small] = [MIB, 2000].map(|whole| pool.stage_chunk(1000, whole).unwrap());
     assert_eq!(of_large.len(), 1000);
     assert!(pool.allocation(of_large.segment()).is_some() && pool.allocation(of_small.segment()).is_none());
 }

@@ -6,10 +6,10 @@ use tfwire_api::MemoryKinds;
 
 use super::Payload;
 use super::frame::RequestId;
-use super::stager::{Errand, Stager};
+use super::stager::{CopyPurpose, Stager};
 use crate::Result;
 
-/// So many chunks come down from a device while those before them are on the wire.
+/// This many chunks are copied from a device while those before them are on the wire.
 const CHUNKS_STAGED: usize = 2;
 
 /// Some bytes of a tensor or a message. It says where they belong, so chunks may arrive in any order.
@@ -95,7 +95,7 @@ impl Backlog {
         {
             self.downloads += 1;
             // SAFETY: the chunk owns its memory.
-            unsafe { stager.download(chunk.data.segment(), Errand::Chunk(chunk)) }?;
+            unsafe { stager.download(chunk.data.segment(), CopyPurpose::Chunk(chunk)) }?;
         }
         Ok(())
     }

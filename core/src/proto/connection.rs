@@ -9,12 +9,12 @@ use super::frame::{Frame, RequestId};
 use super::messages::Messages;
 use super::outbox::Outbox;
 use super::replies::Replies;
-use super::sink::{Sink, Target};
-use super::stager::{Errand, OpenDevice, Stager};
+use super::sink::{ChunkSink, Target};
+use super::stager::{CopyPurpose, OpenDevice, Stager};
 use super::streams::Streams;
 use super::{BATCH, Done, Event, Fetch, Offered, Reply, StreamId, Tag, op};
-use crate::codec::Reader;
-use crate::{Buffer, Code, Counters, Error, Pool, Result, Settings};
+use crate::codec::{self, Reader};
+use crate::{Buffer, Counters, Error, Pool, Result, Settings};
 
 /// Both halves of the protocol with one peer.
 ///
@@ -33,7 +33,7 @@ pub(crate) struct Connection {
     outbox: Outbox,
     stager: Stager,
     /// False once closing has got as far as the stager.
-    may_land: bool,
+    may_finish_uploads: bool,
     /// What the one posted receive is for.
     receiving: Option<Receiving>,
     /// Since the connection's start, without those that announce chunks.
@@ -68,7 +68,7 @@ impl Connection {
             messages: Messages::new(settings),
             outbox,
             stager: Stager::new(devices, pool.clone()),
-            may_land: true,
+            may_finish_uploads: true,
             receiving: None,
             frames_received: 0,
             completions: Vec::new(),
@@ -150,7 +150,7 @@ impl Connection {
         match reply.and_then(|reply| self.stager.admit(reply.data.segment()).map(|()| reply)) {
             Ok(reply) if self.replies.needs_whole_on_host(id, &reply) => {
                 // SAFETY: the reply owns its memory.
-                unsafe { self.stager.download(reply.data.segment(), Errand::Answer(id, reply)) }
+                unsafe { self.stager.download(reply.data.segment(), CopyPurpose::Reply(id, reply)) }
             }
             reply => self.replies.reply(id, reply, &mut **link, &mut self.outbox),
         }
@@ -188,26 +188,28 @@ impl Connection {
         let Self { streams: Some(streams), fetches, messages, outbox, pool, .. } = self else {
             return Ok(false);
         };
-        streams.poll(&mut Sink { fetches, messages, outbox, pool }, self.frames_received, now)
+        streams.poll(&mut ChunkSink { fetches, messages, outbox, pool }, self.frames_received, now)
     }
 
     /// Starts the copies to a device that are due, passes on those that have ended, and says whether any had.
     fn stage(&mut self) -> Result<bool> {
-        for (buffer, place, landing) in self.fetches.uploads.drain(..) {
-            // SAFETY: the fetch stays pending until the landing comes back, or the stager is quiet.
-            unsafe { self.stager.upload(buffer, place, Errand::Landing(landing)) }?;
+        for (buffer, place, upload) in self.fetches.uploads.drain(..) {
+            // SAFETY: the fetch stays pending until the upload has ended, or the stager is quiet.
+            unsafe { self.stager.upload(buffer, place, CopyPurpose::Upload(upload)) }?;
         }
         let ended = self.stager.poll()?;
         let moved = !ended.is_empty();
-        for (errand, copy) in ended {
-            match errand {
-                Errand::Answer(id, reply) => {
+        for (purpose, copy) in ended {
+            match purpose {
+                CopyPurpose::Reply(id, reply) => {
                     self.reply(id, copy.map(|copy| Reply { data: reply.data.copied_to(copy), ..reply }))?
                 }
-                Errand::Chunk(..) if self.failure.is_some() => {}
+                CopyPurpose::Chunk(..) if self.failure.is_some() => {}
                 // The protocol has no way to fail a tensor in mid-flight.
-                Errand::Chunk(chunk) => self.outbox.backlog.downloaded(chunk, copy?),
-                Errand::Landing(landing) => self.fetches.uploaded(landing, copy.map(drop), &mut self.outbox),
+                CopyPurpose::Chunk(chunk) => self.outbox.backlog.downloaded(chunk, copy?),
+                CopyPurpose::Upload(upload) => {
+                    self.fetches.uploaded(upload, copy.map(drop), &mut self.outbox)
+                }
             }
         }
         Ok(moved)
@@ -246,11 +248,11 @@ impl Connection {
         self.link.take_if(|link| link.close());
         let are_links_quiet = self.streams.as_mut().is_none_or(Streams::close) && self.link.is_none();
         // A sender may exit as soon as its last byte has left, which is before a device has it.
-        self.may_land = self.may_land
+        self.may_finish_uploads = self.may_finish_uploads
             && self.fetches.waits_for_a_device()
             && self.stage().is_ok()
             && self.stager.is_copying();
-        if self.may_land || !self.stager.close() || !are_links_quiet {
+        if self.may_finish_uploads || !self.stager.close() || !are_links_quiet {
             return false;
         }
         self.fetches.abort_all(&failure, true, &mut self.outbox);
@@ -280,9 +282,9 @@ impl Connection {
         }
     }
 
-    fn sink(&mut self) -> Sink<'_> {
+    fn sink(&mut self) -> ChunkSink<'_> {
         let Self { fetches, messages, outbox, pool, .. } = self;
-        Sink { fetches, messages, outbox, pool }
+        ChunkSink { fetches, messages, outbox, pool }
     }
 
     fn post_receive(&mut self, memory: Segment, receiving: Receiving) -> Result<()> {
@@ -341,10 +343,7 @@ impl Connection {
                 let source = if is_pushed { Source::Pushed } else { Source::Held(remote_key) };
                 fetches.describe(id, meta, len, source, outbox)?
             }
-            Frame::Fail { code, message, details } => {
-                let cause = Code::from_grpc(code.into()).because(String::from_utf8_lossy(message));
-                fetches.refused(id, Error { details: Bytes::copy_from_slice(details), ..cause })?;
-            }
+            Frame::Fail { error } => fetches.refused(id, codec::decode(error)?)?,
             Frame::Chunk { .. } => return Err(Error::violation("it announced a chunk in mid-batch")),
             Frame::Confirmed => fetches.confirmed(id)?,
             Frame::Credit { bytes } => messages.add_credit(bytes),

@@ -42,8 +42,8 @@ impl Fetch {
         }
     }
 
-    /// A fetch by which the endpoints talk among themselves.
-    pub(crate) fn of_words(key: impl Into<Bytes>) -> Self {
+    /// A fetch that carries tfwire's own data, which the statistics leave out.
+    pub(crate) fn control(key: impl Into<Bytes>) -> Self {
         Self { is_tensor: false, ..Self::new(key) }
     }
 
@@ -94,7 +94,7 @@ impl Fetch {
     }
 
     /// Names the tensor and its source in an error.
-    pub(crate) fn blame(&self, source: &str, cause: Error) -> Error {
+    pub(crate) fn with_context(&self, source: &str, cause: Error) -> Error {
         cause.context(format_args!(
             "cannot fetch {:?} from {source}",
             String::from_utf8_lossy(label(&self.key))

@@ -1,4 +1,4 @@
-//! The asking half of a connection: each fetch from its request to its one completion.
+//! The requesting half of a connection: each fetch from its request to its one completion.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
@@ -8,13 +8,13 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use tfwire_api::{Completion, Link, MemoryKind, MemoryKinds, Op, OpId, Segment, Segments};
 
-use super::arrival::{Arriving, Inbound, Landing, Part, Way};
 use super::checksum::Expected;
 use super::frame::{Frame, RequestId};
+use super::incoming::{ChunkRange, IncomingChunk, IncomingTensor, TransferMode, Upload};
 use super::outbox::Outbox;
+use super::stager::explain_staging;
 use super::window::Window;
 use super::{Done, Event, Fetch, Offered, Tag, checksum, op};
-use crate::devices::explain_staging;
 use crate::{Buffer, Code, Counters, Error, Pool, Result, Settings};
 
 /// The window takes at most this fraction of the pool's cap.
@@ -25,8 +25,8 @@ pub(super) struct Fetches {
     deadlines: BTreeSet<(Instant, RequestId)>,
     /// Described tensors with bytes not yet asked for. They take the window in turn, so that a huge
     /// one does not starve the others.
-    turns: VecDeque<RequestId>,
-    reads: FxHashMap<OpId, Inbound>,
+    round_robin: VecDeque<RequestId>,
+    reads: FxHashMap<OpId, IncomingChunk>,
     reads_posted: u64,
     has_reported_refusal: bool,
     /// For reads, and for pulls that need a buffer on their way to a device.
@@ -40,26 +40,27 @@ pub(super) struct Fetches {
     pub(super) source: String,
     pub(super) counters: Counters,
     pub(super) events: Vec<Event>,
-    /// Copies to a device that are to be started. Each holds its fetch until it is `uploaded`.
-    pub(super) uploads: Vec<(Buffer, Segment, Landing)>,
+    /// Copies to a device that are to be started. A copy cannot be cancelled, so its fetch completes only
+    /// after `uploaded`.
+    pub(super) uploads: Vec<(Buffer, Segment, Upload)>,
 }
 
 struct Pending {
     fetch: Fetch,
     /// Gone if the fetch has failed already, and only its buffer is left, in quarantine.
     done: Option<Done>,
-    /// Why it will not succeed. It stays pending while `in_link` is not zero.
+    /// Why it will not succeed. It stays pending while `active_ops` is not zero.
     failure: Option<Error>,
     /// Operations of the link, or of a device, that may write to its memory.
-    in_link: usize,
+    active_ops: usize,
     checksum: Option<Expected>,
     unplaced: Option<Unplaced>,
-    tensor: Option<Arriving>,
+    tensor: Option<IncomingTensor>,
 }
 
 impl Pending {
-    fn is_paid_up(&self) -> bool {
-        self.failure.is_none() && self.tensor.as_ref().is_some_and(|tensor| tensor.owed == 0)
+    fn is_fully_received(&self) -> bool {
+        self.failure.is_none() && self.tensor.as_ref().is_some_and(|tensor| tensor.outstanding == 0)
     }
 }
 
@@ -82,7 +83,7 @@ impl Fetches {
         Self {
             pending: FxHashMap::default(),
             deadlines: BTreeSet::new(),
-            turns: VecDeque::new(),
+            round_robin: VecDeque::new(),
             reads: FxHashMap::default(),
             reads_posted: 0,
             has_reported_refusal: false,
@@ -126,15 +127,18 @@ impl Fetches {
     fn insert(&mut self, id: RequestId, fetch: Fetch, done: Done, checksum: Option<Expected>) {
         self.deadlines.extend(fetch.deadline.map(|deadline| (deadline, id)));
         let (failure, unplaced, tensor) = Default::default();
-        self.pending
-            .insert(id, Pending { fetch, done: Some(done), failure, in_link: 0, checksum, unplaced, tensor });
+        self.pending.insert(
+            id,
+            Pending { fetch, done: Some(done), failure, active_ops: 0, checksum, unplaced, tensor },
+        );
     }
 
     /// Fails a fetch, if it has not ended. The first cause sticks.
     pub(super) fn abort(&mut self, id: RequestId, cause: Error, outbox: &mut Outbox) {
         let Some(pending) = self.pending.get_mut(&id) else { return };
-        let failure = pending.failure.get_or_insert_with(|| pending.fetch.blame(&self.source, cause)).clone();
-        if pending.in_link == 0 {
+        let failure =
+            pending.failure.get_or_insert_with(|| pending.fetch.with_context(&self.source, cause)).clone();
+        if pending.active_ops == 0 {
             // Not before: letting go under a read would break an RDMA connection.
             outbox.push(id, Frame::Cancel);
             self.fail(id, failure);
@@ -149,17 +153,23 @@ impl Fetches {
     /// only [waits for a device](Self::waits_for_a_device) is spared.
     pub(super) fn abort_all(&mut self, cause: &Error, quiet: bool, outbox: &mut Outbox) {
         if quiet {
-            self.pending.values_mut().for_each(|pending| pending.in_link = 0);
+            for pending in self.pending.values_mut() {
+                pending.active_ops = 0;
+            }
         }
-        let mut ids: Vec<_> =
-            self.pending.iter().filter(|(_, it)| quiet || !it.is_paid_up()).map(|(&id, _)| id).collect();
+        let mut ids: Vec<_> = self
+            .pending
+            .iter()
+            .filter(|(_, it)| quiet || !it.is_fully_received())
+            .map(|(&id, _)| id)
+            .collect();
         ids.sort_unstable();
         ids.into_iter().for_each(|id| self.abort(id, cause.clone(), outbox));
     }
 
     /// Says whether any tensor has come whole from the peer, and has not landed yet.
     pub(super) fn waits_for_a_device(&self) -> bool {
-        self.pending.values().any(Pending::is_paid_up)
+        self.pending.values().any(Pending::is_fully_received)
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
@@ -225,9 +235,9 @@ impl Fetches {
             self.events.push(Event::Described { id, meta: meta.clone(), len, placer });
             pending.unplaced = Some(Unplaced { meta, len, remote_key });
         } else if let Some(tensor) = self.accept(id, meta, len, self.verifies, outbox)? {
-            tensor.way = if remote_key.is_empty() { Way::Pull } else { Way::Read };
+            tensor.mode = if remote_key.is_empty() { TransferMode::Pull } else { TransferMode::Read };
             tensor.remote_key = remote_key;
-            self.turns.push_back(id);
+            self.round_robin.push_back(id);
         }
         Ok(())
     }
@@ -248,7 +258,7 @@ impl Fetches {
     /// The peer's application has failed the request.
     pub(super) fn refused(&mut self, id: RequestId, cause: Error) -> Result<()> {
         if let Some(pending) = unanswered(&mut self.pending, id)? {
-            let failure = pending.fetch.blame(&self.source, cause);
+            let failure = pending.fetch.with_context(&self.source, cause);
             self.fail(id, failure);
         }
         Ok(())
@@ -257,14 +267,14 @@ impl Fetches {
     /// Starts the reads and pulls that the window allows, and says whether there were any.
     pub(super) fn ask(&mut self, link: &mut dyn Link, outbox: &mut Outbox) -> Result<bool> {
         let mut moved = false;
-        while let Some(&id) = self.turns.front() {
+        while let Some(&id) = self.round_robin.front() {
             let Some(Pending { tensor: Some(tensor), failure: None, .. }) = self.pending.get_mut(&id) else {
-                self.turns.pop_front();
+                self.round_robin.pop_front();
                 continue;
             };
             let (capabilities, mut len) = (link.capabilities(), tensor.memory.len - tensor.asked);
             // What lands in its place takes no memory on the way, so the sender sets its pace.
-            if tensor.way_over(capabilities) != Way::Pull
+            if tensor.mode_over(capabilities) != TransferMode::Pull
                 || !capabilities.messages.contains(tensor.memory.kind)
             {
                 len = len.min(self.chunk).min(capabilities.max_len);
@@ -275,97 +285,107 @@ impl Fetches {
                 self.window.start(len, self.now);
                 tensor.charged += len;
             }
-            let part = Part { id, offset: tensor.asked, len };
+            let range = ChunkRange { id, offset: tensor.asked, len };
             tensor.asked += len;
-            self.turns.pop_front();
+            self.round_robin.pop_front();
             if tensor.asked < tensor.memory.len {
-                self.turns.push_back(id);
+                self.round_robin.push_back(id);
             }
-            self.get(part, link, outbox)?;
+            self.get(range, link, outbox)?;
             moved = true;
         }
         Ok(moved)
     }
 
-    /// Reads or pulls a part, and says which.
-    fn get(&mut self, part: Part, link: &mut dyn Link, outbox: &mut Outbox) -> Result<Way> {
-        let Some(Pending { tensor: Some(tensor), in_link, .. }) = self.pending.get_mut(&part.id) else {
-            return Err(Code::Internal.because("a part has no tensor"));
+    /// Reads or pulls a chunk, and says which.
+    fn get(&mut self, range: ChunkRange, link: &mut dyn Link, outbox: &mut Outbox) -> Result<TransferMode> {
+        let Some(Pending { tensor: Some(tensor), active_ops, .. }) = self.pending.get_mut(&range.id) else {
+            return Err(Code::Internal.because("a chunk has no tensor"));
         };
-        let way = tensor.way_over(link.capabilities());
-        if way == Way::Pull {
-            tensor.pulled += part.len;
-            outbox.push(part.id, Frame::Pull { offset: part.offset as u64, len: part.len as u64 });
-            return Ok(way);
+        let mode = tensor.mode_over(link.capabilities());
+        if mode == TransferMode::Pull {
+            tensor.pulled += range.len;
+            outbox.push(range.id, Frame::Pull { offset: range.offset as u64, len: range.len as u64 });
+            return Ok(mode);
         }
-        let (into, inbound) = tensor.inbound(part, way == Way::Read, &self.pool)?;
-        (self.reads_posted, *in_link) = (self.reads_posted + 1, *in_link + 1);
+        let (into, incoming_chunk) = tensor.incoming_chunk(range, mode == TransferMode::Read, &self.pool)?;
+        self.reads_posted += 1;
+        *active_ops += 1;
         let op = op::id(op::READ, self.reads_posted);
-        self.reads.insert(op, inbound);
-        // SAFETY: `in_link` or `reads` keeps the memory until the read completes, or the link is quiet.
-        unsafe { link.post(op, Op::Read { into, key: &tensor.remote_key, offset: part.offset as u64 })? };
-        Ok(way)
+        self.reads.insert(op, incoming_chunk);
+        // SAFETY: `active_ops` or `reads` keeps the memory until the read completes, or the link is quiet.
+        unsafe { link.post(op, Op::Read { into, key: &tensor.remote_key, offset: range.offset as u64 })? };
+        Ok(mode)
     }
 
     /// The memory for a chunk that the peer has announced, unless that is no longer wanted. It stays valid
     /// until the chunk is [`filled`](Self::filled) or [`lost`](Self::lost), or the link is quiet.
-    pub(super) fn announced(&mut self, part: Part, takes: MemoryKinds) -> Result<Option<(Segment, Inbound)>> {
-        let Some(Pending { tensor, in_link, failure: None, .. }) = self.pending.get_mut(&part.id) else {
+    pub(super) fn announced(
+        &mut self,
+        range: ChunkRange,
+        takes: MemoryKinds,
+    ) -> Result<Option<(Segment, IncomingChunk)>> {
+        let Some(Pending { tensor, active_ops, failure: None, .. }) = self.pending.get_mut(&range.id) else {
             return Ok(None);
         };
         let tensor =
-            tensor.as_mut().filter(|it| part.len <= it.pulled && part.offset + part.len <= it.memory.len);
+            tensor.as_mut().filter(|it| range.len <= it.pulled && range.offset + range.len <= it.memory.len);
         let tensor = tensor.ok_or_else(|| Error::violation("it sent a chunk that was not pulled"))?;
-        let inbound = tensor.inbound(part, takes.contains(tensor.memory.kind), &self.pool)?;
-        tensor.pulled -= part.len;
-        *in_link += 1;
-        Ok(Some(inbound))
+        let incoming_chunk = tensor.incoming_chunk(range, takes.contains(tensor.memory.kind), &self.pool)?;
+        tensor.pulled -= range.len;
+        *active_ops += 1;
+        Ok(Some(incoming_chunk))
     }
 
     /// A chunk that was announced will be announced again.
-    pub(super) fn lost(&mut self, part: Part, outbox: &mut Outbox) {
-        if let Some(tensor) = self.leave_link(part.id, outbox) {
-            tensor.pulled += part.len;
+    pub(super) fn lost(&mut self, range: ChunkRange, outbox: &mut Outbox) {
+        if let Some(tensor) = self.end_op(range.id, outbox) {
+            tensor.pulled += range.len;
         }
     }
 
-    /// The link has let go of a part. If that is on the host and not in its place, it goes on.
-    pub(super) fn filled(&mut self, Inbound { part, bounce }: Inbound, by_read: bool, outbox: &mut Outbox) {
-        if let Some(Pending { tensor: Some(tensor), failure: None, .. }) = self.pending.get_mut(&part.id) {
-            tensor.owed -= if by_read { 0 } else { part.len };
+    /// The link has let go of a chunk. If that is on the host and not in its place, it goes on.
+    pub(super) fn filled(
+        &mut self,
+        IncomingChunk { range, bounce }: IncomingChunk,
+        by_read: bool,
+        outbox: &mut Outbox,
+    ) {
+        if let Some(Pending { tensor: Some(tensor), failure: None, .. }) = self.pending.get_mut(&range.id) {
+            tensor.outstanding -= if by_read { 0 } else { range.len };
             if let Some(buffer) = bounce {
-                return self.uploads.push((buffer, tensor.place_of(part), Landing::Part { part, by_read }));
+                return self.uploads.push((buffer, tensor.place_of(range), Upload::Chunk { range, by_read }));
             } else if tensor.memory.kind != MemoryKind::Host {
-                self.counters.direct(part.len as u64);
+                self.counters.direct(range.len as u64);
             }
         }
-        self.landed(part, by_read, outbox);
+        self.landed(range, by_read, outbox);
     }
 
-    pub(super) fn uploaded(&mut self, landing: Landing, result: Result<()>, outbox: &mut Outbox) {
-        let (Landing::Part { part: Part { id, .. }, .. } | Landing::Whole(id)) = landing;
+    pub(super) fn uploaded(&mut self, upload: Upload, result: Result<()>, outbox: &mut Outbox) {
+        let (Upload::Chunk { range: ChunkRange { id, .. }, .. } | Upload::Whole(id)) = upload;
         if let Err(cause) = result {
             self.abort(id, cause, outbox);
         }
-        match landing {
-            Landing::Part { part, by_read } => self.landed(part, by_read, outbox),
-            Landing::Whole(_) if self.leave_link(id, outbox).is_some() => self.succeed(id),
-            Landing::Whole(_) => {}
+        match upload {
+            Upload::Chunk { range, by_read } => self.landed(range, by_read, outbox),
+            Upload::Whole(_) if self.end_op(id, outbox).is_some() => self.succeed(id),
+            Upload::Whole(_) => {}
         }
     }
 
-    fn landed(&mut self, part: Part, by_read: bool, outbox: &mut Outbox) {
-        let Some(tensor) = self.leave_link(part.id, outbox) else { return };
-        let refund = part.len.min(tensor.charged);
+    fn landed(&mut self, range: ChunkRange, by_read: bool, outbox: &mut Outbox) {
+        let Some(tensor) = self.end_op(range.id, outbox) else { return };
+        let refund = range.len.min(tensor.charged);
         tensor.charged -= refund;
-        tensor.landed += part.len;
-        tensor.read += if by_read { part.len } else { 0 };
+        tensor.landed += range.len;
+        tensor.read += if by_read { range.len } else { 0 };
         let (is_whole, read) = (tensor.landed == tensor.memory.len, tensor.read);
         self.window.finish(refund, self.now);
         match (is_whole, read) {
             (false, _) => {}
-            (true, 0) => self.arrived(part.id),
-            (true, _) => outbox.push(part.id, Frame::Confirm),
+            (true, 0) => self.arrived(range.id),
+            (true, _) => outbox.push(range.id, Frame::Confirm),
         }
     }
 
@@ -375,23 +395,27 @@ impl Fetches {
         link: &mut dyn Link,
         outbox: &mut Outbox,
     ) -> Result<()> {
-        let is_whole = |read: &Inbound| result.as_ref().ok().is_none_or(|&len| len == read.part.len);
+        let is_whole = |read: &IncomingChunk| result.as_ref().ok().is_none_or(|&len| len == read.range.len);
         let read = self.reads.remove(&id).filter(is_whole);
         let read = read.ok_or_else(|| Code::Internal.because("the transport completed a read wrongly"))?;
         let Err(cause) = result else {
             self.filled(read, true, outbox);
             return Ok(());
         };
-        let Some(tensor) = self.leave_link(read.part.id, outbox) else { return Ok(()) };
+        let Some(tensor) = self.end_op(read.range.id, outbox) else { return Ok(()) };
         if read.bounce.is_none() {
             explain_staging(tensor.memory.kind, &cause.message);
         }
-        tensor.refused(if read.bounce.is_some() { Way::ReadAndUpload } else { Way::Read });
-        if self.get(read.part, link, outbox)? == Way::Pull
+        tensor.refused(if read.bounce.is_some() { TransferMode::ReadAndUpload } else { TransferMode::Read });
+        if self.get(read.range, link, outbox)? == TransferMode::Pull
             && !mem::replace(&mut self.has_reported_refusal, true)
         {
             self.counters.fell_back();
-            tracing::info!("asking {} to send what cannot be read: {cause}", self.source);
+            tracing::info!(
+                "cannot read the memory of {} directly, so it will send its tensors as messages, which is \
+                 slower: {cause}",
+                self.source
+            );
         }
         Ok(())
     }
@@ -399,7 +423,9 @@ impl Fetches {
     pub(super) fn confirmed(&mut self, id: RequestId) -> Result<()> {
         match self.pending.get(&id) {
             None => {}
-            Some(Pending { tensor: Some(tensor), in_link: 0, .. }) if tensor.landed == tensor.memory.len => {
+            Some(Pending { tensor: Some(tensor), active_ops: 0, .. })
+                if tensor.landed == tensor.memory.len =>
+            {
                 self.arrived(id)
             }
             Some(_) => return Err(Error::violation("it confirmed a tensor that has not arrived")),
@@ -413,11 +439,11 @@ impl Fetches {
         id: RequestId,
         meta: &[u8],
         len: usize,
-        for_the_cpu: bool,
+        needs_host_copy: bool,
         outbox: &mut Outbox,
-    ) -> Result<Option<&mut Arriving>> {
+    ) -> Result<Option<&mut IncomingTensor>> {
         let Some(pending) = unanswered(&mut self.pending, id)? else { return Ok(None) };
-        match Arriving::new(&pending.fetch, meta, len, for_the_cpu, (&self.pool, self.max_tensor)) {
+        match IncomingTensor::new(&pending.fetch, meta, len, needs_host_copy, (&self.pool, self.max_tensor)) {
             Ok(tensor) => pending.tensor = Some(tensor),
             Err(cause) => self.abort(id, cause, outbox),
         }
@@ -425,9 +451,9 @@ impl Fetches {
     }
 
     /// Notes that an operation has let go of a fetch's memory, and returns the tensor if it is wanted.
-    fn leave_link(&mut self, id: RequestId, outbox: &mut Outbox) -> Option<&mut Arriving> {
+    fn end_op(&mut self, id: RequestId, outbox: &mut Outbox) -> Option<&mut IncomingTensor> {
         let pending = self.pending.get_mut(&id)?;
-        pending.in_link -= 1;
+        pending.active_ops -= 1;
         if let Some(failure) = pending.failure.clone() {
             self.abort(id, failure, outbox);
             return None;
@@ -437,19 +463,21 @@ impl Fetches {
 
     /// All of a tensor's bytes are there, and are what the sender held.
     fn arrived(&mut self, id: RequestId) {
-        let Some(Pending { fetch, checksum, in_link, tensor: Some(tensor), .. }) = self.pending.get_mut(&id)
+        let Some(Pending { fetch, checksum, active_ops, tensor: Some(tensor), .. }) =
+            self.pending.get_mut(&id)
         else {
             return;
         };
-        // SAFETY: whatever is verified is for the CPU, and every part of it has landed.
+        // SAFETY: whatever is verified is for the CPU, and every chunk of it has landed.
         let verify = || checksum::verify(*checksum, id, &tensor.fetched.meta, unsafe { tensor.bytes() });
         if let Some(Err(cause)) = self.verifies.then(verify) {
-            let failure = fetch.blame(&self.source, cause);
+            let failure = fetch.with_context(&self.source, cause);
             return self.fail(id, failure);
         }
-        let Some((whole, place)) = tensor.take_onward() else { return self.succeed(id) };
-        (*in_link, tensor.owed) = (*in_link + 1, 0);
-        self.uploads.push((whole, place, Landing::Whole(id)));
+        let Some((whole, place)) = tensor.take_upload() else { return self.succeed(id) };
+        *active_ops += 1;
+        tensor.outstanding = 0;
+        self.uploads.push((whole, place, Upload::Whole(id)));
     }
 
     fn succeed(&mut self, id: RequestId) {

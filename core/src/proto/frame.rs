@@ -14,13 +14,13 @@ pub(crate) type RequestId = u64;
 pub(crate) enum Frame<B> {
     /// Asks for a tensor, which need not exist yet. With `may_push`, its chunks need no `Pull`.
     Request { key: B, may_push: bool },
-    /// The asker wants no more of it, and no read of it is under way.
+    /// The requester wants no more of it, and no read of it is under way.
     Cancel,
     /// Asks for some of a tensor's bytes, in as many chunks as the sender likes.
     Pull { offset: u64, len: u64 },
-    /// The asker has all of it, some by reading: did the sender hold it throughout?
+    /// The requester has all of it, some by reading: did the sender hold it throughout?
     Confirm,
-    /// The asker wants a `Checksum` ahead of every tensor. Its id means nothing.
+    /// The requester wants a `Checksum` ahead of every tensor. Its id means nothing.
     Verify,
 
     /// Of the tensor that follows.
@@ -29,8 +29,8 @@ pub(crate) enum Frame<B> {
     Inline { meta: B, data: B },
     /// A tensor whose chunks follow, or else is to be pulled or, if `remote_key` is not empty, read.
     Describe { meta: B, len: u64, is_pushed: bool, remote_key: B },
-    /// There will be no tensor.
-    Fail { code: u8, message: B, details: B },
+    /// There will be no tensor, because of this encoded [`Error`].
+    Fail { error: B },
     /// Ends a batch: the link's next message has these bytes of a tensor or a message.
     Chunk { offset: u64, len: u64 },
     /// The answer to `Confirm`. A sender that has let go has no connection left to say so on.
@@ -58,7 +58,7 @@ const HEADER: usize = size_of::<u8>() + size_of::<RequestId>();
 /// The size of a `Chunk`.
 pub(super) const CHUNK_FRAME: usize = HEADER + 16;
 /// A message's tag and checksum.
-const ENVELOPE: usize = size_of::<Tag>() + size_of::<u64>();
+const MESSAGE_HEADER: usize = size_of::<Tag>() + size_of::<u64>();
 
 impl<B: AsRef<[u8]>> Frame<B> {
     /// Whether it is the one answer that each request gets.
@@ -74,12 +74,12 @@ impl<B: AsRef<[u8]>> Frame<B> {
                 Self::Pull { .. } | Self::Chunk { .. } => 16,
                 Self::Checksum { .. } | Self::Credit { .. } | Self::Ack { .. } | Self::Reset { .. } => 8,
                 Self::Streams { .. } => 1,
-                Self::Message { data, .. } => ENVELOPE + counted(data),
-                Self::Push { .. } => ENVELOPE + 8,
-                Self::Offer { remote_key, .. } => ENVELOPE + 9 + counted(remote_key),
+                Self::Message { data, .. } => MESSAGE_HEADER + counted(data),
+                Self::Push { .. } => MESSAGE_HEADER + 8,
+                Self::Offer { remote_key, .. } => MESSAGE_HEADER + 9 + counted(remote_key),
                 Self::Inline { meta, data } => counted(meta) + counted(data),
                 Self::Describe { meta, remote_key, .. } => counted(meta) + 9 + counted(remote_key),
-                Self::Fail { message, details, .. } => 1 + counted(message) + counted(details),
+                Self::Fail { error } => counted(error),
                 Self::Cancel | Self::Confirm | Self::Verify | Self::Confirmed => 0,
             }
     }
@@ -114,11 +114,9 @@ impl<B: AsRef<[u8]>> Frame<B> {
                 out.put_u8(u8::from(*is_pushed));
                 put_counted(out, remote_key.as_ref());
             }
-            Self::Fail { code, message, details } => {
+            Self::Fail { error } => {
                 start(7);
-                out.put_u8(*code);
-                put_counted(out, message.as_ref());
-                put_counted(out, details.as_ref());
+                put_counted(out, error.as_ref());
             }
             Self::Chunk { offset, len } => {
                 start(8);
@@ -137,17 +135,17 @@ impl<B: AsRef<[u8]>> Frame<B> {
             }
             Self::Message { tag, checksum, data } => {
                 start(13);
-                put_envelope(out, tag, *checksum);
+                put_message_header(out, tag, *checksum);
                 put_counted(out, data.as_ref());
             }
             Self::Push { tag, checksum, len } => {
                 start(14);
-                put_envelope(out, tag, *checksum);
+                put_message_header(out, tag, *checksum);
                 out.put_u64_le(*len);
             }
             Self::Offer { tag, checksum, len, lacks_credit, remote_key } => {
                 start(15);
-                put_envelope(out, tag, *checksum);
+                put_message_header(out, tag, *checksum);
                 out.put_u64_le(*len);
                 out.put_u8(u8::from(*lacks_credit));
                 put_counted(out, remote_key.as_ref());
@@ -183,7 +181,7 @@ impl<'a> Frame<&'a [u8]> {
                 is_pushed: batch.u8()? != 0,
                 remote_key: at_most(tfwire_api::MAX_KEY, "remote key", batch)?,
             },
-            7 => Self::Fail { code: batch.u8()?, message: batch.counted()?, details: batch.counted()? },
+            7 => Self::Fail { error: batch.counted()? },
             8 => Self::Chunk { offset: batch.u64()?, len: batch.u64()? },
             9 => Self::Confirmed,
             10 => Self::Verify,
@@ -207,7 +205,7 @@ impl<'a> Frame<&'a [u8]> {
     }
 }
 
-fn put_envelope(out: &mut impl BufMut, tag: &Tag, checksum: u64) {
+fn put_message_header(out: &mut impl BufMut, tag: &Tag, checksum: u64) {
     tag.iter().for_each(|&word| out.put_u64_le(word));
     out.put_u64_le(checksum);
 }
@@ -242,7 +240,7 @@ mod tests {
                 Frame::Confirm,
                 Frame::Inline { meta: first, data: second },
                 Frame::Describe { meta: first, len: number, is_pushed: true, remote_key: second },
-                Frame::Fail { code: number as u8, message: first, details: second },
+                Frame::Fail { error: first },
                 Frame::Chunk { offset: number, len: !number },
                 Frame::Streams { count: number as u8 },
                 Frame::Ack { chunks: number },

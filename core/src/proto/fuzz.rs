@@ -9,7 +9,7 @@ use crate::Code;
 const BETWEEN_MESSAGES: u8 = 0xfe;
 const MAX_TENSOR: usize = 1 << 20;
 
-/// Has a connection in mid-work hear `input`. The first byte picks the link and the settings.
+/// Feeds `input` to a connection that has transfers under way. The first byte picks the link and the settings.
 #[cfg_attr(not(fuzzing), expect(unreachable_pub, reason = "it is exported only to the fuzzer"))]
 pub fn frames(input: &[u8]) {
     let [choices, input @ ..] = input else { return };

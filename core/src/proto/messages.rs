@@ -13,8 +13,8 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use tfwire_api::{Link, MemoryKind, Segment};
 
-use super::arrival::Part;
 use super::frame::{Frame, RequestId};
+use super::incoming::ChunkRange;
 use super::outbox::Outbox;
 use super::replies::Replies;
 use super::{Event, Payload, checksum};
@@ -216,22 +216,22 @@ impl Messages {
 
     /// The memory for a chunk, if that is of a pushed message. It stays valid until the chunk is
     /// [`filled`](Self::filled) or [`lost`](Self::lost).
-    pub(super) fn announced(&mut self, part: Part, pool: &Pool) -> Result<Option<Segment>> {
-        let Some(message) = self.arriving.get_mut(&part.id) else { return Ok(None) };
-        if part.len > message.unannounced || part.offset + part.len > message.len {
+    pub(super) fn announced(&mut self, range: ChunkRange, pool: &Pool) -> Result<Option<Segment>> {
+        let Some(message) = self.arriving.get_mut(&range.id) else { return Ok(None) };
+        if range.len > message.unannounced || range.offset + range.len > message.len {
             return Err(Error::violation("it sent more of a message than it announced"));
         }
         if message.buffer.is_empty() {
             message.buffer = pool.stage(message.len)?;
         }
-        message.unannounced -= part.len;
-        Ok(Some(message.buffer.segment().slice(part.offset, part.len)))
+        message.unannounced -= range.len;
+        Ok(Some(message.buffer.segment().slice(range.offset, range.len)))
     }
 
     /// Returns the message if that was its last chunk.
-    pub(super) fn filled(&mut self, part: Part) -> Result<Option<Event>> {
-        let Entry::Occupied(mut entry) = self.arriving.entry(part.id) else { return Ok(None) };
-        entry.get_mut().missing -= part.len;
+    pub(super) fn filled(&mut self, range: ChunkRange) -> Result<Option<Event>> {
+        let Entry::Occupied(mut entry) = self.arriving.entry(range.id) else { return Ok(None) };
+        entry.get_mut().missing -= range.len;
         if entry.get().missing > 0 {
             return Ok(None);
         }
@@ -241,9 +241,9 @@ impl Messages {
     }
 
     /// A chunk that was announced will be announced again.
-    pub(super) fn lost(&mut self, part: Part) {
-        if let Some(message) = self.arriving.get_mut(&part.id) {
-            message.unannounced += part.len;
+    pub(super) fn lost(&mut self, range: ChunkRange) {
+        if let Some(message) = self.arriving.get_mut(&range.id) {
+            message.unannounced += range.len;
         }
     }
 

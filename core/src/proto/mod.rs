@@ -14,13 +14,12 @@
 //! A tensor is pushed only if its request allows that, which it does if the receiver needs no time to find
 //! memory. So a link can always be drained, and nothing that is parked holds up anything else.
 //!
-//! Tagged [`messages`] go unasked, as a `Message` or a `Push`, under a credit. An `Offer` stands for both `Request`
-//! and `Describe`. Where the transport allows it, chunks move off the main link to [`streams`].
+//! Tagged [`messages`] go unasked, as a `Message` or a `Push`, under a credit. An `Offer` stands for both
+//! `Request` and `Describe`. Where the transport allows it, chunks move off the main link to [`streams`].
 //!
 //! A device's memory changes nothing on the wire. What the link does not take, the [`stager`] copies
 //! through pool buffers, a chunk at a time and while other chunks travel.
 
-mod arrival;
 mod backlog;
 mod checksum;
 mod connection;
@@ -29,9 +28,11 @@ mod fetches;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod incoming;
 mod messages;
 mod outbox;
 mod payload;
+mod placement;
 mod replies;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(not(test), expect(dead_code, reason = "the fuzz target needs only some of it"))]
@@ -53,19 +54,13 @@ pub(crate) use self::frame::RequestId;
 pub(crate) use self::messages::Offered;
 pub use self::messages::{Data, Tag};
 pub(crate) use self::payload::Payload;
-pub(crate) use self::streams::{MAX_STREAMS, StreamId};
+pub use self::placement::Placement;
+pub(crate) use self::stager::check_device_memory;
+pub(crate) use self::streams::StreamId;
 use crate::Result;
 
-/// The longest key of a tensor, in bytes.
-pub const MAX_KEY: usize = 16 << 10;
-/// The longest description of a tensor, in bytes.
-pub const MAX_META: usize = 16 << 10;
 /// The most bytes in the keys of the requests that one peer has waiting.
 const MAX_PENDING_KEYS: usize = 256 << 20;
-/// The largest tensor that fits in a batch beside its description.
-pub(crate) const MAX_INLINE: usize = 96 << 10;
-/// The longest chunk.
-pub(crate) const MAX_CHUNK: usize = 1 << 30;
 /// An error's message and its details are each kept to this.
 const MAX_ERROR: usize = 48 << 10;
 /// The longest batch.

@@ -35,7 +35,7 @@ struct Queued {
 }
 
 /// What a send keeps alive. A tensor goes back to its owner only once the last frame about it has
-/// left, because the owner may take that as leave to exit.
+/// left, because the owner may exit as soon as it has it back.
 enum Posted {
     Batch { _buffer: Buffer, _frames: Vec<Queued> },
     Chunk { _data: Payload },

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tfwire_api::Segment;
 
-/// Dropping the last part of it tells its owner that it has gone.
+use crate::lend;
+
+/// Its owner learns that it has been sent when the last slice of it is dropped.
 #[derive(Clone)]
 pub(crate) enum Payload {
     Host(Bytes),
@@ -37,17 +39,9 @@ impl Payload {
         }
     }
 
-    /// The same bytes in `copy`. The owner still hears only once they have gone, as it may then exit.
+    /// The same bytes in `copy`. The original is kept until they have been sent, since its owner may then
+    /// exit.
     pub(super) fn copied_to(self, copy: impl AsRef<[u8]> + Send + 'static) -> Self {
-        struct Copied<T> {
-            copy: T,
-            _original: Payload,
-        }
-        impl<T: AsRef<[u8]>> AsRef<[u8]> for Copied<T> {
-            fn as_ref(&self) -> &[u8] {
-                self.copy.as_ref()
-            }
-        }
-        Self::Host(Bytes::from_owner(Copied { copy, _original: self }))
+        Self::Host(lend(copy, self))
     }
 }

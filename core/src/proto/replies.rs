@@ -9,9 +9,9 @@ use tfwire_api::{Access, ErrorKind, Link, MemoryKind};
 use super::frame::{Frame, RequestId};
 use super::messages::OFFERED;
 use super::outbox::Outbox;
+use super::stager::explain_staging;
 use super::{Event, MAX_ERROR, MAX_PENDING_KEYS, Payload, Reply, checksum};
-use crate::devices::explain_staging;
-use crate::{Code, Counters, Error, Result, Settings};
+use crate::{Code, Counters, Error, Result, Settings, codec};
 
 /// Beyond the requests that a peer may have waiting, room for the refusals of a burst that is over that.
 const SPARE_ANSWERS: usize = 1 << 16;
@@ -82,7 +82,7 @@ impl Replies {
             .then(|| format!("requests with {} MiB of keys are waiting already", MAX_PENDING_KEYS >> 20))
     }
 
-    /// Whether the CPU must see all of a device's tensor, to pack it into a batch or to sum it.
+    /// Whether the CPU must see all of a device's tensor, to pack it into a batch or to compute its checksum.
     pub(super) fn needs_whole_on_host(&self, id: RequestId, Reply { data, .. }: &Reply) -> bool {
         matches!(data, Payload::Device { .. })
             && (data.len() <= self.inline || self.sends_checksums)
@@ -232,9 +232,8 @@ impl Described {
 }
 
 fn failure(Error { code, message, details }: Error) -> Frame<Bytes> {
-    let mut message = Bytes::from(message);
-    message.truncate(MAX_ERROR);
+    let message = codec::truncated(&message, MAX_ERROR).to_owned();
     // Part of a message still helps; part of the details would not parse.
     let details = if details.len() <= MAX_ERROR { details } else { Bytes::new() };
-    Frame::Fail { code: code as u8, message, details }
+    Frame::Fail { error: codec::encode(&Error { code, message, details }).into() }
 }

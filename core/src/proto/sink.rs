@@ -2,15 +2,15 @@
 
 use tfwire_api::{MemoryKinds, Segment};
 
-use super::MAX_CHUNK;
-use super::arrival::{Inbound, Part};
 use super::fetches::Fetches;
 use super::frame::RequestId;
+use super::incoming::{ChunkRange, IncomingChunk};
 use super::messages::Messages;
 use super::outbox::Outbox;
+use crate::limits::MAX_CHUNK;
 use crate::{Buffer, Error, Pool, Result};
 
-pub(super) struct Sink<'a> {
+pub(super) struct ChunkSink<'a> {
     pub(super) fetches: &'a mut Fetches,
     pub(super) messages: &'a mut Messages,
     pub(super) outbox: &'a mut Outbox,
@@ -24,15 +24,15 @@ pub(super) struct Target {
 }
 
 enum Owner {
-    Tensor(Inbound),
-    Message(Part),
+    Tensor(IncomingChunk),
+    Message(ChunkRange),
     /// Its fetch has ended while it was on its way.
     Nobody {
         _scratch: Buffer,
     },
 }
 
-impl Sink<'_> {
+impl ChunkSink<'_> {
     /// Finds memory, of a kind that the link `takes`, for a chunk that the peer has announced.
     pub(super) fn open(
         &mut self,
@@ -44,14 +44,14 @@ impl Sink<'_> {
         if len == 0 || len > MAX_CHUNK as u64 || offset.checked_add(len).is_none() {
             return Err(Error::violation(format!("it announced a chunk of {len} bytes at {offset}")));
         }
-        let part = Part { id, offset: offset as usize, len: len as usize };
-        if let Some(memory) = self.messages.announced(part, self.pool)? {
-            return Ok(Target { memory, owner: Owner::Message(part) });
+        let range = ChunkRange { id, offset: offset as usize, len: len as usize };
+        if let Some(memory) = self.messages.announced(range, self.pool)? {
+            return Ok(Target { memory, owner: Owner::Message(range) });
         }
-        if let Some((memory, inbound)) = self.fetches.announced(part, takes)? {
-            return Ok(Target { memory, owner: Owner::Tensor(inbound) });
+        if let Some((memory, incoming_chunk)) = self.fetches.announced(range, takes)? {
+            return Ok(Target { memory, owner: Owner::Tensor(incoming_chunk) });
         }
-        let scratch = self.pool.stage(part.len)?;
+        let scratch = self.pool.stage(range.len)?;
         Ok(Target { memory: scratch.segment(), owner: Owner::Nobody { _scratch: scratch } })
     }
 
@@ -61,8 +61,8 @@ impl Sink<'_> {
             return Err(Error::violation(format!("a chunk has the wrong length, {len} bytes")));
         }
         match target.owner {
-            Owner::Tensor(inbound) => self.fetches.filled(inbound, false, self.outbox),
-            Owner::Message(part) => self.fetches.events.extend(self.messages.filled(part)?),
+            Owner::Tensor(incoming_chunk) => self.fetches.filled(incoming_chunk, false, self.outbox),
+            Owner::Message(range) => self.fetches.events.extend(self.messages.filled(range)?),
             Owner::Nobody { .. } => {}
         }
         Ok(())
@@ -71,8 +71,8 @@ impl Sink<'_> {
     /// The link has let go of it half filled. The peer will send it again.
     pub(super) fn lost(&mut self, target: Target) {
         match target.owner {
-            Owner::Tensor(inbound) => self.fetches.lost(inbound.part, self.outbox),
-            Owner::Message(part) => self.messages.lost(part),
+            Owner::Tensor(incoming_chunk) => self.fetches.lost(incoming_chunk.range, self.outbox),
+            Owner::Message(range) => self.messages.lost(range),
             Owner::Nobody { .. } => {}
         }
     }

@@ -3,28 +3,30 @@
 use std::mem;
 
 use rustc_hash::FxHashMap;
+use tfwire_api::fork::PerProcess;
+use tfwire_api::sync::Mutex;
 use tfwire_api::{Access, Completion, Link, MemoryKind, Op, OpId, Segment, Wait};
 
-use super::arrival::Landing;
 use super::backlog::Chunk;
+use super::incoming::Upload;
 use super::{Reply, RequestId};
-use crate::{Buffer, Code, Counters, Error, Pool, Result, devices};
+use crate::{Buffer, Code, Counters, Error, Pool, Result};
 
 /// Makes a [link to the device](tfwire_api::device) whose memory is of that kind.
 pub(crate) type OpenDevice = Box<dyn Fn(MemoryKind) -> Result<Box<dyn Link>> + Send>;
 
 /// What a copy is for.
-pub(super) enum Errand {
-    /// A whole tensor comes down, before its request is answered.
-    Answer(RequestId, Reply),
-    /// A chunk comes down, and then goes back to the backlog.
+pub(super) enum CopyPurpose {
+    /// A whole tensor is copied to the host, before its request is answered.
+    Reply(RequestId, Reply),
+    /// A chunk is copied to the host, and then goes back to the backlog.
     Chunk(Chunk),
-    /// What has arrived goes up.
-    Landing(Landing),
+    /// What has arrived is copied to the device.
+    Upload(Upload),
 }
 
 struct Copy {
-    errand: Errand,
+    purpose: CopyPurpose,
     host: Buffer,
     kind: MemoryKind,
     exposed: u64,
@@ -39,7 +41,7 @@ pub(super) struct Stager {
     copies: FxHashMap<OpId, Copy>,
     started: OpId,
     completions: Vec<Completion>,
-    ended: Vec<(Errand, Result<Buffer>)>,
+    ended: Vec<(CopyPurpose, Result<Buffer>)>,
     pub(super) counters: Counters,
 }
 
@@ -51,19 +53,23 @@ impl Stager {
 
     /// Checks that a device has `memory`, before any transport is trusted with it.
     pub(super) fn admit(&mut self, memory: Segment) -> Result<()> {
-        if memory.kind == MemoryKind::Host { Ok(()) } else { devices::admit(self.link(memory.kind)?, memory) }
+        if memory.kind == MemoryKind::Host {
+            Ok(())
+        } else {
+            check_device_memory(self.link(memory.kind)?, memory)
+        }
     }
 
     /// Starts to copy `from` into a new buffer.
     ///
     /// # Safety
-    /// `errand` keeps `from` valid.
-    pub(super) unsafe fn download(&mut self, from: Segment, errand: Errand) -> Result<()> {
+    /// `purpose` keeps `from` valid.
+    pub(super) unsafe fn download(&mut self, from: Segment, purpose: CopyPurpose) -> Result<()> {
         match self.pool.stage(from.len) {
             // SAFETY: by the caller.
-            Ok(host) => unsafe { self.start(from, Access::Read, host, errand) },
+            Ok(host) => unsafe { self.start(from, Access::Read, host, purpose) },
             Err(cause) => {
-                self.ended.push((errand, Err(cause)));
+                self.ended.push((purpose, Err(cause)));
                 Ok(())
             }
         }
@@ -72,13 +78,19 @@ impl Stager {
     /// Starts to copy `from` to the device.
     ///
     /// # Safety
-    /// `to` is as long, and stays valid until the errand comes back or the stager is quiet.
-    pub(super) unsafe fn upload(&mut self, from: Buffer, to: Segment, errand: Errand) -> Result<()> {
+    /// `to` is as long, and stays valid until `poll` returns its purpose or the stager is quiet.
+    pub(super) unsafe fn upload(&mut self, from: Buffer, to: Segment, purpose: CopyPurpose) -> Result<()> {
         // SAFETY: by the caller.
-        unsafe { self.start(to, Access::Write, from, errand) }
+        unsafe { self.start(to, Access::Write, from, purpose) }
     }
 
-    unsafe fn start(&mut self, device: Segment, access: Access, host: Buffer, errand: Errand) -> Result<()> {
+    unsafe fn start(
+        &mut self,
+        device: Segment,
+        access: Access,
+        host: Buffer,
+        purpose: CopyPurpose,
+    ) -> Result<()> {
         let kind = device.kind;
         // SAFETY: by the callers.
         let exposed =
@@ -86,7 +98,7 @@ impl Stager {
         let exposed = match exposed {
             Ok(exposed) => exposed,
             Err(cause) => {
-                self.ended.push((errand, Err(cause)));
+                self.ended.push((purpose, Err(cause)));
                 return Ok(());
             }
         };
@@ -96,22 +108,24 @@ impl Stager {
         };
         self.started += 1;
         let id = self.started;
-        self.copies.insert(id, Copy { errand, host, kind, exposed: exposed.id });
+        self.copies.insert(id, Copy { purpose, host, kind, exposed: exposed.id });
         // SAFETY: `copies` keeps the buffer until the operation completes, or the link is quiet.
         unsafe { self.link(kind)?.post(id, op) }.map_err(failed(kind))
     }
 
-    /// The errands that have ended, each with its buffer or the reason why it has failed.
-    pub(super) fn poll(&mut self) -> Result<Vec<(Errand, Result<Buffer>)>> {
+    /// The copies that have ended, each with its buffer or the reason why it has failed.
+    pub(super) fn poll(&mut self) -> Result<Vec<(CopyPurpose, Result<Buffer>)>> {
         for (kind, link) in &mut self.links {
             link.progress(&mut self.completions).map_err(failed(*kind))?;
             for Completion { id, result } in self.completions.drain(..) {
                 let copy = self.copies.remove(&id);
-                let Copy { errand, host, kind, exposed } =
+                let Copy { purpose, host, kind, exposed } =
                     copy.ok_or_else(|| Code::Internal.because("a device completed a copy twice"))?;
                 link.withdraw(exposed);
-                let copied = result.map(|len| self.counters.staged(len as u64));
-                self.ended.push((errand, copied.map(|()| host).map_err(failed(kind))));
+                if let Ok(len) = result {
+                    self.counters.staged(len as u64);
+                }
+                self.ended.push((purpose, result.map(|_| host).map_err(failed(kind))));
             }
         }
         Ok(mem::take(&mut self.ended))
@@ -148,4 +162,27 @@ impl Stager {
 /// A device's fault is not a lost peer, which TensorFlow would try to recover from.
 fn failed(kind: MemoryKind) -> impl Fn(tfwire_api::Error) -> Error {
     move |cause| Code::Internal.because(format!("cannot copy {kind} memory: {cause}"))
+}
+
+/// Checks that the device behind `link` has `memory`.
+pub(crate) fn check_device_memory(link: &mut dyn Link, memory: Segment) -> Result<()> {
+    // SAFETY: nothing is posted before it is withdrawn.
+    let exposed = unsafe { link.expose(memory, Access::Read) };
+    link.withdraw(exposed.map_err(|cause| Code::InvalidArgument.because(cause.message))?.id);
+    Ok(())
+}
+
+/// Logs why a transport that takes a device's memory has refused some: once for each cause.
+pub(super) fn explain_staging(kind: MemoryKind, cause: &str) {
+    /// A cause may hold an address, and so be new each time.
+    const MOST_CAUSES: usize = 8;
+    static LOGGED: PerProcess<Mutex<Vec<String>>> = PerProcess::new();
+    if kind == MemoryKind::Host {
+        return;
+    }
+    let mut logged = LOGGED.get().lock();
+    if logged.len() < MOST_CAUSES && !logged.iter().any(|known| known == cause) {
+        logged.push(cause.into());
+        tracing::info!("a tensor in {kind} memory is staged through the host: {cause}");
+    }
 }

@@ -13,7 +13,7 @@ pub(super) struct Window {
     slack: Duration,
     estimate: Option<Estimate>,
     /// Oldest first.
-    flights: VecDeque<Flight>,
+    flights: VecDeque<InFlight>,
     in_flight: usize,
     delivered: u64,
     round: Round,
@@ -27,7 +27,7 @@ pub(super) struct Estimate {
     pub(super) round_trip: Duration,
 }
 
-struct Flight {
+struct InFlight {
     left: usize,
     started: Instant,
     delivered_before: u64,
@@ -84,7 +84,7 @@ impl Window {
 
     pub(super) fn start(&mut self, len: usize, now: Instant) {
         let was_first = self.in_flight == 0;
-        self.flights.push_back(Flight {
+        self.flights.push_back(InFlight {
             left: len,
             started: now,
             delivered_before: self.delivered,
@@ -107,7 +107,7 @@ impl Window {
     }
 
     /// Takes up to `len` bytes off the oldest flight, and returns that if it has none left.
-    fn take(&mut self, len: &mut usize) -> Option<Flight> {
+    fn take(&mut self, len: &mut usize) -> Option<InFlight> {
         let oldest = self.flights.front_mut()?;
         let taken = oldest.left.min(*len);
         oldest.left -= taken;
@@ -116,7 +116,7 @@ impl Window {
         if oldest.left > 0 { None } else { self.flights.pop_front() }
     }
 
-    fn measure(&mut self, flight: &Flight, now: Instant) {
+    fn measure(&mut self, flight: &InFlight, now: Instant) {
         let took = now.saturating_duration_since(flight.started);
         if took.is_zero() {
             return;
@@ -169,9 +169,9 @@ mod tests {
                     arrivals.push_back(free_at + round_trip);
                 }
                 self.window.note_full();
-                let Some(arrival) = arrivals.pop_front() else { break };
-                self.now = arrival;
-                self.window.finish(CHUNK, arrival);
+                let Some(incoming) = arrivals.pop_front() else { break };
+                self.now = incoming;
+                self.window.finish(CHUNK, incoming);
                 delivered += CHUNK;
             }
             delivered as f64 / (self.now - start).as_secs_f64()

@@ -40,7 +40,7 @@ fn a_ticket_is_useless_without_the_secret(transport: &str, variables: Variables<
 fn other_jobs_get_one_warning_between_them() {
     let (server, stranger) = (logged("guarded", PLAIN), Node::new(&[]));
     (0..3).for_each(|_| _ = check(&stranger.connect(&server), 1).unwrap_err());
-    let warnings = lines_about("guarded turned away a caller from 127.0.0.1:");
+    let warnings = lines_about("guarded refused a connection from 127.0.0.1:");
     assert!(warnings.len() == 1 && warnings[0].contains("another job"), "{warnings:?}");
 }
 
@@ -61,10 +61,10 @@ fn garbage_and_silence_are_turned_away_and_delay_nobody() {
     for (greeting, expected) in [
         (&b"GET / HTTP/1.1\r\n\r\n"[..], "does not speak tfwire's wire protocol"),
         (b"?", "does not speak tfwire's wire protocol"),
-        (b"tfwire\x63\x00", "version 99 of tfwire's wire protocol, and this side version 4"),
-        (b"tfwire\x04\x00\x01\x01\x00\x00", "a control message of 257 bytes"),
-        (b"tfwire\x04\x00\x01\x00\x00\x00\x07", "it did not knock"),
-        (b"tfwire\x04\x00\x02\x00\x00\x00\x01\x01", "TFWIRE_SECRET"),
+        (b"tfwire\x63\x00", "version 99 of tfwire's wire protocol, and this side version 5"),
+        (b"tfwire\x05\x00\x01\x01\x00\x00", "a control message of 257 bytes"),
+        (b"tfwire\x05\x00\x01\x00\x00\x00\x07", "it did not start with a handshake"),
+        (b"tfwire\x05\x00\x02\x00\x00\x00\x01\x01", "TFWIRE_SECRET"),
     ] {
         let mut stranger = call();
         stranger.write_all(greeting).unwrap();

@@ -7,8 +7,9 @@ use tfwire_embedding::{Slot, Stored, Table};
 
 use super::exchange::with_exchange;
 use super::memory::pooled;
-use crate::pointer::{array, output, text};
-use crate::{guard, tfwire_bytes, tfwire_exchange, tfwire_memory, tfwire_status, tfwire_table};
+use super::{tfwire_memory, tfwire_table};
+use crate::collectives::tfwire_exchange;
+use crate::types::{array, guard, output, text, tfwire_bytes, tfwire_status};
 
 /// The tables of a dump.
 #[repr(C)]
@@ -75,7 +76,8 @@ pub unsafe extern "C" fn tfwire_tables_load(
     dump: tfwire_dump,
     notes: *mut tfwire_memory,
 ) -> tfwire_status {
-    // SAFETY: the caller passes an exchange, tables that nothing else uses and a place for the result, or null.
+    // SAFETY: the caller passes an exchange, tables that nothing else uses and a place for the result, or
+    // null.
     guard(|| unsafe {
         let ((folder, mut tables), out) = (dump.read(|it| it.read_mut())?, output(notes, "notes")?);
         out.write(

@@ -9,8 +9,7 @@ use tfwire::api::sync::RwLock;
 use tfwire::{Code, Result};
 use tfwire_embedding::{DynamicConfig, DynamicTable, Initializer, Sampler};
 
-use crate::pointer::{borrow, output, text};
-use crate::{guard, tfwire_status};
+use crate::types::{borrow, guard, output, text, tfwire_status};
 
 static TABLES: RwLock<BTreeMap<i64, Arc<DynamicTable>>> = RwLock::new(BTreeMap::new());
 
@@ -18,8 +17,9 @@ static TABLES: RwLock<BTreeMap<i64, Arc<DynamicTable>>> = RwLock::new(BTreeMap::
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct tfwire_initializer {
-    /// "random" (within 0.05 of 0), "uniform" (from 0 to 1), "normal", "zeros", "ones" or a number. Except for
-    /// a slot, also "uniform(LOW, HIGH)", "normal(MEAN, DEVIATION)" or "truncated_normal(MEAN, DEVIATION)".
+    /// "random" (within 0.05 of 0), "uniform" (from 0 to 1), "normal", "zeros", "ones" or a number. Except
+    /// for a slot, also "uniform(LOW, HIGH)", "normal(MEAN, DEVIATION)" or "truncated_normal(MEAN,
+    /// DEVIATION)".
     pub distribution: *const c_char,
     /// Another gives other values.
     pub seed: u64,

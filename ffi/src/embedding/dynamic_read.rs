@@ -5,9 +5,9 @@ use std::time::{Duration, UNIX_EPOCH};
 use super::dynamic::find;
 use super::exchange::workers;
 use super::memory::{array_mut, pooled};
-use crate::pointer::{array, output};
+use super::tfwire_memory;
 use crate::runtime::runtime;
-use crate::{guard, tfwire_memory, tfwire_status};
+use crate::types::{array, guard, output, tfwire_status};
 
 /// Fills `values` with a row for each key. A key that is missing is inserted.
 #[unsafe(no_mangle)]

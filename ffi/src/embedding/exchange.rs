@@ -1,4 +1,3 @@
-use std::ffi::{c_char, c_void};
 use std::num::NonZero;
 use std::sync::OnceLock;
 use std::thread;
@@ -6,28 +5,9 @@ use std::thread;
 use tfwire::Result;
 use tfwire_embedding::{Exchange, Workers};
 
-use crate::pointer::{borrow, text};
+use crate::collectives::{joined_world, tfwire_exchange};
 use crate::runtime::runtime;
-use crate::tfwire_group;
-use crate::world::joined_world;
-
-/// One rank's part in a call that all ranks of a group make: on tables, or `tfwire_group_compare`.
-///
-/// Such a call waits for the others, so a callback must not make it. What is wrong with one rank's
-/// tables, ids or files is an error at every rank.
-#[repr(C)]
-pub struct tfwire_exchange {
-    /// The ranks that make the call.
-    pub group: *const tfwire_group,
-    /// It is matched with the other ranks' calls of this name: each rank's oldest first.
-    pub name: *const c_char,
-    /// Says that this rank starts nothing else meanwhile, so that a deadlock is reported sooner.
-    pub is_blocking: bool,
-    /// Asked every 50 ms until all ranks have come. If it says so, the call fails. It may be null.
-    pub is_cancelled: Option<unsafe extern "C" fn(context: *mut c_void) -> bool>,
-    /// For `is_cancelled`.
-    pub context: *mut c_void,
-}
+use crate::types::{borrow, text};
 
 /// # Safety
 /// `exchange` is null, or its pointers are null or as their fields say.

@@ -6,9 +6,10 @@ use tfwire_embedding::{Batch, Lookup, LookupOptions, PooledGradient, Samples, Un
 
 use super::exchange::{with_exchange, workers};
 use super::memory::{outputs, pooled};
-use crate::pointer::{array, output, text};
+use super::{tfwire_memory, tfwire_table};
+use crate::collectives::tfwire_exchange;
 use crate::runtime::runtime;
-use crate::{guard, tfwire_bytes, tfwire_exchange, tfwire_memory, tfwire_status, tfwire_table};
+use crate::types::{array, guard, output, text, tfwire_bytes, tfwire_status};
 
 /// A run of floats.
 #[repr(C)]

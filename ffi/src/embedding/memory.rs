@@ -4,9 +4,8 @@ use std::slice;
 
 use tfwire::{Buffer, Result};
 
-use crate::pointer::{array, into_handle};
 use crate::runtime::runtime;
-use crate::tfwire_buffer;
+use crate::types::{array, into_handle, tfwire_buffer};
 
 /// A result in the pool's memory.
 #[repr(C)]

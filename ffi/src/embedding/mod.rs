@@ -12,7 +12,7 @@ mod update;
 pub use dump::*;
 pub use dynamic::*;
 pub use dynamic_read::*;
-pub use exchange::*;
+
 pub use lookup::*;
 pub use memory::*;
 pub use table::*;

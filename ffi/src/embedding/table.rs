@@ -6,9 +6,9 @@ use tfwire_embedding::{Place, Placement, Rows, Table, Values, ValuesMut, f16};
 use super::dynamic;
 use super::exchange::workers;
 use super::memory::array_mut;
-use crate::pointer::{array, output, text};
+use super::{tfwire_initializer, tfwire_memory};
 use crate::runtime::runtime;
-use crate::{guard, tfwire_initializer, tfwire_memory, tfwire_status};
+use crate::types::{array, guard, output, text, tfwire_status};
 
 /// As the `dynamic` of a `tfwire_table`: it is static, and its `shard` points to float16 values.
 pub const TFWIRE_STATIC_FLOAT16: i64 = -1;

@@ -6,9 +6,9 @@ use tfwire::{Code, Result};
 use tfwire_embedding::{PooledGradient, Rule, Update};
 
 use super::exchange::workers;
-use crate::pointer::{array, borrow, text};
+use super::{tfwire_floats, tfwire_table};
 use crate::runtime::runtime;
-use crate::{guard, tfwire_bytes, tfwire_floats, tfwire_status, tfwire_table};
+use crate::types::{array, borrow, guard, text, tfwire_bytes, tfwire_status};
 
 /// Updates this rank's rows at `indices`, which are rows of the shard or a dynamic table's keys.
 ///
@@ -82,7 +82,8 @@ pub unsafe extern "C" fn tfwire_table_step(
     gradient: tfwire_floats,
 ) -> tfwire_status {
     guard(|| {
-        // SAFETY: the caller passes tables that do not overlap, a string and arrays of those lengths, or null.
+        // SAFETY: the caller passes tables that do not overlap, a string and arrays of those lengths, or
+        // null.
         let (tables, (rule, decay), indices, gradient) = unsafe {
             (
                 array(tables, count, "tables")?.iter().map(|it| it.read_mut()).collect::<Result<Vec<_>>>()?,

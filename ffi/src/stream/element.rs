@@ -4,9 +4,10 @@ use std::ptr;
 use tfwire::{Bytes, Code, Result};
 use tfwire_streams::{Array, Component, Dtype, Format};
 
-use crate::pointer::{array, borrow, free, into_handle, output, text};
 use crate::runtime::runtime;
-use crate::{guard, tfwire_buffer, tfwire_bytes, tfwire_status};
+use crate::types::{
+    array, borrow, free, guard, into_handle, output, text, tfwire_buffer, tfwire_bytes, tfwire_status,
+};
 
 /// One tensor of an element.
 #[repr(C)]
@@ -15,8 +16,8 @@ pub struct tfwire_component {
     pub path: tfwire_bytes,
     /// A name such as `float32` or `string` or, to send, one of NumPy's type strings such as `>f4`.
     ///
-    /// On `wire://`, `unsendable` stands for a value that is no tensor. Its items are one string, which a reader
-    /// that wants this component gets as an error.
+    /// On `wire://`, `unsendable` stands for a value that is no tensor. Its items are one string, which a
+    /// reader that wants this component gets as an error.
     pub dtype: tfwire_bytes,
     /// The number of dimensions.
     pub rank: usize,

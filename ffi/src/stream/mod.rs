@@ -13,7 +13,7 @@ pub use self::reserved::*;
 pub use self::service::*;
 pub use self::subscriber::*;
 pub use self::wait::*;
-use crate::tfwire_status;
+use crate::types::tfwire_status;
 
 /// A message of a stream is malformed.
 pub const TFWIRE_DATA_LOSS: tfwire_status = 15;

@@ -6,9 +6,8 @@ use tfwire_streams::Publisher;
 use super::element::arrays;
 use super::wait::attempt;
 use super::{tfwire_component, tfwire_wait};
-use crate::pointer::{borrow, free, into_handle, output, text};
 use crate::runtime::runtime;
-use crate::{c_string, guard, tfwire_status};
+use crate::types::{borrow, c_string, free, guard, into_handle, output, text, tfwire_status};
 
 /// Sends elements to the readers of a stream.
 pub struct tfwire_publisher(pub(super) Publisher);

@@ -9,15 +9,15 @@ use tfwire_streams::Reserved;
 use super::element::arrays;
 use super::wait::attempt;
 use super::{tfwire_component, tfwire_publisher, tfwire_wait};
-use crate::pointer::{borrow, free, into_handle, null, output};
-use crate::{guard, tfwire_status};
+use crate::types::{borrow, free, guard, into_handle, null, output, tfwire_status};
 
 /// An element that has room in a publisher's buffer, and has yet to be sent. It is for one thread at a time.
 pub struct tfwire_reserved(Reserved);
 
 /// As `tfwire_publisher_send`, but components of numbers whose `data` is null are left to be filled in place.
 ///
-/// `reserved` is null while the wait is pending. If the reader is on this host, nothing copies those components.
+/// `reserved` is null while the wait is pending. If the reader is on this host, nothing copies those
+/// components.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfwire_publisher_reserve(
     publisher: *const tfwire_publisher,

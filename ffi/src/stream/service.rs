@@ -3,10 +3,11 @@ use std::ffi::{CString, c_char, c_void};
 use tfwire::{Endpoint, Options};
 use tfwire_streams::service::{self, Client};
 
-use crate::call::{handler, with_received};
-use crate::pointer::{borrow, free, into_handle, null, output, text};
+use crate::endpoint::{handler, tfwire_answered, tfwire_asked, with_received};
 use crate::runtime::runtime;
-use crate::{c_string, guard, tfwire_answered, tfwire_asked, tfwire_bytes, tfwire_status};
+use crate::types::{
+    borrow, c_string, free, guard, into_handle, null, output, text, tfwire_bytes, tfwire_status,
+};
 
 /// Answers the calls of those that hold its ticket, each with any number of tensors.
 pub struct tfwire_service {

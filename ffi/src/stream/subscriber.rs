@@ -6,9 +6,8 @@ use tfwire_streams::{Signature, Subscriber};
 
 use super::wait::attempt;
 use super::{tfwire_element, tfwire_wait};
-use crate::pointer::{borrow, free, into_handle, output, text};
 use crate::runtime::runtime;
-use crate::{c_string, guard, tfwire_status};
+use crate::types::{borrow, c_string, free, guard, into_handle, output, text, tfwire_status};
 
 /// Reads a stream up to its end.
 pub struct tfwire_subscriber(Subscriber);
@@ -42,7 +41,8 @@ pub unsafe extern "C" fn tfwire_subscriber_start(subscriber: *const tfwire_subsc
     guard(|| unsafe { borrow(subscriber, "subscriber") }?.0.start())
 }
 
-/// Waits for the next element. It is null while the wait is pending, and from the end of the stream or the epoch on.
+/// Waits for the next element. It is null while the wait is pending, and from the end of the stream or the
+/// epoch on.
 ///
 /// With a `signature`, which may be null, it has exactly those tensors. After an error the stream goes
 /// on: a bad message is `TFWIRE_DATA_LOSS`, `TFWIRE_INVALID_ARGUMENT` or `TFWIRE_RESOURCE_EXHAUSTED`,

@@ -4,7 +4,7 @@ use std::time::Duration;
 use tfwire::Result;
 use tfwire_streams::Wait;
 
-use crate::pointer::null;
+use crate::types::null;
 
 /// One wait, over as many calls as it takes. Set `timeout` and zero the rest.
 ///

@@ -1,6 +1,5 @@
 #include "calls/call.h"
 
-#include "calls/methods.h"
 #include "offload.h"
 #include "status.h"
 #include "tensorflow/core/platform/statusor.h"
@@ -12,16 +11,6 @@ namespace {
 // listen for cancellation.
 constexpr std::chrono::seconds kCancelGrace(5);
 
-class WatchCall final : public Call {
- public:
-  using Call::Call;
-
- private:
-  absl::StatusOr<Outgoing> Question() override { return Outgoing(); }
-  absl::Status Take(Incoming) override { return absl::OkStatus(); }
-  void OverGrpc(CallOptions*, StatusCallback done) override { done(absl::CancelledError()); }
-};
-
 }  // namespace
 
 void Call::Start() {
@@ -31,8 +20,8 @@ void Call::Start() {
       if (const auto self = weak.lock()) self->Cancel(why);
     };
   };
-  const std::optional<Route::Way> way = plan_.route->Known();
-  if (!way) {
+  const std::optional<Route::Path> path = plan_.route->Known();
+  if (!path) {
     KeepRequest();
     is_waiting_ = true;
   }
@@ -46,12 +35,12 @@ void Call::Start() {
     }
     options->SetCancelCallback(cancel(absl::CancelledError("it was cancelled")));
   }
-  if (way) return Send(*way);
-  plan_.route->Find([this, self = shared_from_this()](const absl::StatusOr<Route::Way>& way) {
+  if (path) return Send(*path);
+  plan_.route->Find([this, self = shared_from_this()](const absl::StatusOr<Route::Path>& path) {
     std::unique_lock lock(mutex_);
     if (!std::exchange(is_waiting_, false)) return;
     lock.unlock();
-    Send(way);
+    Send(path);
   });
 }
 
@@ -75,10 +64,10 @@ void Call::StopCallee() {
   tfwire_peer_interrupt(peer_.get(), id_);
 }
 
-void Call::Send(const absl::StatusOr<Route::Way>& way) {
-  if (!way.ok()) return FinishElsewhere(way.status());
-  if (way->peer && (way->takes_eager_calls || !plan_.eager_runner)) {
-    if (absl::Status status = OverWire(way->peer); !status.ok()) FinishElsewhere(status);
+void Call::Send(const absl::StatusOr<Route::Path>& path) {
+  if (!path.ok()) return FinishElsewhere(path.status());
+  if (path->peer && (path->takes_eager_calls || !plan_.eager_runner)) {
+    if (absl::Status status = OverWire(path->peer); !status.ok()) FinishElsewhere(status);
     return;
   }
   const auto self = shared_from_this();
@@ -95,7 +84,7 @@ void Call::Send(const absl::StatusOr<Route::Way>& way) {
 }
 
 absl::Status Call::OverWire(const std::shared_ptr<tfwire_peer>& peer) {
-  TF_ASSIGN_OR_RETURN(Outgoing question, Question());
+  TF_ASSIGN_OR_RETURN(Outgoing question, EncodeRequest());
   std::lock_guard lock(mutex_);
   TF_RETURN_IF_ERROR(cancelled_);
   TF_RETURN_IF_ERROR(CallStatus(tfwire_peer_call(
@@ -118,7 +107,7 @@ void Call::Answered(void* context, const tfwire_received* received) {
   Incoming answer(*received);
   const bool is_quick = answer.is_plain();
   auto finish = [self, status, answer = std::move(answer)]() mutable {
-    self->Finish(status.ok() ? self->Take(std::move(answer)) : status);
+    self->Finish(status.ok() ? self->DecodeResponse(std::move(answer)) : status);
   };
   if (plan.eager_runner) return plan.eager_runner(std::move(finish));
   is_quick ? finish() : Offload(std::move(finish));
@@ -140,15 +129,6 @@ void Call::Finish(const absl::Status& status) {
   // As on gRPC, so that a step reports what it was cancelled for.
   const bool is_derived = absl::IsCancelled(cause) && plan_.lane == 0;
   std::exchange(plan_.done, nullptr)(is_derived ? tsl::StatusGroup::MakeDerived(cause) : cause);
-}
-
-std::shared_ptr<Call> Watch(std::shared_ptr<Route> route, StatusCallback lost) {
-  const auto ended = [lost = std::move(lost)](const absl::Status& status) {
-    if (absl::IsUnavailable(status)) Offload([lost, status] { lost(status); });
-  };
-  const auto watch = std::make_shared<WatchCall>(Call::Plan{kWatch, route, nullptr, ended});
-  watch->Start();
-  return watch;
 }
 
 }  // namespace tfwire

@@ -44,14 +44,14 @@ class Call : public std::enable_shared_from_this<Call> {
  protected:
   // The call has to wait, and the request may not outlive `Start`.
   virtual void KeepRequest() {}
-  virtual absl::StatusOr<Outgoing> Question() = 0;
-  virtual absl::Status Take(Incoming answer) = 0;
+  virtual absl::StatusOr<Outgoing> EncodeRequest() = 0;
+  virtual absl::Status DecodeResponse(Incoming answer) = 0;
   virtual void OverGrpc(CallOptions* options, StatusCallback done) = 0;
 
  private:
   // The mutex is held.
   void StopCallee();
-  void Send(const absl::StatusOr<Route::Way>& way);
+  void Send(const absl::StatusOr<Route::Path>& path);
   absl::Status OverWire(const std::shared_ptr<tfwire_peer>& peer);
   static void Answered(void* context, const tfwire_received* answer);
   void FinishElsewhere(absl::Status status);
@@ -65,7 +65,7 @@ class Call : public std::enable_shared_from_this<Call> {
   absl::Status cancelled_;
   Timer deadline_;
   Timer hang_up_;
-  // Set together, once the question has gone.
+  // Set together, once the request has been sent.
   std::shared_ptr<tfwire_peer> peer_;
   uint64_t id_ = 0;
   std::shared_ptr<Call> calling_;
@@ -85,10 +85,12 @@ class ProtoCall final : public Call {
 
  private:
   void KeepRequest() override { request_ = &kept_.emplace(*request_); }
-  absl::StatusOr<Outgoing> Question() override {
+  absl::StatusOr<Outgoing> EncodeRequest() override {
     return kept_ ? Outgoing::Of(&*kept_) : Outgoing::Of(*request_);
   }
-  absl::Status Take(Incoming answer) override { return std::move(answer).Into(response_); }
+  absl::Status DecodeResponse(Incoming answer) override {
+    return std::move(answer).Into(response_);
+  }
   void OverGrpc(CallOptions* options, StatusCallback done) override {
     over_grpc_(options, request_, response_, std::move(done));
   }
@@ -106,11 +108,8 @@ std::shared_ptr<Call> NewCall(Call::Plan plan, const Request* request, Response*
                                                         std::move(over_grpc));
 }
 
-// Starts a call that only ends by being cancelled, or by calling `lost`.
-std::shared_ptr<Call> Watch(std::shared_ptr<Route> route, StatusCallback lost);
-
 // Makes a set-up call over gRPC, which would wait for ever on a frozen task, and fails it if tfwire
-// loses that task. `rpc` is kept until gRPC has ended.
+// loses that task. `rpc` and the watch are kept until gRPC has ended.
 template <typename Response, typename Rpc>
 void Watched(std::shared_ptr<Route> route, Response* response, StatusCallback done, Rpc rpc) {
   struct Race {
@@ -120,11 +119,10 @@ void Watched(std::shared_ptr<Route> route, Response* response, StatusCallback do
   };
   const auto race = std::make_shared<Race>();
   race->done = std::move(done);
-  const auto watch = Watch(std::move(route), [race](const absl::Status& status) {
+  const auto watch = route->Watch([race](const absl::Status& status) {
     if (!race->is_over.exchange(true)) std::exchange(race->done, nullptr)(status);
   });
   rpc(&race->response, [race, watch, response, rpc](const absl::Status& status) {
-    watch->Cancel(absl::CancelledError());
     if (race->is_over.exchange(true)) return;
     response->Swap(&race->response);
     std::exchange(race->done, nullptr)(status);

@@ -6,17 +6,17 @@
 
 namespace tfwire {
 
-void Dispatch(const std::shared_ptr<Taken>& call, absl::string_view method, uint64_t lane,
+void Dispatch(const std::shared_ptr<IncomingCall>& call, absl::string_view method, uint64_t lane,
               tensorflow::GrpcServer* server, tensorflow::WorkerInterface* worker) {
   tensorflow::thread::ThreadPool* const pool = server->worker_env()->compute_pool;
   if (method == kRunGraph) {
-    call->FollowCaller();
+    call->CancelWithCaller();
     ServeRunGraph(call, worker, pool);
   } else if (method == kCleanupGraph) {
     call->AnswerBy<tensorflow::CleanupGraphRequest, tensorflow::CleanupGraphResponse>(
         [&](auto... exchange) { worker->CleanupGraphAsync(exchange...); });
   } else if (method == kCompleteInstance) {
-    call->FollowCaller();
+    call->CancelWithCaller();
     pool->Schedule([=] {
       call->AnswerBy<tensorflow::CompleteInstanceRequest, tensorflow::CompleteInstanceResponse>(
           [&](auto... exchange) { worker->CompleteInstanceAsync(&call->options, exchange...); });
@@ -25,9 +25,6 @@ void Dispatch(const std::shared_ptr<Taken>& call, absl::string_view method, uint
     ServeEnqueue(call, server, lane);
   } else if (method == kRunComponentFunction && TakesEagerCalls()) {
     ServeComponentFunction(call, server);
-  } else if (method == kWatch) {
-    call->options.SetCancelCallback([call = call.get()] { call->Answer(absl::CancelledError()); });
-    call->FollowCaller();
   } else {
     call->Answer(absl::UnimplementedError(absl::StrCat("tfwire: this task has no ", method)));
   }

@@ -14,7 +14,7 @@ using tensorflow::GrpcServer;
 
 // An explicit instantiation may name private members. Unlike a compiler flag, this opens no others.
 template <auto service, auto implementation, auto stream_thread>
-struct Opening {
+struct PrivateAccess {
   static GrpcEagerServiceImpl& Service(GrpcServer* server) {
     return *static_cast<GrpcEagerServiceImpl*>(server->*service);
   }
@@ -25,8 +25,8 @@ struct Opening {
     return Service(server).*stream_thread;
   }
 };
-template struct Opening<&GrpcServer::eager_service_, &GrpcEagerServiceImpl::local_impl_,
-                        &GrpcEagerServiceImpl::enqueue_streaming_thread_>;
+template struct PrivateAccess<&GrpcServer::eager_service_, &GrpcEagerServiceImpl::local_impl_,
+                              &GrpcEagerServiceImpl::enqueue_streaming_thread_>;
 eager::EagerServiceImpl& EagerService(GrpcServer* server);
 tensorflow::thread::ThreadPool& StreamThread(GrpcServer* server);
 
@@ -35,8 +35,8 @@ tensorflow::thread::ThreadPool& StreamThread(GrpcServer* server);
 bool TakesEagerCalls() { return IsTestedTensorFlow(); }
 
 // On the threads that gRPC would use. Ops run on them, under their floating-point modes.
-void ServeEnqueue(const std::shared_ptr<Taken>& call, GrpcServer* server, uint64_t stream) {
-  if (stream == 0) call->FollowCaller();
+void ServeEnqueue(const std::shared_ptr<IncomingCall>& call, GrpcServer* server, uint64_t stream) {
+  if (stream == 0) call->CancelWithCaller();
   (stream == 0 ? *server->worker_env()->compute_pool : StreamThread(server)).Schedule([=] {
     call->AnswerBy<eager::EnqueueRequest, eager::EnqueueResponse>([&](auto* request, auto* response,
                                                                       auto done) {
@@ -49,8 +49,8 @@ void ServeEnqueue(const std::shared_ptr<Taken>& call, GrpcServer* server, uint64
   });
 }
 
-void ServeComponentFunction(const std::shared_ptr<Taken>& call, GrpcServer* server) {
-  call->FollowCaller();
+void ServeComponentFunction(const std::shared_ptr<IncomingCall>& call, GrpcServer* server) {
+  call->CancelWithCaller();
   server->worker_env()->compute_pool->Schedule([=] {
     call->AnswerBy<eager::RunComponentFunctionRequest, eager::RunComponentFunctionResponse>(
         [&](auto* request, auto* response, auto done) {

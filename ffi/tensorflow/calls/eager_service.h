@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "calls/taken.h"
+#include "calls/incoming_call.h"
 #include "tensorflow/core/distributed_runtime/rpc/grpc_server_lib.h"
 
 namespace tfwire {
@@ -11,8 +11,9 @@ namespace tfwire {
 bool TakesEagerCalls();
 
 // A `stream` of 0 is none.
-void ServeEnqueue(const std::shared_ptr<Taken>& call, tensorflow::GrpcServer* server,
+void ServeEnqueue(const std::shared_ptr<IncomingCall>& call, tensorflow::GrpcServer* server,
                   uint64_t stream);
-void ServeComponentFunction(const std::shared_ptr<Taken>& call, tensorflow::GrpcServer* server);
+void ServeComponentFunction(const std::shared_ptr<IncomingCall>& call,
+                            tensorflow::GrpcServer* server);
 
 }  // namespace tfwire

@@ -8,7 +8,5 @@ inline constexpr char kCleanupGraph[] = "CleanupGraph";
 inline constexpr char kCompleteInstance[] = "CompleteInstance";
 inline constexpr char kEnqueue[] = "Enqueue";
 inline constexpr char kRunComponentFunction[] = "RunComponentFunction";
-// It has no answer, so it ends only by a hang-up or the loss of the peer.
-inline constexpr char kWatch[] = "Watch";
 
 }  // namespace tfwire

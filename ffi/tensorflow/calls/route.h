@@ -1,48 +1,43 @@
 #pragma once
 
-#include <deque>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "pull.h"
+#include "owned.h"
+#include "ticket.h"
 
 namespace tfwire {
 
-// How calls reach one task. That is found out at the first, and again after the task is lost.
+// `tfwire_route` for one of TensorFlow's tasks.
 class Route : public std::enable_shared_from_this<Route> {
  public:
-  struct Way {
+  struct Path {
     // Null if the task is for gRPC to reach.
     std::shared_ptr<tfwire_peer> peer;
     bool takes_eager_calls = false;
   };
-  using Found = std::function<void(const absl::StatusOr<Way>&)>;
+  using Found = std::function<void(const absl::StatusOr<Path>&)>;
 
   Route(const tfwire_endpoint* endpoint, std::shared_ptr<tensorflow::WorkerCacheInterface> grpc,
         std::string task, absl::string_view address);
 
-  const std::string& task() const { return source_.task; }
-  // The way, unless it has to be found, or earlier calls still wait for it.
-  std::optional<Way> Known();
-  // Those who wait are told in order, on another thread.
+  const std::string& task() const { return task_; }
+  // The path, unless it has to be found, or earlier calls still wait for it.
+  std::optional<Path> Known();
+  // Those who wait are called in order, on another thread.
   void Find(Found found);
+  // Calls `lost`, on another thread, if tfwire loses the task while the result is kept.
+  std::shared_ptr<void> Watch(tensorflow::StatusCallback lost);
 
  private:
-  class Greeting;
-
-  void Tell(const absl::StatusOr<Way>& way);
-
   const std::shared_ptr<tensorflow::WorkerCacheInterface> grpc_;
-  const Pull::Source source_;
-
-  std::mutex mutex_;
-  std::optional<Way> way_;
-  bool is_finding_ = false;
-  std::deque<Found> waiting_;
+  const std::string task_;
+  // For the call that gets the ticket. There is one at a time.
+  tensorflow::CallOptions options_;
+  Owned<tfwire_route, tfwire_route_free> route_;
 };
 
 }  // namespace tfwire

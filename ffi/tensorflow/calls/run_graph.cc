@@ -22,7 +22,7 @@ class RunGraphCall final : public Call {
       : Call(std::move(plan)), request_(request), response_(response), grpc_(std::move(grpc)) {}
 
  private:
-  absl::StatusOr<Outgoing> Question() override {
+  absl::StatusOr<Outgoing> EncodeRequest() override {
     RunGraphRequest note;
     note.set_session_handle(request_->session_handle());
     note.set_create_worker_session_called(request_->create_worker_session_called());
@@ -45,7 +45,7 @@ class RunGraphCall final : public Call {
     return question;
   }
 
-  absl::Status Take(Incoming answer) override {
+  absl::Status DecodeResponse(Incoming answer) override {
     if (!note_.ParseFromString(answer.note)) return Malformed("RunGraphResponse");
     TF_ASSIGN_OR_RETURN(const auto fetches, std::move(answer).OpenTensors());
     return Deliver(fetches);
@@ -120,7 +120,7 @@ struct Step final : tensorflow::ProtoRunGraphRequest {
   tensorflow::InMemoryRunGraphResponse response;
 };
 
-void Run(const std::shared_ptr<Taken>& call, const std::shared_ptr<Step>& step,
+void Run(const std::shared_ptr<IncomingCall>& call, const std::shared_ptr<Step>& step,
          tensorflow::WorkerInterface* worker) {
   auto feeds = std::move(call->question).OpenTensors();
   if (!feeds.ok()) return call->Answer(feeds.status());
@@ -139,7 +139,7 @@ std::shared_ptr<Call> NewRunGraphCall(Call::Plan plan, tensorflow::RunGraphReque
   return std::make_shared<RunGraphCall>(std::move(plan), request, response, std::move(grpc));
 }
 
-void ServeRunGraph(const std::shared_ptr<Taken>& call, tensorflow::WorkerInterface* worker,
+void ServeRunGraph(const std::shared_ptr<IncomingCall>& call, tensorflow::WorkerInterface* worker,
                    tensorflow::thread::ThreadPool* pool) {
   const auto step = std::make_shared<Step>();
   if (!step->note.ParseFromString(call->question.note) ||

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "calls/call.h"
-#include "calls/taken.h"
+#include "calls/incoming_call.h"
 #include "tensorflow/core/distributed_runtime/worker_env.h"
 #include "tensorflow/core/distributed_runtime/worker_interface.h"
 
@@ -15,7 +15,7 @@ std::shared_ptr<Call> NewRunGraphCall(Call::Plan plan, tensorflow::RunGraphReque
                                       tensorflow::MutableRunGraphResponseWrapper* response,
                                       std::shared_ptr<tensorflow::WorkerInterface> grpc);
 
-void ServeRunGraph(const std::shared_ptr<Taken>& call, tensorflow::WorkerInterface* worker,
+void ServeRunGraph(const std::shared_ptr<IncomingCall>& call, tensorflow::WorkerInterface* worker,
                    tensorflow::thread::ThreadPool* pool);
 
 }  // namespace tfwire

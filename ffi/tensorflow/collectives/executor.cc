@@ -78,8 +78,8 @@ class Executor final : public tensorflow::BaseCollectiveExecutor {
     rosters_->Abort(status);
   }
 
-  // An op starts here, in case its algorithm blocks. Ours never do, and a thread costs them a
-  // tenth.
+  // An op starts here, in case its algorithm blocks. Ours never do, and another thread would make
+  // them a tenth slower.
   void RunClosure(std::function<void()> closure) override {
     has_stock_ops_ ? BaseCollectiveExecutor::RunClosure(std::move(closure)) : closure();
   }

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "collectives/pending.h"
+#include "owned.h"
 #include "pool_buffer.h"
 #include "status.h"
 #include "tensorflow/core/platform/errors.h"
@@ -26,8 +27,7 @@ std::string NumpyName(tensorflow::DataType dtype) {
 }
 
 // An op waits this many microseconds on its own thread, which saves two wake-ups if the other ranks
-// are there too. Where ops are waiting already they are not, and the thread has better things to
-// do.
+// are there too. If other ops are waiting already, the other ranks are behind, so it does not wait.
 uint64_t InlineWait(absl::Span<const Operand> operands) {
   if (AnyRequestIsPending()) return 0;
   uint64_t bytes = 0;
@@ -105,6 +105,14 @@ absl::StatusOr<GroupRequest> SubmitBy(const GroupCall& call, absl::Span<const Op
 }
 
 }  // namespace
+
+std::string MatchName(const std::string& node, const std::string& key, bool is_keyed_by_depth) {
+  char* name = nullptr;
+  // Only a key that is not UTF-8 fails, and then its collective reports that.
+  if (tfwire_match_name(node.c_str(), key.c_str(), is_keyed_by_depth, &name) != TFWIRE_OK)
+    return key;
+  return Owned<char, tfwire_report_free>(name).get();
+}
 
 absl::StatusOr<GroupRequest> Submit(const Group& group, const GroupCall& call,
                                     absl::Span<const Operand> operands,

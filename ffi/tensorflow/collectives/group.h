@@ -20,6 +20,9 @@ using Group = std::shared_ptr<tfwire_group>;
 
 inline Group AdoptGroup(tfwire_group* group) { return {group, tfwire_group_free}; }
 
+// As `tfwire_match_name`.
+std::string MatchName(const std::string& node, const std::string& key, bool is_keyed_by_depth);
+
 // What to do with some tensors. The words are those of `tfwire_collective`.
 struct GroupCall {
   std::string name;

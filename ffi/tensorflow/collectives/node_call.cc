@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
-#include "collectives/node_name.h"
+
 #include "status.h"
 #include "tensorflow/core/framework/node_def_util.h"
 
@@ -26,13 +25,7 @@ NodeCall::NodeCall(const tensorflow::NodeDef& node) {
   read("aliases", &aliases);
   read("complaint", &complaint);
   ranks.assign(members.begin(), members.end());
-  // Calls at one depth run in turn, so that is all it takes to tell ops of one name apart.
-  const std::vector<absl::string_view> calls = absl::StrSplit(node.name(), "PartitionedCall");
-  if (key.empty()) {
-    key = WithoutSerialNumbers(node.name());
-  } else if (is_keyed_by_depth && calls.size() > 1) {
-    absl::StrAppend(&key, " at depth ", calls.size() - 1);
-  }
+  key = MatchName(node.name(), key, is_keyed_by_depth);
 }
 
 absl::StatusOr<Group> NodeCall::FindGroup() const {

@@ -41,8 +41,8 @@ class BufferPull final : public Pull {
 
   void Arrived(const tfwire_result& result) override {
     if (result.buffer == nullptr) return Finish(absl::OkStatus());
-    Offload([this, self = shared_from_this(), parcel = Parcel(result)]() mutable {
-      const absl::StatusOr<Tensor> sent = std::move(parcel).Open();
+    Offload([this, self = shared_from_this(), received = ReceivedTensor(result)]() mutable {
+      const absl::StatusOr<Tensor> sent = std::move(received).Open();
       Tensor staged;
       absl::Status status = sent.status();
       if (status.ok()) status = staged.BitcastFrom(*sent, target_->dtype(), target_->shape());

@@ -10,10 +10,10 @@
 namespace tfwire {
 namespace {
 
-class AnswerPull final : public Pull {
+class RosterPull final : public Pull {
  public:
   // It is aborted by a manager that `owner` keeps.
-  AnswerPull(Source source, std::string key, tfwire_answer* answer, std::shared_ptr<Rosters> owner)
+  RosterPull(Source source, std::string key, tfwire_answer* answer, std::shared_ptr<Rosters> owner)
       : Pull(std::move(source), std::move(key)), answer_(answer), owner_(std::move(owner)) {}
 
  private:
@@ -36,15 +36,15 @@ class AnswerPull final : public Pull {
 };
 
 // The context of a call to the rosters.
-struct Inquiry {
+struct RosterCall {
   std::function<void(size_t rank, tfwire_bytes question, tfwire_answer*)> ask;
   tensorflow::StatusCallback done;
 
   static void Ask(void* self, size_t rank, tfwire_bytes question, tfwire_answer* answer) {
-    static_cast<Inquiry*>(self)->ask(rank, question, answer);
+    static_cast<RosterCall*>(self)->ask(rank, question, answer);
   }
   static void Done(void* self, const tfwire_result* result) {
-    std::unique_ptr<Inquiry>(static_cast<Inquiry*>(self))->done(PeerStatus(*result, ""));
+    std::unique_ptr<RosterCall>(static_cast<RosterCall*>(self))->done(PeerStatus(*result, ""));
   }
 };
 
@@ -75,11 +75,11 @@ void Rosters::Decide(const tensorflow::CollGroupParams& group, size_t rank,
   };
   // A task with several devices in the group would need a rank for each.
   const size_t size = group.num_tasks == group.group_size ? group.group_size : 1;
-  auto* inquiry = new Inquiry{ask, done};
+  auto* call = new RosterCall{ask, done};
   const tfwire_status code = tfwire_rosters_decide(rosters_.get(), group.group_key, rank, size,
-                                                   Inquiry::Ask, Inquiry::Done, inquiry);
+                                                   RosterCall::Ask, RosterCall::Done, call);
   if (code == TFWIRE_OK) return;
-  delete inquiry;
+  delete call;
   done(CallStatus(code));
 }
 
@@ -87,24 +87,24 @@ void Rosters::Serve(tfwire_request* request, const Task& asker, absl::string_vie
   const auto ask_back = [&](size_t, tfwire_bytes question, tfwire_answer* answer) {
     Ask({"nobody", 0}, asker, question, answer, nullptr);
   };
-  Inquiry inquiry{ask_back, nullptr};
-  tfwire_rosters_serve(rosters_.get(), request, Lend(question), Inquiry::Ask, &inquiry);
+  RosterCall call{ask_back, nullptr};
+  tfwire_rosters_serve(rosters_.get(), request, Lend(question), RosterCall::Ask, &call);
 }
 
 void Rosters::Abort(const absl::Status& status) {
   if (!rosters_) return;
   tfwire_rosters_abort(rosters_.get(), status.raw_code(), Lend(status.message()),
                        Lend(Payloads(status)));
-  abortion_.StartCancel();
+  abort_manager_.StartCancel();
 }
 
 void Rosters::Ask(const Task& from, const Task& to, tfwire_bytes question, tfwire_answer* answer,
                   tensorflow::CancellationManager* cancellation) {
-  const auto pull = std::make_shared<AnswerPull>(
+  const auto pull = std::make_shared<RosterPull>(
       Pull::Source{endpoint_, workers_, to.name, to.incarnation},
       RosterKey(from.incarnation, from.name, View(question)), answer, shared_from_this());
   pull->AbortWith(cancellation);
-  pull->AbortWith(&abortion_);
+  pull->AbortWith(&abort_manager_);
   pull->Start();
 }
 

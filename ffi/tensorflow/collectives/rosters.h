@@ -21,7 +21,7 @@ class Rosters : public std::enable_shared_from_this<Rosters> {
   // Nothing if it has not been decided, and null if it is left to TensorFlow.
   std::optional<Group> Find(int32_t group_key) const;
 
-  // Sees to it that it is decided. `group` is complete, and this task is at `rank` in it.
+  // Makes sure that it is decided. `group` is complete, and this task is at `rank` in it.
   void Decide(const tensorflow::CollGroupParams& group, size_t rank,
               tensorflow::CancellationManager* cancellation, tensorflow::StatusCallback done);
 
@@ -42,7 +42,7 @@ class Rosters : public std::enable_shared_from_this<Rosters> {
   const tfwire_endpoint* const endpoint_;
   tensorflow::WorkerCacheInterface* const workers_;
   Owned<tfwire_rosters, tfwire_rosters_free> rosters_;
-  tensorflow::CancellationManager abortion_;
+  tensorflow::CancellationManager abort_manager_;
 };
 
 }  // namespace tfwire

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "collectives/group.h"
-#include "collectives/node_name.h"
+
 #include "offload.h"
 #include "pool_buffer.h"
 #include "status.h"
@@ -136,7 +136,7 @@ void ExchangeOp::ComputeAsync(tensorflow::OpKernelContext* c, DoneCallback done)
     TF_RETURN_IF_ERROR(CallStatus(tfwire_world_group(nullptr, 0, &world)));
     const Group group = AdoptGroup(world);
     TF_RETURN_IF_ERROR(CheckLayout());
-    std::string key = is_eager ? key_ : WithoutSerialNumbers(name());
+    std::string key = MatchName(name(), key_, false);
     if (is_keyed_by_iteration_) absl::StrAppend(&key, " #", c->frame_iter().iter_id);
     StepWait wait(c->cancellation_manager());
     return CallStatus(Exchange(c, {world, key.c_str(), is_eager, StepWait::IsCancelled, &wait}));

@@ -80,6 +80,18 @@ impl Segment {
         assert!(offset <= self.len && len <= self.len - offset, "slice outside its segment");
         Self { data: self.data.wrapping_add(offset), len, ..self }
     }
+
+    /// Its bytes.
+    ///
+    /// # Safety
+    /// It is empty, or is host memory that stays readable and unchanged for `'a`.
+    pub unsafe fn as_bytes<'a>(self) -> &'a [u8] {
+        if self.len == 0 {
+            return &[];
+        }
+        // SAFETY: by the caller.
+        unsafe { std::slice::from_raw_parts(self.data, self.len) }
+    }
 }
 
 impl From<&[u8]> for Segment {

@@ -54,7 +54,7 @@ pub(crate) enum Action<M> {
 
 /// Why there is no next generation yet.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Obstacle<M> {
+pub(crate) enum WaitReason<M> {
     /// They are alive, and still at work.
     Awaited(Vec<M>),
     /// They cannot be reached, and might go on by themselves.
@@ -80,7 +80,7 @@ pub(crate) struct Protocol<M> {
     /// Those that have asked this member to let them in, oldest first.
     newcomers: Vec<M>,
     failed_sweeps: u32,
-    obstacle: Option<Obstacle<M>>,
+    wait_reason: Option<WaitReason<M>>,
 
     promised: Ballot,
     accepted: Option<(Ballot, Generation<M>)>,
@@ -108,7 +108,7 @@ impl<M: Clone + Ord> Protocol<M> {
             retries_suspects: false,
             newcomers: Vec::new(),
             failed_sweeps: 0,
-            obstacle: None,
+            wait_reason: None,
             promised: Ballot::default(),
             accepted: None,
             round: None,
@@ -139,14 +139,14 @@ impl<M: Clone + Ord> Protocol<M> {
         !self.newcomers.is_empty() && self.rank() == Some(0)
     }
 
-    pub(crate) fn obstacle(&self) -> Obstacle<M> {
-        match (&self.obstacle, &self.round) {
-            (Some(obstacle), _) => obstacle.clone(),
-            (None, Some(round)) => Obstacle::Awaited(round.awaited()),
+    pub(crate) fn wait_reason(&self) -> WaitReason<M> {
+        match (&self.wait_reason, &self.round) {
+            (Some(wait_reason), _) => wait_reason.clone(),
+            (None, Some(round)) => WaitReason::Awaited(round.awaited()),
             _ if self.role == Role::Member && self.generation.members.len() < self.config.min_ranks => {
-                Obstacle::TooFew(self.generation.members.len())
+                WaitReason::TooFew(self.generation.members.len())
             }
-            _ => Obstacle::Awaited(self.leader().into_iter().cloned().collect()),
+            _ => WaitReason::Awaited(self.leader().into_iter().cloned().collect()),
         }
     }
 
@@ -215,7 +215,7 @@ impl<M: Clone + Ord> Protocol<M> {
         self.suspects.clear();
         self.retries_suspects = false;
         self.failed_sweeps = 0;
-        self.obstacle = None;
+        self.wait_reason = None;
         self.promised = Ballot::default();
         self.accepted = None;
         self.round = None;
@@ -310,7 +310,7 @@ impl<M: Clone + Ord> Protocol<M> {
 
     fn ask_to_join(&mut self) {
         let Some(leader) = self.leader().cloned() else {
-            self.obstacle = Some(Obstacle::NoQuorum(self.generation.members.clone()));
+            self.wait_reason = Some(WaitReason::NoQuorum(self.generation.members.clone()));
             self.retries_suspects = true;
             self.failed_sweeps += 1;
             if self.failed_sweeps == MOST_FAILED_SWEEPS {
@@ -323,7 +323,7 @@ impl<M: Clone + Ord> Protocol<M> {
         // Only the first rank lets it in while all goes well, so that must not stay under suspicion.
         if self.now >= self.takeover_at {
             self.postpone_takeover();
-            self.obstacle = None;
+            self.wait_reason = None;
             self.retries_suspects = !self.suspects.is_empty();
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Config, Generation, Obstacle, Status};
+use super::{Config, Generation, Status, WaitReason};
 
 pub(super) struct Proposal<M> {
     pub(super) generation: Generation<M>,
@@ -15,15 +15,15 @@ pub(super) fn propose<M: Clone + Ord>(
     old: &Generation<M>,
     newcomers: &[M],
     statuses: &BTreeMap<M, Status<M>>,
-) -> Result<Proposal<M>, Obstacle<M>> {
+) -> Result<Proposal<M>, WaitReason<M>> {
     let (voters, missing): (Vec<M>, Vec<M>) =
         old.members.iter().cloned().partition(|member| statuses.contains_key(member));
     if !config.has_arbiter && !is_majority(&voters, &old.members) && !has_every_task(config, statuses) {
-        return Err(Obstacle::NoQuorum(missing));
+        return Err(WaitReason::NoQuorum(missing));
     }
     let step_of = |process: &M| statuses[process].intent.step;
     if voters.iter().all(|voter| step_of(voter).is_none()) {
-        return Err(Obstacle::NoState);
+        return Err(WaitReason::NoState);
     }
 
     let newcomers = newcomers.iter().filter(|newcomer| statuses.contains_key(newcomer));
@@ -39,7 +39,7 @@ pub(super) fn propose<M: Clone + Ord>(
 
     if members == old.members {
         if members.len() < config.min_ranks {
-            return Err(Obstacle::TooFew(members.len()));
+            return Err(WaitReason::TooFew(members.len()));
         }
         if old.number > 0 && step <= Some(old.step) {
             drop_last_accused(&mut members, statuses);

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::proposal::{Proposal, propose};
-use super::{Action, Ballot, Generation, Message, Obstacle, Protocol, RETRY, Status};
+use super::{Action, Ballot, Generation, Message, Protocol, RETRY, Status, WaitReason};
 
 /// Leaders that get in each other's way wait for different times, up to this many retries.
 const LONGEST_BACKOFF: usize = 8;
@@ -83,7 +83,7 @@ impl<M: Clone + Ord> Protocol<M> {
             (Phase::Prepare { ballot, .. } | Phase::Accept { ballot, .. }, Message::Reject(promised))
                 if promised > *ballot =>
             {
-                return self.give_way(promised);
+                return self.back_off(promised);
             }
             _ => return,
         }
@@ -122,7 +122,7 @@ impl<M: Clone + Ord> Protocol<M> {
 
     fn finish_poll(&mut self, statuses: &BTreeMap<M, Status<M>>) {
         let proposal = propose(&self.config, &self.generation, &self.newcomers, statuses);
-        self.obstacle = proposal.as_ref().err().cloned();
+        self.wait_reason = proposal.as_ref().err().cloned();
         self.retry_at = self.now + RETRY;
         match proposal {
             Ok(Proposal { generation, voters }) if self.config.has_arbiter => {
@@ -133,11 +133,11 @@ impl<M: Clone + Ord> Protocol<M> {
                 let voters = proposal.voters.clone();
                 self.start_phase(Phase::Prepare { ballot, proposal, accepted: None }, voters);
             }
-            Err(obstacle) => self.retries_suspects = !matches!(obstacle, Obstacle::TooFew(_)),
+            Err(wait_reason) => self.retries_suspects = !matches!(wait_reason, WaitReason::TooFew(_)),
         }
     }
 
-    fn give_way(&mut self, promised: Ballot) {
+    fn back_off(&mut self, promised: Ballot) {
         self.round = None;
         self.promised = self.promised.max(promised);
         let backoff = 1 + self.rank().unwrap_or_default() % LONGEST_BACKOFF;

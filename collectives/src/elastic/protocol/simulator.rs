@@ -118,8 +118,8 @@ impl Simulator {
     pub(super) fn describe(&self) -> String {
         let line = |(id, Process { protocol, step, task, .. }): (Id, &Process)| {
             let (role, generation) = (protocol.role(), protocol.generation());
-            let obstacle = protocol.is_waiting().then(|| protocol.obstacle());
-            format!("{id}, task {task}, step {step:?}: {role:?} of {generation:?}, {obstacle:?}\n")
+            let wait_reason = protocol.is_waiting().then(|| protocol.wait_reason());
+            format!("{id}, task {task}, step {step:?}: {role:?} of {generation:?}, {wait_reason:?}\n")
         };
         self.living().map(line).collect()
     }

@@ -1,7 +1,7 @@
 use std::panic::catch_unwind;
 
 use super::simulator::{Fault, Id, PEER_TIMEOUT, Simulator, Time};
-use super::{Config, Obstacle, Role};
+use super::{Config, Role, WaitReason};
 
 const FOR_EVER: Time = 1_000_000;
 
@@ -38,7 +38,7 @@ fn a_recovery_takes_a_few_messages_for_each_rank() {
 fn of_two_halves_only_that_of_the_first_rank_goes_on() {
     let mut job = job(4, false, &[(1000, Fault::Partition(0b0101, FOR_EVER))]);
     assert_eq!(trainers(&mut job), Some(vec![0, 2]));
-    assert_eq!(job.processes[1].protocol.obstacle(), Obstacle::NoQuorum(vec![0, 2]));
+    assert_eq!(job.processes[1].protocol.wait_reason(), WaitReason::NoQuorum(vec![0, 2]));
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn below_the_minimum_a_rank_may_still_leave_and_the_others_wait_for_a_newcomer()
     job.inject(1000, Fault::Preempt(0));
     assert_eq!(trainers(&mut job), None);
     assert_eq!(job.processes[0].protocol.role(), Role::Removed);
-    assert_eq!(job.processes[2].protocol.obstacle(), Obstacle::TooFew(2));
+    assert_eq!(job.processes[2].protocol.wait_reason(), WaitReason::TooFew(2));
     job.inject(job.now, Fault::Restart);
     assert_eq!(trainers(&mut job), Some(vec![1, 2, 3]));
 }

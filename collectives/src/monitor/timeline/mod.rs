@@ -24,7 +24,7 @@ pub(crate) use self::trace::TraceFile;
 use self::writer::Writer;
 use super::Timing;
 use crate::Node;
-use crate::collective::Call;
+use crate::collective::Signature;
 use crate::group::{Shared, wire};
 
 /// How long a rank waits for another to start or to finish its part.
@@ -52,17 +52,18 @@ enum Message {
     },
 }
 
-pub(super) fn record(call: &Call, timing: Timing, last_rank: &str, error: Option<&Error>) {
+pub(super) fn record(signature: &Signature, timing: Timing, last_rank: &str, error: Option<&Error>) {
     if !IS_ON.load(Relaxed) {
         return;
     }
     if let Some(recorder) = &STATE.get().lock().recorder {
         let error = error.map(|error| error.message.clone());
-        recorder.add(Event { call: call.clone(), timing, last_rank: last_rank.to_owned(), error });
+        recorder.add(Event { signature: signature.clone(), timing, last_rank: last_rank.to_owned(), error });
     }
 }
 
-/// The file of `TFWIRE_TIMELINE`, unless a timeline is being recorded. Any later one of a process gets a number.
+/// The file of `TFWIRE_TIMELINE`, unless a timeline is being recorded. Any later one of a process gets a
+/// number.
 pub(crate) fn file_by_setting(settings: &Settings) -> Result<Option<TraceFile>> {
     static CREATED: AtomicUsize = AtomicUsize::new(0);
     // horovodrun sets this, and to DYNAMIC for a program that starts its timeline itself.
@@ -153,7 +154,13 @@ pub(crate) fn receive(Incoming { peer, tag, body, .. }: Incoming, group: Option<
     match body {
         Body::Data(data) => handle(&data),
         // It fails only with the connection, and then the writer stops waiting.
-        Body::Offer(offer) => _ = offer.receive(move |data| _ = data.map(|data| handle(&data))),
+        Body::Offer(offer) => {
+            let _ = offer.receive(move |data| {
+                if let Ok(data) = data {
+                    handle(&data);
+                }
+            });
+        }
     }
 }
 

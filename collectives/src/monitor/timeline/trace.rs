@@ -9,7 +9,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::Rank;
-use crate::collective::Call;
+use crate::collective::Signature;
 use crate::monitor::{Time, Timing};
 
 const OPENING: &str = "[";
@@ -17,7 +17,7 @@ const CLOSING: &str = "\n]\n";
 
 /// A collective that has ended.
 pub(super) struct Event {
-    pub(super) call: Call,
+    pub(super) signature: Signature,
     pub(super) timing: Timing,
     pub(super) last_rank: String,
     pub(super) error: Option<String>,
@@ -42,14 +42,14 @@ impl Renderer {
     }
 
     /// `offset` turns this process's time into the common one.
-    pub(super) fn add(&mut self, Event { call, timing, last_rank, error }: Event, offset: i64) {
+    pub(super) fn add(&mut self, Event { signature, timing, last_rank, error }: Event, offset: i64) {
         let times = [timing.start, timing.all_started, timing.end];
         let [start, all_started, end] = times.map(|time| time.saturating_add_signed(offset));
         let (rank, row) = (self.rank, self.find_row(start, end));
         let slice = |category: &str, name: &str, start: Time, end: Time| json!({"ph": "X", "cat": category, "name": name, "pid": rank, "tid": row, "ts": start, "dur": end - start});
 
-        let mut whole = slice("collective", &call.name, start, end);
-        whole["args"] = json!({"operation": call.to_string(), "bytes": call.len()});
+        let mut whole = slice("collective", &signature.name, start, end);
+        whole["args"] = json!({"operation": signature.to_string(), "bytes": signature.len()});
         if let Some(error) = error {
             whole["args"]["error"] = error.into();
             return self.push(whole);
@@ -97,7 +97,8 @@ impl TraceFile {
         Ok(Self { file, end: OPENING.len() as u64 })
     }
 
-    /// Adds a [`Renderer`]'s text. One write replaces the closing bracket, so a crash leaves the old or the new.
+    /// Adds a [`Renderer`]'s text. One write replaces the closing bracket, so a crash leaves the old or the
+    /// new.
     pub(super) fn append(&mut self, text: &str) -> io::Result<()> {
         let is_first = self.end == OPENING.len() as u64;
         let text = if is_first { text.trim_start_matches(',') } else { text };

@@ -32,7 +32,7 @@ fn among_512_hosts_an_all_reduce_takes_logarithmic_trips() {
 }
 
 #[test]
-fn in_any_layout_small_and_middle_sizes_take_logarithmic_trips() {
+fn in_any_topology_small_and_middle_sizes_take_logarithmic_trips() {
     for size in [2usize, 3, 4, 7, 16, 17, 31, 64, 100, 512] {
         for on_a_host in [1, 8] {
             let mut simulator = Simulator::new((0..size).map(|rank| rank / on_a_host), Conditions::IDEAL);
@@ -105,5 +105,5 @@ fn names_that_never_come_back_start_at_once_and_take_no_memory() {
             [2 * step]
         );
     }
-    assert!(simulator.ranks[0].turns.len() < 9000 && simulator.take_traffic()[1].controls < 20);
+    assert!(simulator.ranks[0].occurrences.len() < 9000 && simulator.take_traffic()[1].controls < 20);
 }

@@ -114,7 +114,8 @@ fn a_reporter_that_hears_of_its_own_loss_stops_gathering_and_fails_its_collectiv
         rank.lost(1, lost());
         rank.abort(lost());
     });
-    let ending = crate::message::Control::Ending { cause: lost().into(), running: Vec::new(), lost: vec![0] };
+    let ending =
+        crate::network::control::Control::Ending { cause: lost(), running: Vec::new(), lost: vec![0] };
     simulator.with(0, |rank| rank.control(2, ending));
     simulator.run_for(TIMEOUTS.warning);
     assert!(simulator.take(0, id).is_some_and(|result| result.is_err()) && !simulator.ranks[0].is_busy());

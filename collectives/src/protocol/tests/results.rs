@@ -3,7 +3,7 @@
 use tfwire::api::Segment;
 
 use super::*;
-use crate::layout::Layout;
+use crate::schedule::topology::Topology;
 
 /// Numbers of many magnitudes, so that the order of a sum shows.
 fn noise(rank: Rank, len: usize) -> Vec<f32> {
@@ -11,13 +11,13 @@ fn noise(rank: Rank, len: usize) -> Vec<f32> {
     (0..len).map(|_| (random.f32() - 0.5) * (1 << random.u32(..16)) as f32).collect()
 }
 
-/// The sum in the order of TensorFlow's ring, or of the layout's two levels.
+/// The sum in the order of TensorFlow's ring, or of the topology's two levels.
 fn ordered_sum(hosts: &[usize], inputs: &[Vec<f32>]) -> Vec<u32> {
-    let (size, len, layout) = (hosts.len(), inputs[0].len(), Layout::new(hosts, true));
+    let (size, len, topology) = (hosts.len(), inputs[0].len(), Topology::new(hosts, true));
     let segment = (len.div_ceil(size) * 4 / 64 + 1) * 16;
-    let order = |first: usize| match layout.is_flat() {
+    let order = |first: usize| match topology.is_flat() {
         true => (0..size).map(|step| (first + step) % size).collect::<Vec<_>>(),
-        false => layout.order((first + size - 1) % size).collect(),
+        false => topology.order((first + size - 1) % size).collect(),
     };
     let orders: Vec<_> = (0..size).map(order).collect();
     let sum = |at: usize| orders[at / segment].iter().map(|&rank| inputs[rank][at]).reduce(|a, b| a + b);
@@ -51,7 +51,7 @@ fn every_schedule_gives_the_same_bits_in_place_or_not() {
 }
 
 #[test]
-fn the_other_operations_are_right_in_any_layout_at_any_size() {
+fn the_other_operations_are_right_in_any_topology_at_any_size() {
     let mut random = fastrand::Rng::with_seed(2);
     for seed in 0..120 {
         let size = [random.usize(1..6), random.usize(1..40)][random.usize(..2)];

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use tfwire::{Code, Endpoint, Error, Fetch, Peer, Result, Runtime, Ticket, address};
 
-use super::{Answer, Arrival, LINGER, PORT_HINT, Search, first_rank, options};
+use super::{LINGER, PORT_HINT, Registration, Response, Search, first_rank, options};
 use crate::Member;
 use crate::elastic::Generation;
-use crate::message::Cause;
+
 use crate::world::deadline::{Deadline, RETRY};
 use crate::world::launch::{LOOPBACK, Launch};
 
@@ -22,10 +22,10 @@ pub(super) fn register(
     runtime: &Runtime,
     deadline: &Deadline,
     search: &mut Search<'_>,
-) -> Result<Answer> {
+) -> Result<Response> {
     let endpoint = Endpoint::open(runtime, options(launch, LOOPBACK, 0), drop)?;
-    match ask(launch, &endpoint, Ok(own.to_string()), deadline, &mut || search.poll()) {
-        Ok(answer) => Ok(answer),
+    match request(launch, &endpoint, Ok(own.to_string()), deadline, &mut || search.poll()) {
+        Ok(response) => Ok(response),
         Err(Failure::Refused(error) | Failure::Unreached(error)) => Err(error),
         Err(Failure::GaveUp(error)) => {
             report(launch, &endpoint, &error, Duration::ZERO);
@@ -41,7 +41,7 @@ pub(super) fn withdraw(launch: &Launch, runtime: &Runtime, cause: &Error) {
 }
 
 fn report(launch: &Launch, endpoint: &Endpoint, cause: &Error, timeout: Duration) {
-    let _ = ask(launch, endpoint, Err(cause.clone().into()), &Deadline::silent(timeout), &mut || None);
+    let _ = request(launch, endpoint, Err(cause.clone()), &Deadline::silent(timeout), &mut || None);
 }
 
 enum Failure {
@@ -52,45 +52,45 @@ enum Failure {
     GaveUp(Error),
 }
 
-fn ask(
+fn request(
     launch: &Launch,
     endpoint: &Endpoint,
-    member: std::result::Result<String, Cause>,
+    member: Result<String>,
     deadline: &Deadline,
     find_running: &mut dyn FnMut() -> Option<Generation>,
-) -> std::result::Result<Answer, Failure> {
+) -> std::result::Result<Response, Failure> {
     let ((host, port), first_rank) = (&launch.rendezvous, first_rank(launch));
-    let key = Arrival::of(launch, member).encode();
+    let key = Registration::of(launch, member).encode();
     // On Kubernetes the name does not exist until its pod is ready.
     let running = deadline.retry(&first_rank, || match find_running() {
         None => address::resolve((&**host, *port)).map(|_| None),
         running => Ok(running),
     });
     if let Some(generation) = running.map_err(Failure::Unreached)? {
-        return Ok(Answer::Running(generation));
+        return Ok(Response::Running(generation));
     }
     let extended = deadline.extended_by(FIRST_RANKS_LEAD);
     loop {
         let peer = endpoint.connect(&Ticket::public(host, *port));
-        let (sender, answers) = mpsc::channel();
-        peer.fetch(Fetch::new(key.clone()), move |answer| _ = sender.send(answer))
+        let (sender, responses) = mpsc::channel();
+        peer.fetch(Fetch::new(key.clone()), move |response| _ = sender.send(response))
             .map_err(Failure::Unreached)?;
-        let answer = loop {
+        let response = loop {
             if let Some(generation) = find_running() {
-                return Ok(Answer::Running(generation));
+                return Ok(Response::Running(generation));
             }
-            if let Ok(answer) = answers.recv_timeout(RETRY) {
-                break answer;
+            if let Ok(response) = responses.recv_timeout(RETRY) {
+                break response;
             }
             match peer.transport() {
                 None => extended.check(|| first_rank.clone()).map_err(Failure::Unreached)?,
                 Some(_) => extended
-                    .check(|| format!("the other ranks to come to {first_rank}"))
+                    .check(|| format!("the other ranks to connect to {first_rank}"))
                     .map_err(Failure::GaveUp)?,
             }
         };
-        match (answer, peer.failure()) {
-            (Ok(list), _) => return Answer::decode(&list.data).map_err(Failure::Refused),
+        match (response, peer.failure()) {
+            (Ok(list), _) => return Response::decode(&list.data).map_err(Failure::Refused),
             // Rank 0 may not have started yet.
             (_, Some(cause)) if cause.code == Code::Unavailable && peer.transport().is_none() => {
                 deadline.check(|| format!("{first_rank}: {cause}")).map_err(Failure::Unreached)?;
@@ -107,7 +107,7 @@ fn explain(first_rank: &str, peer: &Peer, error: Error) -> Error {
     error.code.because(match peer.transport() {
         _ if !error.details.is_empty() => String::from_utf8_lossy(&error.details).into_owned(),
         Some(_) => format!("lost {first_rank}: {cause}"),
-        None if error.code == Code::ResourceExhausted => format!("cannot meet {first_rank}: {cause}"),
-        None => format!("cannot meet {first_rank}: {cause}; {PORT_HINT}"),
+        None if error.code == Code::ResourceExhausted => format!("cannot connect to {first_rank}: {cause}"),
+        None => format!("cannot connect to {first_rank}: {cause}; {PORT_HINT}"),
     })
 }

@@ -1,7 +1,7 @@
 //! How the ranks learn each other's tickets: each asks rank 0 for the list, with its own in the key.
 //!
 //! Rank 0's port is a public endpoint, so it checks the secret and keeps a heartbeat as any other does. It is
-//! open only until all have come. A rank that cannot start comes too, so that the others hear why. A task
+//! open only until all have come. A rank that cannot start comes too, so that the others learn why. A task
 //! that has been restarted may [find its job running](rejoin) instead.
 
 mod client;
@@ -20,23 +20,22 @@ use super::deadline::Deadline;
 use super::launch::Launch;
 use crate::Member;
 use crate::elastic::Generation;
-use crate::message::Cause;
 
 /// After a failure, how long a rank stays to tell those that have not come yet.
 const LINGER: Duration = Duration::from_secs(5);
 const PORT_HINT: &str = "TFWIRE_COORDINATOR sets the port";
 
 #[derive(Serialize, Deserialize)]
-struct Arrival {
+struct Registration {
     job: u64,
     size: usize,
     rank: usize,
     /// Or why the rank has none.
-    member: std::result::Result<String, Cause>,
+    member: Result<String>,
 }
 
-impl Arrival {
-    fn of(launch: &Launch, member: std::result::Result<String, Cause>) -> Self {
+impl Registration {
+    fn of(launch: &Launch, member: Result<String>) -> Self {
         Self { job: launch.job, size: launch.size, rank: launch.rank, member }
     }
 
@@ -46,13 +45,13 @@ impl Arrival {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Answer {
+enum Response {
     /// All ranks, in order.
     Starting(Vec<String>),
     Running(Generation),
 }
 
-impl Answer {
+impl Response {
     fn encode(&self) -> Vec<u8> {
         serde_json::to_vec(self).expect("it is plain data")
     }
@@ -84,8 +83,8 @@ pub(super) fn exchange_members(
     settings: &Settings,
     deadline: &Deadline,
 ) -> Result<Generation> {
-    let answer = if launch.size == 1 {
-        Answer::Starting(vec![own.to_string()])
+    let response = if launch.size == 1 {
+        Response::Starting(vec![own.to_string()])
     } else {
         // A runtime of its own, so that the list is not counted among the tensors.
         let runtime = Runtime::new(settings.clone());
@@ -95,9 +94,9 @@ pub(super) fn exchange_members(
             _ => client::register(launch, own, &runtime, deadline, &mut search)?,
         }
     };
-    Ok(match answer {
-        Answer::Starting(members) => Generation { number: 0, members, step: 0 },
-        Answer::Running(generation) => generation,
+    Ok(match response {
+        Response::Starting(members) => Generation { number: 0, members, step: 0 },
+        Response::Running(generation) => generation,
     })
 }
 

@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 
 use tfwire::{Bytes, Code, Endpoint, Fetch, Peer, Request, Result, Runtime, Settings, Ticket, address};
 
-use super::{Answer, Arrival, options, refuse};
+use super::{Registration, Response, options, refuse};
 use crate::Member;
 use crate::elastic::{Generation, Membership};
 use crate::world::launch::{LOOPBACK, Launch};
 
-/// Most jobs have started before the first question is due.
+/// Most jobs have started before the first request is due.
 const INTERVAL: Duration = Duration::from_secs(1);
-const QUESTIONS_AT_ONCE: usize = 4;
+const REQUESTS_AT_ONCE: usize = 4;
 
 /// There is no listener if the launcher gives this task no address.
 pub(in crate::world) fn listen(
@@ -27,35 +27,36 @@ pub(in crate::world) fn listen(
     let own = if launch.rank == 0 { Some(&launch.rendezvous) } else { launch.addresses.get(&launch.rank) };
     let Some((host, port)) = own.filter(|_| launch.size > 1) else { return Ok(None) };
     if !has_secret(settings) {
-        let problem =
-            "the job has no secret, so anybody could. Set TFWIRE_SECRET, to the same value at every task";
+        let problem = "the job has no secret, so any process could join it. Set TFWIRE_SECRET, to the same \
+                       value at every task";
         return Err(Code::FailedPrecondition.because(problem));
     }
     let host = settings.address.as_deref().unwrap_or_else(|| address::interface_for(host));
     let (job, membership) = (launch.job, Arc::downgrade(membership));
-    let handler = move |request: Request| match answer(request.key(), job, &membership) {
-        Ok(answer) => request.reply(Bytes::new(), answer.encode()),
+    let handler = move |request: Request| match respond(request.key(), job, &membership) {
+        Ok(response) => request.reply(Bytes::new(), response.encode()),
         Err(error) => refuse(request, &error),
     };
     Endpoint::open(&Runtime::new(settings.clone()), options(launch, host, *port).public(), handler).map(Some)
 }
 
-fn answer(key: &[u8], job: u64, membership: &Weak<Membership>) -> Result<Answer> {
-    let arrival = serde_json::from_slice::<Arrival>(key).ok().filter(|arrival| arrival.job == job);
-    let stranger =
+fn respond(key: &[u8], job: u64, membership: &Weak<Membership>) -> Result<Response> {
+    let registration =
+        serde_json::from_slice::<Registration>(key).ok().filter(|registration| registration.job == job);
+    let other_job =
         "another job is running at this address: a restarted task needs the cluster that it had before";
-    let arrival = arrival.ok_or_else(|| Code::FailedPrecondition.because(stranger))?;
+    let registration = registration.ok_or_else(|| Code::FailedPrecondition.because(other_job))?;
     // For its version.
-    arrival.member?.parse::<Member>()?;
+    registration.member?.parse::<Member>()?;
     let membership = membership.upgrade().ok_or_else(|| Code::Unavailable.because("the job has ended"))?;
-    Ok(Answer::Running(membership.generation()))
+    Ok(Response::Running(membership.generation()))
 }
 
 fn has_secret(settings: &Settings) -> bool {
     settings.variable("TFWIRE_SECRET").is_some()
 }
 
-/// The questions of a task that may have been restarted.
+/// The requests of a task that may have been restarted.
 pub(super) struct Search<'a> {
     launch: &'a Launch,
     runtime: &'a Runtime,
@@ -65,9 +66,9 @@ pub(super) struct Search<'a> {
     asked: usize,
     next_at: Instant,
     endpoint: Option<Endpoint>,
-    /// The connections of the last questions.
+    /// The connections of the last requests.
     peers: Vec<Peer>,
-    answers: (Sender<Generation>, Receiver<Generation>),
+    responses: (Sender<Generation>, Receiver<Generation>),
     has_warned: bool,
 }
 
@@ -77,7 +78,7 @@ impl<'a> Search<'a> {
         Self {
             launch,
             runtime,
-            key: Arrival::of(launch, Ok(own.to_string())).encode(),
+            key: Registration::of(launch, Ok(own.to_string())).encode(),
             addresses: others
                 .map(|(_, address)| address)
                 .filter(|_| has_secret(runtime.settings()))
@@ -86,7 +87,7 @@ impl<'a> Search<'a> {
             next_at: Instant::now() + INTERVAL,
             endpoint: None,
             peers: Vec::new(),
-            answers: mpsc::channel(),
+            responses: mpsc::channel(),
             has_warned: false,
         }
     }
@@ -96,24 +97,24 @@ impl<'a> Search<'a> {
         if !self.addresses.is_empty() && Instant::now() >= self.next_at {
             self.next_at = Instant::now() + INTERVAL;
             self.warn_of_refusals();
-            self.ask_next();
+            self.send_requests();
         }
-        self.answers.1.try_recv().ok()
+        self.responses.1.try_recv().ok()
     }
 
-    fn ask_next(&mut self) {
+    fn send_requests(&mut self) {
         if self.endpoint.is_none() {
             self.endpoint = Endpoint::open(self.runtime, options(self.launch, LOOPBACK, 0), drop).ok();
         }
         let Some(endpoint) = &self.endpoint else { return };
-        for _ in 0..QUESTIONS_AT_ONCE.min(self.addresses.len()) {
+        for _ in 0..REQUESTS_AT_ONCE.min(self.addresses.len()) {
             let (host, port) = self.addresses[self.asked % self.addresses.len()];
             self.asked += 1;
-            let (peer, found) = (endpoint.connect(&Ticket::public(host, *port)), self.answers.0.clone());
+            let (peer, found) = (endpoint.connect(&Ticket::public(host, *port)), self.responses.0.clone());
             // Nobody listens there while the job is starting, so a failure means nothing.
-            let _ = peer.fetch(Fetch::new(self.key.clone()), move |answer| match answer {
-                Ok(answer) => {
-                    if let Ok(Answer::Running(generation)) = Answer::decode(&answer.data) {
+            let _ = peer.fetch(Fetch::new(self.key.clone()), move |response| match response {
+                Ok(response) => {
+                    if let Ok(Response::Running(generation)) = Response::decode(&response.data) {
                         let _ = found.send(generation);
                     }
                 }

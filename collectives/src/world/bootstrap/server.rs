@@ -7,7 +7,7 @@ use std::{mem, thread};
 
 use tfwire::{Bytes, Code, Endpoint, Error, Peer, Request, Result, Runtime, address};
 
-use super::{Answer, Arrival, LINGER, PORT_HINT, Search, first_rank, options, refuse};
+use super::{LINGER, PORT_HINT, Registration, Response, Search, first_rank, options, refuse};
 use crate::elastic::Generation;
 use crate::member::enumerate;
 use crate::world::deadline::{Deadline, RETRY};
@@ -38,19 +38,19 @@ pub(super) fn gather(
     runtime: &Runtime,
     deadline: &Deadline,
     search: &mut Search<'_>,
-) -> Result<Answer> {
+) -> Result<Response> {
     let mut server = Server::open(launch, runtime)?;
-    let answer = server.wait_for_all(deadline, search).and_then(|running| match running {
-        Some(generation) => Ok(Answer::Running(generation)),
-        None => server.wait_for_names(deadline).map(|()| Answer::Starting(server.members(own))),
+    let response = server.wait_for_all(deadline, search).and_then(|running| match running {
+        Some(generation) => Ok(Response::Running(generation)),
+        None => server.wait_for_names(deadline).map(|()| Response::Starting(server.members(own))),
     });
-    match &answer {
-        Ok(answer) => server.answer_all(answer, runtime.settings().connect_timeout),
+    match &response {
+        Ok(response) => server.respond_to_all(response, runtime.settings().connect_timeout),
         // Those that are missing at the deadline will not come in the next seconds either.
         Err(error) if error.code == Code::DeadlineExceeded => server.refuse_all(error, Duration::ZERO),
         Err(error) => server.refuse_all(error, LINGER),
     }
-    answer
+    response
 }
 
 pub(super) fn refuse_all(launch: &Launch, runtime: &Runtime, cause: &Error) {
@@ -154,15 +154,15 @@ impl<'a> Server<'a> {
     fn admit(&self, key: &[u8]) -> Result<(Rank, Result<Member>)> {
         let why = match serde_json::from_slice(key) {
             Err(_) => "waits for ranks, and for nothing else".into(),
-            Ok(Arrival { size, .. }) if size != self.launch.size => {
+            Ok(Registration { size, .. }) if size != self.launch.size => {
                 format!("has a job of {} ranks, not {size}", self.launch.size)
             }
-            Ok(Arrival { job, .. }) if job != self.launch.job => {
+            Ok(Registration { job, .. }) if job != self.launch.job => {
                 format!("belongs to another job; {PORT_HINT}")
             }
-            Ok(Arrival { rank, member, .. }) => match (self.slots.get(rank.wrapping_sub(1)), member) {
+            Ok(Registration { rank, member, .. }) => match (self.slots.get(rank.wrapping_sub(1)), member) {
                 (None, _) => format!("has a rank {rank} already"),
-                (Some(_), Err(cause)) => return Ok((rank, Err(cause.into()))),
+                (Some(_), Err(cause)) => return Ok((rank, Err(cause))),
                 (Some(Slot::Waiting(_, first)), _) if first.peer().failure().is_none() => {
                     format!("has a rank {rank} already")
                 }
@@ -180,9 +180,9 @@ impl<'a> Server<'a> {
         [own].into_iter().chain(others).map(Member::to_string).collect()
     }
 
-    fn answer_all(mut self, answer: &Answer, timeout: Duration) {
-        let (receipt, released) = mpsc::channel();
-        let list = Bytes::from_owner(List { bytes: answer.encode(), _receipt: receipt });
+    fn respond_to_all(mut self, response: &Response, timeout: Duration) {
+        let (guard, released) = mpsc::channel::<()>();
+        let list = tfwire::lend(response.encode(), guard);
         for slot in mem::take(&mut self.slots) {
             if let Slot::Waiting(_, request) = slot {
                 request.reply(Bytes::new(), list.clone());
@@ -210,23 +210,11 @@ impl<'a> Server<'a> {
             }
             self.take_requests();
         }
-        // A refusal gives no receipt, but a rank hangs up once it has one.
+        // Nothing confirms that a refusal has arrived, but a rank disconnects once it has one.
         let deadline = Instant::now() + Duration::from_secs(1);
         while told.iter().any(|peer| peer.failure().is_none()) && Instant::now() < deadline {
             thread::sleep(RETRY);
         }
-    }
-}
-
-/// An encoded answer. Its receipt is dropped once every rank has it.
-struct List {
-    bytes: Vec<u8>,
-    _receipt: mpsc::Sender<()>,
-}
-
-impl AsRef<[u8]> for List {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
     }
 }
 

@@ -20,20 +20,20 @@ use self::stream::Stream;
 use super::Event;
 use super::backlog::Backlog;
 use super::frame::Frame;
-use super::sink::Sink;
+use super::sink::ChunkSink;
 use super::window::Estimate;
+use crate::limits::MAX_STREAMS;
 use crate::{Error, Result, Settings};
 
 /// Chosen by the dialer, and never used again on that connection.
 pub(crate) type StreamId = u64;
 
-/// The most streams of one connection.
-pub(crate) const MAX_STREAMS: usize = 64;
 /// A chunk that others have overtaken has this long, and four round trips. TCP resends twice in that time.
 const OVERTAKEN: Duration = Duration::from_millis(700);
 /// The time before a lost stream is replaced. It doubles with each.
 const RETRIES: RangeInclusive<Duration> = Duration::from_millis(250)..=Duration::from_secs(64);
-/// Short data takes the main link, which needs no acknowledgement, if it occupies that for no longer than this.
+/// Short data takes the main link, which needs no acknowledgement, if it occupies that for no longer than
+/// this.
 const SHORTCUT: Duration = Duration::from_micros(100);
 const LONGEST_SHORTCUT: usize = 256 << 10;
 
@@ -159,7 +159,12 @@ impl Streams {
     }
 
     /// Drives every stream, and says whether anything moved.
-    pub(super) fn poll(&mut self, sink: &mut Sink<'_>, frames_received: u64, now: Instant) -> Result<bool> {
+    pub(super) fn poll(
+        &mut self,
+        sink: &mut ChunkSink<'_>,
+        frames_received: u64,
+        now: Instant,
+    ) -> Result<bool> {
         let mut moved = false;
         for stream in &mut self.streams {
             moved |= stream.poll(sink, frames_received)?;
@@ -226,7 +231,7 @@ impl Streams {
         true
     }
 
-    fn remove_ended(&mut self, sink: &mut Sink<'_>, now: Instant) -> bool {
+    fn remove_ended(&mut self, sink: &mut ChunkSink<'_>, now: Instant) -> bool {
         let Some(index) = self.streams.iter().position(Stream::has_ended) else { return false };
         let mut stream = self.streams.remove(index);
         let reason = mem::take(&mut stream.close_reason).unwrap_or_default();
@@ -255,14 +260,14 @@ impl Streams {
     }
 
     /// Asks for the streams that are missing, or closes one too many. Says whether it did either.
-    fn resize(&mut self, sink: &mut Sink<'_>, now: Instant) -> bool {
+    fn resize(&mut self, sink: &mut ChunkSink<'_>, now: Instant) -> bool {
         if self.side == Side::Listener {
             let count = self.scaler.kept();
-            let is_news = mem::replace(&mut self.listener_wants, count) != count;
-            if is_news {
+            let has_changed = mem::replace(&mut self.listener_wants, count) != count;
+            if has_changed {
                 sink.outbox.push(0, Frame::Streams { count: count as u8 });
             }
-            return is_news;
+            return has_changed;
         }
         let (open, wanted) = (self.open().count(), self.wanted());
         if open + self.opening < wanted && self.retry.is_none_or(|(at, _)| now >= at) {

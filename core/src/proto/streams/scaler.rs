@@ -128,7 +128,7 @@ impl Scaler {
             let needed = if self.tries_more { LEAST_GAIN } else { LEAST_SHARE };
             if rate < needed * before {
                 self.count = count;
-                return self.turn_round();
+                return self.reverse_direction();
             }
             self.pause = *PAUSES.start();
         } else if self.next_count(round_trip) == self.count {
@@ -136,7 +136,7 @@ impl Scaler {
         }
         let next = self.next_count(round_trip);
         if next == self.count {
-            return self.turn_round();
+            return self.reverse_direction();
         }
         self.baseline = Some((self.count, rate));
         self.count = next;
@@ -151,7 +151,7 @@ impl Scaler {
         next.clamp(*self.bounds.start(), *self.bounds.end())
     }
 
-    fn turn_round(&mut self) {
+    fn reverse_direction(&mut self) {
         self.tries_more = !self.tries_more;
         self.skipping += self.pause;
         self.pause = (2 * self.pause).min(*PAUSES.end());

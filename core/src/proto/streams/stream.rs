@@ -11,7 +11,7 @@ use crate::proto::backlog::Chunk;
 use crate::proto::frame::Frame;
 use crate::proto::op;
 use crate::proto::outbox::CHUNKS_POSTED;
-use crate::proto::sink::{Sink, Target};
+use crate::proto::sink::{ChunkSink, Target};
 use crate::proto::window::{Estimate, Window};
 use crate::{Code, Error, Result};
 
@@ -154,7 +154,7 @@ impl Stream {
     }
 
     /// Moves what it can, and says whether that was anything. A fault of the link closes only the stream.
-    pub(super) fn poll(&mut self, sink: &mut Sink<'_>, frames_received: u64) -> Result<bool> {
+    pub(super) fn poll(&mut self, sink: &mut ChunkSink<'_>, frames_received: u64) -> Result<bool> {
         self.post_receive(sink, frames_received)?;
         let Some(link) = self.link.as_mut().filter(|_| self.close_reason.is_none()) else { return Ok(false) };
         let mut completions = mem::take(&mut self.completions);
@@ -195,7 +195,7 @@ impl Stream {
     }
 
     /// Once the link of a closing stream is quiet, tells the peer how far it got. Says whether that was now.
-    pub(super) fn reset(&mut self, sink: &mut Sink<'_>) -> bool {
+    pub(super) fn reset(&mut self, sink: &mut ChunkSink<'_>) -> bool {
         if self.is_open() || self.link.is_none() || !self.stop() {
             return false;
         }
@@ -226,7 +226,7 @@ impl Stream {
         self.acknowledged + self.unacknowledged.len() as u64
     }
 
-    fn post_receive(&mut self, sink: &mut Sink<'_>, frames_received: u64) -> Result<()> {
+    fn post_receive(&mut self, sink: &mut ChunkSink<'_>, frames_received: u64) -> Result<()> {
         let Some(link) = self.link.as_ref().filter(|_| self.is_open()) else { return Ok(()) };
         let memory = match self.receiving {
             Receiving::Header | Receiving::Bytes(_) => return Ok(()),
@@ -250,7 +250,7 @@ impl Stream {
         Ok(())
     }
 
-    fn received(&mut self, len: usize, sink: &mut Sink<'_>) -> Result<()> {
+    fn received(&mut self, len: usize, sink: &mut ChunkSink<'_>) -> Result<()> {
         match mem::replace(&mut self.receiving, Receiving::Nothing) {
             Receiving::Header if len == size_of::<Header>() => self.receiving = Receiving::Frames,
             Receiving::Header => return Err(Error::violation(format!("a chunk's header has {len} bytes"))),

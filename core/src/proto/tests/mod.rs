@@ -12,7 +12,7 @@ use tfwire_conformance::{Memory, pattern};
 use super::frame::Frame;
 use super::simulation::Simulation;
 use super::*;
-use crate::Code;
+use crate::{Code, MAX_KEY};
 
 const SMALL_PIECES: &[(&str, &str)] =
     &[("TFWIRE_INLINE", "1000"), ("TFWIRE_CHUNK", "4096"), ("TFWIRE_WINDOW", "12288")];
