@@ -94,6 +94,16 @@ impl Drop for Listener {
     }
 }
 
+/// How to learn that earlier messages have left.
+#[derive(Clone, Copy)]
+pub(crate) enum Flush {
+    /// UCX's own flush. On the tcp lane that is a put, and UCX 1.13 aborts the process if it reads the
+    /// acknowledgement of a put after the connection was reset.
+    Native,
+    /// An empty, synchronous message with this tag, which the peer acknowledges by receiving it.
+    Marker(u64),
+}
+
 /// A connection in peer-failure mode. It must be [closed](Self::close) before its worker is dropped.
 pub(crate) struct Endpoint {
     handle: ucp_ep_h,
@@ -141,11 +151,17 @@ impl Endpoint {
         check(self.failure.load(Ordering::Relaxed), kind, "the UCX connection failed")
     }
 
-    /// A request that completes when the lanes are connected and UCX has transmitted all that was sent so
-    /// far.
-    pub(crate) fn flush(&self, kind: ErrorKind) -> Result<Option<Request>> {
-        // SAFETY: the endpoint is live.
-        unsafe { Request::new(ucp_ep_flush_nbx(self.handle, &Default::default()), kind, "flushing") }
+    /// A request that completes when the lanes are connected, and UCX has transmitted all that was sent.
+    pub(crate) fn flush(&self, method: Flush, kind: ErrorKind) -> Result<Option<Request>> {
+        let params = ucp_request_param_t::default();
+        // SAFETY: the endpoint is live, and a message of no bytes touches no memory.
+        unsafe {
+            let returned = match method {
+                Flush::Native => ucp_ep_flush_nbx(self.handle, &params),
+                Flush::Marker(tag) => ucp_tag_send_sync_nbx(self.handle, ptr::null(), 0, tag, &params),
+            };
+            Request::new(returned, kind, "flushing")
+        }
     }
 
     /// The lanes that UCX chose, such as `tcp/lo`. Version 1.13 has no query for them, so its printout is

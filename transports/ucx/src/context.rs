@@ -22,7 +22,8 @@ unsafe impl Sync for Context {}
 
 impl Context {
     pub(crate) fn new(overrides: &[Override]) -> Result<Self> {
-        // UCX keeps one event thread for all contexts. A child has its descriptors and locks, but not the thread.
+        // UCX keeps one event thread for all contexts. A child has its descriptors and locks, but not the
+        // thread.
         static IS_INHERITED: PerProcess<bool> = PerProcess::new();
         if *IS_INHERITED.get_or_init(|| CONTEXTS.load(Relaxed) > 0) {
             return Err(

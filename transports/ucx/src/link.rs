@@ -13,7 +13,7 @@ use tfwire_api::{
 use tfwire_cuda::Lending;
 
 use crate::config;
-use crate::connection::{Endpoint, Listener};
+use crate::connection::{Endpoint, Flush, Listener};
 use crate::context::Context;
 use crate::peer_process::PeerProcess;
 use crate::queue::{Receives, Sends};
@@ -32,6 +32,8 @@ pub(crate) struct UcxLink {
     /// side.
     secret: u64,
     peer_secret: u64,
+    /// It depends on the lanes, once those are known.
+    flush: Flush,
     events: OwnedFd,
     sideband: Option<Sideband>,
     /// Gone once the link is quiet.
@@ -50,6 +52,7 @@ struct Ucp {
     receives: Receives,
     /// The request of the first flush, and later that of the close.
     transition: Option<Request>,
+    has_flushed: bool,
     endpoint: Option<Endpoint>,
     listener: Option<Listener>,
     worker: Worker,
@@ -61,6 +64,11 @@ enum Stage {
     AwaitingPeer,
     Open,
     Closing { deadline: Instant },
+}
+
+/// The tag of the [markers](Flush::Marker) for the side that has this secret.
+fn marker_tag(secret: u64) -> u64 {
+    !secret
 }
 
 fn not_open() -> Error {
@@ -80,11 +88,20 @@ impl UcxLink {
         let listener =
             (side == Side::Listener).then(|| Listener::bind(&worker, config::address(&*host))).transpose()?;
         let (sends, receives) = Default::default();
-        let ucp = Some(Ucp { sends, receives, transition: None, endpoint: None, listener, worker });
+        let ucp = Some(Ucp {
+            sends,
+            receives,
+            transition: None,
+            has_flushed: false,
+            endpoint: None,
+            listener,
+            worker,
+        });
         Ok(Self {
             host,
             secret,
             peer_secret: 0,
+            flush: Flush::Native,
             events,
             sideband: None,
             ucp,
@@ -98,21 +115,24 @@ impl UcxLink {
 }
 
 impl Ucp {
-    fn start(&mut self, endpoint: Endpoint) -> Result<()> {
-        self.transition = self.endpoint.insert(endpoint).flush(ErrorKind::Unreachable)?;
-        Ok(())
-    }
-
     /// Advances the connection, and returns whether this side's lanes are connected.
-    fn establish(&mut self, peer_secret: u64) -> Result<bool> {
+    ///
+    /// Only a native flush can show that: UCX 1.13 crashes on a message that is sent earlier. The listener
+    /// flushes after the dialer, so that the two flushes never cross.
+    fn establish(&mut self, peer_secret: u64, is_peer_ready: bool) -> Result<bool> {
         self.progress_repeatedly();
-        if let (None, Some(listener)) = (&self.endpoint, &self.listener)
-            && let Some(endpoint) = listener.accept(&self.worker, peer_secret)?
-        {
-            self.start(endpoint)?;
+        if let (None, Some(listener)) = (&self.endpoint, &self.listener) {
+            self.endpoint = listener.accept(&self.worker, peer_secret)?;
         }
         let Some(endpoint) = &self.endpoint else { return Ok(false) };
         endpoint.check(ErrorKind::Unreachable)?;
+        if !self.has_flushed {
+            if self.listener.is_some() && !is_peer_ready {
+                return Ok(false);
+            }
+            self.has_flushed = true;
+            self.transition = endpoint.flush(Flush::Native, ErrorKind::Unreachable)?;
+        }
         self.transition
             .as_ref()
             .map_or(Ok(true), |flush| flush.poll(ErrorKind::Unreachable, "connecting with UCX"))
@@ -167,7 +187,7 @@ impl Link for UcxLink {
                 .because("UCX speaks IPv6 only between endpoints that each listen on one IPv6 address"));
         }
         if ucp.listener.is_none() {
-            ucp.start(Endpoint::dial(&ucp.worker, peer)?)?;
+            ucp.endpoint = Some(Endpoint::dial(&ucp.worker, peer)?);
         }
         Ok(())
     }
@@ -175,7 +195,7 @@ impl Link for UcxLink {
     fn is_connected(&mut self) -> Result<bool> {
         let (ucp, sideband) = self.ucp.as_mut().zip(self.sideband.as_mut()).ok_or_else(not_open)?;
         if self.stage != Stage::Open {
-            let is_established = ucp.establish(self.peer_secret)?;
+            let is_established = ucp.establish(self.peer_secret, sideband.has_peer_said_ready())?;
             if is_established && self.stage == Stage::Connecting {
                 sideband.send_ready()?;
                 self.stage = Stage::AwaitingPeer;
@@ -187,6 +207,9 @@ impl Link for UcxLink {
             ucp.listener = None;
             self.stage = Stage::Open;
             let lanes = ucp.endpoint.iter().flat_map(Endpoint::lanes).collect::<Vec<_>>();
+            if lanes.iter().any(|lane| lane.starts_with("tcp")) {
+                self.flush = Flush::Marker(marker_tag(self.peer_secret));
+            }
             self.host.log(Level::Info, &format!("UCX lanes: {}", lanes.join(" ")));
         }
         Ok(self.stage == Stage::Open)
@@ -227,9 +250,10 @@ impl Link for UcxLink {
         let _entered = self.gpu.enter()?;
         let before = completions.len();
         let stepped = worker.progress();
+        worker.discard_unexpected(Some(marker_tag(self.secret)));
         receives.reap(completions, |message| sideband.confirm(message))?;
         if self.send_failure.is_none() {
-            self.send_failure = sends.reap(endpoint, completions).err();
+            self.send_failure = sends.reap(endpoint, self.flush, completions).err();
         }
         let moved = stepped || completions.len() > before;
         if moved {
@@ -269,7 +293,8 @@ impl Link for UcxLink {
             self.stage = Stage::Closing { deadline: Instant::now() + CLOSE_TIMEOUT };
         }
         ucp.progress_repeatedly();
-        ucp.worker.discard_unexpected();
+        // UCX would warn of them.
+        ucp.worker.discard_unexpected(None);
         let is_late = matches!(self.stage, Stage::Closing { deadline } if deadline < Instant::now());
         if is_late || (ucp.is_idle() && self.sideband.as_mut().is_none_or(Sideband::is_delivered)) {
             self.ucp = None;

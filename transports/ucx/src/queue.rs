@@ -6,7 +6,7 @@ use std::ffi::c_void;
 use tfwire_api::{Completion, ErrorKind, MemoryKind, OpId, Result, Segment};
 use tfwire_ucx_sys::*;
 
-use crate::connection::Endpoint;
+use crate::connection::{Endpoint, Flush};
 use crate::worker::{Request, Worker};
 
 /// A message's memory, as UCX wants it described. The list must outlive the request.
@@ -91,7 +91,12 @@ impl Sends {
         Ok(())
     }
 
-    pub(crate) fn reap(&mut self, endpoint: &Endpoint, completions: &mut Vec<Completion>) -> Result<()> {
+    pub(crate) fn reap(
+        &mut self,
+        endpoint: &Endpoint,
+        flush: Flush,
+        completions: &mut Vec<Completion>,
+    ) -> Result<()> {
         let succeeded = |request: &Option<Request>| {
             request.as_ref().map_or(Ok(true), |request| request.poll(ErrorKind::Broken, "sending"))
         };
@@ -108,7 +113,7 @@ impl Sends {
             if self.flushing == 0 {
                 break;
             }
-            self.flush = endpoint.flush(ErrorKind::Broken)?;
+            self.flush = endpoint.flush(flush, ErrorKind::Broken)?;
         }
         Ok(())
     }

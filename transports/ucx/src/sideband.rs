@@ -45,6 +45,11 @@ impl Sideband {
         self.socket.write_all(&[1]).context(ErrorKind::Unreachable, "the peer gave up connecting")
     }
 
+    /// As far as [`peer_is_ready`](Self::peer_is_ready) has read.
+    pub(crate) fn has_peer_said_ready(&self) -> bool {
+        self.received_len >= READY
+    }
+
     pub(crate) fn peer_is_ready(&mut self) -> Result<bool> {
         self.receive();
         if self.received_len < READY && self.ended {

@@ -54,13 +54,14 @@ impl Worker {
         unsafe { ucp_worker_progress(self.handle) > 0 }
     }
 
-    /// Throws away the messages that no receive took, of which UCX would warn.
-    pub(crate) fn discard_unexpected(&self) {
-        let (any_tag, remove, mut info) = (0, 1, ucp_tag_recv_info_t::default());
+    /// Receives and throws away the messages that no receive took: those with `tag`, or else all.
+    pub(crate) fn discard_unexpected(&self, tag: Option<u64>) {
+        let (tag, mask) = tag.map_or((0, 0), |tag| (tag, u64::MAX));
+        let (remove, mut info) = (1, ucp_tag_recv_info_t::default());
         // SAFETY: the worker is live, and a receive of no bytes touches no memory.
         unsafe {
             while let Some(message) =
-                NonNull::new(ucp_tag_probe_nb(self.handle, 0, any_tag, remove, &mut info))
+                NonNull::new(ucp_tag_probe_nb(self.handle, tag, mask, remove, &mut info))
             {
                 let returned = ucp_tag_msg_recv_nbx(
                     self.handle,

@@ -75,6 +75,27 @@ fn a_sender_that_wakes_at_any_step_to_find_its_peer_gone_gets_an_error() {
     }
 }
 
+/// Both sides flush at once. The peer's request and its acknowledgement are then read after a reset.
+#[test]
+fn flushes_that_cross_just_before_the_peer_goes_end_in_an_error() {
+    for backlog in [1, 4, 16] {
+        let (mut near, mut far) = rig("tcp").pair();
+        for _ in 0..backlog {
+            near.send(&[&Memory::zeroed(6000)]);
+        }
+        near.turn(Duration::ZERO).unwrap();
+        far.send(&[&Memory::zeroed(8)]);
+        for _ in 0..2 * backlog + 4 {
+            far.turn(Duration::ZERO).unwrap();
+        }
+        drop(far);
+        near.send(&[&Memory::zeroed(8)]);
+        near.recv(&[&Memory::zeroed(8)]);
+        let id = near.recv(&[&Memory::zeroed(8)]);
+        assert_eq!(near.wait(id).unwrap_err().kind, ErrorKind::Broken);
+    }
+}
+
 #[test]
 fn a_dialer_whose_offer_the_listener_never_saw_is_turned_away() {
     let transport = rig("all").open();
