@@ -118,7 +118,8 @@ impl Director {
         self.tell_all(&Order::Hurry);
         self.tell_all(&Order::Prove);
         self.await_traffic();
-        self.rest(None);
+        // Their streams have moved to the first cable for good, so its connections are made anew.
+        self.rest(Some(victim));
         self.hosts[victim].plug(true);
         None
     }
