@@ -54,6 +54,7 @@ test-python: test-setup
 test-full: export PLOTS = $(CACHE)
 test-full: full-setup test faults bench
 	cargo test --locked --workspace --lib in_100_000_schedules -- --ignored
+	cargo test --locked --workspace --test bindings
 	transports/mpi/test.sh mpich
 	tests/guest/test.sh ucx endpoint
 	tests/guest/faults.sh --seed $(SEED)
@@ -94,6 +95,7 @@ format: test-setup
 
 headers:
 	UPDATE_HEADERS=1 cargo test --locked -p tfwire-ffi --test headers
+	UPDATE_HEADERS=1 cargo test --locked -p tfwire-python --test bindings
 
 interface: test-setup
 	$(PIP) install .

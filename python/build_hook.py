@@ -1,4 +1,4 @@
-"""Puts the native parts into the wheel: libtfwire, the plug-ins, the extension and the shim."""
+"""Puts the native parts into the wheel: libtfwire and its bindings, the plug-ins and the shim."""
 
 import os
 import platform
@@ -11,6 +11,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 sys.path.append(str(Path(__file__).parent))
 
+import ctypes_bindings
 from tfwire_build import ROOT, BuildError, cargo, plan, saved
 
 NATIVE = "tfwire/_native"
@@ -30,6 +31,7 @@ class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
         build_data.update(pure_python=False, tag=f"cp310-abi3-{_platform(is_for_others=bool(shims))}")
         build_data["force_include"].update({str(path): f"{NATIVE}/{name}" for path, name in files.items()})
         build_data["force_include"][str(built.extension)] = "tfwire/_extension.abi3.so"
+        build_data["force_include"][str(_bindings(built))] = "tfwire/_bindings.py"
 
     def _build(self) -> cargo.Libraries:
         variables = saved.variables()
@@ -44,6 +46,12 @@ def _libraries(built: cargo.Libraries) -> dict[Path, str]:
     script = built.shared.with_suffix(".ld")
     script.write_text(f"INPUT({cargo.SONAME})\n")
     return {built.shared: cargo.SONAME, script: "libtfwire.so"} | {it: it.name for it in built.plugins}
+
+
+def _bindings(built: cargo.Libraries) -> Path:
+    module = built.shared.with_name("tfwire_bindings.py")
+    module.write_text(ctypes_bindings.translate((ROOT / "ffi/include/tfwire.h").read_text("utf-8")))
+    return module
 
 
 def _shims() -> list[Path]:

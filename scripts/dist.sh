@@ -7,7 +7,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 # A shim links libtfwire, so the package is built once without them.
-"$1" -m pip --disable-pip-version-check install -q --no-compile --target "$scratch/site" . hatchling
+"$1" -m pip --disable-pip-version-check install -q --no-compile --target "$scratch/site" . hatchling pycparser
 export PYTHONPATH=$scratch/site PATH=$scratch/site/bin:$PATH
 for python; do
     shim=$("$python" -m tfwire build)

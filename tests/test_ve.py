@@ -136,13 +136,13 @@ def test_an_op_that_would_touch_the_cards_memory_is_refused(worker):
 
 def use_the_c_abi(card):
     """The calls that TensorFlow's own copies do not make."""
-    library, seen, is_reached = _library.load(), [], ctypes.c_bool()
+    library, seen, is_reached = _library.lib, [], ctypes.c_bool()
     first, second, event, memory = handles = [ctypes.c_void_p() for _ in range(4)]
     landed, size = ctypes.create_string_buffer(6), ctypes.c_size_t(6)
     look = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: seen.append(landed.raw))
 
     def call(name, *arguments):
-        _library.check(getattr(library, f"tfwire_ve_{name}")(*arguments))
+        getattr(library, f"tfwire_ve_{name}")(*arguments)
 
     for name, handle in zip(["stream_new", "stream_new", "event_new"], handles, strict=False):
         call(name, ctypes.byref(handle))
@@ -162,7 +162,7 @@ def use_the_c_abi(card):
     wrong = [
         ("deallocate", memory),
         ("stream_read", first, None, memory, size),
-        ("stream_then", first, None, None),
+        ("stream_then", first, type(look)(), None),
     ]
     errors = [
         clusters.error_of(call, *it)[1]

@@ -143,7 +143,7 @@ def stats() -> dict[str, Stats]:
 
 def prometheus() -> str:
     """`stats()` and `pool_stats()` in Prometheus's text format, to serve or to write to a file."""
-    return _library.text("prometheus")
+    return _library.text_from(_library.lib.tfwire_report_prometheus)
 
 
 def pool_stats() -> PoolStats:

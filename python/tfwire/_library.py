@@ -4,8 +4,11 @@ import ctypes
 import functools
 import json
 import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypedDict
+
+from tfwire import _bindings
 
 NATIVE = Path(__file__).parent / "_native"
 LIBRARY = NATIVE / "libtfwire.so.0"
@@ -37,28 +40,53 @@ def say(message: str) -> None:
 @functools.cache
 def load() -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(LIBRARY))
+        return ctypes.CDLL(str(LIBRARY))
     except OSError as cause:
         raise Error(f"cannot load libtfwire: {cause}; install tfwire again with pip") from None
-    library.tfwire_last_error.restype = ctypes.c_char_p
-    library.tfwire_report_free.restype = None
-    return library
 
 
-def check(status: int) -> None:
-    """Raises the error of the call that this thread has just made, if it failed."""
-    if status != 0:
-        raise Error(load().tfwire_last_error().decode())
+class Functions:
+    """The functions of tfwire.h as attributes. They release the GIL, and raise if they return a bad status.
+
+    `errors` gives the exception for a status. It is `Error` for any that is not listed.
+    """
+
+    def __init__(self, errors: Mapping[int, type[Error]]) -> None:
+        self._errors = errors
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in _bindings.FUNCTIONS:
+            raise AttributeError(f"tfwire.h has no function {name}")
+        function = load()[name]
+        function.restype, *function.argtypes = _bindings.FUNCTIONS[name]
+        if name in _bindings.RETURN_STATUS:
+            function.errcheck = self._check
+        # From now on it is found without this method.
+        setattr(self, name, function)
+        return function
+
+    def _check(self, status: Any, _function: object, _arguments: object) -> Any:
+        if status != _bindings.TFWIRE_OK:
+            raise self._errors.get(status, Error)(self.tfwire_last_error().decode())
 
 
-def text(subject: str) -> str:
-    library, answer = load(), ctypes.c_char_p()
-    check(getattr(library, f"tfwire_report_{subject}")(ctypes.byref(answer)))
+lib = Functions({})
+
+
+def as_bytes(data: bytes) -> Any:
+    """A `tfwire_bytes` that points to `data`, and keeps it alive."""
+    return _bindings.tfwire_bytes(ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p), len(data))
+
+
+def text_from(function: Callable[..., Any], *arguments: Any) -> str:
+    """Calls a function whose last argument receives a new string, and returns that string."""
+    text = ctypes.c_char_p()
+    function(*arguments, ctypes.byref(text))
     try:
-        return ctypes.string_at(answer).decode()
+        return ctypes.string_at(text).decode()
     finally:
-        library.tfwire_report_free(answer)
+        lib.tfwire_report_free(text)
 
 
 def report(subject: Literal["launcher", "nccl", "pool", "settings", "stats", "transports"]) -> dict[str, Any]:
-    return dict(json.loads(text(subject)))
+    return dict(json.loads(text_from(getattr(lib, f"tfwire_report_{subject}"))))

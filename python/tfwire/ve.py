@@ -3,8 +3,8 @@
 import ctypes
 import threading
 
-from tfwire import _library, _private, _shim
-from tfwire._library import Error
+from tfwire import _private, _shim
+from tfwire._library import Error, lib
 
 __all__ = ["enable"]
 
@@ -28,7 +28,7 @@ def enable() -> None:
     with _lock:
         if _is_enabled:
             return
-        _library.check(_library.load().tfwire_ve_open())
+        lib.tfwire_ve_open()
         add_device = _shim.library().tfwire_shim_enable_ve
         add_device.restype = ctypes.c_char_p
         with _private.adding_a_device():

@@ -7,13 +7,13 @@ use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use crate::abi::Memory;
+use crate::bindings::tfwire_output;
 
 /// An array whose elements lie in row-major order, with no gaps.
 pub(crate) struct Array<'py> {
     /// NumPy does not move the memory of an array that is referred to.
     object: Bound<'py, PyUntypedArray>,
-    pub(crate) memory: Memory,
+    pub(crate) memory: tfwire_output,
     /// A copy, since another thread may reshape the array.
     pub(crate) shape: SmallVec<[usize; 4]>,
     pub(crate) is_writable: bool,
@@ -31,7 +31,7 @@ impl<'py> Array<'py> {
         let fields = unsafe { &*_PyArray_GET_ITEM_DATA(object.as_array_ptr()) };
         Some(Self {
             object: object.clone(),
-            memory: Memory { data: fields.data.cast(), len: object.len() * dtype.itemsize() },
+            memory: tfwire_output { data: fields.data.cast(), len: object.len() * dtype.itemsize() },
             shape: SmallVec::from_slice(object.shape()),
             is_writable: fields.flags & NPY_ARRAY_WRITEABLE != 0,
         })

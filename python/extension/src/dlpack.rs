@@ -31,7 +31,7 @@ struct Managed {
     byte_offset: u64,
     context: *mut c_void,
     deleter: unsafe extern "C" fn(*mut Managed),
-    parts: (Arc<Buffer>, Vec<i64>),
+    owned: (Arc<Buffer>, Vec<i64>),
 }
 
 pub(crate) fn capsule<'py>(
@@ -56,7 +56,7 @@ pub(crate) fn capsule<'py>(
         byte_offset: 0,
         context: ptr::null_mut(),
         deleter: delete,
-        parts: (buffer, shape),
+        owned: (buffer, shape),
     });
     let pointer = NonNull::from(Box::leak(managed)).cast();
     // SAFETY: the tensor lives until its deleter is called, by its taker or else by the capsule.

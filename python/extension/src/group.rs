@@ -6,8 +6,12 @@ use std::ptr;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::abi::{self, Functions, GpuOutput, Handle, Memory, Status};
+use crate::abi::Handle;
 use crate::array::Array;
+use crate::bindings::{
+    Library, TFWIRE_OK, tfwire_bytes, tfwire_collective, tfwire_exchange, tfwire_gpu_output, tfwire_group,
+    tfwire_output, tfwire_status,
+};
 use crate::outcome::Outcome;
 use crate::request::{Outputs, Request};
 
@@ -19,8 +23,8 @@ const UNNAMED: &CStr = c"(unnamed)";
 /// `error` makes an exception of a status and a message, and `refusal` does so for a call that did not start.
 #[pyclass(frozen, module = "tfwire._extension")]
 pub(crate) struct Group {
-    pub(crate) library: &'static Functions,
-    pub(crate) handle: Handle,
+    pub(crate) library: &'static Library,
+    pub(crate) handle: Handle<tfwire_group>,
     error: Py<PyAny>,
     refusal: Py<PyAny>,
 }
@@ -29,14 +33,17 @@ pub(crate) struct Group {
 impl Group {
     #[new]
     fn new(py: Python<'_>, ranks: Vec<usize>, error: Py<PyAny>, refusal: Py<PyAny>) -> PyResult<Self> {
-        let mut group = Self { library: Functions::get()?, handle: Handle::NULL, error, refusal };
+        let mut group = Self { library: Library::get()?, handle: Handle::NULL, error, refusal };
         // SAFETY: the ranks are that many, and the handle is a place for the result.
-        let status = unsafe { (group.library.world_group)(ranks.as_ptr(), ranks.len(), &mut group.handle) };
+        let status = unsafe {
+            group.library.tfwire_world_group(ranks.as_ptr(), ranks.len(), group.handle.as_output())
+        };
         group.check(py, status)?;
         Ok(group)
     }
 
-    /// The usual case of `run`, at a fraction of its cost. For any other it does nothing and returns false.
+    /// A fast path of `run` for an unnamed all-reduce between two plain arrays of one type and shape. For
+    /// other arguments it does nothing and returns false.
     fn all_reduce_into(
         &self,
         input: &Bound<'_, PyAny>,
@@ -64,7 +71,8 @@ impl Group {
 
     /// Runs a collective for each of `inputs`, which are arrays with the names of their dtypes.
     ///
-    /// If there is an `output`, there is one input. The words are those of `tfwire_collective`.
+    /// If there is an `output`, there is one input. `call` is the `operation`, `reduction` and `arguments` of
+    /// a `tfwire_collective`.
     fn run<'py>(
         &self,
         py: Python<'py>,
@@ -101,9 +109,9 @@ impl Group {
     ) -> PyResult<Outcome> {
         let ((operation, reduction, arguments), (dtype, shape)) = (call, tensor);
         let [input, output] =
-            memory.map(|(at, len)| Memory { data: ptr::with_exposed_provenance_mut(at), len });
-        let (name, output) =
-            (names(name, &[], 1)?, GpuOutput { memory: output, callback: [ptr::null_mut(); 2] });
+            memory.map(|(at, len)| tfwire_output { data: ptr::with_exposed_provenance_mut(at), len });
+        let name = names(name, &[], 1)?;
+        let output = tfwire_gpu_output { data: output.data, len: output.len, ..Default::default() };
         let call = Call { operation: &operation, reduction: &reduction, arguments: &arguments };
         let outputs = Outputs::Gpu(&output, ptr::with_exposed_provenance_mut(stream));
         // SAFETY: libtfwire asks the driver about the memory, and the caller vouches for the stream.
@@ -116,16 +124,21 @@ impl Group {
         let (name, [items, aliases, complaint]) = (c_string(name)?, texts);
         let mut interruption: Option<PyErr> = None;
         let status = py.detach(|| {
-            let exchange = abi::Exchange {
-                group: self.handle,
+            let exchange = tfwire_exchange {
+                group: self.handle.get(),
                 name: name.as_ptr(),
                 is_blocking: true,
-                is_cancelled: run_signal_handlers,
+                is_cancelled: Some(run_signal_handlers),
                 context: (&raw mut interruption).cast(),
             };
             // SAFETY: all that it is given outlives the call.
             unsafe {
-                (self.library.group_compare)(&exchange, items.as_ptr(), aliases.as_ptr(), complaint.as_ptr())
+                self.library.tfwire_group_compare(
+                    &exchange,
+                    items.as_ptr(),
+                    aliases.as_ptr(),
+                    complaint.as_ptr(),
+                )
             }
         });
         interruption.map_or_else(|| self.check(py, status), Err)
@@ -134,16 +147,16 @@ impl Group {
 
 impl Group {
     /// Raises the error of the call that this thread has just made, if it failed.
-    pub(crate) fn check(&self, py: Python<'_>, status: Status) -> PyResult<()> {
+    pub(crate) fn check(&self, py: Python<'_>, status: tfwire_status) -> PyResult<()> {
         self.raise_unless_ok(self.error.bind(py), status)
     }
 
-    pub(crate) fn check_start(&self, py: Python<'_>, status: Status) -> PyResult<()> {
+    pub(crate) fn check_start(&self, py: Python<'_>, status: tfwire_status) -> PyResult<()> {
         self.raise_unless_ok(self.refusal.bind(py), status)
     }
 
-    fn raise_unless_ok(&self, exception: &Bound<'_, PyAny>, status: Status) -> PyResult<()> {
-        if status == abi::OK {
+    fn raise_unless_ok(&self, exception: &Bound<'_, PyAny>, status: tfwire_status) -> PyResult<()> {
+        if status == TFWIRE_OK {
             return Ok(());
         }
         Err(PyErr::from_value(exception.call1((status, self.library.error_message()))?))
@@ -153,7 +166,7 @@ impl Group {
 impl Drop for Group {
     fn drop(&mut self) {
         // SAFETY: the handle is this object's own, or null.
-        unsafe { (self.library.group_free)(self.handle) }
+        unsafe { self.library.tfwire_group_free(self.handle.get()) }
     }
 }
 
@@ -164,12 +177,18 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
-    fn on(&self, name: &CStr, input: &Array<'_>, dtype: &CStr) -> abi::Collective {
+    fn on(&self, name: &CStr, input: &Array<'_>, dtype: &CStr) -> tfwire_collective {
         self.on_memory(name, input.memory, &input.shape, dtype)
     }
 
-    fn on_memory(&self, name: &CStr, data: Memory, shape: &[usize], dtype: &CStr) -> abi::Collective {
-        abi::Collective {
+    fn on_memory(
+        &self,
+        name: &CStr,
+        data: tfwire_output,
+        shape: &[usize],
+        dtype: &CStr,
+    ) -> tfwire_collective {
+        tfwire_collective {
             name: name.as_ptr(),
             operation: self.operation.as_ptr(),
             reduction: self.reduction.as_ptr(),
@@ -178,9 +197,9 @@ impl Call<'_> {
             dtype: dtype.as_ptr(),
             shape: shape.as_ptr(),
             shape_len: shape.len(),
-            data,
+            data: tfwire_bytes { data: data.data, len: data.len },
             is_blocking: true,
-            callbacks: abi::NO_CALLBACKS,
+            ..Default::default()
         }
     }
 }
@@ -189,7 +208,7 @@ fn contiguous<'py>(object: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
     Array::of(object).ok_or_else(|| PyValueError::new_err("an aligned and contiguous array is needed"))
 }
 
-/// Says whether one has raised, now or before.
+/// Returns whether a signal handler has raised an exception, now or in an earlier call.
 unsafe extern "C" fn run_signal_handlers(interruption: *mut c_void) -> bool {
     // SAFETY: it is the context that `compare` has passed, on this thread.
     let interruption = unsafe { &mut *interruption.cast::<Option<PyErr>>() };
@@ -199,7 +218,8 @@ unsafe extern "C" fn run_signal_handlers(interruption: *mut c_void) -> bool {
     interruption.is_some()
 }
 
-/// As the shim names them: by their labels, or else with their number, so that other lists match in no part.
+/// Names a list of collectives as the shim does: by their labels, or else by their index and count. The count
+/// keeps a list from matching the start of a longer list at another rank.
 fn names(name: Option<&str>, labels: &[String], count: usize) -> PyResult<Vec<CString>> {
     let name = name.map_or(UNNAMED.to_string_lossy(), Into::into);
     let full_name = |index: usize| match labels.get(index) {

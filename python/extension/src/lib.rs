@@ -4,6 +4,7 @@
 
 mod abi;
 mod array;
+mod bindings;
 mod dlpack;
 mod group;
 mod outcome;

@@ -8,14 +8,15 @@ use numpy::ndarray::ArrayView1;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
-use crate::abi::{self, Functions, Handle, Memory};
+use crate::abi::Handle;
+use crate::bindings::{Library, tfwire_buffer, tfwire_outcome, tfwire_output};
 use crate::dlpack;
 
 /// Memory from libtfwire's pool.
 pub(crate) struct Buffer {
-    library: &'static Functions,
-    handle: Handle,
-    pub(crate) memory: Memory,
+    library: &'static Library,
+    handle: Handle<tfwire_buffer>,
+    pub(crate) memory: tfwire_output,
 }
 
 // SAFETY: the memory belongs to the handle, which may be freed on any thread.
@@ -26,11 +27,11 @@ unsafe impl Sync for Buffer {}
 impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: the handle is this object's own.
-        unsafe { (self.library.buffer_free)(self.handle) }
+        unsafe { self.library.tfwire_buffer_free(self.handle.get()) }
     }
 }
 
-/// What one collective gave.
+/// The result of one collective.
 #[pyclass(frozen, module = "tfwire._extension")]
 pub(crate) struct Outcome {
     buffer: Arc<Buffer>,
@@ -44,8 +45,9 @@ pub(crate) struct Outcome {
 impl Outcome {
     /// # Safety
     /// libtfwire has just given `outcome`, and its buffer has no other owner.
-    pub(crate) unsafe fn new(library: &'static Functions, outcome: &abi::Outcome) -> Self {
-        let buffer = Arc::new(Buffer { library, handle: outcome.buffer, memory: outcome.result });
+    pub(crate) unsafe fn new(library: &'static Library, outcome: &tfwire_outcome) -> Self {
+        let memory = tfwire_output { data: outcome.data, len: outcome.len };
+        let buffer = Arc::new(Buffer { library, handle: Handle(outcome.buffer), memory });
         // SAFETY: by the caller. Neither pointer is null, even for no elements.
         let (shape, counts) = unsafe {
             (
@@ -61,7 +63,7 @@ impl Outcome {
 impl Outcome {
     /// Its bytes, as an array of uint8.
     fn bytes<'py>(this: &Bound<'py, Self>) -> Bound<'py, PyArray1<u8>> {
-        let Memory { data, len } = this.get().buffer.memory;
+        let tfwire_output { data, len } = this.get().buffer.memory;
         if len == 0 {
             return PyArray1::from_slice(this.py(), &[]);
         }

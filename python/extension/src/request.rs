@@ -5,31 +5,34 @@ use std::ptr;
 
 use pyo3::prelude::*;
 
-use crate::abi::{self, GpuOutput, Handle, Memory};
+use crate::abi::Handle;
+use crate::bindings::{
+    TFWIRE_CANCELLED, tfwire_bytes, tfwire_collective, tfwire_gpu_output, tfwire_group_request, tfwire_output,
+};
 use crate::group::Group;
 use crate::outcome::Outcome;
 
-/// How often signal handlers get their turn, in microseconds.
-const SIGNAL_CHECKS: u64 = 50_000;
-/// How long a collective may take to be withdrawn, or to finish, once a handler has raised.
-const CANCEL_TIMEOUT: u64 = 2_000_000;
+/// How often Python's signal handlers are run during a wait.
+const SIGNAL_INTERVAL_US: u64 = 50_000;
+/// How long a collective may take to be cancelled, or to finish, once a handler has raised.
+const CANCEL_TIMEOUT_US: u64 = 2_000_000;
 
 /// Collectives that have completed.
 pub(crate) struct Request<'a> {
     group: &'a Group,
-    handle: Handle,
+    handle: Handle<tfwire_group_request>,
 }
 
 /// Where results go.
 #[derive(Clone, Copy)]
 pub(crate) enum Outputs {
-    Host(*const Memory),
+    Host(*const tfwire_output),
     /// With the stream.
-    Gpu(*const GpuOutput, *mut c_void),
+    Gpu(*const tfwire_gpu_output, *mut c_void),
 }
 
 /// Pointers that the thread takes along while it does not hold the GIL.
-struct Submission(*const abi::Collective, Outputs);
+struct Submission(*const tfwire_collective, Outputs);
 
 // SAFETY: they stay on their thread, and lead to no Python object.
 unsafe impl Send for Submission {}
@@ -40,7 +43,7 @@ impl<'a> Request<'a> {
     pub(crate) unsafe fn run(
         py: Python<'_>,
         group: &'a Group,
-        collectives: &[abi::Collective],
+        collectives: &[tfwire_collective],
         outputs: Outputs,
     ) -> PyResult<Self> {
         let (submission, count) = (Submission(collectives.as_ptr(), outputs), collectives.len());
@@ -49,20 +52,20 @@ impl<'a> Request<'a> {
             // As a whole, since its fields alone are not `Send`.
             let submission = submission;
             let Submission(collectives, outputs) = submission;
-            let (library, handle) = (group.library, &mut request.handle);
+            let (library, handle) = (group.library, request.handle.as_output());
             // SAFETY: by the caller. Dropping the request waits until its memory is let go.
             unsafe {
                 match outputs {
-                    Outputs::Host(outputs) => (library.group_submit)(
-                        group.handle,
+                    Outputs::Host(outputs) => library.tfwire_group_submit(
+                        group.handle.get(),
                         collectives,
                         outputs,
                         count,
-                        SIGNAL_CHECKS,
+                        SIGNAL_INTERVAL_US,
                         handle,
                     ),
-                    Outputs::Gpu(outputs, stream) => (library.group_submit_on_gpu)(
-                        group.handle,
+                    Outputs::Gpu(outputs, stream) => library.tfwire_group_submit_on_gpu(
+                        group.handle.get(),
                         collectives,
                         outputs,
                         count,
@@ -76,10 +79,10 @@ impl<'a> Request<'a> {
         group.check_start(py, status)?;
         while !request.is_complete() {
             if let Err(interruption) = py.check_signals() {
-                py.detach(|| request.withdraw());
+                py.detach(|| request.cancel());
                 return Err(interruption);
             }
-            py.detach(|| request.wait(SIGNAL_CHECKS));
+            py.detach(|| request.wait(SIGNAL_INTERVAL_US));
         }
         Ok(request)
     }
@@ -87,7 +90,9 @@ impl<'a> Request<'a> {
     /// Raises a collective's error, if it has one.
     pub(crate) fn check(&self, py: Python<'_>, index: usize) -> PyResult<()> {
         // SAFETY: the handle is live, and no outcome is asked for.
-        let status = unsafe { (self.group.library.group_request_take)(self.handle, index, ptr::null_mut()) };
+        let status = unsafe {
+            self.group.library.tfwire_group_request_take(self.handle.get(), index, ptr::null_mut())
+        };
         self.group.check(py, status)
     }
 
@@ -95,33 +100,34 @@ impl<'a> Request<'a> {
         let (library, mut outcome) = (self.group.library, ptr::null());
         // SAFETY: the handle is live. After a success the outcome is valid until the next call on it.
         unsafe {
-            self.group.check(py, (library.group_request_take)(self.handle, index, &mut outcome))?;
+            self.group
+                .check(py, library.tfwire_group_request_take(self.handle.get(), index, &mut outcome))?;
             Ok(Outcome::new(library, &*outcome))
         }
     }
 
     fn is_complete(&self) -> bool {
         // SAFETY: the handle is live.
-        unsafe { (self.group.library.group_request_test)(self.handle) }
+        unsafe { self.group.library.tfwire_group_request_test(self.handle.get()) }
     }
 
     fn wait(&self, timeout_us: u64) {
         // SAFETY: the handle is live.
-        unsafe { (self.group.library.group_request_wait)(self.handle, timeout_us) };
+        unsafe { self.group.library.tfwire_group_request_wait(self.handle.get(), timeout_us) };
     }
 
-    /// The arrays are about to be the caller's again, so what cannot be withdrawn must be ended with its group.
-    fn withdraw(&self) {
+    /// The caller may free its arrays next. So if a collective cannot be cancelled, its group is aborted.
+    fn cancel(&self) {
         let library = self.group.library;
         // SAFETY: the handle is live.
-        unsafe { (library.group_request_cancel)(self.handle) };
-        self.wait(CANCEL_TIMEOUT);
+        unsafe { library.tfwire_group_request_cancel(self.handle.get()) };
+        self.wait(CANCEL_TIMEOUT_US);
         if !self.is_complete() {
             let cause = "a rank was interrupted in the middle of a collective";
-            let cause = Memory { data: cause.as_ptr().cast_mut().cast(), len: cause.len() };
+            let cause = tfwire_bytes { data: cause.as_ptr().cast(), len: cause.len() };
             // SAFETY: the handle is live, and the message is only read.
-            unsafe { (library.group_abort)(self.group.handle, abi::CANCELLED, cause) };
-            self.wait(abi::FOREVER);
+            unsafe { library.tfwire_group_abort(self.group.handle.get(), TFWIRE_CANCELLED, cause) };
+            self.wait(u64::MAX);
         }
     }
 }
@@ -129,6 +135,6 @@ impl<'a> Request<'a> {
 impl Drop for Request<'_> {
     fn drop(&mut self) {
         // SAFETY: the handle is this object's own, or null.
-        unsafe { (self.group.library.group_request_free)(self.handle) }
+        unsafe { self.group.library.tfwire_group_request_free(self.handle.get()) }
     }
 }

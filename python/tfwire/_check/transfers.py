@@ -4,15 +4,16 @@ import ctypes
 import json
 import os
 import queue
-from ctypes import CFUNCTYPE, POINTER, Structure, byref, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_uint64, c_void_p
+from typing import Any
 
 import numpy as np
 
 import tfwire
-from tfwire import _library
+from tfwire import _bindings
 from tfwire._check import cuda
 from tfwire._check.cases import compare, noise
-from tfwire._library import Error, check
+from tfwire._library import Error, as_bytes, lib
 
 HOST = "host"
 # One that rides in a batch, one chunk, and several with an odd end.
@@ -20,67 +21,53 @@ _SIZES = (1001, 300_007, (9 << 20) + 3)
 _TIMEOUT_MS = 60_000
 
 
-class _Bytes(Structure):
-    _fields_ = (("data", c_void_p), ("len", c_size_t))
-
-
-class _Segment(Structure):
-    _fields_ = (("data", c_void_p), ("len", c_size_t), ("kind", c_uint32))
-
-
-class _Result(Structure):
-    """The first fields of a `tfwire_result`."""
-
-    _fields_ = (("status", c_uint32), ("message", _Bytes))
-
-
-def _segment(array: np.ndarray | cuda.Array) -> _Segment:
+def _segment(array: np.ndarray | cuda.Array) -> Any:
     if isinstance(array, cuda.Array):
-        return _Segment(array.address, array.nbytes, 1)
-    return _Segment(array.ctypes.data, array.nbytes, 0)
+        address, kind = array.address, _bindings.TFWIRE_MEMORY_CUDA
+    else:
+        address, kind = array.ctypes.data, _bindings.TFWIRE_MEMORY_HOST
+    return _bindings.tfwire_segment(data=address, len=array.nbytes, kind=kind)
 
 
 class Ring:
     def __init__(self, group: tfwire.Group, transport: str, gpu: cuda.Gpu | None) -> None:
         self._group, self._transport, self._gpu = group, transport, gpu
-        self._library, self._served = _library.load(), _Segment()
+        self._served = _bindings.tfwire_segment()
         self._results: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._on_request = CFUNCTYPE(None, c_void_p, c_void_p, _Bytes)(self._serve)
-        self._on_result = CFUNCTYPE(None, c_void_p, POINTER(_Result))(self._finish)
+        self._on_request = _bindings.tfwire_serve(self._serve)
+        self._on_result = _bindings.tfwire_done(self._finish)
         self._endpoint, self._peer, ticket = c_void_p(), c_void_p(), c_char_p()
-        words = (f"check {group.rank}".encode(), _own_host().encode(), transport.encode())
-        check(self._library.tfwire_endpoint_open(*words, self._on_request, None, byref(self._endpoint)))
-        check(self._library.tfwire_endpoint_ticket(self._endpoint, byref(ticket)))
+        names = (f"check {group.rank}".encode(), _own_host().encode(), transport.encode())
+        lib.tfwire_endpoint_open(*names, self._on_request, None, byref(self._endpoint))
+        lib.tfwire_endpoint_ticket(self._endpoint, byref(ticket))
         tickets = (
             group.all_gather(np.frombuffer((ticket.value or b"") + b"\n", np.uint8)).tobytes().split(b"\n")
         )
         self._next = (group.rank + 1) % group.size
-        check(
-            self._library.tfwire_endpoint_connect(
-                self._endpoint, b"next", tickets[self._next], byref(self._peer)
-            )
-        )
+        lib.tfwire_endpoint_connect(self._endpoint, b"next", tickets[self._next], byref(self._peer))
 
     def move(self, source: str, target: str) -> str:
         """From and to `HOST` or memory from an allocator of the GPU. It says which way the largest took."""
         for size in _SIZES:
             sent = self._place(noise(self._group.rank, size), source)
-            landing = self._place(np.zeros(size, np.uint8), target)
+            received = self._place(np.zeros(size, np.uint8), target)
             self._served, before = _segment(sent), self._staged_bytes()
             self._group.barrier()
             try:
-                self._fetch(landing)
+                self._fetch(received)
             finally:
                 self._group.barrier()
-            compare(landing.numpy() if isinstance(landing, cuda.Array) else landing, noise(self._next, size))
-            for array in (sent, landing):
+            compare(
+                received.numpy() if isinstance(received, cuda.Array) else received, noise(self._next, size)
+            )
+            for array in (sent, received):
                 if isinstance(array, cuda.Array):
                     array.free()
         return "" if source == target == HOST else "staged" if self._staged_bytes() > before else "direct"
 
     def close(self) -> None:
-        self._library.tfwire_peer_free(self._peer)
-        self._library.tfwire_endpoint_free(self._endpoint)
+        lib.tfwire_peer_free(self._peer)
+        lib.tfwire_endpoint_free(self._endpoint)
 
     def _place(self, values: np.ndarray, where: str) -> np.ndarray | cuda.Array:
         return values if where == HOST or self._gpu is None else cuda.Array(self._gpu, values, where)
@@ -89,23 +76,17 @@ class Ring:
         counts = tfwire.stats().get(self._transport)
         return counts["device_bytes_staged"] if counts else 0
 
-    def _fetch(self, landing: np.ndarray | cuda.Array) -> None:
-        arguments = (
-            _Bytes(),
-            _segment(landing),
-            c_uint64(_TIMEOUT_MS),
-            self._on_result,
-            None,
-            byref(c_uint64()),
-        )
-        check(self._library.tfwire_peer_fetch_to(self._peer, *arguments))
+    def _fetch(self, received: np.ndarray | cuda.Array) -> None:
+        key, memory, fetch_id = as_bytes(b""), _segment(received), c_uint64()
+        lib.tfwire_peer_fetch_to(self._peer, key, memory, _TIMEOUT_MS, self._on_result, None, byref(fetch_id))
         if problem := self._results.get():
             raise Error(problem)
 
-    def _serve(self, _context: int, request: int, _key: _Bytes) -> None:
-        self._library.tfwire_request_reply_from(c_void_p(request), _Bytes(), self._served, None, None)
+    def _serve(self, _context: int, request: int, _key: Any) -> None:
+        no_release = _bindings.tfwire_release()
+        lib.tfwire_request_reply_from(request, as_bytes(b""), self._served, no_release, None)
 
-    def _finish(self, _context: int, result: "ctypes._Pointer[_Result]") -> None:
+    def _finish(self, _context: int, result: Any) -> None:
         status, message = result.contents.status, result.contents.message
         self._results.put(ctypes.string_at(message.data, message.len).decode() if status else None)
 

@@ -1,14 +1,15 @@
-"""The streams of the C ABI, through ctypes, which releases the GIL for each call."""
+"""What both ends of a stream need to call libtfwire: errors, handles, waits and options."""
 
-import ctypes
 import json
 import numbers
-import weakref
+import sys
 from collections.abc import Callable, Iterable
-from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_size_t, c_ssize_t, c_void_p
+from ctypes import c_void_p
 from typing import Any
 
-from tfwire import _library
+import numpy as np
+
+from tfwire import _bindings, _library
 from tfwire._library import Error
 
 Urls = str | Iterable[str]
@@ -30,46 +31,54 @@ class EndOfStreamError(Error, EOFError):
     """Every publisher has closed, or has ended the epoch."""
 
 
-_ERRORS = {
-    3: BadValueError,
-    4: TimedOutError,
-    8: BadValueError,
-    10: PeerLostError,
-    14: PeerLostError,
-    15: BadValueError,
-}
+lib = _library.Functions(
+    {
+        _bindings.TFWIRE_INVALID_ARGUMENT: BadValueError,
+        _bindings.TFWIRE_RESOURCE_EXHAUSTED: BadValueError,
+        _bindings.TFWIRE_DATA_LOSS: BadValueError,
+        _bindings.TFWIRE_DEADLINE_EXCEEDED: TimedOutError,
+        _bindings.TFWIRE_ABORTED: PeerLostError,
+        _bindings.TFWIRE_UNAVAILABLE: PeerLostError,
+    }
+)
 
 
-class Component(ctypes.Structure):
-    _fields_ = (
-        ("path", c_void_p),
-        ("path_len", c_size_t),
-        ("dtype", c_void_p),
-        ("dtype_len", c_size_t),
-        ("rank", c_size_t),
-        ("shape", POINTER(c_size_t)),
-        ("strides", POINTER(c_ssize_t)),
-        ("data", c_void_p),
-        ("len", c_size_t),
-        ("is_literal", c_bool),
-    )
+class Handle(c_void_p):
+    """A pointer that is null until libtfwire fills it in, and is freed with its last reference."""
+
+    def __init__(self, free: Callable[["Handle"], None]) -> None:
+        self._free = free
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit another thread may still be using it.
+        if not is_exiting():
+            self._free(self)
 
 
-class _Wait(ctypes.Structure):
-    _fields_ = (("timeout", c_double), ("waited", c_double), ("is_pending", c_bool))
+class _Memory:
+    """The base of an array, which keeps the owner of its memory alive."""
+
+    def __init__(self, owner: Handle, address: int | None, length: int) -> None:
+        self._owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (length,),
+            "data": (address, False),
+        }
 
 
-def call(function: str, *arguments: Any) -> None:
-    library = _library.load()
-    if status := getattr(library, function)(*arguments):
-        raise _ERRORS.get(status, Error)(library.tfwire_last_error().decode())
+def view(owner: Handle, address: int | None, length: int) -> np.ndarray:
+    """A writable array of the bytes at `address`. `owner` lives until the last view of them has gone."""
+    return np.asarray(_Memory(owner, address, length))
 
 
 def wait(timeout: float | None, attempt: Callable[[Any], None]) -> None:
-    """Repeats a call that takes a `tfwire_wait`. Signal handlers run in between."""
-    progress = _Wait(seconds(timeout), 0, True)
+    """Repeats a call that takes a `tfwire_wait` until it is done. Signal handlers run between attempts."""
+    progress = _bindings.tfwire_wait()
+    progress.timeout, progress.is_pending = seconds(timeout), True
     while progress.is_pending:
-        attempt(byref(progress))
+        attempt(progress)
 
 
 def seconds(timeout: float | None) -> float:
@@ -81,27 +90,12 @@ def seconds(timeout: float | None) -> float:
     return float(timeout)
 
 
-def report(function: str, handle: c_void_p) -> Any:
-    text = c_char_p()
-    call(function, handle, byref(text))
-    try:
-        return json.loads(ctypes.string_at(text))
-    finally:
-        _library.load().tfwire_report_free(text)
-
-
-def freer(kind: str) -> Callable[[c_void_p], None]:
-    function: Callable[[c_void_p], None] = getattr(_library.load(), f"tfwire_{kind}_free")
-    return function
-
-
-def free_with(owner: object, kind: str, handle: c_void_p) -> None:
-    """Frees a handle with its owner. Not at exit, when another thread may still be using it."""
-    weakref.finalize(owner, freer(kind), handle).atexit = False
+def report(function: Callable[..., Any], handle: Handle) -> Any:
+    return json.loads(_library.text_from(function, handle))
 
 
 def options(urls: Urls, bind: bool | None = None, **others: str | float | None) -> str:
-    """The options that are not None, as JSON. All but the words and switches are counts."""
+    """The options that are not None, as JSON. Any that is not a string or a bool must be a count."""
     listed = [urls] if isinstance(urls, str) or not isinstance(urls, Iterable) else list(urls)
     if not all(isinstance(url, str) for url in listed):
         raise TypeError(f"expected a URL or a list of URLs, not {urls!r}")

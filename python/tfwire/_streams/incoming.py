@@ -9,39 +9,24 @@ from typing import Any
 
 import numpy as np
 
+from tfwire._bindings import tfwire_component
 from tfwire._streams import abi
+from tfwire._streams.abi import lib
 
 Path = Sequence[int | str]
 
 
-class _Memory:
-    """The base of an array. The pool has its bytes back when the last view has gone."""
-
-    def __init__(self, element: c_void_p, index: int, component: abi.Component) -> None:
-        self._buffer, self._free = c_void_p(), abi.freer("buffer")
-        abi.call("tfwire_element_keep", element, c_size_t(index), byref(self._buffer))
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (component.len,),
-            "data": (component.data, False),
-        }
-
-    def __del__(self) -> None:
-        self._free(self._buffer)
-
-
 def unpack(element: c_void_p) -> list[Any] | dict[str, Any]:
-    """Takes the element over."""
+    """Converts the element, and frees it."""
     try:
-        components, count = POINTER(abi.Component)(), c_size_t()
-        abi.call("tfwire_element_components", element, byref(components), byref(count))
+        components, count = POINTER(tfwire_component)(), c_size_t()
+        lib.tfwire_element_components(element, byref(components), byref(count))
         leaves = [
-            (_path(string_at(component.path, component.path_len)), _array(element, index, component))
+            (_path(string_at(component.path.data, component.path.len)), _array(element, index, component))
             for index, component in enumerate(components[: count.value])
         ]
     finally:
-        abi.freer("element")(element)
+        lib.tfwire_element_free(element)
     nested = _nest(leaves)
     return nested if isinstance(nested, list | dict) else [nested]
 
@@ -64,9 +49,14 @@ def _dtype(name: bytes) -> np.dtype:
         ) from None
 
 
-def _array(element: c_void_p, index: int, component: abi.Component) -> np.ndarray:
-    name, shape = string_at(component.dtype, component.dtype_len), component.shape[: component.rank]
-    data = np.asarray(_Memory(element, index, component)) if component.len else np.empty(0, "uint8")
+def _array(element: c_void_p, index: int, component: Any) -> np.ndarray:
+    name, shape = string_at(component.dtype.data, component.dtype.len), component.shape[: component.rank]
+    if component.len:
+        buffer = abi.Handle(lib.tfwire_buffer_free)
+        lib.tfwire_element_keep(element, index, byref(buffer))
+        data = abi.view(buffer, component.data, component.len)
+    else:
+        data = np.empty(0, "uint8")
     if name != b"string":
         return data.view(_dtype(name)).reshape(shape)
     strings = np.empty(shape, object)

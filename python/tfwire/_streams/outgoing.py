@@ -2,15 +2,16 @@
 
 import functools
 import json
-import re
 from collections.abc import Iterator, Mapping
-from ctypes import addressof, c_size_t, c_ssize_t, create_string_buffer
+from ctypes import byref, c_size_t, c_ssize_t
 from typing import Any
 
 import numpy as np
 
 from tfwire import _dlpack
-from tfwire._streams.abi import BadValueError, Component
+from tfwire._bindings import tfwire_component
+from tfwire._library import as_bytes
+from tfwire._streams.abi import BadValueError, Handle, lib
 
 Path = tuple[int | str, ...]
 _PLAIN = (bool, int, float, complex, str, bytes)
@@ -50,32 +51,29 @@ class Components:
             described.append(self._describe(path, np.array(problem, object), "unsendable", False))
         if problems and len(problems) == len(described):
             raise problems[0]
-        self.arguments = ((Component * len(described))(*described), c_size_t(len(described)))
+        self.arguments = ((tfwire_component * len(described))(*described), len(described))
 
-    def _describe(self, path: Path, array: np.ndarray, dtype: str, is_literal: bool) -> Component:
+    def _describe(self, path: Path, array: np.ndarray, dtype: str, is_literal: bool) -> Any:
         is_text = dtype in ("string", "unsendable")
         is_packed = is_text or array.flags.c_contiguous
         layout = describe_layout(path, dtype, array.shape, None if is_packed else array.strides)
         if is_text:
             array = _pack(array)
         self._kept += array, layout
-        component = Component.from_buffer_copy(layout[0])
+        component = tfwire_component.from_buffer_copy(layout)
         component.data, component.len = array.ctypes.data, array.nbytes
         component.is_literal = is_literal
         return component
 
 
 @functools.lru_cache(maxsize=1024)
-def describe_layout(
-    path: Path, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...] | None
-) -> tuple[Component, object]:
-    """A component without its items, and the texts that it points to. Most elements repeat the last's."""
-    texts = [create_string_buffer(text.encode()) for text in (json.dumps(path), dtype)]
-    component = Component(*(field for text in texts for field in (addressof(text), len(text) - 1)))
+def describe_layout(path: Path, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Any:
+    """A `tfwire_component` without its data. It is cached, since a stream's layout seldom changes."""
+    component = tfwire_component(path=as_bytes(json.dumps(path).encode()), dtype=as_bytes(dtype.encode()))
     component.rank, component.shape = len(shape), (c_size_t * len(shape))(*shape)
     if strides is not None:
         component.strides = (c_ssize_t * len(shape))(*strides)
-    return component, texts
+    return component
 
 
 def _leaves(value: Any, path: Path, parents: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
@@ -146,11 +144,13 @@ def _as_array(leaf: Any) -> tuple[np.ndarray, str]:
 
 @functools.cache
 def _is_supported(dtype: str) -> bool:
-    """NumPy also has dates, records and long doubles, and ml_dtypes has more than bfloat16."""
-    return (
-        re.fullmatch(r"string|bool|bfloat16|(u?int|float|complex)\d+|.([biuf][1248]|c8|c16)", dtype)
-        is not None
-    )
+    """Whether libtfwire can encode an empty array of it. It cannot for dates or records, for example."""
+    frames = Handle(lib.tfwire_element_free)
+    try:
+        lib.tfwire_encode(b"wire", describe_layout((0,), dtype, (0,), None), 1, byref(frames))
+    except BadValueError:
+        return False
+    return True
 
 
 def _pack(strings: np.ndarray) -> np.ndarray:

@@ -1,12 +1,13 @@
 import contextlib
 import weakref
-from collections.abc import Iterator
-from ctypes import byref, c_size_t, c_void_p
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_size_t
 from types import TracebackType
 from typing import Any, cast
 
 from tfwire._library import Error, StreamStats, say
 from tfwire._streams import abi
+from tfwire._streams.abi import lib
 from tfwire._streams.outgoing import Components
 from tfwire._streams.reserved import Reserved
 
@@ -50,7 +51,7 @@ class Publisher:
         epochs: bool = False,
     ) -> None:
         abi.seconds(timeout)
-        self._timeout, self._handle = timeout, c_void_p()
+        self._timeout, self._handle = timeout, abi.Handle(lib.tfwire_publisher_free)
         options = abi.options(
             urls,
             bind,
@@ -60,21 +61,19 @@ class Publisher:
             equal_shares=equal_shares,
             epochs=epochs,
         )
-        abi.call("tfwire_publisher_open", options.encode(), byref(self._handle))
-        # They run in the opposite order.
-        abi.free_with(self, "publisher", self._handle)
+        lib.tfwire_publisher_open(options.encode(), byref(self._handle))
         self._leave = weakref.finalize(self, _leave, self._handle)
         self._is_wire = self.urls[0].startswith("wire")
 
     @property
     def stats(self) -> StreamStats:
         """What it has sent, and how long it has waited for room."""
-        return cast(StreamStats, abi.report("tfwire_publisher_stats", self._handle))
+        return cast(StreamStats, abi.report(lib.tfwire_publisher_stats, self._handle))
 
     @property
     def urls(self) -> list[str]:
         """The URLs, expanded. A port of 0 is the one that the system picked."""
-        return list(abi.report("tfwire_publisher_urls", self._handle))
+        return list(abi.report(lib.tfwire_publisher_urls, self._handle))
 
     def send(self, arrays: Any, timeout: float | None = None) -> None:
         """Waits for room, and queues a copy of one element. Its arrays may be reused at once.
@@ -93,7 +92,7 @@ class Publisher:
                 After any error nothing has been sent, and the publisher still works.
         """
         components = Components(arrays, may_omit=self._is_wire)
-        self._wait("tfwire_publisher_send", timeout, *components.arguments)
+        self._wait(lib.tfwire_publisher_send, timeout, *components.arguments)
 
     @contextlib.contextmanager
     def reserve(self, layout: Any, timeout: float | None = None) -> Iterator[Any]:
@@ -112,7 +111,7 @@ class Publisher:
         try:
             yield reserved.arrays
             if reserved.freeze():
-                abi.call("tfwire_publisher_commit", self._handle, reserved.handle)
+                lib.tfwire_publisher_commit(self._handle, reserved.handle)
                 return
         finally:
             reserved.abandon()
@@ -123,15 +122,15 @@ class Publisher:
 
         A reader's epoch ends when all its publishers have done this. Until then further elements wait here.
         """
-        abi.call("tfwire_publisher_end_epoch", self._handle)
+        lib.tfwire_publisher_end_epoch(self._handle)
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits until every element has left. It raises as `send` does."""
-        self._wait("tfwire_publisher_flush", timeout)
+        self._wait(lib.tfwire_publisher_flush, timeout)
 
     def close(self, timeout: float | None = None) -> None:
         """Waits until the readers have every element, and ends the stream. It raises as `send` does."""
-        self._wait("tfwire_publisher_close", timeout)
+        self._wait(lib.tfwire_publisher_close, timeout)
 
     def __enter__(self) -> "Publisher":
         return self
@@ -148,20 +147,20 @@ class Publisher:
         finally:
             _abort(self._handle)
 
-    def _wait(self, function: str, timeout: float | None, *arguments: Any) -> None:
+    def _wait(self, function: Callable[..., None], timeout: float | None, *arguments: Any) -> None:
         timeout = self._timeout if timeout is None else timeout
-        abi.wait(timeout, lambda wait: abi.call(function, self._handle, *arguments, wait))
+        abi.wait(timeout, lambda wait: function(self._handle, *arguments, wait))
 
 
-def _leave(handle: c_void_p) -> None:
+def _leave(handle: abi.Handle) -> None:
     """Gives what was sent a last chance to leave, without ending the stream."""
     with contextlib.suppress(Error):
-        abi.wait(_LINGER_SECONDS, lambda wait: abi.call("tfwire_publisher_flush", handle, wait))
+        abi.wait(_LINGER_SECONDS, lambda wait: lib.tfwire_publisher_flush(handle, wait))
     _abort(handle)
 
 
-def _abort(handle: c_void_p) -> None:
+def _abort(handle: abi.Handle) -> None:
     unsent = c_size_t()
-    abi.call("tfwire_publisher_abort", handle, byref(unsent))
+    lib.tfwire_publisher_abort(handle, byref(unsent))
     if unsent:
         say(f"a publisher has gone without closing, and {unsent.value} element(s) had not left")

@@ -3,18 +3,18 @@ from typing import Any, Literal, cast
 
 from tfwire._library import StreamStats
 from tfwire._streams import abi, incoming
+from tfwire._streams.abi import lib
 
 
 class Stream:
     """A handle that has checked its options. It opens no socket, but keeps any that another has opened."""
 
     def __init__(self, options: str) -> None:
-        self.handle = c_void_p()
-        abi.call("tfwire_subscriber_new", options.encode(), byref(self.handle))
-        abi.free_with(self, "subscriber", self.handle)
+        self.handle = abi.Handle(lib.tfwire_subscriber_free)
+        lib.tfwire_subscriber_new(options.encode(), byref(self.handle))
 
     def report(self, subject: Literal["skipped", "urls", "has_ended", "stats"]) -> Any:
-        return abi.report("tfwire_subscriber_report", self.handle)[subject]
+        return abi.report(lib.tfwire_subscriber_report, self.handle)[subject]
 
 
 class Subscriber:
@@ -47,7 +47,7 @@ class Subscriber:
         self._stream = Stream(
             abi.options(urls, bind, format=format, on_error=on_error, on_lost=on_lost, **sizes)
         )
-        abi.call("tfwire_subscriber_start", self._stream.handle)
+        lib.tfwire_subscriber_start(self._stream.handle)
 
     @property
     def urls(self) -> list[str]:
@@ -84,21 +84,21 @@ class Subscriber:
         element, handle = c_void_p(), self._stream.handle
         abi.wait(
             self._timeout if timeout is None else timeout,
-            lambda wait: abi.call("tfwire_subscriber_recv", handle, None, wait, byref(element)),
+            lambda wait: lib.tfwire_subscriber_recv(handle, None, wait, byref(element)),
         )
         if not element:
             if self.has_ended:
                 raise abi.EndOfStreamError("the stream has ended")
-            abi.call("tfwire_subscriber_next_epoch", handle)
+            lib.tfwire_subscriber_next_epoch(handle)
             raise abi.EndOfStreamError("the epoch has ended")
         return incoming.unpack(element)
 
     def close(self) -> None:
         """Frees the addresses, drops what has not been read, and fails any `recv` that is waiting."""
-        abi.call("tfwire_subscriber_close", self._stream.handle)
+        lib.tfwire_subscriber_close(self._stream.handle)
 
     def __iter__(self) -> "Subscriber":
-        abi.call("tfwire_subscriber_next_epoch", self._stream.handle)
+        lib.tfwire_subscriber_next_epoch(self._stream.handle)
         return self
 
     def __next__(self) -> Any:

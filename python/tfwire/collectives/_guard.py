@@ -38,7 +38,7 @@ class _Item:
 
 def is_wanted() -> bool:
     wanted = ctypes.c_bool()
-    _library.check(_library.load().tfwire_wants_sync_checks(ctypes.byref(wanted)))
+    _library.lib.tfwire_wants_sync_checks(ctypes.byref(wanted))
     return wanted.value
 
 

@@ -1,14 +1,9 @@
 """One trace of the collectives of all ranks."""
 
-import ctypes
 import os
 
-from tfwire import _library
+from tfwire._library import as_bytes, lib
 from tfwire.collectives import _world
-
-
-class _Bytes(ctypes.Structure):
-    _fields_ = [("data", ctypes.c_char_p), ("len", ctypes.c_size_t)]
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
@@ -20,11 +15,10 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
         tfwire.Error: if the file cannot be written.
     """
     _world.rank()  # Before init() it raises what Horovod does.
-    path = os.fsencode(file_path)
-    _library.check(_library.load().tfwire_world_start_timeline(_Bytes(path, len(path))))
+    lib.tfwire_world_start_timeline(as_bytes(os.fsencode(file_path)))
 
 
 def stop_timeline() -> None:
     """Ends the timeline. When this returns at rank 0, the file is complete."""
     _world.rank()
-    _library.check(_library.load().tfwire_world_stop_timeline())
+    lib.tfwire_world_stop_timeline()

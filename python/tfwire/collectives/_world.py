@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tfwire import _interrupts, _job, _library, _private, _shim
+from tfwire import _interrupts, _job, _private, _shim
+from tfwire._library import Error, lib
 from tfwire.collectives import _kernel, _traces
 
 _UNINITIALIZED = "tfwire.collectives has not been initialized: call init() first"
@@ -80,7 +81,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str = ()) -> Non
     """
     try:
         _shim.load()
-    except _library.Error as error:
+    except Error as error:
         _job.fail(str(error))
         raise
     _job.join()
@@ -96,7 +97,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str = ()) -> Non
 def shutdown() -> None:
     """Leaves the job, which a program need not do at its end. Collectives that need this rank then fail."""
     _added.clear()
-    _library.load().tfwire_world_leave()
+    _job.leave()
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
@@ -105,10 +106,9 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     if added.ranks[-1] >= size():
         raise ValueError(f"{added} does not fit a job of {size()} ranks")
     if added.included():
-        library, group, ranks = _library.load(), ctypes.c_void_p(), added._members
-        array, count = (ctypes.c_size_t * len(ranks))(*ranks), ctypes.c_size_t(len(ranks))
-        _library.check(library.tfwire_world_group(array, count, ctypes.byref(group)))
-        library.tfwire_group_free(group)
+        group, ranks = ctypes.c_void_p(), added._members
+        lib.tfwire_world_group((ctypes.c_size_t * len(ranks))(*ranks), len(ranks), ctypes.byref(group))
+        lib.tfwire_group_free(group)
     # Until all members have formed it, nobody would name one that is missing. A newcomer is on its own.
     if not _job.generation().is_newcomer:
         with _private.eagerly():
@@ -184,6 +184,8 @@ def cross_size() -> int:
 def is_homogeneous() -> bool:
     """Whether every host has the same number of ranks."""
     is_true = ctypes.c_bool()
-    if _library.load().tfwire_world_is_homogeneous(ctypes.byref(is_true)) != 0:
-        raise ValueError(_UNINITIALIZED)
+    try:
+        lib.tfwire_world_is_homogeneous(ctypes.byref(is_true))
+    except Error:
+        raise ValueError(_UNINITIALIZED) from None
     return is_true.value

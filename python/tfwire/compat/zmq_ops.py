@@ -67,7 +67,7 @@ def dump_arrays(arrs: Sequence[Any]) -> bytes:
         for it in arrs
     ]
     components, frames = Components(arrays), c_void_p()
-    abi.call("tfwire_encode", b"zmq-ops", *components.arguments, byref(frames))
+    abi.lib.tfwire_encode(b"zmq-ops", *components.arguments, byref(frames))
     return b"".join(cast(list[bytes], incoming.unpack(frames)))
 
 

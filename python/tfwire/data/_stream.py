@@ -104,8 +104,8 @@ class _Source(tf.data.Dataset):  # type: ignore[misc]
         self._signature, attributes = signature, _signature.attributes(signature)
         # In a graph, the op would find fault with it only when it runs.
         checked = c_void_p()
-        abi.call("tfwire_signature_new", attributes["signature"].encode(), byref(checked))
-        abi.freer("signature")(checked)
+        abi.lib.tfwire_signature_new(attributes["signature"].encode(), byref(checked))
+        abi.lib.tfwire_signature_free(checked)
         make = _shim.load().tfwire_stream_dataset
         super().__init__(
             make(options=options, timeout=timeout, **attributes, **_private.flat_structure(self))

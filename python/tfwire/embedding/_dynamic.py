@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 import tfwire.collectives as hvd
-from tfwire import _library
+from tfwire._bindings import tfwire_dynamic_options, tfwire_initializer, tfwire_random_state
+from tfwire._library import lib
 from tfwire._private import unwrapped, variable_accessed
 from tfwire.collectives._kernel import Tensor
 from tfwire.embedding import _initializers
@@ -19,26 +20,6 @@ _numbers = itertools.count()
 # They tune a hash table on a GPU.
 _IGNORED = {"init_capacity", "max_hbm_for_vectors", "max_load_factor", "max_bucket_size"}
 _IGNORED |= {"block_size", "device_id", "io_by_cpu"}
-
-
-class _Initializer(ctypes.Structure):
-    _fields_ = (("distribution", ctypes.c_char_p), ("seed", ctypes.c_uint64))
-
-
-class _Options(ctypes.Structure):
-    _fields_ = (
-        ("dimension", ctypes.c_size_t),
-        ("initializer", _Initializer),
-        ("capacity", ctypes.c_size_t),
-        ("has_int32_keys", ctypes.c_bool),
-        ("is_float16", ctypes.c_bool),
-        ("tracks_changes", ctypes.c_bool),
-        ("admission", ctypes.c_float),
-    )
-
-
-class _RandomState(ctypes.Structure):
-    _fields_ = (("seed", ctypes.c_uint64), ("draws", ctypes.c_uint64))
 
 
 class DynamicVariable(Table):
@@ -98,20 +79,18 @@ class DynamicVariable(Table):
         self._config = tuning | ({"max_capacity": max_capacity} if max_capacity else {})
         self._is_slot = _slot_of is not None
         self._tracks_changes = track_changes or self._backend_type == "hybrid"
-        options = _Options(
-            self._dimension,
-            self._first_rows(initializer, seed),
-            max_capacity or 0,
-            self._key_type == tf.int32,
-            dtype == tf.float16,
-            self._tracks_changes,
-            filter_ratio,
+        options = tfwire_dynamic_options(
+            dimension=self._dimension,
+            initializer=self._row_initializer(initializer, seed),
+            capacity=max_capacity or 0,
+            has_int32_keys=self._key_type == tf.int32,
+            is_float16=dtype == tf.float16,
+            tracks_changes=self._tracks_changes,
+            admission=filter_ratio,
         )
         self._dynamic = _create(options, _slot_of)
         # Not at exit, when another thread may be in an op and the memory goes anyway.
-        weakref.finalize(
-            self, _library.load().tfwire_dynamic_free, ctypes.c_int64(self._dynamic)
-        ).atexit = False
+        weakref.finalize(self, lib.tfwire_dynamic_free, self._dynamic).atexit = False
         with tf.init_scope(), tf.device("CPU:0"):
             super().__init__(
                 tf.zeros([0, dimension], dtype),
@@ -121,13 +100,13 @@ class DynamicVariable(Table):
                 shape=[None, dimension],
             )
 
-    def _first_rows(self, initializer: Any, seed: int | None) -> _Initializer:
+    def _row_initializer(self, initializer: Any, seed: int | None) -> Any:
         if initializer is None or (isinstance(initializer, str) and initializer in ("", "random")):
             initializer = "normal" if self._backend_type == "hybrid" else "random"
         # It has no number of rows, on which some initializers depend.
         shape = (self._dimension, self._dimension)
         distribution, seed = _initializers.spell(_initializers.resolve(initializer, seed), shape, seed)
-        return _Initializer(distribution.encode(), seed)
+        return tfwire_initializer(distribution=distribution.encode(), seed=seed)
 
     @property
     def size(self) -> Tensor:
@@ -220,13 +199,13 @@ class DynamicVariable(Table):
         return self._update("replace", tf.zeros([0], tf.int64), tf.zeros([0, self._dimension]))
 
     def _random_state(self) -> list[int]:
-        state, number = _RandomState(), ctypes.c_int64(self._dynamic)
-        _library.check(_library.load().tfwire_dynamic_random_state(number, ctypes.byref(state)))
+        state = tfwire_random_state()
+        lib.tfwire_dynamic_random_state(self._dynamic, state)
         return [state.seed, state.draws]
 
     def _set_random_state(self, state: Any) -> None:
-        given, number = _RandomState(*map(int, state)), ctypes.c_int64(self._dynamic)
-        _library.check(_library.load().tfwire_dynamic_set_random_state(number, given))
+        seed, draws = map(int, state)
+        lib.tfwire_dynamic_set_random_state(self._dynamic, tfwire_random_state(seed=seed, draws=draws))
 
     def _save_to(self, store: Any, prefix: str = "") -> None:
         super()._save_to(store, prefix)
@@ -267,14 +246,12 @@ class DynamicVariable(Table):
         return f"<DynamicVariable {self.name!r} dimension={self._dimension}>"
 
 
-def _create(options: _Options, slot_of: DynamicVariable | None) -> int:
-    library, number = _library.load(), ctypes.c_int64()
+def _create(options: Any, slot_of: DynamicVariable | None) -> int:
+    number = ctypes.c_int64()
     if slot_of is None:
-        status = library.tfwire_dynamic_new_with(ctypes.byref(options), ctypes.byref(number))
+        lib.tfwire_dynamic_new_with(options, ctypes.byref(number))
     else:
-        parent = ctypes.c_int64(slot_of._dynamic)
-        status = library.tfwire_dynamic_new_slot(parent, options.initializer, ctypes.byref(number))
-    _library.check(status)
+        lib.tfwire_dynamic_new_slot(slot_of._dynamic, options.initializer, ctypes.byref(number))
     return number.value
 
 
