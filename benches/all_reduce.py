@@ -166,7 +166,7 @@ def plot(medians: dict[tuple[str, str], list[float]], labels: list[str]) -> None
 
 
 def main(torch_python: str | None = None) -> None:
-    from tfwire import _table
+    from tfwire import _formatting
 
     pythons = dict.fromkeys(WAYS, sys.executable) | {"Gloo": torch_python}
     turns = defaultdict(list)
@@ -177,9 +177,9 @@ def main(torch_python: str | None = None) -> None:
                 if python and (way, network) != ("Gloo", "One host"):
                     turns[network, way].append(measure(way, network, python))
     medians = {key: [statistics.median(it) for it in zip(*runs, strict=True)] for key, runs in turns.items()}
-    labels = [_table.size(size) for size in SIZES]
+    labels = [_formatting.size(size) for size in SIZES]
     rows = [[*key, *(f"{it * 1e6:.1f}" for it in seconds)] for key, seconds in medians.items()]
-    print(_table.render([["", "µs", *labels], *rows]))
+    print(_formatting.table([["", "µs", *labels], *rows]))
     plot(medians, labels)
 
 

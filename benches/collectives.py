@@ -11,7 +11,7 @@ from pathlib import Path
 from report import LARGE, median_seconds
 
 import tfwire
-from tfwire import _demo, _table, _tasks
+from tfwire import _demo, _formatting, _tasks
 
 TURNS = 3
 PROTOCOLS = ["grpc", "grpc+wire", "grpc+tcp"]
@@ -56,7 +56,7 @@ def main() -> None:
     for name, found in turns.items():
         cells = [f"{statistics.median(times) * 1e3:.2f} ms" for times in zip(*found, strict=True)]
         rows.append([name, *cells])
-    print(_table.render(rows))
+    print(_formatting.table(rows))
 
 
 if __name__ == "__main__":

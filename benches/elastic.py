@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import tfwire
-from tfwire import _table, _tasks
+from tfwire import _formatting, _tasks
 
 FAULT_AFTER, PEER_TIMEOUT = 12, 3
 TURNS, STEPS = 14, 8
@@ -163,7 +163,7 @@ def main() -> None:
         for victim, number in faults:
             cells = recovery(program, planned, ranks, victim, number)
             rows.append([f"{name}, {ranks} ranks", f"{number.name} to rank {victim}", *cells])
-    print(_table.render(rows))
+    print(_formatting.table(rows))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from report import median_seconds
 
-from tfwire import _table, _tasks
+from tfwire import _formatting, _tasks
 
 ROWS, DIMENSION, SAMPLES, IDS = 1_000_000, 64, 8192, 10
 RATE, TURNS, BATCHES = 0.01, 3, 8
@@ -307,7 +307,7 @@ def dynamic() -> list[list[str]]:
 def main() -> None:
     parts = {it.__name__: it for it in (step, fit, memory, dynamic)}
     for name in sys.argv[1:] or parts:
-        print(_table.render(parts[name]()), end="\n\n", flush=True)
+        print(_formatting.table(parts[name]()), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,12 +13,13 @@ from pathlib import Path
 from report import ALLOCATOR, median_seconds
 
 import tfwire
-from tfwire import _bench, _demo, _table, _tasks
+from tfwire import _demo, _formatting, _tasks
+from tfwire._bench import pulls
 
 TURNS = 3
 WAYS = {
     "grpc": ("grpc", {}),
-    _bench.TUNED: ("grpc", _bench.TUNED_MALLOC),
+    pulls.TUNED: ("grpc", pulls.TUNED_MALLOC),
     "grpc+wire": ("grpc+wire", {}),
     "grpc+wire, TFWIRE_ALLOCATOR=1": ("grpc+wire", ALLOCATOR),
     "grpc+tcp": ("grpc+tcp", {}),
@@ -58,7 +59,7 @@ def measure(protocol: str, extra: dict[str, str]) -> tuple[float, str]:
     cluster = _tasks.local_cluster(chief=1, worker=1, ps=1)
     with _tasks.launch([_tasks.tf_config(cluster, job, 0, protocol) | extra for job in cluster]) as tasks:
         for task in tasks[1:]:
-            task.start(_bench.target)
+            task.start(pulls.target)
         return tasks[0].call(train)
 
 
@@ -70,7 +71,7 @@ def main() -> None:
         [name, f"{it * 1e3:.1f} ms", f"{medians[0] / it:.1f}x"]
         for name, it in zip(WAYS, medians, strict=True)
     ]
-    print(_table.render([["", "step", "speed-up"], *rows]))
+    print(_formatting.table([["", "step", "speed-up"], *rows]))
 
 
 if __name__ == "__main__":

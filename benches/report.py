@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 
 import tfwire
-from tfwire import _bench, _table
+from tfwire import _formatting
+from tfwire._bench import pulls
 
 LARGE, HUGE = 64 << 20, 1 << 30
 SIZES = [4, 4 << 10, 64 << 10, 1 << 20, 8 << 20, LARGE, 256 << 20]
@@ -67,16 +68,16 @@ def own_threads_seconds(pid: int) -> float:
 
 def idle(protocol: str, seconds: int = 12) -> list[str]:
     """What a worker's endpoint costs after it has pulled large tensors."""
-    with _bench.serving(protocol) as (worker, server):
-        worker.call(_bench.pull, protocol, LARGE, 1, 3, [worker.pid, server.pid])
+    with pulls.serving(protocol) as (worker, server):
+        worker.call(pulls.pull, protocol, LARGE, 1, 3, [worker.pid, server.pid])
         pool_before, cpu_before = worker.call(tfwire.pool_stats), own_threads_seconds(worker.pid)
         time.sleep(seconds)
         share = (own_threads_seconds(worker.pid) - cpu_before) / seconds
         pools = (pool_before, worker.call(tfwire.pool_stats))
-    return [protocol, f"{share:.3%}", *(_table.size(pool["idle"] + pool["staging"]) for pool in pools)]
+    return [protocol, f"{share:.3%}", *(_formatting.size(pool["idle"] + pool["staging"]) for pool in pools)]
 
 
-def plot(measurements: Sequence[_bench.Measurement]) -> None:
+def plot(measurements: Sequence[pulls.Measurement]) -> None:
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(figsize=(8, 4.5), layout="constrained")
@@ -85,7 +86,7 @@ def plot(measurements: Sequence[_bench.Measurement]) -> None:
         axes.loglog(
             *zip(*points, strict=True), "o-" if "+" in protocol else "s--", markersize=4, label=protocol
         )
-    axes.set_xticks([*SIZES, HUGE], list(map(_table.size, [*SIZES, HUGE])), fontsize=8)
+    axes.set_xticks([*SIZES, HUGE], list(map(_formatting.size, [*SIZES, HUGE])), fontsize=8)
     axes.set(xlabel="tensor", ylabel="step (ms)", title="One TensorFlow step that pulls one tensor")
     axes.grid(alpha=0.3)
     axes.legend()
@@ -93,29 +94,29 @@ def plot(measurements: Sequence[_bench.Measurement]) -> None:
 
 
 def sweep() -> str:
-    found = [*_bench.measure(TRANSPORTS, SIZES, 1, ROUNDS), *_bench.measure(["shm", "tcp"], [HUGE], 1, 5)]
+    found = [*pulls.measure(TRANSPORTS, SIZES, 1, ROUNDS), *pulls.measure(["shm", "tcp"], [HUGE], 1, 5)]
     plot(found)
-    return _bench.table(found)
+    return pulls.table(found)
 
 
 def in_turns(
     ways: Mapping[str, tuple[str, Mapping[str, str]]],
     *works: tuple[int, int, int],
     each_turn: Callable[[], object] = lambda: None,
-) -> dict[str, list[list[_bench.Measurement]]]:
+) -> dict[str, list[list[pulls.Measurement]]]:
     """For each way and each work (size, count, rounds), five runs. So a slow spell falls on all ways."""
     with contextlib.ExitStack() as stack:
-        clusters = {name: stack.enter_context(_bench.serving(*way)) for name, way in ways.items()}
-        found: dict[str, list[list[_bench.Measurement]]] = {name: [[] for _ in works] for name in ways}
+        clusters = {name: stack.enter_context(pulls.serving(*way)) for name, way in ways.items()}
+        found: dict[str, list[list[pulls.Measurement]]] = {name: [[] for _ in works] for name in ways}
         for _ in range(5):
             for name, tasks in clusters.items():
                 for runs, work in zip(found[name], works, strict=True):
-                    runs.append(tasks[0].call(_bench.pull, name, *work, [it.pid for it in tasks]))
+                    runs.append(tasks[0].call(pulls.pull, name, *work, [it.pid for it in tasks]))
             each_turn()
         return found
 
 
-def milliseconds(runs: Sequence[_bench.Measurement], field: str = "seconds") -> str:
+def milliseconds(runs: Sequence[pulls.Measurement], field: str = "seconds") -> str:
     return f"{statistics.median(getattr(it, field) for it in runs) * 1e3:.2f} ms"
 
 
@@ -124,13 +125,13 @@ def small() -> str:
     rows = [["", "4 B", "its p99", "200 x 4 KiB"]]
     for name, (tiny, many) in in_turns(ways, (4, 1, 1000), (4096, 200, 50)).items():
         rows.append([name, milliseconds(tiny), milliseconds(tiny, "p99_seconds"), milliseconds(many)])
-    return _table.render(rows)
+    return _formatting.table(rows)
 
 
 def large() -> str:
     ways = {
         "grpc": ("grpc", {}),
-        _bench.TUNED: ("grpc", _bench.TUNED_MALLOC),
+        pulls.TUNED: ("grpc", pulls.TUNED_MALLOC),
         "grpc+shm, TFWIRE_ALLOCATOR=1": ("grpc+shm", ALLOCATOR),
         "grpc+shm, TFWIRE_SHM_READS=0": ("grpc+shm", {"TFWIRE_SHM_READS": "0"}),
         **{f"grpc+{name}": (f"grpc+{name}", {}) for name in TRANSPORTS},
@@ -142,11 +143,11 @@ def large() -> str:
         rows.append([name, f"{statistics.median(seconds) * 1e3:.2f} ms", ""])
     for name, (runs,) in found.items():
         rows.append([name, milliseconds(runs), milliseconds(runs, "cpu_seconds")])
-    return _table.render(rows)
+    return _formatting.table(rows)
 
 
 def rest() -> str:
-    return _table.render(
+    return _formatting.table(
         [["idle", "of a core", "pool before", "pool after"], idle("grpc+shm"), idle("grpc+tcp")]
     )
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 import tfwire
-from tfwire import _table, _tasks
+from tfwire import _formatting, _tasks
 
 Shape = tuple[int, ...]
 LARGE, SMALL = (32, 224, 224, 3), (32, 1, 28, 28)
@@ -147,7 +147,7 @@ def compare(ways: dict[str, str], shape: Shape, count: int, rounds: int) -> Iter
     runs = [[measure(way, ways is SERVICES, shape, count) for way in ways.values()] for _ in range(rounds)]
     medians = [statistics.median(seconds for seconds, _ in column) for column in zip(*runs, strict=True)]
     for name, seconds, (_, carrier) in zip(ways, medians, runs[0], strict=True):
-        size = _table.size(images(shape).nbytes)
+        size = _formatting.size(images(shape).nbytes)
         yield [name, size, f"{seconds * 1e3:.2f} ms", f"{medians[0] / seconds:.1f}x", carrier]
 
 
@@ -164,7 +164,7 @@ def main() -> None:
     rows = [["way", "batch", "time", "speed-up", "carried by"]]
     for name in [arguments.only] if arguments.only else cases:
         rows += compare(*cases[name], arguments.rounds)
-    print(_table.render(rows))
+    print(_formatting.table(rows))
 
 
 if __name__ == "__main__":

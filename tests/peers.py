@@ -18,7 +18,8 @@ import tfwire
 from tfwire import _tasks
 
 # Seconds after which a wait counts as a hang.
-PATIENCE = 60
+TIMEOUT = 60
+ANYWHERE = "wire://127.0.0.1:0"
 _idle = []
 
 
@@ -138,7 +139,7 @@ class Socket:
 
     def __init__(self, kind, endpoint, bind=False, **options):
         self.socket = zmq.Context().socket(getattr(zmq, kind))
-        for name, value in {"linger": 0, "rcvtimeo": PATIENCE * 1000, **options}.items():
+        for name, value in {"linger": 0, "rcvtimeo": TIMEOUT * 1000, **options}.items():
             setattr(self.socket, name, value)
         (self.socket.bind if bind else self.socket.connect)(endpoint)
         self.send, self.recv = self.socket.send_multipart, self.socket.recv_multipart

@@ -7,19 +7,12 @@ import tf_keras
 
 import tfwire.collectives as hvd
 from clusters import error_of
-from ranks import job, processes
 from tfwire.compat import mpi_collectives as mpi
 
 tf1 = tf.compat.v1
 SIZE, ROWS, BATCHES = 3, 4, 6
 IDS = np.random.default_rng(0).integers(0, 20, (BATCHES, SIZE, ROWS, 2))
 TARGETS = np.random.default_rng(1).normal(size=(BATCHES, SIZE, ROWS, 1)).astype("float32")
-
-
-@pytest.fixture(scope="module")
-def three():
-    with processes(SIZE) as tasks, job(tasks) as run:
-        yield run
 
 
 def batches(is_shard, count=BATCHES):

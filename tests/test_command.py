@@ -22,7 +22,7 @@ def test_info_gives_each_transport_and_setting():
     assert re.search(r"mpi +not usable: this process is not a rank of an MPI job", printed)
     assert re.search(r"\nDevices\n +cuda +(not )?usable", printed)
     assert "TFWIRE_CHUNK=1MiB   (set; the default is 2MiB)" in printed and "  RDMA_DEVICE=" in printed
-    assert "TFWIRE_DISABLED is set, but is no setting of tfwire. Did you mean TFWIRE_DISABLE?" in printed
+    assert "TFWIRE_DISABLED is set, but is not a setting of tfwire. Did you mean TFWIRE_DISABLE?" in printed
 
 
 def test_the_manual_lists_every_setting():
@@ -61,15 +61,15 @@ def test_bench_sweeps_sizes_and_transports_beside_grpc():
         (protocol, size, 2, [carrier]) for protocol, carrier in carriers.items() for size in (4, 3 << 19)
     ]
 
-    from tfwire import _bench
+    from tfwire._bench import pulls
 
-    header, _, large = _bench.table([_bench.Measurement(**it) for it in found]).splitlines()
+    header, _, large = pulls.table([pulls.Measurement(**it) for it in found]).splitlines()
     assert re.split(r"  +", header) == ["step", *carriers]
     assert re.fullmatch(r"2 x 1.5 MiB +[\d.]+ ms( +[\d.]+ ms +[\d.]+x){3}", large)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "variables", "complaint"),
+    ("arguments", "variables", "message"),
     [
         (["bench", "--sizes", "big"], {}, "'big' is not a size"),
         (["bench", "--rounds", "0"], {}, "'0' is not a whole number above zero"),
@@ -79,9 +79,9 @@ def test_bench_sweeps_sizes_and_transports_beside_grpc():
         (["info"], {"TFWIRE_PORT": "http"}, "TFWIRE_PORT=http: expected a port"),
     ],
 )
-def test_bad_input_is_named_without_a_traceback(arguments, variables, complaint):
+def test_bad_input_is_named_without_a_traceback(arguments, variables, message):
     run = tfwire(*arguments, **variables)
-    assert run.returncode != 0 and complaint in run.stderr and "Traceback" not in run.stderr
+    assert run.returncode != 0 and message in run.stderr and "Traceback" not in run.stderr
 
 
 @pytest.mark.parametrize(
@@ -97,9 +97,9 @@ def test_bench_measures_all_reduces_and_each_pair(launcher):
 
 
 def test_a_large_jobs_bench_measures_each_pair_of_hosts_once_with_no_rank_in_two_places():
-    from tfwire import _bench_group
+    from tfwire._bench import all_reduce
 
-    turns = list(_bench_group._turns([f"host{rank // 4}" for rank in range(28)]))
+    turns = list(all_reduce._phases([f"host{rank // 4}" for rank in range(28)]))
     assert all(len({rank for pair in turn for rank in pair}) == 2 * len(turn) for turn in turns)
     between = [[4 * a, 4 * b] for a in range(7) for b in range(a + 1, 7)]
     assert sorted(pair for turn in turns for pair in turn) == sorted(

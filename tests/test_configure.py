@@ -96,7 +96,7 @@ def test_what_is_missing_is_left_out_with_a_way_to_get_it(root, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("command", "complaint"),
+    ("command", "message"),
     [
         ("TF_NEED_MPI=maybe ./configure", "TF_NEED_MPI is 'maybe': it must be one of 1, t, true"),
         ("TF_NEED_UCX=Yes PKG_CONFIG_LIBDIR=/ ./configure", "cannot build ucx: pkg-config finds no ucx"),
@@ -113,8 +113,8 @@ def test_what_is_missing_is_left_out_with_a_way_to_get_it(root, tmp_path):
         ("./configure --with-mpi", "--with-mpi is no option"),
     ],
 )
-def test_a_wrong_choice_is_named_and_nothing_is_saved(command, complaint, root):
-    assert complaint in refusal(command, root)
+def test_a_wrong_choice_is_named_and_nothing_is_saved(command, message, root):
+    assert message in refusal(command, root)
     assert not (root / ".cargo").exists()
 
 

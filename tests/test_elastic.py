@@ -250,10 +250,10 @@ def misuse():
         (lambda: model.fit(sampler.dataset(data), steps_per_epoch=2, verbose=0), "no steps_per_epoch"),
         (lambda: model.fit(((data[0][it], data[1][it]) for it in sampler), verbose=0), "sampler's dataset()"),
     ]
-    for call, complaint in cases:
+    for call, message in cases:
         with pytest.raises(Exception) as raised:
             call()
-        assert complaint in str(raised.value)
+        assert message in str(raised.value)
     return calls
 
 

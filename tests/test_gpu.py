@@ -104,15 +104,15 @@ def with_a_mistake_at_rank_1():
 
 def test_a_wrong_argument_fails_at_every_rank_and_the_group_goes_on(ranks):
     first, own, _ = on_all(ranks, with_a_mistake_at_rank_1)
-    complaints = ["both must be", "both must be", "has the shape (4,)", "out is of int32", "read-only"]
-    complaints += [
+    messages = ["both must be", "both must be", "has the shape (4,)", "out is of int32", "read-only"]
+    messages += [
         "contiguous",
         "no allocation on a GPU",
         "different streams",
         "number of a CUDA",
         "not on one",
     ]
-    assert [it for it, complaint in zip(own, complaints, strict=True) if complaint not in it] == []
+    assert [it for it, message in zip(own, messages, strict=True) if message not in it] == []
     assert all("a call with a wrong argument on rank 1" in it for it in first)
 
 

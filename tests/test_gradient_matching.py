@@ -13,12 +13,6 @@ from ranks import job, processes
 MODES = {"eager": lambda it: it, "graph": tf.function, "xla": lambda it: tf.function(it, jit_compile=True)}
 
 
-@pytest.fixture(scope="module")
-def three():
-    with processes(3) as tasks, job(tasks) as run:
-        yield run
-
-
 def gradients_of(variables, slopes, **options):
     with tf.GradientTape() as tape:
         loss = sum(tf.reduce_sum(it * slope) for it, slope in zip(variables, slopes, strict=True) if slope)

@@ -155,7 +155,7 @@ def test_arrays_may_have_any_layout_and_come_by_dlpack(three):
 
 def misuse():
     ranks, x = group(), np.ones(3, "float32")
-    for complaint, found in [
+    for message, found in [
         ("no reduction", error_of(ranks.all_reduce, x, x, "mean")),
         ("op must be", error_of(ranks.all_reduce, x, x, sum)),
         ("out is of int32", error_of(ranks.all_reduce, x, np.ones(3, "int32"))),
@@ -173,7 +173,7 @@ def misuse():
         ("the output given has 12", error_of(ranks.all_gather, x, x.copy())),
         ("float32[2] on rank 1", error_of(ranks.all_reduce, *[x[: 3 - ranks.rank % 2]] * 2)),
     ]:
-        assert complaint in found, found
+        assert message in found, found
     assert_equal(x, np.ones(3, "float32"))
     return ranks.all_reduce(x, x).tolist()
 

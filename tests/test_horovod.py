@@ -15,15 +15,8 @@ import tfwire
 import tfwire.collectives as hvd
 from clusters import error_of
 from models import compiled, shard
-from ranks import job, processes
 from tfwire import _private
 from tfwire.compat import horovod
-
-
-@pytest.fixture(scope="module")
-def three():
-    with processes(3) as tasks, job(tasks) as run:
-        yield run
 
 
 def use_the_other_names():
@@ -144,8 +137,8 @@ def test_tfwire_run_stands_in_for_horovod_unless_that_is_installed(tmp_path):
     assert "the real tensorflow" in run("import horovod.tensorflow", "1")
 
 
-def test_private_names_of_tensorflow_and_keras_are_in_one_module():
-    files = [it for it in Path(tfwire.__file__).parent.rglob("*.py") if it.name != "_private.py"]
+def test_private_names_of_tensorflow_and_keras_are_in_one_package():
+    files = [it for it in Path(tfwire.__file__).parent.rglob("*.py") if it.parent.name != "_private"]
     defined, used = {"_make", "_exit"}, set()
     for file in files:
         assert not re.search(

@@ -36,7 +36,7 @@ def test_a_list_has_users_and_addresses():
 
 
 @pytest.mark.parametrize(
-    ("line", "complaint"),
+    ("line", "message"),
     [
         ("A slots=2", "A is listed again"),
         ("a", "a is listed again"),
@@ -56,17 +56,17 @@ def test_a_list_has_users_and_addresses():
         ("fd00::1:2", "write [fd00::1]:2 or [fd00::1:2]"),
     ],
 )
-def test_what_is_ambiguous_is_refused_with_its_line(tmp_path, line, complaint):
+def test_what_is_ambiguous_is_refused_with_its_line(tmp_path, line, message):
     with pytest.raises(tfwire.Error) as caught:
         read(tmp_path, f"a:1\r\n\r\n{line}\r\n")
-    assert "hosts, line 3: " in str(caught.value) and complaint in str(caught.value)
+    assert "hosts, line 3: " in str(caught.value) and message in str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("contents", "complaint"), [("# none\n", "names no host"), ("a".encode("utf-16"), "not UTF-8")]
+    ("contents", "message"), [("# none\n", "names no host"), ("a".encode("utf-16"), "not UTF-8")]
 )
-def test_a_file_without_hosts_is_refused(tmp_path, contents, complaint):
-    with pytest.raises(tfwire.Error, match=complaint):
+def test_a_file_without_hosts_is_refused(tmp_path, contents, message):
+    with pytest.raises(tfwire.Error, match=message):
         read(tmp_path, contents)
 
 

@@ -177,13 +177,13 @@ def test_on_another_tensorflow_the_shim_is_compiled_or_the_error_says_why(root, 
 
 
 @pytest.mark.parametrize(
-    ("variables", "complaint"),
+    ("variables", "message"),
     [
         ({"CARGO": "false"}, "building from source needs Rust"),
         ({"TFWIRE_SHIP_SHIMS": "/absent"}, "TFWIRE_SHIP_SHIMS is /absent, which holds no shim"),
         ({"MPI_HOME": "/absent"}, "cannot build mpi: MPI_HOME is /absent"),
     ],
 )
-def test_a_wheel_that_cannot_be_built_says_why(variables, complaint, tmp_path):
+def test_a_wheel_that_cannot_be_built_says_why(variables, message, tmp_path):
     command = f"{sys.executable} -m pip wheel --no-deps --no-build-isolation {ROOT}"
-    assert complaint in refusal(command, tmp_path, **variables)
+    assert message in refusal(command, tmp_path, **variables)

@@ -13,7 +13,7 @@ import pytest
 
 from cards import Card
 from manual import ROOT, blocks, checkout, run
-from tfwire import _bench
+from tfwire._bench import pulls
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
@@ -25,7 +25,7 @@ def without_blocks(page):
 
 
 def test_every_example_belongs_to_a_test():
-    tests = "".join(path.read_text() for path in (ROOT / "tests").glob("test_*.py"))
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     untested = []
     for page in PAGES:
         for language, title in re.findall(r"(?ms)^```(\w*)\n.*?^```$|^#+ ([^\n]*)", page.read_text()):
@@ -67,7 +67,7 @@ def test_what_is_quoted_from_the_source_is_there():
     assert suite in (ROOT / "examples/unix-transport/tests/conformance.rs").read_text()
     assert export in (ROOT / "examples/unix-transport/src/lib.rs").read_text()
     (tunables,) = blocks("performance.md", "Pulling tensors")
-    assert tunables.split() == [f"{name}={value}" for name, value in _bench.TUNED_MALLOC.items()]
+    assert tunables.split() == [f"{name}={value}" for name, value in pulls.TUNED_MALLOC.items()]
 
 
 def test_the_first_commands_are_those_of_ci_and_the_demo():

@@ -206,9 +206,9 @@ def test_a_signal_is_passed_on_and_leaves_no_process(script, number):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "complaint"),
+    ("arguments", "message"),
     [
-        ([], "run what?"),
+        ([], "there is no command to run"),
         (["missing.py"], "cannot run missing.py: there is no such file"),
         (["no-such-program"], "cannot run no-such-program: No such file"),
         (["python3", "-uW", "error", "missing.py"], "cannot run missing.py: there is no such file"),
@@ -220,9 +220,9 @@ def test_a_signal_is_passed_on_and_leaves_no_process(script, number):
         (["--transport", "mpi", "true"], "must be started by mpirun"),
     ],
 )
-def test_a_job_that_cannot_start_says_why(arguments, complaint):
+def test_a_job_that_cannot_start_says_why(arguments, message):
     job = run("-n", "2", *arguments)
-    assert job.returncode == 1 and complaint in job.stderr
+    assert job.returncode == 1 and message in job.stderr
 
 
 def test_each_job_has_a_secret_of_its_own_unless_it_is_given_one(monkeypatch):

@@ -112,7 +112,7 @@ def test_every_unfit_host_is_named_before_any_task_starts(hosts, tmp_path):
         cp {tmp_path}/job.py /run/local
         ssh node2 cp {tmp_path}/*.py /run/local
     """)
-    for options, complaints in [
+    for options, messages in [
         (["-H", "node1,nowhere,stranger"], ["nowhere: ssh: Could not resolve", "stranger: Host key verif"]),
         (["-H", "node1,node2", "-p", "2222"], ["node2: root@node2: Permission denied"]),
         (["-H", "node1,node2,node3"], ["node3: cannot run /run/local/job.py: there is no such file"]),
@@ -124,7 +124,7 @@ def test_every_unfit_host_is_named_before_any_task_starts(hosts, tmp_path):
     ]:
         job = hosts.run(*RUN, *options, "/run/local/job.py")
         assert job.returncode == 1 and "Traceback" not in job.stderr
-        assert all(f"tfwire: cannot start on {it}" in job.stderr for it in complaints), job.stderr
+        assert all(f"tfwire: cannot start on {it}" in job.stderr for it in messages), job.stderr
     assert not (tmp_path / "started").exists()
 
     hosts.shell("ssh node3 'echo pass > /run/local/job.py'")

@@ -56,14 +56,14 @@ def test_of_many_ranks_one_compiles_and_later_nothing_is_written(is_whole, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("variables", "complaint"),
+    ("variables", "message"),
     [
         ({"PATH": ""}, "needs a C++ compiler: install g++"),
         ({"CXXFLAGS": "-Dtfwire_endpoint=42 -Wfatal-errors"}, "the shim does not compile against TensorFlow"),
         ({"TFWIRE_CACHE_DIR": "/dev/null/cache"}, "Set TFWIRE_CACHE_DIR to a folder that can be written"),
     ],
 )
-def test_a_build_that_cannot_be_done_says_why(variables, complaint, tmp_path):
+def test_a_build_that_cannot_be_done_says_why(variables, message, tmp_path):
     failed = run([sys.executable, "-m", "tfwire", "build"], **{"TFWIRE_CACHE_DIR": str(tmp_path)} | variables)
-    assert failed.returncode == 1 and complaint in failed.stderr, failed.stderr
+    assert failed.returncode == 1 and message in failed.stderr, failed.stderr
     assert [path for path in tmp_path.iterdir() if path.suffix not in (".lock", ".log")] == []

@@ -92,8 +92,8 @@ def test_a_pull_socket_takes_dumped_arrays(evaluate, bind):
         messages = [[dump_arrays(it)] for it in ([*ARRAYS, 0.5, 3, np.array([True])], ARRAYS, ARRAYS[:1] * 5)]
         sender.run(peers.send_each, messages)
         assert_same(evaluate(socket.pull), [*ARRAYS, np.float32(0.5), np.int32(3), np.array([True])])
-        for complaint in ("has 2 component", "component 1: it is uint8"):
-            with pytest.raises(tf.errors.InvalidArgumentError, match=complaint):
+        for message in ("has 2 component", "component 1: it is uint8"):
+            with pytest.raises(tf.errors.InvalidArgumentError, match=message):
                 evaluate(socket.pull)
 
 

@@ -14,7 +14,7 @@ import tensorcom
 import tensorflow as tf
 
 import peers
-from peers import PATIENCE, Socket, assert_same, carried_by, elsewhere, free_address
+from peers import TIMEOUT, Socket, assert_same, carried_by, elsewhere, free_address
 from tfwire import Publisher, Subscriber
 from tfwire.data import StreamDataset
 
@@ -25,9 +25,9 @@ NUMBER = tf.TensorSpec([], tf.int64)
 def fed(signature, elements, **options):
     """A dataset on wire://, to which another process sends these elements before it closes."""
     url = f"wire://{free_address()}"
-    with elsewhere(Publisher, url, timeout=PATIENCE) as sender:
+    with elsewhere(Publisher, url, timeout=TIMEOUT) as sender:
         sender.run(peers.send_all, elements)
-        yield StreamDataset(url, signature, timeout=PATIENCE, **options)
+        yield StreamDataset(url, signature, timeout=TIMEOUT, **options)
 
 
 def values(dataset):
@@ -37,7 +37,7 @@ def values(dataset):
 def test_tensorcom_feeds_a_pipeline_of_map_batch_and_prefetch():
     address, images = free_address(), np.random.default_rng(0).random((6, 100, 100, 3)).astype("float16")
     signature = (tf.TensorSpec([None, 100, 3], tf.float16), tf.TensorSpec([1], tf.int32))
-    dataset = StreamDataset(f"zpull://{address}", output_signature=signature, timeout=PATIENCE)
+    dataset = StreamDataset(f"zpull://{address}", output_signature=signature, timeout=TIMEOUT)
     assert dataset.element_spec == signature and dataset.cardinality() == tf.data.UNKNOWN_CARDINALITY
     batches = iter(dataset.map(lambda image, label: (-image, label[0])).batch(3).prefetch(tf.data.AUTOTUNE))
     with carried_by("zmtp"), elsewhere(tensorcom.Connection, f"zpush://{address}") as sender:
@@ -111,7 +111,7 @@ def test_an_op_that_works_in_place_spoils_no_neighbour():
 @pytest.mark.parametrize("bind", [True, False])
 def test_it_is_iterated_again_where_it_stopped_and_then_for_the_next_stream(bind):
     url = f"wire://{free_address()}"
-    dataset = StreamDataset(url, NUMBER, bind=bind, timeout=PATIENCE)
+    dataset = StreamDataset(url, NUMBER, bind=bind, timeout=TIMEOUT)
     for first in (0, 10):
         with elsewhere(Publisher, url, bind=not bind) as sender:
             sender.run(peers.send_all, range(first, first + 6))
@@ -123,7 +123,7 @@ def test_it_is_iterated_again_where_it_stopped_and_then_for_the_next_stream(bind
 @pytest.mark.parametrize("scheme", ["wire", "tcp"])
 def test_datasets_share_an_address_and_the_last_one_frees_it(scheme):
     url = f"{scheme}://{free_address()}"
-    first, second = (StreamDataset(url, NUMBER, timeout=PATIENCE) for _ in range(2))
+    first, second = (StreamDataset(url, NUMBER, timeout=TIMEOUT) for _ in range(2))
     with elsewhere(Publisher, url) as sender:
         for number, dataset in enumerate([first, second]):
             sender.send(number)
@@ -159,7 +159,7 @@ def test_it_is_distributed_from_a_function():
 def test_a_checkpoint_resumes_at_the_live_stream(symbolic, tmp_path):
     url, options = f"wire://{free_address()}", tf.data.Options()
     options.experimental_symbolic_checkpoint = symbolic
-    dataset = StreamDataset(url, NUMBER, timeout=PATIENCE).enumerate().with_options(options)
+    dataset = StreamDataset(url, NUMBER, timeout=TIMEOUT).enumerate().with_options(options)
     # Only a symbolic checkpoint does not wait for the read that a prefetch has begun.
     iterator = iter(dataset.prefetch(1) if symbolic else dataset)
     checkpoint = tf.train.Checkpoint(iterator=iterator)
@@ -198,14 +198,14 @@ BAD_MESSAGES = [
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 def test_a_bad_message_is_raised_or_counted_and_the_stream_goes_on(on_error):
     url, signature = f"tcp://{free_address()}", tf.TensorSpec([2], tf.float64)
-    dataset = StreamDataset(url, signature, on_error=on_error, max_message_bytes=1000, timeout=PATIENCE)
+    dataset = StreamDataset(url, signature, on_error=on_error, max_message_bytes=1000, timeout=TIMEOUT)
     iterator = iter(dataset)
     with elsewhere(Socket, "PUSH", url) as sender:
-        for number, (frames, error, complaint) in enumerate(BAD_MESSAGES):
+        for number, (frames, error, message) in enumerate(BAD_MESSAGES):
             sender.send(frames)
             sender.send(peers.json_frames([np.full(2, float(number))]))
             if on_error == "raise":
-                with pytest.raises(error, match=f"{url}: {complaint}"):
+                with pytest.raises(error, match=f"{url}: {message}"):
                     next(iterator)
             assert next(iterator)[0] == number
     assert dataset.skipped == (len(BAD_MESSAGES) if on_error == "skip" else 0)
@@ -213,7 +213,7 @@ def test_a_bad_message_is_raised_or_counted_and_the_stream_goes_on(on_error):
 
 def test_a_producer_that_dies_is_an_error():
     url = f"wire://{free_address()}"
-    iterator = iter(StreamDataset(url, NUMBER, timeout=PATIENCE).prefetch(1))
+    iterator = iter(StreamDataset(url, NUMBER, timeout=TIMEOUT).prefetch(1))
     with elsewhere(Publisher, url) as sender:
         sender.send(1)
         assert next(iterator) == 1
@@ -243,7 +243,7 @@ def test_a_wait_times_out_or_is_cancelled_and_loses_nothing():
 
 
 @pytest.mark.parametrize(
-    ("url", "signature", "error", "complaint"),
+    ("url", "signature", "error", "message"),
     [
         ("zpush://127.0.0.1:1", NUMBER, ValueError, "this side's is zpull"),
         (7880, NUMBER, TypeError, "expected a URL"),
@@ -252,8 +252,8 @@ def test_a_wait_times_out_or_is_cancelled_and_loses_nothing():
         ("wire://127.0.0.1:0", tf.TensorSpec([], tf.variant), ValueError, 'dtype "variant" is not supported'),
     ],
 )
-def test_a_bad_argument_is_named_at_once(url, signature, error, complaint):
-    with tf.Graph().as_default(), pytest.raises(error, match=complaint):
+def test_a_bad_argument_is_named_at_once(url, signature, error, message):
+    with tf.Graph().as_default(), pytest.raises(error, match=message):
         StreamDataset(url, signature)
 
 
@@ -299,7 +299,7 @@ def test_a_starved_reader_says_so_obeys_ctrl_c_and_exits_with_a_read_pending():
                 await_line("interrupted")
             await_line("still waiting")
             reader.stdin.close()
-            assert reader.wait(PATIENCE) == 0
+            assert reader.wait(TIMEOUT) == 0
         finally:
             reader.kill()
 

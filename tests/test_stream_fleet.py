@@ -17,16 +17,15 @@ import zmq
 import forks
 import tfwire
 from manual import ROOT, blocks
-from peers import PATIENCE, free_address
+from peers import ANYWHERE, TIMEOUT, free_address
 from tfwire import Publisher, Subscriber
 from tfwire.data import StreamDataset
 
-ANYWHERE = "wire://127.0.0.1:0"
 NUMBER = tf.TensorSpec([], tf.int64)
 
 
 def produce(url, first, counts, pause):
-    with Publisher(url, timeout=PATIENCE, epochs=True) as publisher:
+    with Publisher(url, timeout=TIMEOUT, epochs=True) as publisher:
         for epoch, count in enumerate(counts):
             for index in range(count):
                 time.sleep(pause)
@@ -39,7 +38,7 @@ def produce(url, first, counts, pause):
 @pytest.mark.parametrize("counts", [(10, 10, 10), (10, 4, 10), (4, 10, 4)])
 def test_keras_trains_each_epoch_on_that_epochs_elements(counts):
     url = f"wire://{free_address()}"
-    stream = StreamDataset(url, (tf.TensorSpec([1, 1]),) * 2, producers=2, timeout=PATIENCE)
+    stream = StreamDataset(url, (tf.TensorSpec([1, 1]),) * 2, producers=2, timeout=TIMEOUT)
     seen, epochs = [], []
 
     class Recorder(keras.layers.Dense):
@@ -72,8 +71,8 @@ def test_keras_trains_each_epoch_on_that_epochs_elements(counts):
 
 def test_a_new_iterator_drops_the_rest_of_the_epoch_and_says_so(capfd):
     url = f"wire://{free_address()}"
-    dataset = StreamDataset(url, NUMBER, timeout=PATIENCE)
-    with Publisher(url, epochs=True, timeout=PATIENCE) as publisher:
+    dataset = StreamDataset(url, NUMBER, timeout=TIMEOUT)
+    with Publisher(url, epochs=True, timeout=TIMEOUT) as publisher:
         for number in range(15):
             publisher.send([number])
             if number % 5 == 4:
@@ -87,8 +86,8 @@ def test_a_new_iterator_drops_the_rest_of_the_epoch_and_says_so(capfd):
 
 
 def test_each_loop_over_a_subscriber_reads_one_epoch():
-    with Subscriber(ANYWHERE, timeout=PATIENCE) as reader:
-        with Publisher(reader.urls, timeout=PATIENCE) as publisher:
+    with Subscriber(ANYWHERE, timeout=TIMEOUT) as reader:
+        with Publisher(reader.urls, timeout=TIMEOUT) as publisher:
             for number in range(3):
                 publisher.send([number])
                 publisher.end_epoch()
@@ -100,7 +99,7 @@ def test_each_loop_over_a_subscriber_reads_one_epoch():
 
 
 @pytest.mark.parametrize(
-    ("open_it", "complaint"),
+    ("open_it", "message"),
     [
         (lambda: Subscriber(ANYWHERE, on_lost="ignore"), "expected `raise` or `skip`"),
         (lambda: Subscriber("zpull://127.0.0.1:0", on_lost="skip"), "ZeroMQ does not report lost peers"),
@@ -109,17 +108,15 @@ def test_each_loop_over_a_subscriber_reads_one_epoch():
         (lambda: Publisher(ANYWHERE, bind=True, epochs=5), "True or False, not 5"),
     ],
 )
-def test_options_that_cannot_work_are_refused(open_it, complaint):
-    with pytest.raises(ValueError, match=complaint):
+def test_options_that_cannot_work_are_refused(open_it, message):
+    with pytest.raises(ValueError, match=message):
         open_it()
 
 
 def test_the_example_accounts_for_every_batch():
     (typed,) = blocks("input.md", "Several trainers")
     command = [sys.executable, "-m", *typed.split(), "--port", free_address().split(":")[1]]
-    done = subprocess.run(
-        command, cwd=ROOT, capture_output=True, text=True, timeout=4 * PATIENCE, check=False
-    )
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=4 * TIMEOUT, check=False)
     assert done.returncode == 0, done.stderr
     counts = re.findall(r"epoch \d: (\d+) \+ (\d+) batches read, (\d+) never sent", done.stdout)
     assert [(int(one) + int(other), int(unsent)) for one, other, unsent in counts] == [
@@ -135,8 +132,8 @@ def test_the_example_accounts_for_every_batch():
 
 def first_of(element, signature):
     url = f"wire://{free_address()}"
-    elements = StreamDataset(url, signature, timeout=PATIENCE).as_numpy_iterator()
-    with Publisher(url, timeout=PATIENCE) as publisher:
+    elements = StreamDataset(url, signature, timeout=TIMEOUT).as_numpy_iterator()
+    with Publisher(url, timeout=TIMEOUT) as publisher:
         publisher.send(element)
     return next(elements)
 
@@ -174,7 +171,7 @@ def test_a_key_that_the_signature_ignores_may_hold_anything():
         first_of({"x": 1, **odd}, {"x": NUMBER, "none": NUMBER})
 
     address = free_address()
-    elements = StreamDataset(f"tcp://{address}", {"x": NUMBER}, timeout=PATIENCE).as_numpy_iterator()
+    elements = StreamDataset(f"tcp://{address}", {"x": NUMBER}, timeout=TIMEOUT).as_numpy_iterator()
     with zmq.Context() as context, context.socket(zmq.PUSH) as sender:
         sender.connect(f"tcp://{address}")
         sender.send(msgpack.packb({"none": None, "x": 1, "odd": [1, "a", {2: msgpack.ExtType(5, b"")}]}))
@@ -196,7 +193,7 @@ def test_urls_with_nobody_listening_cost_no_thread_each():
 
 def test_a_zeromq_sender_with_heartbeats_stays_connected_to_a_full_reader():
     with (
-        Subscriber("tcp://127.0.0.1:0", buffer_bytes=1000, timeout=PATIENCE) as reader,
+        Subscriber("tcp://127.0.0.1:0", buffer_bytes=1000, timeout=TIMEOUT) as reader,
         zmq.Context() as context,
         context.socket(zmq.PUSH) as sender,
     ):

@@ -10,7 +10,7 @@ import tensorcom
 import tensorcom.tenbin
 
 import peers
-from peers import PATIENCE, Socket, assert_same, carried_by, elsewhere, free_address
+from peers import TIMEOUT, Socket, assert_same, carried_by, elsewhere, free_address
 from tfwire import Error, Publisher, Subscriber
 from tfwire.compat.zmq_ops import dump_arrays
 
@@ -35,7 +35,7 @@ def place(request, tmp_path):
 def pipe():
     """A subscriber, and pyzmq in another process to push to it."""
     with (
-        Subscriber("tcp://127.0.0.1:0", timeout=PATIENCE) as reader,
+        Subscriber("tcp://127.0.0.1:0", timeout=TIMEOUT) as reader,
         elsewhere(Socket, "PUSH", *reader.urls) as sender,
     ):
         yield sender, reader
@@ -49,7 +49,7 @@ def test_tensorcom_is_read_on_each_scheme(sending, reading, place):
         Subscriber(reading + place) as reader,
     ):
         sender.run(peers.repeat, BATCH) if "pub" in sending else sender.send(BATCH)
-        assert_same(reader.recv(PATIENCE), BATCH)
+        assert_same(reader.recv(TIMEOUT), BATCH)
 
 
 @pytest.mark.parametrize(("sending", "reading"), SCHEMES)
@@ -72,18 +72,18 @@ def test_both_framings_carry_infos_as_keys(format, multipart):
         ) as sender,
     ):
         sender.send(BATCH)
-        assert_same(reader.recv(PATIENCE), named)
+        assert_same(reader.recv(TIMEOUT), named)
     with elsewhere(
         tensorcom.Connection, f"zpull://{address}", multipart=multipart, infos=list(named)
     ) as reader:
-        with Publisher(f"zpush://{address}", format=format, timeout=PATIENCE) as sender:
+        with Publisher(f"zpush://{address}", format=format, timeout=TIMEOUT) as sender:
             sender.send(named)
         assert_same(reader.recv(), BATCH)
 
 
 def test_braces_and_lists_gather_several_senders():
     name = f"@tfwire-{uuid.uuid4().hex}"
-    with Subscriber([f"ipc://{name}{{0..1}}", f"zpull+ipc://{name}x"], timeout=PATIENCE) as reader:
+    with Subscriber([f"ipc://{name}{{0..1}}", f"zpull+ipc://{name}x"], timeout=TIMEOUT) as reader:
         assert reader.urls == [f"ipc://{name}0", f"ipc://{name}1", f"zpull+ipc://{name}x"]
         for number, suffix in enumerate("01x"):
             with elsewhere(Socket, "PUSH", f"ipc://{name}{suffix}") as sender:
@@ -177,7 +177,7 @@ def test_a_subscriber_takes_only_its_topic():
         with elsewhere(Socket, "SUB", f"tcp://{address}", subscribe=b"tr") as reader:
             assert reader.recv()[0] == b"train"
         with Subscriber(f"zsub://{address}#train") as reader, Subscriber(f"zsub://{address}#test") as other:
-            assert_same(reader.recv(PATIENCE), BATCH)
+            assert_same(reader.recv(TIMEOUT), BATCH)
             with pytest.raises(TimeoutError, match="1 producer is connected"):
                 other.recv(0.3)
 
@@ -197,7 +197,7 @@ def test_a_broadcast_drops_rather_than_waits():
 
 
 def test_heartbeats_are_answered():
-    with Subscriber("tcp://127.0.0.1:0", timeout=PATIENCE) as reader:
+    with Subscriber("tcp://127.0.0.1:0", timeout=TIMEOUT) as reader:
         beating = {"heartbeat_ivl": 20, "heartbeat_timeout": 500, "reconnect_ivl": -1}
         with elsewhere(Socket, "PUSH", *reader.urls, **beating) as sender:
             with pytest.raises(TimeoutError, match="1 producer is connected"):
@@ -208,7 +208,7 @@ def test_heartbeats_are_answered():
 
 def test_either_side_may_come_first_and_come_again():
     address = free_address()
-    with Subscriber(f"zrpull://{address}", timeout=PATIENCE) as reader:
+    with Subscriber(f"zrpull://{address}", timeout=TIMEOUT) as reader:
         for _ in range(2):
             with elsewhere(tensorcom.Connection, f"zrpush://{address}") as sender:
                 sender.send(BATCH)
@@ -229,7 +229,7 @@ def test_an_ipc_file_is_taken_only_from_the_dead(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("format", "element", "complaint"),
+    ("format", "element", "message"),
     [
         ("tenbin", [np.array([True])], "component 0: the format cannot carry bool"),
         ("tenbin", {"a_long_key": BATCH[1]}, "1 to 8 ASCII characters"),
@@ -238,6 +238,6 @@ def test_an_ipc_file_is_taken_only_from_the_dead(tmp_path):
         ("nvzmq", ["text"], "strings"),
     ],
 )
-def test_what_a_format_cannot_carry_is_refused(format, element, complaint):
-    with Publisher("zpub://127.0.0.1:0", format=format) as sender, pytest.raises(ValueError, match=complaint):
+def test_what_a_format_cannot_carry_is_refused(format, element, message):
+    with Publisher("zpub://127.0.0.1:0", format=format) as sender, pytest.raises(ValueError, match=message):
         sender.send(element)

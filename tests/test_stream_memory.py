@@ -13,23 +13,16 @@ import tensorflow as tf
 
 import forks
 import tfwire
-from peers import PATIENCE, assert_same, carried_by, free_address
+from peers import ANYWHERE, TIMEOUT, assert_same, carried_by, free_address
 from tfwire import Publisher, Subscriber
 from tfwire.data import StreamDataset
 
-ANYWHERE = "wire://127.0.0.1:0"
 SIZE = 1 << 18
 
 
 @pytest.fixture
-def reader():
-    with Subscriber(ANYWHERE, timeout=PATIENCE) as opened:
-        yield opened
-
-
-@pytest.fixture
 def publisher(reader):
-    with Publisher(reader.urls, timeout=PATIENCE) as opened:
+    with Publisher(reader.urls, timeout=TIMEOUT) as opened:
         opened.send([0])
         reader.recv()
         yield opened
@@ -51,7 +44,7 @@ def fill(publisher, number):
 
 
 def produce(url, count, dies=False, **options):
-    with Publisher(url, timeout=PATIENCE, **options) as publisher:
+    with Publisher(url, timeout=TIMEOUT, **options) as publisher:
         for number in range(count):
             fill(publisher, number)
             publisher.flush()
@@ -93,7 +86,7 @@ def test_a_view_that_outlives_the_with_cannot_change_what_was_sent(publisher, re
 
 
 def test_an_open_reservation_holds_up_neither_another_nor_close(reader):
-    publisher = Publisher(reader.urls, timeout=PATIENCE, buffer_bytes=1000)
+    publisher = Publisher(reader.urls, timeout=TIMEOUT, buffer_bytes=1000)
     with pytest.raises(tfwire.Error, match="the publisher is closed"), publisher.reserve((SIZE, "int32")):
         fill(publisher, 5)
         publisher.close()
@@ -102,8 +95,8 @@ def test_an_open_reservation_holds_up_neither_another_nor_close(reader):
 
 def test_no_memory_is_shared_for_an_element_that_the_reader_will_refuse():
     with (
-        Subscriber(ANYWHERE, timeout=PATIENCE, max_message_bytes=SIZE) as reader,
-        Publisher(reader.urls, timeout=PATIENCE) as publisher,
+        Subscriber(ANYWHERE, timeout=TIMEOUT, max_message_bytes=SIZE) as reader,
+        Publisher(reader.urls, timeout=TIMEOUT) as publisher,
     ):
         publisher.send([0])
         reader.recv()
@@ -113,7 +106,7 @@ def test_no_memory_is_shared_for_an_element_that_the_reader_will_refuse():
 
 
 def test_a_failed_with_sends_nothing_and_gives_its_room_back(reader):
-    with Publisher(reader.urls, timeout=PATIENCE, buffer_bytes=1000) as publisher:
+    with Publisher(reader.urls, timeout=TIMEOUT, buffer_bytes=1000) as publisher:
         with pytest.raises(KeyError), publisher.reserve((SIZE, "int32")) as abandoned:
             raise KeyError
         fill(publisher, 5)
@@ -122,7 +115,7 @@ def test_a_failed_with_sends_nothing_and_gives_its_room_back(reader):
 
 
 @pytest.mark.parametrize(
-    ("layout", "error", "complaint"),
+    ("layout", "error", "message"),
     [
         (tf.TensorSpec([None, 3]), TypeError, r"\(None, 3\), but every size must be a number"),
         ({"a": ((2,), str)}, TypeError, r"\['a'\]: strings cannot be filled in place"),
@@ -134,8 +127,8 @@ def test_a_failed_with_sends_nothing_and_gives_its_room_back(reader):
         ([], ValueError, "1 to 4096 arrays"),
     ],
 )
-def test_a_bad_layout_is_refused(layout, error, complaint, publisher):
-    with pytest.raises(error, match=complaint), publisher.reserve(layout):
+def test_a_bad_layout_is_refused(layout, error, message, publisher):
+    with pytest.raises(error, match=message), publisher.reserve(layout):
         pass
 
 
@@ -143,7 +136,7 @@ def test_a_bad_layout_is_refused(layout, error, complaint, publisher):
     "format", ["tenbin", "tenbin-single", "nvzmq", "zmq-ops", "msgpack-numpy", "json", "wire"]
 )
 def test_reserve_works_over_zeromq(format):
-    with Subscriber("zpull://127.0.0.1:0", timeout=PATIENCE) as reader, carried_by("zmtp"):
+    with Subscriber("zpull://127.0.0.1:0", timeout=TIMEOUT) as reader, carried_by("zmtp"):
         publisher = Publisher(reader.urls[0].replace("pull", "push"), format=format)
         with publisher, publisher.reserve([(5, "int32"), ((2, 2), "float32")]) as (first, second):
             first[:], second[:] = 1, 2
@@ -152,7 +145,7 @@ def test_reserve_works_over_zeromq(format):
 
 def test_a_reader_that_keeps_everything_gets_copies_and_its_tensors_outlive_the_publisher():
     url = f"wire://{free_address()}"
-    dataset = StreamDataset(url, tf.TensorSpec([SIZE], tf.int32), timeout=PATIENCE, on_lost="skip")
+    dataset = StreamDataset(url, tf.TensorSpec([SIZE], tf.int32), timeout=TIMEOUT, on_lost="skip")
     with forks.launch([{}]) as (task,), carried_by("shm"):
         task.start(functools.partial(produce, dies=True, buffer_bytes=8 << 20), url, 200)
         cached = dataset.cache()
@@ -163,7 +156,7 @@ def test_a_reader_that_keeps_everything_gets_copies_and_its_tensors_outlive_the_
 
 def test_tensors_that_are_held_stay_unchanged_while_others_are_used_again():
     url = f"wire://{free_address()}"
-    dataset = StreamDataset(url, tf.TensorSpec([SIZE], tf.int32), timeout=PATIENCE)
+    dataset = StreamDataset(url, tf.TensorSpec([SIZE], tf.int32), timeout=TIMEOUT)
     with forks.launch([{}]) as (task,):
         task.start(produce, url, 300)
         held = [tensor for number, tensor in enumerate(dataset.prefetch(2)) if number % 30 == 0]
@@ -173,7 +166,7 @@ def test_tensors_that_are_held_stay_unchanged_while_others_are_used_again():
 
 @pytest.mark.parametrize("equal_shares", [False, True])
 def test_two_readers_never_map_the_same_memory(equal_shares):
-    with Subscriber(ANYWHERE, timeout=PATIENCE) as one, Subscriber(ANYWHERE, timeout=PATIENCE) as other:
+    with Subscriber(ANYWHERE, timeout=TIMEOUT) as one, Subscriber(ANYWHERE, timeout=TIMEOUT) as other:
         produce(one.urls + other.urls, 20, equal_shares=equal_shares)
         arrays = [[array for (array,) in reader] for reader in (one, other)]
     first, second = ({file_of(array) for array in share} - {0} for share in arrays)

@@ -17,23 +17,16 @@ import scipy.sparse
 import forks
 import peers
 import tfwire
-from peers import PATIENCE, assert_same, carried_by, elsewhere
+from peers import ANYWHERE, TIMEOUT, assert_same, carried_by, elsewhere
 from tfwire import Publisher, Subscriber
 from tfwire._library import LIBRARY
 
-ANYWHERE = "wire://127.0.0.1:0"
 BLOCK = np.arange(4 * 50 * 60, dtype="float32").reshape(4, 50, 60)
 
 
 @pytest.fixture
-def reader():
-    with Subscriber(ANYWHERE, timeout=PATIENCE) as opened:
-        yield opened
-
-
-@pytest.fixture
 def echo(reader):
-    with Publisher(reader.urls, timeout=PATIENCE) as sender:
+    with Publisher(reader.urls, timeout=TIMEOUT) as sender:
         yield lambda element: sender.send(element) or reader.recv()
 
 
@@ -87,7 +80,7 @@ def test_dlpack_goes_in_and_comes_out(echo):
 
 def test_an_array_may_be_reused_at_once_and_one_received_is_the_readers_own(reader):
     array = np.empty(1 << 20, "int32")
-    with Publisher(reader.urls, timeout=PATIENCE) as sender:
+    with Publisher(reader.urls, timeout=TIMEOUT) as sender:
         for number in range(10):
             array[:] = number
             sender.send([array])
@@ -102,7 +95,7 @@ def test_an_array_may_be_reused_at_once_and_one_received_is_the_readers_own(read
 
 
 @pytest.mark.parametrize(
-    ("element", "error", "complaint"),
+    ("element", "error", "message"),
     [
         ([], ValueError, "1 to 4096 arrays, not 0"),
         ({"x": None}, TypeError, r"component \['x'\]: it holds None"),
@@ -111,14 +104,14 @@ def test_an_array_may_be_reused_at_once_and_one_received_is_the_readers_own(read
         ([np.zeros(1, "i4,i4")], ValueError, "is not supported"),
     ],
 )
-def test_what_is_no_array_is_refused_and_the_publisher_still_works(element, error, complaint, echo):
-    with pytest.raises(error, match=complaint):
+def test_what_is_no_array_is_refused_and_the_publisher_still_works(element, error, message, echo):
+    with pytest.raises(error, match=message):
         echo(element)
     assert echo([1]) == [1]
 
 
 @pytest.mark.parametrize(
-    ("side", "url", "options", "complaint"),
+    ("side", "url", "options", "message"),
     [
         (Subscriber, "localhost:8089", {}, "expected SCHEME://HOST:PORT"),
         (Subscriber, [], {}, "needs a URL"),
@@ -132,8 +125,8 @@ def test_what_is_no_array_is_refused_and_the_publisher_still_works(element, erro
         (Publisher, ["zrpush://127.0.0.1:0", "zpub://127.0.0.1:0"], {}, "each needs its own publisher"),
     ],
 )
-def test_a_bad_argument_is_named(side, url, options, complaint):
-    with pytest.raises(ValueError, match=complaint):
+def test_a_bad_argument_is_named(side, url, options, message):
+    with pytest.raises(ValueError, match=message):
         side(url, **options)
 
 
@@ -250,7 +243,7 @@ def test_ctrl_c_ends_a_wait_and_nothing_is_lost():
 
 
 def fork_after_opening():
-    with Subscriber(ANYWHERE, timeout=PATIENCE) as reader:
+    with Subscriber(ANYWHERE, timeout=TIMEOUT) as reader:
         url = reader.urls[0]
 
         def child():

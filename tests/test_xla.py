@@ -4,18 +4,11 @@ import os
 import signal
 
 import numpy as np
-import pytest
 import tensorflow as tf
 
 import tfwire.collectives as hvd
 from clusters import error_of, received
 from ranks import job, processes
-
-
-@pytest.fixture(scope="module")
-def three():
-    with processes(3) as tasks, job(tasks) as run:
-        yield run
 
 
 def compiled(function):

@@ -21,7 +21,8 @@ __version__ = metadata.version("tfwire")
 
 
 def __getattr__(name: str) -> object:
-    # They import NumPy, which reads variables that a script under `tfwire run` has yet to set.
+    # These are imported late because they import NumPy, which reads environment variables that a script under
+    # `tfwire run` may not have set yet.
     if name in ("Publisher", "Subscriber"):
         from tfwire import _streams
 
@@ -40,7 +41,7 @@ def __dir__() -> list[str]:
 
 
 class Counts(TypedDict):
-    """What has been carried: the bytes of tensors, without headers."""
+    """Counters of transfers. The bytes are those of tensors, without headers."""
 
     bytes_sent: int
     bytes_received: int
@@ -48,11 +49,11 @@ class Counts(TypedDict):
     """The part of `bytes_received` that was read straight from the sender's memory."""
     tensors_sent: int
     tensors_received: int
-    """With one empty tensor for each task that this one has greeted, before its first call there."""
+    """It includes one empty tensor for each task that this one has probed for tfwire before calling it."""
     calls: int
-    """This process's calls that were answered, such as those that start a step."""
+    """The remote calls of this process that have got a response, such as those that start a step."""
     fallbacks: int
-    """How often the transport gave way: a connection to the next one, or one-sided reads to messages."""
+    """How often a connection fell back to another transport, or one-sided reads fell back to messages."""
     device_bytes_direct: int
     """The bytes that the transport itself took from a GPU's memory or put there."""
     device_bytes_staged: int
@@ -69,7 +70,7 @@ class Latency(TypedDict):
 
 
 class _Waits(TypedDict, total=False):
-    """Only "collectives" has these. Time in which several collectives were under way counts once."""
+    """The keys that only `stats()["collectives"]` has. Time in which several were running counts once."""
 
     count: int
     seconds: float
@@ -77,7 +78,7 @@ class _Waits(TypedDict, total=False):
     wait_seconds: float
     """The part of `seconds` that passed before the last rank had started."""
     waited_for: dict[str, float]
-    """The same by the name of that rank."""
+    """`wait_seconds`, split by the name of the rank that started last."""
     gpu_path: Literal["nccl", "staged"]
     """How tensors on GPUs move, once a group has decided that."""
     gpu_path_detail: str
@@ -88,11 +89,11 @@ class Stats(Counts, _Waits, _library.StreamStats):
     """What one transport has carried."""
 
     peers: dict[str, Counts]
-    """The same by the peer's name."""
+    """The same counters for each peer, by its name."""
     fetch_seconds: Latency
     """From asking for a tensor until it has arrived, which includes waiting for it to exist."""
     call_seconds: Latency
-    """From making a call until its answer has arrived."""
+    """From making a call until its response has arrived."""
 
 
 class PoolStats(TypedDict):
@@ -115,7 +116,7 @@ class Transport(TypedDict):
     plugin: str | None
     """The file that it was loaded from, unless it is built in."""
     device: str | None
-    """The kind of memory, CUDA or VE, if it reaches that and not other tasks."""
+    """CUDA or VE if the transport copies to a device's memory, and None if it connects tasks."""
 
 
 def register() -> None:
@@ -125,18 +126,20 @@ def register() -> None:
     new version of TensorFlow may compile for a minute or two; `tfwire build` does that ahead of time.
 
     Raises:
-        Error: if a setting is wrong, or the shim cannot be compiled or loaded.
+        Error: if a setting is wrong, or the shim (tfwire's library of TensorFlow ops) cannot be compiled or
+            loaded.
     """
-    _library.report("pool")  # A bad setting should not have to wait for a compiler.
+    _library.report("pool")  # Reports a bad setting before the shim is compiled.
     _shim.load()
 
 
 def stats() -> dict[str, Stats]:
     """What each transport has carried in this process, by name.
 
-    "grpc" counts the tensors and the calls of steps that went round tfwire under one of its protocols,
-    as they do to and from a peer that runs without it. "collectives" is there once one has ended, and says
-    how long this rank has waited for which others. "streams" is there once one has been used.
+    Beside the transports there are three more entries. "grpc" counts the tensors and calls that bypass tfwire
+    and use gRPC although a tfwire protocol was chosen, which happens when a peer runs without tfwire.
+    "collectives" appears after the first collective, and says how long this rank has waited for each other
+    rank. "streams" appears once a stream has been used.
     """
     return cast(dict[str, Stats], _library.report("stats"))
 

@@ -20,7 +20,8 @@ def global_moments(
     def total(summands: Tensor) -> Tensor:
         return tf.reduce_sum(tf.where(is_valid, summands, tf.zeros_like(summands)), axes, keepdims=True)
 
-    # Squares are about this rank's mean, and travel as float64, or a large mean would drown the variance.
+    # The squares are taken around this rank's mean and reduced as float64. Otherwise the variance would be
+    # lost in rounding when the mean is large.
     count = total(tf.ones_like(values))
     centre = tf.stop_gradient(tf.math.divide_no_nan(total(values), count))
     own = [count, centre, total(values - centre), total(tf.square(values - centre))]

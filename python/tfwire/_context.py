@@ -1,4 +1,4 @@
-"""Setting a context variable for a block."""
+"""Sets a context variable for the length of a `with` block."""
 
 import contextlib
 import contextvars

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tfwire
-from tfwire import _table, _tasks
+from tfwire import _formatting, _tasks
 
 _DIGITS = Path(__file__).parent / "_digits/digits.csv.gz"
 _LAYERS = ((64, 2048), (2048, 2048), (2048, 10))
@@ -32,7 +32,7 @@ def run(protocol: str, steps: int) -> None:
     rows = [("protocol", "step", "speed-up", "accuracy", "transport used")]
     for name, outcome in (("grpc", stock), (protocol, ours)):
         used = ", ".join(
-            f"{transport} ({_table.size(count)})" for transport, count in outcome.received.items()
+            f"{transport} ({_formatting.size(count)})" for transport, count in outcome.received.items()
         )
         speed_up = stock.step_seconds / outcome.step_seconds
         rows.append(
@@ -44,7 +44,7 @@ def run(protocol: str, steps: int) -> None:
                 used or "grpc",
             )
         )
-    print(_table.render(rows))
+    print(_formatting.table(rows))
     if ours.weights != stock.weights:
         raise tfwire.Error("the two runs ended with different weights")
     print("\nBoth runs ended with the same weights, bit for bit.")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-# The CPU's own, and what CUDA and ROCm have pinned.
+# DLPack's device types for ordinary host memory, and for memory that CUDA and ROCm have pinned.
 _HOST_DEVICES = (1, 3, 11)
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BOOL = (6, 8)
@@ -34,7 +34,7 @@ _open_capsule = ctypes.PYFUNCTYPE(POINTER(_Tensor), py_object, c_char_p)(
 
 
 def read(capsule: object) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, str, int]:
-    """Its address, shape, strides in bytes, the name of its dtype, and the size of that.
+    """Its address, shape, strides in bytes, the name of its dtype, and the size of an item.
 
     The tensor is only borrowed, so the capsule keeps its name, and frees the tensor when it goes.
     """
@@ -63,5 +63,5 @@ def view(source: Any, *, is_written: bool = False) -> tuple[np.ndarray, str]:
         "strides": strides,
         "data": (address, not is_written),
     }
-    lender = SimpleNamespace(__array_interface__=interface, capsule=capsule)
-    return np.empty(shape, f"V{size}") if 0 in shape else np.asarray(lender), dtype
+    owner = SimpleNamespace(__array_interface__=interface, capsule=capsule)
+    return np.empty(shape, f"V{size}") if 0 in shape else np.asarray(owner), dtype

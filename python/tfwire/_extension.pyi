@@ -15,7 +15,7 @@ class Group:
         self,
         ranks: Sequence[int],
         error: Callable[[int, str], Exception],
-        refusal: Callable[[int, str], Exception],
+        start_error: Callable[[int, str], Exception],
     ) -> None: ...
     def all_reduce_into(self, input: object, output: object, reduction: object) -> bool: ...
     def run(

@@ -10,7 +10,8 @@ from tfwire import _dlpack
 
 # DLPack's numbers for a GPU's own memory, and for unified memory.
 _CUDA_DEVICES = (2, 13)
-# In both protocols, as in the driver. Zero would be ambiguous, so they forbid it.
+# The number of CUDA's legacy default stream, in both protocols and in the driver. The protocols forbid 0,
+# which would be ambiguous.
 LEGACY_STREAM = 1
 
 
@@ -22,7 +23,7 @@ class GpuArray:
     item_size: int
     is_writable: bool
     stream: int | None
-    """The one that its work is on, if that is not the one that was asked for."""
+    """The stream that the array is in use on, if the caller has to wait for that itself."""
     owner: object
 
     @property
@@ -51,6 +52,8 @@ def describe(value: Any, stream: int | None) -> GpuArray:
         array = GpuArray(address or 0, shape, kind.name, kind.itemsize, not is_read_only, own, value)
     if strides is not None and 0 not in shape:
         dense = [array.item_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        if any(size > 1 and found != due for size, found, due in zip(shape, strides, dense, strict=True)):
+        if any(
+            size > 1 and found != wanted for size, found, wanted in zip(shape, strides, dense, strict=True)
+        ):
             raise ValueError("on a GPU it must be contiguous, in row-major order")
     return array

@@ -1,8 +1,8 @@
 """Lets Ctrl-C come out of an op as KeyboardInterrupt.
 
-A wait that is interrupted fails its op. Before Python 3.12 the pending signal then goes off inside the
-`__init__` of TensorFlow's exception, and pybind11, finding an exception of another name than the one that
-it is making, raises a RuntimeError instead. So there, the interrupt takes that name.
+An op fails if its wait is interrupted. Before Python 3.12, the pending signal is then handled inside the
+`__init__` of TensorFlow's exception. pybind11 sees an exception whose name is not that of the one it was
+making, and raises a RuntimeError instead. So in that place the KeyboardInterrupt takes the expected name.
 """
 
 import signal
@@ -14,7 +14,7 @@ from tfwire import _shim
 
 
 def prepare() -> None:
-    """Stands in for Python's own handler, and for no other."""
+    """Replaces Python's default handler of SIGINT. A handler that the program has set is left alone."""
     is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     if sys.version_info < (3, 12) and is_default and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, _interrupt)

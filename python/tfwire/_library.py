@@ -1,4 +1,4 @@
-"""libtfwire, through ctypes. The shim links the same copy."""
+"""Loads libtfwire and calls it through ctypes. The shim links the same copy of the library."""
 
 import ctypes
 import functools
@@ -15,7 +15,7 @@ LIBRARY = NATIVE / "libtfwire.so.0"
 
 
 class StreamStats(TypedDict, total=False):
-    """What one side of a stream has done. In `tfwire.stats()` only "streams" has these, as sums."""
+    """The counters of a publisher or a reader. `tfwire.stats()["streams"]` has their sums."""
 
     elements: int
     shared: int
@@ -30,10 +30,10 @@ class Error(RuntimeError):
     """tfwire cannot do what was asked. The message says why."""
 
     lost_ranks: tuple[int, ...] = ()
-    """If it comes from a collective, the ranks that are known to have died, been cut off or left."""
+    """For an error of a collective, the ranks that are known to have died, lost their network or left."""
 
 
-def say(message: str) -> None:
+def log(message: str) -> None:
     print(f"tfwire: {message}", file=sys.stderr, flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Who is in a `tfwire.Group`, and how that changes in an elastic job."""
+"""The members of a `tfwire.Group`, and how they change in an elastic job."""
 
 import operator
 import weakref
@@ -9,15 +9,15 @@ import numpy as np
 from tfwire import _extension, _job
 from tfwire._library import Error
 
-# How a mismatch describes the collective that takes the turn of a refused call.
+# How libtfwire's mismatch error describes the placeholder that replaces a call with a wrong argument.
 _PLACEHOLDER_TEXT = "allreduce (max) of bool[0, 0, 0]"
 
-# All follow a change that any of them makes.
+# When one group re-forms the job, all the others must be opened again.
 _groups: "weakref.WeakSet[Ranks]" = weakref.WeakSet()
 
 
-class Refusal(Exception):
-    """A call has not started, so the other ranks know nothing of it."""
+class ArgumentError(Exception):
+    """A call has a wrong argument and has not started, so the other ranks know nothing of it."""
 
 
 class Ranks:
@@ -50,7 +50,10 @@ class Ranks:
         return self._is_newcomer
 
     def has_newcomers(self) -> bool:
-        """Whether any wait for a `reform`. All ranks must call this, and all get the same answer."""
+        """Whether a new process is waiting to be let in by `reform`.
+
+        All ranks must call this, and all get the same result.
+        """
         _job.admit_newcomers(True)
         return is_true_anywhere(self._group, "newcomers", _job.generation().has_newcomers)
 
@@ -61,7 +64,8 @@ class Ranks:
         to get the job's state. It returns the last step that all have finished. Rank 0 then has the state.
 
         Raises:
-            Error: if the job has gone on without this rank, or too few are left for TFWIRE_ELASTIC_TIMEOUT.
+            Error: if the job has gone on without this rank, or has had too few ranks for longer than
+                TFWIRE_ELASTIC_TIMEOUT.
         """
         _job.admit_newcomers(True)
         reform(None if step is None else _checked(step))
@@ -72,7 +76,7 @@ class Ranks:
         _job.retire(_checked(step))
 
     def _open(self, subset: Sequence[int]) -> None:
-        self._group = _extension.Group(subset, _error, lambda _, message: Refusal(message))
+        self._group = _extension.Group(subset, _error, lambda _, message: ArgumentError(message))
         place = _job.place()
         assert place is not None
         ranks = subset or range(place.size)

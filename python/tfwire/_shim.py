@@ -18,13 +18,13 @@ from pathlib import Path
 from types import ModuleType
 
 from tfwire import _library
-from tfwire._library import LIBRARY, NATIVE, Error, say
+from tfwire._library import LIBRARY, NATIVE, Error, log
 
 SUPPORTED = ("2.21", "2.22")
 SHIPPED = NATIVE / "shims"
 _SOURCE = NATIVE / "tensorflow"
 
-# Importing TensorFlow registers too, under `tfwire run`.
+# Re-entrant, because under `tfwire run` importing TensorFlow calls `load` again.
 _lock = threading.RLock()
 _ops: ModuleType | None = None
 _path: Path | None = None
@@ -105,14 +105,17 @@ def library() -> ctypes.CDLL:
 
 
 def build(tensorflow: TensorFlow, folder: Path) -> Path:
-    """Compiles the shim into `folder`, unless it is there. Of many processes, only one does."""
+    """Compiles the shim into `folder`, unless it is there.
+
+    If several processes try at once, only one compiles.
+    """
     path = folder / tensorflow.shim_name()
     if path.exists():
         return path
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with path.with_suffix(".lock").open("w") as lock:
-            _take(lock.fileno())
+            _acquire(lock.fileno())
             if not path.exists():
                 _copy_or_compile(tensorflow, path)
     except OSError as cause:
@@ -123,11 +126,11 @@ def build(tensorflow: TensorFlow, folder: Path) -> Path:
     return path
 
 
-def _take(lock: int) -> None:
+def _acquire(lock: int) -> None:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        say("waiting for another process, which is compiling the shim")
+        log("waiting for another process, which is compiling the shim")
         fcntl.flock(lock, fcntl.LOCK_EX)
     except OSError:
         pass  # Some cluster file systems have no locks. Then each process compiles, which is only slow.
@@ -148,9 +151,9 @@ def _compile(tensorflow: TensorFlow, path: Path) -> None:
             f"the shim for TensorFlow {tensorflow.version}{untested} needs a C++ compiler: "
             "install g++, or set CXX"
         )
-    say(f"compiling the shim for TensorFlow {tensorflow.version}{untested}, once; it takes a minute or two")
+    log(f"compiling the shim for TensorFlow {tensorflow.version}{untested}, once; it takes a minute or two")
     start = time.monotonic()
-    # Beside its final place, so that it arrives there whole or not at all.
+    # It is built on the file system of its final path, so that the rename is atomic.
     with tempfile.TemporaryDirectory(prefix="building-", dir=path.parent) as scratch:
         options = {
             "CMAKE_MAKE_PROGRAM": ninja,
@@ -176,20 +179,21 @@ def _compile(tensorflow: TensorFlow, path: Path) -> None:
             if step.returncode != 0:
                 raise _failure(tensorflow, untested, path.with_suffix(".log"), step.stdout + step.stderr)
         (Path(scratch) / "tfwire_shim.so").replace(path)
-    say(f"compiled {path} in {time.monotonic() - start:.0f} s")
+    log(f"compiled {path} in {time.monotonic() - start:.0f} s")
 
 
-def _failure(tensorflow: TensorFlow, untested: str, log: Path, output: str) -> Error:
-    log.write_text(output)
+def _failure(tensorflow: TensorFlow, untested: str, log_file: Path, output: str) -> Error:
+    log_file.write_text(output)
     first = re.search(r"(^.*\berror:|undefined reference|^CMake Error.*\n).*$", output, re.MULTILINE)
     cause = " ".join((first[0] if first else output[-300:]).split())
     return Error(
-        f"the shim does not compile against TensorFlow {tensorflow.version}{untested}: {cause} (see {log})"
+        f"the shim does not compile against TensorFlow {tensorflow.version}{untested}: {cause} "
+        f"(see {log_file})"
     )
 
 
 def _tool(name: str) -> str:
-    """A program from the package of its name, which need not be on the PATH."""
+    """Finds a program on the PATH, or in the pip package of the same name."""
     folders = os.get_exec_path()
     if importlib.util.find_spec(name) is not None:
         module = importlib.import_module(name)

@@ -104,20 +104,20 @@ def start_anew(
 def launch(
     environments: Environments, mpirun: bool = False, start: Starter = start_anew
 ) -> Iterator[list[Task]]:
-    """Starts a task for each set of further variables, and kills them all at the end."""
+    """Starts a task for each set of extra environment variables, and kills them all at the end."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tfwire-")))
-        door = stack.enter_context(socket.socket(socket.AF_UNIX))
-        door.bind(str(folder / "door"))
-        door.listen(len(environments))
-        has_ended = (functools.partial(start_anew, mpirun=True) if mpirun else start)(
-            stack, environments, folder
-        )
+        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(str(folder / "socket"))
+        listener.listen(len(environments))
+        if mpirun:
+            start = functools.partial(start_anew, mpirun=True)
+        has_ended = start(stack, environments, folder)
 
         tasks: dict[int, Task] = {}
         while len(tasks) < len(environments):
-            if select.select([door], [], [], 0.1)[0]:
-                connection = stack.enter_context(Connection(door.accept()[0].detach()))
+            if select.select([listener], [], [], 0.1)[0]:
+                connection = stack.enter_context(Connection(listener.accept()[0].detach()))
                 index, pid = connection.recv()
                 tasks[index] = Task(connection, pid, folder / f"{0 if mpirun else index}.log")
             elif has_ended():
@@ -130,7 +130,7 @@ def launch(
 def under_mpirun(commands: list[list[str]]) -> list[str]:
     if not shutil.which("mpirun"):
         raise Error("grpc+mpi needs mpirun on the PATH")
-    # As variables, Open MPI's options do not upset MPICH's launcher.
+    # Open MPI's options are given as environment variables, which MPICH's launcher ignores.
     open_mpi = [
         "OMPI_ALLOW_RUN_AS_ROOT=1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
@@ -159,9 +159,9 @@ def tf_config(cluster: Cluster, job: str, index: int, protocol: str) -> dict[str
 
 def serve(folder: str, index: int) -> None:
     die_with_parent()
-    door = socket.socket(socket.AF_UNIX)
-    door.connect(f"{folder}/door")
-    with Connection(door.detach()) as connection, contextlib.suppress(EOFError):
+    listener = socket.socket(socket.AF_UNIX)
+    listener.connect(f"{folder}/socket")
+    with Connection(listener.detach()) as connection, contextlib.suppress(EOFError):
         connection.send((index, os.getpid()))
         while True:
             function, arguments = connection.recv()

@@ -10,25 +10,29 @@ from typing import Any
 import tensorflow as tf
 
 import tfwire
-from tfwire import _private, _replica_step, _strategy_models
+from tfwire import _private
+from tfwire._strategy import models, step
 
 __all__ = ["MultiWorkerMirroredStrategy"]
 
-# Every worker computes these alike, and a merge call is not allowed where an optimizer updates them.
+# Every worker computes the same values for these, so they need no aggregation. That matters because an
+# optimizer updates them where a merge call is not allowed.
 _OPTIMIZER_SCALARS = ("iteration", "learning_rate")
 
 
 class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):  # type: ignore[misc]
-    """Use it as TensorFlow's own. Its protocol is "grpc+wire", unless TF_CONFIG or a resolver names one.
+    """A drop-in replacement for TensorFlow's strategy of this name.
 
-    In a model's `train_step` and `test_step`, write the loss as for one process: a mean over the rows at
-    hand, not divided by the number of workers. It takes one device in each process.
+    Its protocol is "grpc+wire", unless TF_CONFIG or the cluster resolver names another.
+
+    In a model's `train_step` and `test_step`, write the loss as for one process: a mean over this worker's
+    rows, not divided by the number of workers. It takes one device in each process.
     """
 
     def __init__(self, cluster_resolver: Any = None, communication_options: Any = None) -> None:
         tfwire.register()
-        _replica_step.patch_keras()
-        _strategy_models.patch_keras(MultiWorkerMirroredStrategy)
+        step.patch_keras()
+        models.patch_keras(MultiWorkerMirroredStrategy)
         if cluster_resolver is None:
             protocol = json.loads(os.environ.get("TF_CONFIG") or "{}").get("rpc_layer") or "grpc+wire"
             cluster_resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer=protocol)
@@ -40,14 +44,14 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):  #
             )
         # Accumulation and loss scaling update inside a cond.
         _private.update_without_merge_call(self)
-        # Keys that are computed at each call do not survive the loop of steps_per_execution.
+        # Instance keys that are computed at each call do not work inside the loop of steps_per_execution.
         self._is_in_step_loop = False
         _private.fix_instance_keys_when_tracing(self, lambda: self._is_in_step_loop)
 
     @property
     def num_replicas_in_sync(self) -> int:
         """The number of workers. Inside a model's step it is 1, so that Keras scales no loss by it."""
-        return 1 if _replica_step.is_in_model_step() else int(super().num_replicas_in_sync)
+        return 1 if step.is_in_model_step() else int(super().num_replicas_in_sync)
 
     def scope(self) -> Any:
         """As TensorFlow's."""
@@ -67,16 +71,16 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):  #
 
     def run(self, fn: Callable[..., Any], args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
         """As TensorFlow's. Optimizers of Keras 3 sum their gradients first, before they clip them."""
-        model = _replica_step.model_of(fn)
+        model = step.model_of(fn)
         if model is not None:
-            _strategy_models.check_made_in_scope(model, self)
+            models.check_made_in_scope(model, self)
         self._is_in_step_loop = model is not None and model.steps_per_execution > 1
-        step = _replica_step.wrap(_private.autographed(fn), is_of_model=model is not None)
-        return super().run(step, args, kwargs, options)
+        wrapped = step.wrap(_private.autographed(fn), is_of_model=model is not None)
+        return super().run(wrapped, args, kwargs, options)
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None) -> Any:
         """As TensorFlow's. A scalar may be reduced along axis 0, as Keras does with its logs."""
-        if _replica_step.is_building():
+        if step.is_building():
             # Keras reduces a whole batch, only to learn its shapes.
             return tf.nest.map_structure(lambda it: self.experimental_local_results(it)[0], value)
         is_scalar = (
@@ -86,7 +90,10 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):  #
 
 
 class _Scopes:
-    """Unlike a generator's, it stays entered if the program keeps no reference to it."""
+    """Enters several scopes.
+
+    Unlike a `contextmanager`, it stays entered if the program drops its reference.
+    """
 
     _entered: list[contextlib.ExitStack] = []  # noqa: RUF012
 
@@ -95,7 +102,9 @@ class _Scopes:
 
     def __enter__(self) -> Any:
         self._entered.append(self._stack)
-        strategy, _ = map(self._stack.enter_context, self._scopes)
+        strategy_scope, creator_scope = self._scopes
+        strategy = self._stack.enter_context(strategy_scope)
+        self._stack.enter_context(creator_scope)
         return strategy
 
     def __exit__(self, *exception: Any) -> None:

@@ -15,7 +15,7 @@ _is_enabled = False
 def enable() -> None:
     """Adds /device:VE:0, which tensors can be placed on, prefetched to, and sent from and to.
 
-    The device computes nothing, and gets only what is placed on it: ops go on running on the CPU.
+    The device only holds tensors, and only those that are explicitly placed on it. Ops still run on the CPU.
 
     It may be called again, and after TensorFlow has run ops. A session, a server or a cluster has the
     device only if it is made afterwards.

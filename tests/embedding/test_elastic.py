@@ -16,7 +16,7 @@ import forks
 import tfwire
 import tfwire.collectives as hvd
 import tfwire.embedding as sok
-from tfwire.embedding._state import _parts
+from tfwire.embedding._state import _files
 from tfwire.embedding._state._contents import Contents, TableState
 
 slow = pytest.mark.slow
@@ -83,7 +83,7 @@ class LoopProgram:
 
 def build(kind, **options):
     sok.init()
-    _parts.CHUNK_BYTES = 200  # So that a move takes several rounds.
+    _files.CHUNK_BYTES = 200  # So that a move takes several rounds.
     return LoopProgram(**options) if kind == "loop" else KerasProgram(kind, **options)
 
 
@@ -274,14 +274,14 @@ def test_a_table_that_has_not_followed_a_change_raises(tmp_path):
 
 def refuse_options():
     table, dense = sok.DynamicVariable(2), tf.Variable(1.0)
-    for variables, options, complaint in [
+    for variables, options, message in [
         ([table], {}, "needs their optimizer"),
         ([table], {"optimizer": keras.optimizers.SGD()}, "has not been built"),
-        ([table], {"optimizer": sok.SGD(1), "commits_per_checkpoint": 0}, "the least is 1"),
+        ([table], {"optimizer": sok.SGD(1), "commits_per_checkpoint": 0}, "must be at least 1"),
         ([dense], {"checkpoint_dir": "saves"}, "this one has none"),
         ([dense], {"optimizer": sok.SGD(1)}, "list its variables instead"),
     ]:
-        with pytest.raises(ValueError, match=complaint):
+        with pytest.raises(ValueError, match=message):
             hvd.elastic.TensorFlowState(variables, **options)
 
 

@@ -16,7 +16,7 @@ import tfwire.embedding as sok
 from clusters import error_of
 from recommenders import FEATURES, adam, fit, predictions, recommender
 from tables import KINDS, WHOLE, assert_close, new_table, own_ids, own_rows
-from tfwire.embedding._state import _parts
+from tfwire.embedding._state import _files
 
 UNSEEN = FEATURES | {"user": FEATURES["user"] + 10}
 
@@ -96,8 +96,8 @@ def restored(folder, step=None):
 
 def save_steps(folder, steps):
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as said:
-        patch.setattr(_parts, "CHUNK_BYTES", 1000)
-        patch.setattr(_parts, "PROGRESS_SECONDS", 0)
+        patch.setattr(_files, "CHUNK_BYTES", 1000)
+        patch.setattr(_files, "PROGRESS_SECONDS", 0)
         for step in steps:
             sok.save(folder, new_state(step), step)
     assert (f"saving step {steps[-1]}: 100%" in said.getvalue()) == (hvd.rank() == 0)

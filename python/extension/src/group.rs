@@ -20,20 +20,20 @@ const UNNAMED: &CStr = c"(unnamed)";
 
 /// These ranks of the job, or all if there are none.
 ///
-/// `error` makes an exception of a status and a message, and `refusal` does so for a call that did not start.
+/// `error` makes an exception of a status and a message. `start_error` does so for a call that did not start.
 #[pyclass(frozen, module = "tfwire._extension")]
 pub(crate) struct Group {
     pub(crate) library: &'static Library,
     pub(crate) handle: Handle<tfwire_group>,
     error: Py<PyAny>,
-    refusal: Py<PyAny>,
+    start_error: Py<PyAny>,
 }
 
 #[pymethods]
 impl Group {
     #[new]
-    fn new(py: Python<'_>, ranks: Vec<usize>, error: Py<PyAny>, refusal: Py<PyAny>) -> PyResult<Self> {
-        let mut group = Self { library: Library::get()?, handle: Handle::NULL, error, refusal };
+    fn new(py: Python<'_>, ranks: Vec<usize>, error: Py<PyAny>, start_error: Py<PyAny>) -> PyResult<Self> {
+        let mut group = Self { library: Library::get()?, handle: Handle::NULL, error, start_error };
         // SAFETY: the ranks are that many, and the handle is a place for the result.
         let status = unsafe {
             group.library.tfwire_world_group(ranks.as_ptr(), ranks.len(), group.handle.as_output())
@@ -152,7 +152,7 @@ impl Group {
     }
 
     pub(crate) fn check_start(&self, py: Python<'_>, status: tfwire_status) -> PyResult<()> {
-        self.raise_unless_ok(self.refusal.bind(py), status)
+        self.raise_unless_ok(self.start_error.bind(py), status)
     }
 
     fn raise_unless_ok(&self, exception: &Bound<'_, PyAny>, status: tfwire_status) -> PyResult<()> {

@@ -1,6 +1,6 @@
 """`tfwire check`: moves known bytes over every path that this machine has, and compares them.
 
-Each part runs as a job of its own, so one that crashes or hangs spoils no other.
+Each part runs as a job of its own, so one that crashes or hangs does not affect the others.
 """
 
 import json
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import tfwire
 from tfwire import _library, _shim, _tasks
-from tfwire._library import say
+from tfwire._library import log
 
 MARK = "tfwire-check "
 OK, FAILED, SKIPPED = "ok", "FAILED", "skipped"
@@ -90,7 +90,7 @@ def _job(plan: Plan, part: str, arguments: Sequence[str], variables: Mapping[str
 
 
 def _run(plan: Plan, part: str, command: Sequence[str], variables: Mapping[str, str]) -> list[Row]:
-    say(f"checking {part}")
+    log(f"checking {part}")
     problem = None
     with subprocess.Popen(
         command,
@@ -117,7 +117,7 @@ def _run(plan: Plan, part: str, command: Sequence[str], variables: Mapping[str, 
         rows.append(Row(part, "the job", FAILED, problem))
     if any(row.result == FAILED for row in rows):
         others = [line for line in output.splitlines() if MARK not in line]
-        say("\n".join([f"{part} has failed. Its last output:", *others[-30:]]))
+        log("\n".join([f"{part} has failed. Its last output:", *others[-30:]]))
     return rows
 
 
@@ -132,7 +132,7 @@ def _merge(plan: Plan, part: str, output: str) -> Iterator[Row]:
         if failures := [it for it in found if it["result"] == FAILED]:
             yield Row(part, check, FAILED, f"rank {failures[0]['rank']}: {failures[0]['detail']}")
         elif len(found) < plan.ranks:
-            yield Row(part, check, FAILED, f"only {len(found)} of {plan.ranks} ranks got through it")
+            yield Row(part, check, FAILED, f"only {len(found)} of {plan.ranks} ranks finished it")
         else:
             result = OK if all(it["result"] == OK for it in found) else SKIPPED
             yield Row(part, check, result, "; ".join(sorted({it["detail"] for it in found} - {""})))

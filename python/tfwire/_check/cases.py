@@ -1,4 +1,4 @@
-"""The inputs of each collective, and what NumPy makes of them."""
+"""The inputs of each collective, and the results that NumPy computes for them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from tfwire._library import Error
 
 OPERATIONS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all")
 _REDUCERS: dict[str, Any] = {"sum": np.add, "min": np.minimum, "max": np.maximum, "product": np.multiply}
-# More than two pieces of staging, as float32.
+# As float32, this fills more than two staging chunks.
 _LARGE = 2_300_001
 
 
@@ -67,5 +67,5 @@ def cases(operation: str, rank: int, size: int) -> Iterator[Case]:
         else:
             splits = [[(of + to) % 3 * rows // size for to in range(size)] for of in range(size)]
             inputs = [numbers("float32", sum(splits[of]), of) for of in range(size)]
-            dealt = [np.split(x, np.cumsum(own))[rank] for x, own in zip(inputs, splits, strict=True)]
-            yield Case(inputs[rank], np.concatenate(dealt), {"splits": splits[rank]})
+            blocks = [np.split(x, np.cumsum(own))[rank] for x, own in zip(inputs, splits, strict=True)]
+            yield Case(inputs[rank], np.concatenate(blocks), {"splits": splits[rank]})

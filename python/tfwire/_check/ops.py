@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import tfwire.collectives as hvd
 from tfwire._check.cases import compare, noise
-from tfwire._check.rank import Rank, gpu_bytes, way_since
+from tfwire._check.rank import Rank, gpu_bytes, gpu_path_since
 
 _MODES: dict[str, Callable[[Any], Any]] = {
     "eager": lambda function: function,
@@ -48,6 +48,6 @@ def _run(wrap: Callable[[Any], Any], device: str) -> str:
     expected.append(np.concatenate([np.split(it, size)[rank] for it in inputs]))
     with tf.device(f"{device}:0"):
         results = wrap(_collectives)(tf.identity(inputs[rank]))
-    for found, due in zip(results, expected, strict=True):
-        compare(found.numpy(), due)
-    return f"{tf.__version__} on the {device} {way_since(before)}".rstrip()
+    for found, wanted in zip(results, expected, strict=True):
+        compare(found.numpy(), wanted)
+    return f"{tf.__version__} on the {device} {gpu_path_since(before)}".rstrip()

@@ -52,12 +52,12 @@ class Rank:
     def check_transport(self, name: str) -> None:
         gpu = self.find_gpu()
         ring = Ring(self.group, name, gpu)
-        ways = {"host to host": (HOST, HOST)}
+        routes = {"host to host": (HOST, HOST)}
         if gpu is not None:
-            ways |= {f"GPU to GPU, {it}": (it, it) for it in cuda.ALLOCATORS}
-            ways |= {"host to GPU": (HOST, "cuMemCreate"), "GPU to host": ("cuMemCreate", HOST)}
+            routes |= {f"GPU to GPU, {it}": (it, it) for it in cuda.ALLOCATORS}
+            routes |= {"host to GPU": (HOST, "cuMemCreate"), "GPU to host": ("cuMemCreate", HOST)}
         with contextlib.closing(ring):
-            for check, (source, target) in ways.items():
+            for check, (source, target) in routes.items():
                 self.attempt(check, functools.partial(ring.move, source, target))
         self.attempt("collectives", self._run_on_host)
 
@@ -88,7 +88,7 @@ class Rank:
             compare(x.numpy(), case.x)
             x.free()
             out.free()
-        return way_since(before)
+        return gpu_path_since(before)
 
 
 def gpu_bytes() -> tuple[int, int]:
@@ -96,8 +96,8 @@ def gpu_bytes() -> tuple[int, int]:
     return counts["device_bytes_direct"], counts["device_bytes_staged"]
 
 
-def way_since(before: tuple[int, int]) -> str:
-    """The way that most of the bytes on GPUs took."""
+def gpu_path_since(before: tuple[int, int]) -> str:
+    """How most of the bytes on GPUs have moved since `before`."""
     direct, staged = (now - then for now, then in zip(gpu_bytes(), before, strict=True))
     return "by NCCL" if direct > staged else "staged" if staged else ""
 

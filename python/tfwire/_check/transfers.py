@@ -16,7 +16,8 @@ from tfwire._check.cases import compare, noise
 from tfwire._library import Error, as_bytes, lib
 
 HOST = "host"
-# One that rides in a batch, one chunk, and several with an odd end.
+# One small enough to be sent inline, one of a single chunk, and one of several chunks with a partial last
+# one.
 _SIZES = (1001, 300_007, (9 << 20) + 3)
 _TIMEOUT_MS = 60_000
 
@@ -47,7 +48,10 @@ class Ring:
         lib.tfwire_endpoint_connect(self._endpoint, b"next", tickets[self._next], byref(self._peer))
 
     def move(self, source: str, target: str) -> str:
-        """From and to `HOST` or memory from an allocator of the GPU. It says which way the largest took."""
+        """Fetches tensors of each size, and returns whether the largest was "staged" or "direct".
+
+        `source` and `target` are `HOST` or the name of a GPU allocator.
+        """
         for size in _SIZES:
             sent = self._place(noise(self._group.rank, size), source)
             received = self._place(np.zeros(size, np.uint8), target)

@@ -1,14 +1,14 @@
 """Starts and ends the tasks of one host, as the launcher says on standard input.
 
-The launcher sends this file as text, so it needs only the standard library, and can tell it that a host has
-another tfwire or none. Both sides speak in lines of JSON: a message's name, and then its fields.
+The launcher sends this file as text. So it needs only the standard library, and can report that a host has
+another version of tfwire, or none. Each message is a line of JSON with its name and its fields.
 
     launcher            agent
                         ready
     prepare             prepared, or refused
     start               output ..., exited ..., or refused
-    start_elastic ...   output ..., said ..., exited ..., or not_started
-    tell ...
+    start_elastic ...   output ..., from_task ..., exited ..., or not_started
+    to_tasks ...
     signal ...
     (closes the pipe)   (kills all, and exits)
 """
@@ -33,7 +33,7 @@ MARK = b"\x1etfwire "
 """Starts each of the agent's lines, since a login shell may print things too."""
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 PORT = "<port>"
-"""Stands in an elastic task's TF_CONFIG for the port that the agent reserves."""
+"""A placeholder in an elastic task's TF_CONFIG for the port that the agent reserves."""
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # Unless something is sent, TCP never notices that the launcher's machine has vanished.
@@ -50,7 +50,7 @@ print(tfwire.__version__)
 """
 
 
-class Refusal(Exception):
+class StartError(Exception):
     """The job cannot start on this host."""
 
 
@@ -60,7 +60,10 @@ def die_with_parent() -> None:
 
 
 def reserve_port(address: str) -> int:
-    """A port that is merely free may go to any other socket in the seconds that its task takes to start.
+    """Returns a port for a task to listen on.
+
+    A port that is merely free could be taken by another socket while the task starts. So this leaves it in
+    TIME_WAIT, in which for a minute the kernel gives it only to a server that asks for that number.
 
     So this leaves it in TIME_WAIT. For a minute the kernel gives it only to a server that asks for it.
     """
@@ -81,9 +84,11 @@ def signals_as_bytes() -> Iterator[int]:
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, reading)
         stack.callback(os.close, writing)
-        stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writing))
+        previous_descriptor = signal.set_wakeup_fd(writing)
+        stack.callback(signal.set_wakeup_fd, previous_descriptor)
         for number in caught:
-            stack.callback(signal.signal, number, signal.signal(number, lambda *_: None))
+            previous_handler = signal.signal(number, lambda *_: None)
+            stack.callback(signal.signal, number, previous_handler)
         yield reading
 
 
@@ -118,11 +123,11 @@ class _Relay:
     def serve(self) -> None:
         with contextlib.suppress(OSError):
             self._accept()
-        for link in list(self.clients):
-            self._read(link)
+        for peer in list(self.clients):
+            self._read(peer)
         self._flush()
 
-    def tell(self, line: bytes) -> None:
+    def send(self, line: bytes) -> None:
         for client in self.clients.values():
             client.unsent += line
         self._flush()
@@ -134,40 +139,40 @@ class _Relay:
         self.clients.clear()
 
     def _accept(self) -> None:
-        link = self._listener.accept()[0]
+        peer = self._listener.accept()[0]
         # An abstract socket has no permissions, so any user of the host can connect.
-        pid, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        pid, uid, _ = struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         if uid != os.geteuid():
-            link.close()
+            peer.close()
             return
-        link.setblocking(False)
-        self.clients[link] = _Client(pid)
-        self._selector.register(link, selectors.EVENT_READ, self)
+        peer.setblocking(False)
+        self.clients[peer] = _Client(pid)
+        self._selector.register(peer, selectors.EVENT_READ, self)
 
-    def _read(self, link: socket.socket) -> None:
-        client = self.clients[link]
+    def _read(self, peer: socket.socket) -> None:
+        client = self.clients[peer]
         try:
-            arrived = link.recv(_CHUNK)
+            arrived = peer.recv(_CHUNK)
         except BlockingIOError:
             return
         except OSError:
             arrived = b""
         *lines, client.unread = (client.unread + arrived).split(b"\n")
         for line in lines:
-            _send("said", task=self._task, line=line.decode(errors="replace"))
+            _send("from_task", task=self._task, line=line.decode(errors="replace"))
         if not arrived or len(client.unread) > _LONGEST_MESSAGE:
-            del self.clients[link]
-            self._selector.unregister(link)
-            link.close()
+            del self.clients[peer]
+            self._selector.unregister(peer)
+            peer.close()
 
     def _flush(self) -> None:
-        for link, client in self.clients.items():
+        for peer, client in self.clients.items():
             # A broken connection is closed when it is next read.
             with contextlib.suppress(OSError):
                 if client.unsent:
-                    client.unsent = client.unsent[link.send(client.unsent) :]
+                    client.unsent = client.unsent[peer.send(client.unsent) :]
             events = selectors.EVENT_READ | (selectors.EVENT_WRITE if client.unsent else 0)
-            self._selector.modify(link, events, self)
+            self._selector.modify(peer, events, self)
 
 
 class _Agent:
@@ -182,14 +187,15 @@ class _Agent:
     def serve(self, signals: int) -> None:
         self.selector.register(0, selectors.EVENT_READ)
         self.selector.register(signals, selectors.EVENT_READ)
-        # As in "192.0.2.1 51514 192.0.2.2 22", which ends with this side.
-        _send("ready", address=[None, *os.environ.get("SSH_CONNECTION", "").split()[2:3]][-1])
-        orders = b""
+        # As in "192.0.2.1 51514 192.0.2.2 22", where the third word is this host's address.
+        words = os.environ.get("SSH_CONNECTION", "").split()
+        _send("ready", address=words[2] if len(words) > 2 else None)
+        unread = b""
         while True:
             events = self.selector.select(_HEARTBEAT_SECONDS)
             if not events:
                 _send("heartbeat")
-            # A task's last words come before the news of its end.
+            # A task's last output is forwarded before its exit is reported.
             for key, _ in sorted(events, key=lambda event: event[0].data is None):
                 if key.fd == signals:
                     self._take_signals(os.read(signals, 256))
@@ -197,11 +203,11 @@ class _Agent:
                     key.data.serve()
                     self._report_exits()
                 elif key.fd != 0:
-                    self._pass_on(key)
+                    self._forward_output(key)
                 elif arrived := os.read(0, _CHUNK):
-                    *lines, orders = (orders + arrived).split(b"\n")
+                    *lines, unread = (unread + arrived).split(b"\n")
                     for line in lines:
-                        self._obey(*json.loads(line))
+                        self._execute(*json.loads(line))
                 else:
                     return
 
@@ -217,14 +223,17 @@ class _Agent:
                 os.waitpid(orphan, 0)
 
     def drain(self) -> None:
-        """With a limit, since a daemon that has left its task's group may hold a pipe open."""
+        """Forwards the remaining output.
+
+        It has a time limit, since a daemon that has left its task's process group may hold a pipe open.
+        """
         for key in list(self.selector.get_map().values()):
             if not isinstance(key.data, dict):
                 self.selector.unregister(key.fd)
         deadline = time.monotonic() + 1
         while self.selector.get_map() and time.monotonic() < deadline:
             for key, _ in self.selector.select(0.1):
-                self._pass_on(key)
+                self._forward_output(key)
 
     def prepare(
         self,
@@ -234,7 +243,7 @@ class _Agent:
         address: str,
         ports: int,
     ) -> None:
-        """`folder` is for a remote host, which is also checked for tfwire."""
+        """`folder` is given only for a remote host. There it also checks that tfwire can be imported."""
         if "PATH" in variables:
             variables["PATH"] += os.pathsep + self.variables.get("PATH", os.defpath)
         self.variables |= variables
@@ -246,14 +255,14 @@ class _Agent:
             try:
                 os.chdir(folder)
             except OSError as cause:
-                raise Refusal(f"cannot enter {folder}: {cause.strerror}") from None
+                raise StartError(f"cannot enter {folder}: {cause.strerror}") from None
 
         executable, script = program["executable"], program["script"]
         if not shutil.which(executable, path=self.variables.get("PATH")):
             reason = "it is not executable" if Path(executable).is_file() else "No such file or directory"
-            raise Refusal(f"cannot run {executable}: {reason}")
+            raise StartError(f"cannot run {executable}: {reason}")
         if script and not Path(script).exists():
-            raise Refusal(f"cannot run {script}: there is no such file")
+            raise StartError(f"cannot run {script}: there is no such file")
         digest = None
         with contextlib.suppress(OSError):
             if script and Path(script).is_file():
@@ -262,7 +271,7 @@ class _Agent:
         try:
             reserved = [reserve_port(address) for _ in range(ports)]
         except OSError as cause:
-            raise Refusal(f"cannot listen on {address}: {cause.strerror}") from None
+            raise StartError(f"cannot listen on {address}: {cause.strerror}") from None
         _send("prepared", version=version, digest=digest, ports=reserved)
 
     def start(self, command: list[str], tasks: dict[str, dict[str, str]]) -> None:
@@ -279,7 +288,7 @@ class _Agent:
                     preexec_fn=die_with_parent,
                 )
             except OSError as cause:
-                raise Refusal(f"cannot run {command[0]}: {cause.strerror}") from None
+                raise StartError(f"cannot run {command[0]}: {cause.strerror}") from None
             self.running.add(name)
             for stream, pipe in (("stdout", task.stdout), ("stderr", task.stderr)):
                 assert pipe is not None
@@ -291,15 +300,15 @@ class _Agent:
             variables["TF_CONFIG"] = variables["TF_CONFIG"].replace(PORT, str(reserve_port(address)))
             self.relays[task] = _Relay(task, self.selector)
             self.start(command, {task: variables | {"TFWIRE_ELASTIC_SOCKET": self.relays[task].name}})
-        except (OSError, Refusal) as cause:
+        except (OSError, StartError) as cause:
             if relay := self.relays.pop(task, None):
                 relay.close()
             _send("not_started", task=task, reason=str(cause))
 
-    def tell(self, tasks: list[str], line: str) -> None:
+    def to_tasks(self, tasks: list[str], line: str) -> None:
         for task in tasks:
             if task in self.relays:
-                self.relays[task].tell(line.encode() + b"\n")
+                self.relays[task].send(line.encode() + b"\n")
 
     def signal(self, number: int, task: str | None = None) -> None:
         for name, process in self.tasks.items():
@@ -307,11 +316,11 @@ class _Agent:
                 if task in (None, name):
                     os.killpg(process.pid, number)
 
-    def _obey(self, order: str, fields: dict[str, Any]) -> None:
+    def _execute(self, command: str, fields: dict[str, Any]) -> None:
         try:
-            getattr(self, order)(**fields)
-        except Refusal as refusal:
-            _send("refused", reason=str(refusal))
+            getattr(self, command)(**fields)
+        except StartError as error:
+            _send("refused", reason=str(error))
 
     def _find_version(self, python: str, module: str | None) -> str:
         command = [python, "-c", _PROBE, (module or "").partition(".")[0]]
@@ -325,10 +334,10 @@ class _Agent:
         )
         if probe.returncode != 0:
             last_line = (probe.stderr.strip() or f"exit code {probe.returncode}").splitlines()[-1]
-            raise Refusal(f"{python} cannot run the job: {last_line}")
+            raise StartError(f"{python} cannot run the job: {last_line}")
         return probe.stdout.split()[-1]
 
-    def _pass_on(self, key: selectors.SelectorKey) -> None:
+    def _forward_output(self, key: selectors.SelectorKey) -> None:
         if arrived := os.read(key.fd, _CHUNK):
             _send("output", text=arrived.decode("latin-1"), **key.data)
         else:

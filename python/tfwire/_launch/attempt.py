@@ -17,35 +17,35 @@ from tfwire._launch import agent, program
 from tfwire._launch.connection import Connection
 from tfwire._launch.job import Job
 from tfwire._launch.output import Output
-from tfwire._library import say
+from tfwire._library import log
 
 LOST_HOST_CODE = 255
-# After a failure the other tasks have this long to say what they know of it, before they are asked to end.
+# After one task fails, the others get this long to print their own errors before they are asked to end.
 _REPORT_SECONDS = 1
-_HANG_UP_SECONDS = 5
+_CLOSE_SECONDS = 5
 
 
 def run(job: Job, new_attempt: Callable[[int, int], "Attempt"]) -> int:
-    """Runs the job, again if it fails and may, and returns the exit code for it.
+    """Runs the job, restarts it after failures up to `max_restarts` times, and returns its exit code.
 
     `new_attempt` takes the number of restarts so far, and the descriptor from which signals are read.
     """
     with agent.signals_as_bytes() as signals:
         for restarts in range(job.max_restarts + 1):
             if restarts:
-                say(f"starting all tasks again ({restarts} of {job.max_restarts})")
+                log(f"starting all tasks again ({restarts} of {job.max_restarts})")
             with contextlib.closing(new_attempt(restarts, signals)) as attempt:
                 code = attempt.run()
-            if code == 0 or attempt.was_told_to_end:
+            if code == 0 or attempt.was_signalled:
                 break
         return code
 
 
 class Attempt(abc.ABC):
-    """One life of all the tasks."""
+    """One run of all the tasks, from their start to their end. A restart is a new attempt."""
 
     def __init__(self, job: Job, output: Output, restarts: int, signals: int) -> None:
-        self.was_told_to_end = False
+        self.was_signalled = False
         self._job, self._restarts, self._output, self._signals = job, restarts, output, signals
         self._command = program.with_interpreter(job.command)
         self._selector = selectors.PollSelector()
@@ -62,14 +62,14 @@ class Attempt(abc.ABC):
 
     @abc.abstractmethod
     def _handle(self, sender: Connection, message: str, fields: dict[str, Any]) -> None:
-        """Takes each of an agent's messages but the tasks' output."""
+        """Handles each message from an agent, except the tasks' output."""
 
     def close(self) -> None:
         self._is_closing = True
         for it in self._connections:
-            it.hang_up()
+            it.close_commands()
         try:
-            self._wait_until(lambda: not self._open, time.monotonic() + _HANG_UP_SECONDS)
+            self._wait_until(lambda: not self._open, time.monotonic() + _CLOSE_SECONDS)
         finally:
             self._output.end_lines()
             for it in self._connections:
@@ -100,12 +100,12 @@ class Attempt(abc.ABC):
             ports=ports,
         )
 
-    def _describe_lateness(self) -> str:
+    def _describe_timeout(self) -> str:
         return f"it is not ready after {self._job.start_seconds} s (--start-timeout)"
 
     def _warn_of_other_script(self, hosts: list[str], first_host: str) -> None:
         script = program.describe(self._command).script
-        say(f"warning: {script} on {', '.join(hosts)} differs from that on {first_host}")
+        log(f"warning: {script} on {', '.join(hosts)} differs from that on {first_host}")
 
     def _name(self, task: str, at: Connection) -> str:
         """The task, with its host unless the job has only this machine."""
@@ -113,11 +113,11 @@ class Attempt(abc.ABC):
 
     def _common_variables(self) -> dict[str, str]:
         given = {**os.environ, **self._job.variables}
-        # New for each life, so that what is left of an earlier one stays out.
+        # It is new for each attempt, so that processes left over from an earlier one cannot join.
         common = {"TFWIRE_SECRET": given.get("TFWIRE_SECRET", "").strip() or secrets.token_hex(32)}
         if "TFWIRE_LAUNCHER" in given:
             common["TFWIRE_LAUNCHER"] = "tf_config"
-        # The trace of a life that has failed is the one to look at.
+        # A restart must not overwrite the trace of the attempt that failed.
         if self._restarts and (timeline := given.get("TFWIRE_TIMELINE", "").strip()):
             common["TFWIRE_TIMELINE"] = str(Path(timeline).with_suffix(f".restart{self._restarts}.json"))
         return common
@@ -127,22 +127,22 @@ class Attempt(abc.ABC):
             self._wait(deadline)
 
     def _wait(self, deadline: float | None) -> None:
-        behind = [it for it in self._connections if it.has_unsent_orders()]
+        behind = [it for it in self._connections if it.has_unsent_commands()]
         for it in behind:
-            self._selector.register(it.orders, selectors.EVENT_WRITE, it)
+            self._selector.register(it.commands, selectors.EVENT_WRITE, it)
         events = self._selector.select(deadline and deadline - time.monotonic())
         for it in behind:
-            self._selector.unregister(it.orders)
+            self._selector.unregister(it.commands)
         for key, _ in events:
             if key.data is None:
                 for number in os.read(self._signals, 256):
                     if number in agent.ENDING_SIGNALS:
-                        self._told_to_end(signal.Signals(number))
-            elif key.fd == key.data.orders:
+                        self._handle_signal(signal.Signals(number))
+            elif key.fd == key.data.commands:
                 key.data.flush()
             elif key.fd == key.data.messages:
                 self._receive(key.data)
-            elif not key.data.read_complaints():
+            elif not key.data.read_errors():
                 self._selector.unregister(key.fd)
 
     def _receive(self, sender: Connection) -> None:
@@ -155,10 +155,10 @@ class Attempt(abc.ABC):
             elif not self._is_closing:
                 self._handle(sender, message, fields)
 
-    def _told_to_end(self, number: signal.Signals) -> None:
-        if self.was_told_to_end and number == signal.SIGINT:
+    def _handle_signal(self, number: signal.Signals) -> None:
+        if self.was_signalled and number == signal.SIGINT:
             self._kill_at = time.monotonic()
-        self.was_told_to_end = True
+        self.was_signalled = True
         if self._code is None:
             self._code = 128 + number
             self._signal_all(number)
@@ -166,7 +166,7 @@ class Attempt(abc.ABC):
     def _fail(self, code: int, reason: str) -> None:
         """The first reason gives the exit code."""
         if self._code is None:
-            say(reason)
+            log(reason)
             self._code, self._terminate_at = code, time.monotonic() + _REPORT_SECONDS
 
     def _signal_all(self, number: signal.Signals) -> None:
@@ -180,7 +180,7 @@ def has_passed(deadline: float | None) -> bool:
 
 
 def describe_exit(status: int, was_killed: bool) -> tuple[int, str]:
-    """The exit code as a shell gives it, and words for it."""
+    """The exit code as a shell gives it, and a description of it."""
     return (
         (128 + status, f"was ended by signal {status}") if was_killed else (status, f"exited with {status}")
     )

@@ -21,11 +21,12 @@ from tfwire._library import Error
 LOOPBACK = "127.0.0.1"
 _CHUNK = 1 << 16
 _SIOCGIFADDR = 0x8915
-# Nobody could answer a question. Whether a host's key must be known is left to the user's own ssh settings.
+# BatchMode, because nobody could answer a prompt. Whether a host's key must already be known is left to the
+# user's own ssh settings.
 _SSH_OPTIONS = ["-T", "-oBatchMode=yes", "-oServerAliveInterval=10", "-oServerAliveCountMax=6"]
 _ADVICE = {
     "Host key verification failed": "Connect once with ssh, and check the key that it shows",
-    "Permission denied (": "ssh must get in without a question: use ssh-agent, or give a key with -i",
+    "Permission denied (": "ssh must log in without a prompt: use ssh-agent, or give a key with -i",
     sys.executable: "Every host needs the same Python, at the same path",
 }
 
@@ -40,7 +41,7 @@ class Connection:
     def __init__(self, host: Host, ssh: Ssh, is_local: bool) -> None:
         self.host = host
         self.is_local = is_local
-        self.complaints = b""
+        self.error_output = b""
         """The end of what ssh or the agent has written to standard error."""
         self._unread = b""
         self._unsent = bytearray()
@@ -60,7 +61,8 @@ class Connection:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                # Out of Ctrl-C's way, since the tasks' last output has yet to come through it.
+                # In its own session, so that Ctrl-C does not kill it before it has forwarded the tasks' last
+                # output.
                 start_new_session=True,
                 # An agent that is killed cannot end what its tasks have started.
                 preexec_fn=None if self.is_local else agent.die_with_parent,
@@ -68,24 +70,24 @@ class Connection:
         except OSError as cause:
             raise Error(f"cannot run {cause.filename}: {cause.strerror}") from None
         assert self._process.stdin and self._process.stdout and self._process.stderr
-        self._orders = self._process.stdin
+        self._commands = self._process.stdin
         self.messages, self.errors = self._process.stdout.fileno(), self._process.stderr.fileno()
-        self.orders = self._orders.fileno()
+        self.commands = self._commands.fileno()
         # A host that has stopped reading must not hold up the others.
-        os.set_blocking(self.orders, False)
+        os.set_blocking(self.commands, False)
         self._write(source)
 
-    def send(self, order: str, **fields: Any) -> None:
-        self._write(json.dumps([order, fields]).encode() + b"\n")
+    def send(self, command: str, /, **fields: Any) -> None:
+        self._write(json.dumps([command, fields]).encode() + b"\n")
 
-    def has_unsent_orders(self) -> bool:
-        return bool(self._unsent) and not self._orders.closed
+    def has_unsent_commands(self) -> bool:
+        return bool(self._unsent) and not self._commands.closed
 
     def flush(self) -> None:
         """Writes as much as the pipe takes now."""
         try:
-            while self.has_unsent_orders():
-                del self._unsent[: os.write(self.orders, self._unsent)]
+            while self.has_unsent_commands():
+                del self._unsent[: os.write(self.commands, self._unsent)]
         except BlockingIOError:
             pass
         except BrokenPipeError:
@@ -101,27 +103,27 @@ class Connection:
         if not arrived:
             yield "closed", {}
 
-    def read_complaints(self) -> bool:
-        """Says whether more may come."""
+    def read_errors(self) -> bool:
+        """Reads from standard error, and returns whether that is still open."""
         arrived = os.read(self.errors, _CHUNK)
-        self.complaints = (self.complaints + arrived)[-_CHUNK:]
+        self.error_output = (self.error_output + arrived)[-_CHUNK:]
         return bool(arrived)
 
     def cause_of_end(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired, BlockingIOError):
             self._process.wait(1)
             os.set_blocking(self.errors, False)
-            self.read_complaints()
-        lines = self.complaints.decode(errors="replace").strip().splitlines()
+            self.read_errors()
+        lines = self.error_output.decode(errors="replace").strip().splitlines()
         cause = lines[-1].rstrip(".") if lines else "the connection has ended"
         return next((f"{cause}. {advice}" for sign, advice in _ADVICE.items() if sign in cause), cause)
 
-    def hang_up(self) -> None:
+    def close_commands(self) -> None:
         """Has the agent kill what is left, send the last output, and exit."""
-        self._orders.close()
+        self._commands.close()
 
     def close(self) -> None:
-        self.hang_up()
+        self.close_commands()
         if not self.is_local:
             self._process.kill()
         with self._process:
@@ -133,7 +135,7 @@ class Connection:
 
 
 def addresses(connections: Sequence[Connection], reported: Sequence[str | None]) -> list[str]:
-    """Where the hosts reach each other."""
+    """The address at which each host is reached by the others."""
     remote = {
         it: remote_address(it.host, address)
         for it, address in zip(connections, reported, strict=True)
@@ -145,12 +147,18 @@ def addresses(connections: Sequence[Connection], reported: Sequence[str | None])
 
 
 def remote_address(host: Host, reported: str | None) -> str:
-    """The one that ssh has reached it at. Its name may be only an alias in ssh's settings, or a gateway's."""
+    """The address at which ssh has reached the host.
+
+    Its name may be only an alias in ssh's settings, or the name of a gateway.
+    """
     return reported if reported and _is_routable(reported) else host.name
 
 
 def address_for_later_hosts(host: Host) -> str:
-    """This machine's, while the job has no other host: loopback only if the machine is listed as that."""
+    """This machine's address while the job has no other host.
+
+    It is loopback only if the machine is listed by a loopback name.
+    """
     named = _bindable(host.name)
     if host.name.lower() == "localhost" or (host.name in named and not _is_routable(host.name)):
         return LOOPBACK
@@ -158,7 +166,7 @@ def address_for_later_hosts(host: Host) -> str:
 
 
 def _interface_addresses() -> list[str]:
-    """Those of IPv4, beginning with the interface of the default route."""
+    """This machine's IPv4 addresses, beginning with the interface of the default route."""
     found = []
     with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
@@ -204,7 +212,7 @@ def _is_routable(address: str) -> bool:
 
 
 def own_address(host: Host, remote: str) -> str:
-    """That of its name, unless this is a loopback one. Then the one on the way to another host."""
+    """This machine's address: that of its name or, if that is loopback, that of the route to `remote`."""
     if routable := [address for address in _bindable(host.name) if _is_routable(address)]:
         return routable[0]
     try:

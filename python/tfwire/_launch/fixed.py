@@ -11,7 +11,7 @@ from tfwire._launch.attempt import Attempt, has_passed
 from tfwire._launch.connection import Connection
 from tfwire._launch.job import Job
 from tfwire._launch.output import Output
-from tfwire._library import Error, say
+from tfwire._library import Error, log
 
 
 def run(job: Job) -> int:
@@ -23,7 +23,7 @@ class _FixedAttempt(Attempt):
     def __init__(self, job: Job, output: Output, restarts: int, signals: int) -> None:
         super().__init__(job, output, restarts, signals)
         self._placement = job.placement()
-        self._answers: dict[Connection, dict[str, Any]] = {}
+        self._responses: dict[Connection, dict[str, Any]] = {}
         self._problems: dict[Connection, str] = {}
         self._running: set[str] = set()
 
@@ -35,21 +35,21 @@ class _FixedAttempt(Attempt):
                 self._signal_all(signal.SIGTERM)
         self._raise_problems()
         if self._running:
-            say(f"killing {', '.join(sorted(self._running))}")
+            log(f"killing {', '.join(sorted(self._running))}")
         return self._code or 0
 
     def _start(self) -> None:
-        """Starts no task until every host is fit for its own."""
+        """Starts no task until every host has passed its checks."""
         deadline = time.monotonic() + self._job.start_seconds
         for host in self._job.hosts:
             self._add(Connection(host, self._job.ssh, connection.is_local(host)))
-        if not (ready := self._collect_answers(deadline)):
+        if not (ready := self._collect_responses(deadline)):
             return
-        addresses = connection.addresses(self._connections, [answer["address"] for answer in ready])
+        addresses = connection.addresses(self._connections, [response["address"] for response in ready])
         for it, address in zip(self._connections, addresses, strict=True):
             # One more port, so that a task may use tfwire.collectives beside a TensorFlow server.
             self._prepare(it, address, ports=len(self._tasks_of(it)) + 1)
-        if not (prepared := self._collect_answers(deadline)):
+        if not (prepared := self._collect_responses(deadline)):
             return
         self._compare(prepared)
         self._start_tasks(
@@ -59,27 +59,27 @@ class _FixedAttempt(Attempt):
             ]
         )
 
-    def _collect_answers(self, deadline: float) -> list[dict[str, Any]]:
-        """One from each host. There are none if a signal has ended the job."""
+    def _collect_responses(self, deadline: float) -> list[dict[str, Any]]:
+        """One response from each host. There are none if a signal has ended the job."""
 
         def silent() -> list[Connection]:
-            return [it for it in self._connections if it not in self._answers and it not in self._problems]
+            return [it for it in self._connections if it not in self._responses and it not in self._problems]
 
-        self._wait_until(lambda: self.was_told_to_end or not silent(), deadline)
-        if self.was_told_to_end:
+        self._wait_until(lambda: self.was_signalled or not silent(), deadline)
+        if self.was_signalled:
             return []
         for it in silent():
-            self._problems[it] = self._describe_lateness()
+            self._problems[it] = self._describe_timeout()
         self._raise_problems()
-        return [self._answers.pop(it) for it in self._connections]
+        return [self._responses.pop(it) for it in self._connections]
 
     def _compare(self, prepared: list[dict[str, Any]]) -> None:
-        for it, answer in zip(self._connections, prepared, strict=True):
-            if problem := attempt.version_problem(answer):
+        for it, response in zip(self._connections, prepared, strict=True):
+            if problem := attempt.version_problem(response):
                 self._problems[it] = problem
         self._raise_problems()
         pairs = zip(self._job.hosts, prepared, strict=True)
-        if others := [host.name for host, answer in pairs if answer["digest"] != prepared[0]["digest"]]:
+        if others := [host.name for host, response in pairs if response["digest"] != prepared[0]["digest"]]:
             self._warn_of_other_script(others, self._job.hosts[0].name)
 
     def _start_tasks(self, addresses_by_host: list[list[str]]) -> None:
@@ -125,7 +125,7 @@ class _FixedAttempt(Attempt):
         elif message == "closed":
             self._connection_closed(sender)
         elif message in ("ready", "prepared"):
-            self._answers[sender] = fields
+            self._responses[sender] = fields
 
     def _task_exited(self, sender: Connection, task: str, status: int, was_killed: bool) -> None:
         self._running.discard(task)

@@ -102,7 +102,7 @@ def _parse(entry: str) -> tuple[str | None, str, int | None]:
     for word in words:
         key, equals, value = word.partition("=")
         key = key.lower().replace("-", "_")
-        # Open MPI's host files may have the second, which says nothing of how many to start.
+        # Open MPI's host files may have max_slots, which does not say how many workers to start.
         if not equals or key not in ("slots", "max_slots"):
             raise ValueError(_FORMS)
         if key in options:

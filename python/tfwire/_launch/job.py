@@ -24,7 +24,7 @@ class Job:
     is_labelled: bool = True
 
     def placement(self) -> dict[str, Host]:
-        """Each task's host. The chief is on the first, and the parameter servers take turns."""
+        """Each task's host. The chief is on the first, and the parameter servers are placed round-robin."""
         workers = [host for host in self.hosts for _ in range(host.slots)]
         placed = {f"worker {index}": host for index, host in enumerate(workers)}
         if self.servers:

@@ -1,4 +1,4 @@
-"""The tasks' output: labelled on the launcher's own streams, and as it is in files."""
+"""Writes the tasks' output to the launcher's streams, with a label on each line, and unchanged to files."""
 
 import contextlib
 import sys
@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from tfwire._library import Error, say
+from tfwire._library import Error, log
 
 _LONGEST_LINE = 1 << 16
 
 
 @dataclass
 class _Stream:
-    """Passes on one stream of one task in whole lines, each with the task's label."""
+    """Forwards one stream of one task in whole lines, each with the task's label."""
 
     label: bytes
     target: BinaryIO
@@ -43,7 +43,7 @@ class _Stream:
             with self.copy.open("ab") as file:
                 file.write(arrived)
         except OSError as cause:
-            say(f"{self.copy} ends here, since it cannot be written: {cause.strerror}")
+            log(f"{self.copy} will lack further output, since it cannot be written: {cause.strerror}")
             self.copy = None
 
 
@@ -69,7 +69,7 @@ class Output:
         self._streams[task, stream].write(arrived)
 
     def end_lines(self, task: str | None = None) -> None:
-        """Passes on what a task, or every task, has left without a line's end."""
+        """Forwards the unfinished last line of a task, or of every task."""
         for (name, _), stream in self._streams.items():
             if task in (None, name):
                 with contextlib.suppress(BrokenPipeError):

@@ -14,7 +14,7 @@ from tfwire._library import Error
 _FORWARDED = re.compile(
     r"(LD_LIBRARY_)?PATH|PYTHON\w+|(TFWIRE|TF|KERAS|XLA|HOROVOD|NCCL|UCX|RDMA|OMP|ONEDNN)_\w+"
 )
-# What is true of one machine only.
+# These describe one machine, so they are not sent to the others.
 _NOT_FORWARDED = ("TFWIRE_ADDRESS", "TFWIRE_PUBLIC_ADDRESS", "TFWIRE_HOST_ID", "TFWIRE_LAUNCHER_PID")
 
 
@@ -24,7 +24,7 @@ class Program:
 
     executable: str
     python: str
-    """The one whose tfwire counts."""
+    """The interpreter in which tfwire must be installed."""
     script: str | None = None
     module: str | None = None
 

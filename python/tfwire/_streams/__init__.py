@@ -1,4 +1,4 @@
-"""Both ends of a stream, for programs without TensorFlow."""
+"""The sending and the receiving end of a stream, for programs without TensorFlow."""
 
 from tfwire._streams.publisher import Publisher
 from tfwire._streams.subscriber import Subscriber

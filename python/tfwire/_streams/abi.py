@@ -16,7 +16,7 @@ Urls = str | Iterable[str]
 
 
 class BadValueError(Error, ValueError):
-    """An argument or a message is wrong."""
+    """An argument is wrong, or a message is malformed or too large."""
 
 
 class TimedOutError(Error, TimeoutError):

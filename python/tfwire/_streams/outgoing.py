@@ -19,7 +19,7 @@ _MAX_COMPONENTS, _MAX_RANK = 4096, 32
 
 
 class _Cycle:
-    """Stands for a list or dict where it is inside itself."""
+    """Replaces a list or dict that contains itself."""
 
     def __repr__(self) -> str:
         return "itself"
@@ -28,7 +28,8 @@ class _Cycle:
 class Components:
     """What to pass to the C ABI, and all that it points to.
 
-    With `may_omit`, a value under a key that cannot be sent is an error only at a reader that wants it.
+    With `may_omit`, a dict's value that cannot be sent is replaced by its error message. Only a reader that
+    asks for that key gets the error.
     """
 
     def __init__(self, element: Any, *, may_omit: bool = False) -> None:
@@ -101,7 +102,7 @@ def _leaves(value: Any, path: Path, parents: tuple[int, ...] = ()) -> Iterator[t
 
 
 def _is_plain(value: Any, depth: int = 0) -> bool:
-    """Whether it is a value of Python's own, or a list of nothing else. A tuple is never a tensor."""
+    """Whether it is a built-in scalar or string, or a list of only those. A tuple is never one tensor."""
     if type(value) is not list or depth == _MAX_RANK:
         return type(value) in _PLAIN
     return all(type(item) in _PLAIN or _is_plain(item, depth + 1) for item in value)
@@ -127,7 +128,8 @@ def _as_array(leaf: Any) -> tuple[np.ndarray, str]:
     elif hasattr(leaf, "__dlpack__") and getattr(getattr(leaf, "dtype", None), "name", None) != "string":
         return _dlpack.view(leaf)
     else:
-        # A type of fixed width would drop the zeros at a string's end, and decode bytes beside a str.
+        # NumPy's fixed-width strings would drop trailing zero bytes, and would decode bytes in a list with a
+        # str.
         array = np.asarray(leaf, object if _holds_text(leaf) else None)
         if array.dtype.kind in "SU":
             array = np.asarray(leaf, object)
@@ -137,7 +139,7 @@ def _as_array(leaf: Any) -> tuple[np.ndarray, str]:
         for item in array.flat:
             if not isinstance(item, str | bytes):
                 raise TypeError(
-                    f"it holds {item!r:.40}, which is no array, string or number of up to 64 bits"
+                    f"it holds {item!r:.40}, which is not an array, string or number of up to 64 bits"
                 )
     return array, "string"
 

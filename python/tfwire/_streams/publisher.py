@@ -5,7 +5,7 @@ from ctypes import byref, c_size_t
 from types import TracebackType
 from typing import Any, cast
 
-from tfwire._library import Error, StreamStats, say
+from tfwire._library import Error, StreamStats, log
 from tfwire._streams import abi
 from tfwire._streams.abi import lib
 from tfwire._streams.outgoing import Components
@@ -18,16 +18,17 @@ class Publisher:
     """Sends elements to a `tfwire.data.StreamDataset`, a `tfwire.Subscriber` or any ZeroMQ reader.
 
     It may be used from several threads, and needs no TensorFlow. Use it in a `with`, or call `close`: on
-    wire:// that ends the stream, and a publisher that goes without it is an error at its readers.
+    wire:// that ends the stream. If a publisher exits without closing, its readers get an error.
 
     Args:
-        urls: one URL or several, such as "wire://trainer:7880" or "zpush://trainer{0..3}:7880". Each
-            element goes to one of their readers, except with zpub.
+        urls: one URL or several, such as "wire://trainer:7880" or "zpush://trainer{0..3}:7880". Each element
+            goes to one of the readers. With zpub it goes to all of them.
         format: over ZeroMQ, "tenbin" (the default), "tenbin-single", "nvzmq", "zmq-ops", "msgpack-numpy",
             "json" or "wire".
         bind: whether to listen, where the URL does not say. The default is to connect.
-        buffer_bytes: the most memory in elements that have not left; 64 MiB by default.
-        readers: on wire://, how many must have come before `close` returns; by default one for each URL.
+        buffer_bytes: the most memory for elements that are waiting to be sent; 64 MiB by default.
+        readers: on wire://, how many readers must have connected before `close` returns; by default one for
+            each URL.
         timeout: the seconds that a call may wait, unless it is given its own.
         equal_shares: on wire://, whether all readers get the same number of elements in each epoch, give or
             take one. Otherwise each takes what it has room for.
@@ -35,7 +36,8 @@ class Publisher:
 
     Raises:
         ValueError: if a URL or an option is wrong.
-        tfwire.Error: if it cannot listen. Every other error here but TypeError is one of these too.
+        tfwire.Error: if it cannot listen. All errors of this class's methods, except TypeError, are instances
+            of it too.
     """
 
     def __init__(
@@ -76,13 +78,13 @@ class Publisher:
         return list(abi.report(lib.tfwire_publisher_urls, self._handle))
 
     def send(self, arrays: Any, timeout: float | None = None) -> None:
-        """Waits for room, and queues a copy of one element. Its arrays may be reused at once.
+        """Waits for room in the buffer, and queues a copy of one element. Its arrays may be reused at once.
 
         Args:
             arrays: an array, or lists, tuples and dicts of them. An array is NumPy's, with any strides, or
-                anything in host memory that speaks DLPack, or Python's own numbers and strings. A sparse
+                anything in host memory that supports DLPack, or Python's own numbers and strings. A sparse
                 tensor is `(indices, values, dense_shape)` and a ragged one `(values, row_splits)`;
-                TensorFlow's and SciPy's are taken apart here.
+                TensorFlow's and SciPy's own types are converted to those forms.
             timeout: in seconds.
 
         Raises:
@@ -96,11 +98,13 @@ class Publisher:
 
     @contextlib.contextmanager
     def reserve(self, layout: Any, timeout: float | None = None) -> Iterator[Any]:
-        """Waits for room, and gives arrays to fill. They are sent when the `with` ends without an error.
+        """Waits for room in the buffer, and gives arrays to fill in place.
 
-        If the reader is on this host, they become its tensors with no copy. They start with whatever their
-        memory held last, and are read-only after the `with`. If a view of one is still alive then, such as
-        the variable of a loop over its rows, a copy is sent, since the view could change the reader's tensor.
+        They are sent when the `with` ends without an error.
+
+        If the reader is on this host, they become its tensors with no copy. They are not initialized, and are
+        read-only after the `with`. If a view of one is still alive then, such as the variable of a loop over
+        its rows, a copy is sent, since the view could change the reader's tensor.
 
         Args:
             layout: a `(shape, dtype)`, or anything that has a `shape` and a `dtype`, or lists, tuples and
@@ -118,14 +122,15 @@ class Publisher:
         self.send(reserved.arrays, timeout)
 
     def end_epoch(self) -> None:
-        """Ends this publisher's part in an epoch, without waiting. It is for wire://.
+        """Marks the end of an epoch, without waiting. It works only on wire://.
 
-        A reader's epoch ends when all its publishers have done this. Until then further elements wait here.
+        A reader's epoch ends when all its publishers have done this. Until then, the elements of the next
+        epoch wait in this publisher's buffer.
         """
         lib.tfwire_publisher_end_epoch(self._handle)
 
     def flush(self, timeout: float | None = None) -> None:
-        """Waits until every element has left. It raises as `send` does."""
+        """Waits until every queued element has been sent. It raises as `send` does."""
         self._wait(lib.tfwire_publisher_flush, timeout)
 
     def close(self, timeout: float | None = None) -> None:
@@ -153,7 +158,7 @@ class Publisher:
 
 
 def _leave(handle: abi.Handle) -> None:
-    """Gives what was sent a last chance to leave, without ending the stream."""
+    """Tries briefly to send the queued elements, and then stops without marking the stream as complete."""
     with contextlib.suppress(Error):
         abi.wait(_LINGER_SECONDS, lambda wait: lib.tfwire_publisher_flush(handle, wait))
     _abort(handle)
@@ -163,4 +168,4 @@ def _abort(handle: abi.Handle) -> None:
     unsent = c_size_t()
     lib.tfwire_publisher_abort(handle, byref(unsent))
     if unsent:
-        say(f"a publisher has gone without closing, and {unsent.value} element(s) had not left")
+        log(f"a publisher has gone without closing, and {unsent.value} element(s) were not sent")

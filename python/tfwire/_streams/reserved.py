@@ -1,4 +1,4 @@
-"""An element whose arrays lie in the message that will carry them."""
+"""An element whose arrays are views of the message that will carry them, so that sending copies nothing."""
 
 import numbers
 import sys
@@ -17,7 +17,7 @@ Spec = tuple[tuple[int, ...], np.dtype]
 
 
 class Reserved:
-    """Waits for room. `arrays` then has the structure of `layout`."""
+    """Waits for room in the publisher's buffer. `arrays` then has the structure of `layout`."""
 
     def __init__(self, publisher: abi.Handle, layout: Any, timeout: float | None) -> None:
         specs: dict[Path, Spec] = {}
@@ -40,7 +40,7 @@ class Reserved:
         self._references = self._count_references()
 
     def freeze(self) -> bool:
-        """Makes the arrays read-only, and says whether no other view of them is left."""
+        """Makes the arrays read-only, and returns whether the caller holds no other view of them."""
         for array in self._views + self._bases:
             array.flags.writeable = False
         del array
@@ -70,7 +70,7 @@ def _map(layout: Any, path: Path, action: Callable[[Path, Spec], Any]) -> Any:
     if isinstance(layout, Mapping):
         return {key: _map(item, (*path, str(key)), action) for key, item in layout.items()}
     if not isinstance(layout, list | tuple):
-        raise TypeError(f"cannot reserve component {list(path)}: {layout!r:.40} is no (shape, dtype)")
+        raise TypeError(f"cannot reserve component {list(path)}: {layout!r:.40} is not a (shape, dtype)")
     if len(layout) == 2 and _is_dtype(layout[1]):
         return action(path, _spec(path, *layout))
     items = [_map(item, (*path, index), action) for index, item in enumerate(layout)]

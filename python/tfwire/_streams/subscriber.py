@@ -7,7 +7,10 @@ from tfwire._streams.abi import lib
 
 
 class Stream:
-    """A handle that has checked its options. It opens no socket, but keeps any that another has opened."""
+    """A subscriber's handle, with its options checked.
+
+    It opens no socket itself, but keeps alive those that a dataset's op opens under the same name.
+    """
 
     def __init__(self, options: str) -> None:
         self.handle = abi.Handle(lib.tfwire_subscriber_free)
@@ -25,7 +28,7 @@ class Subscriber:
 
     Raises:
         ValueError: if a URL or an option is wrong.
-        tfwire.Error: if it cannot listen. Every other error here is one of these too.
+        tfwire.Error: if it cannot listen. All errors of this class's methods are instances of it too.
     """
 
     def __init__(
@@ -66,7 +69,7 @@ class Subscriber:
 
     @property
     def stats(self) -> StreamStats:
-        """What it has read, and who has waited for whom."""
+        """What it has read, and how long it and its publishers have waited for each other."""
         return cast(StreamStats, self._stream.report("stats"))
 
     def recv(self, timeout: float | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""Collectives as TensorFlow ops, in Horovod's shape: `import tfwire.collectives as hvd`.
+"""Collectives as TensorFlow ops, with Horovod's interface: `import tfwire.collectives as hvd`.
 
 Call `init()` first. The ops work eagerly, inside `tf.function` and under XLA, and have gradients. The ranks'
 ops are matched by name, so they may run in any order.

@@ -1,4 +1,4 @@
-"""`backward_passes_per_step`."""
+"""Gradient accumulation, for the option `backward_passes_per_step`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from tfwire.collectives._shards import is_sharded, values_of, with_values
 
 
 class DenseSum:
-    """Of a variable's gradients. A table makes its own, with the same methods, which stays sparse."""
+    """The sum of a variable's gradients. A sharded table makes a sparse sum with the same methods."""
 
     def __init__(self, variable: Any) -> None:
         self.total = _zeros(variable.shape, tf.as_dtype(variable.dtype).base_dtype)
@@ -27,12 +27,12 @@ class DenseSum:
 
 
 class Accumulator:
-    """Adds up the gradients of several passes, so that only every so many are reduced and applied."""
+    """Adds up the gradients of several passes, and reduces and applies only their sum."""
 
     def __init__(self, passes: int, averages: bool) -> None:
         self._passes, self._scale = passes, 1 / passes if averages else 1
         self._count: Any = None
-        # By the variable's id, and with the variable, so that the id stays its own.
+        # Keyed by the variable's id. The variable is kept too, so that its id cannot be reused.
         self._sums: dict[int, tuple[Any, Any]] = {}
 
     def counter(self) -> Any:
@@ -64,14 +64,15 @@ class Accumulator:
             ):
                 return tf.constant(True)
 
-        def go_on() -> Any:
-            with tf.control_dependencies([it for it in [skip()] if isinstance(it, tf.Operation)]):
+        def skip_update() -> Any:
+            skipped = skip()
+            with tf.control_dependencies([skipped] if isinstance(skipped, tf.Operation) else []):
                 return tf.constant(False)
 
         count = self.counter()
         with tf.control_dependencies(added):
             is_last = tf.equal(count.assign_add(1) % self._passes, 0)
-        return tf.cond(is_last, finish_round, go_on)
+        return tf.cond(is_last, finish_round, skip_update)
 
     def sum_for(self, variable: Any) -> Any:
         variable = _private.unwrapped(variable)

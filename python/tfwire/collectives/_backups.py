@@ -14,23 +14,23 @@ from tfwire.collectives._state import gather_by_rank
 from tfwire.collectives._world import rank
 
 
-def surplus_writer(model: Any, callbacks: Sequence[Any]) -> Any:
+def redundant_writer(model: Any, callbacks: Sequence[Any]) -> Any:
     """This rank's BackupAndRestore, if an earlier rank has one with the same folder. All must call this."""
     kinds = tuple(package.callbacks.BackupAndRestore for package in _private.keras_packages())
     backup = next((it for it in callbacks if isinstance(it, kinds)), None)
-    surplus = ranks_sharing(backup and os.fspath(backup.backup_dir))
-    if surplus and any(map(is_own, model.weights)):
+    redundant = ranks_sharing(backup and os.fspath(backup.backup_dir))
+    if redundant and any(map(is_own, model.weights)):
         raise ValueError(
             "the ranks share the folder of BackupAndRestore, but each has variables of its own: "
             'give each a folder, such as f"backup/{hvd.rank()}"'
         )
-    return backup if rank() in surplus else None
+    return backup if rank() in redundant else None
 
 
 def ranks_sharing(folder: str | None, file: str = "") -> list[int]:
     """The ranks whose folder, and `file` in it, are those of an earlier rank too. All must call this.
 
-    Equal paths may be on different machines, so the ranks look for each other's files.
+    Equal paths may be on different machines, so each rank writes a marker file and looks for the others'.
     """
     tokens = gather_by_rank(folder and (secrets.token_hex(8), file), "who has a folder")
     markers = {owner: f".tfwire-{it[0]}" for owner, it in tokens.items() if it and it[1] == file}
@@ -44,7 +44,7 @@ def ranks_sharing(folder: str | None, file: str = "") -> list[int]:
     found = {
         it for it in markers if needs_marker and tf.io.gfile.exists(tf.io.gfile.join(folder, markers[it]))
     }
-    verdicts = gather_by_rank(any(owner < rank() for owner in found), "who shares a folder")
+    reports = gather_by_rank(any(owner < rank() for owner in found), "who shares a folder")
     if rank() in found:
         tf.io.gfile.remove(tf.io.gfile.join(folder, markers[rank()]))
-    return [owner for owner, is_shared in verdicts.items() if is_shared]
+    return [owner for owner, is_shared in reports.items() if is_shared]

@@ -1,4 +1,4 @@
-"""The gradient of the op behind all collectives. Importing this registers it."""
+"""The gradient of the op TfwireCollective. Importing this registers it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +26,7 @@ def _gradient(op: Any, *upstream: Tensor) -> list[Tensor]:
 
 
 class _Backward:
-    """The collectives by which one gradient goes back."""
+    """Runs the collectives that compute the gradient of one input."""
 
     def __init__(self, ranks: Sequence[int], name: str, ignores_scope: bool) -> None:
         self._ranks = ranks
@@ -46,8 +46,8 @@ class _Backward:
             return self._run("alltoall", dy, arguments=counts)
         if operation == "reducescatter":
             is_linear = reduction in ("sum", "average")
-            y = None if is_linear else self._gather_shares(y, x)
-            return self._of_reduction(reduction, x, y, self._gather_shares(dy, x))
+            y = None if is_linear else self._gather_blocks(y, x)
+            return self._of_reduction(reduction, x, y, self._gather_blocks(dy, x))
         total = self._run("allreduce", dy, reduction="sum")
         if operation == "allreduce":
             return self._of_reduction(reduction, x, y, total)
@@ -59,13 +59,14 @@ class _Backward:
         first_row = tf.reduce_sum(tf.where(tf.range(tf.size(rows)) < self._place()[0], rows, 0))
         return tf.slice(total, tf.one_hot(0, tf.rank(x), first_row, 0), tf.shape(x))
 
-    def _gather_shares(self, share: Tensor, whole: Tensor) -> Tensor:
+    def _gather_blocks(self, block: Tensor, whole: Tensor) -> Tensor:
         if not _private.is_in_xla():
-            return self._run("allgather", share)
-        # XLA gathers only equal shares, so each is put in its place among zeros, and those are added up.
+            return self._run("allgather", block)
+        # XLA can gather only equal blocks. So each rank pads its block with zeros, and the results are
+        # summed.
         (rank, size), rows = self._place(), tf.shape(whole)[0]
         first_row = rank * (rows // size) + tf.minimum(rank, rows % size)
-        padded = tf.concat([share, tf.zeros_like(whole)], 0)[:rows]
+        padded = tf.concat([block, tf.zeros_like(whole)], 0)[:rows]
         return self._run("allreduce", tf.roll(padded, first_row, 0), reduction="sum")
 
     def _of_reduction(self, reduction: str, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
@@ -80,9 +81,10 @@ class _Backward:
             zeros = self._run("allreduce", tf.cast(is_zero, tf.int32), reduction="sum")
             others = self._run("allreduce", nonzero, reduction="product") / nonzero
             return dy * tf.where(zeros > tf.cast(is_zero, tf.int32), tf.zeros_like(x), others)
-        # Ranks that tie share it, as the elements of tf.reduce_max do.
-        has_won = tf.cast(tf.equal(x, y), x.dtype)
-        return dy * has_won / self._run("allreduce", has_won, reduction="sum")
+        # If several ranks have the extreme value they split the gradient, as the elements of tf.reduce_max
+        # do.
+        is_extreme = tf.cast(tf.equal(x, y), x.dtype)
+        return dy * is_extreme / self._run("allreduce", is_extreme, reduction="sum")
 
     def _run(self, operation: str, tensor: Tensor, **options: Any) -> Tensor:
         return _kernel.run(operation, [tensor], ranks=self._ranks, **self._naming, **options)[0][0]

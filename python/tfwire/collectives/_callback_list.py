@@ -1,4 +1,4 @@
-"""Has tfwire's callbacks act before and after all others, wherever they stand in the list."""
+"""Has tfwire's callbacks act before and after all others, wherever they are in the list."""
 
 import functools
 from collections.abc import Callable
@@ -6,14 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfwire.collectives import _backups, _lockstep, _table_callbacks
+from tfwire.collectives import _backups, _lockstep, _sharded_callbacks
 from tfwire.collectives._fit import Fit
 
 Logs = dict[str, Any] | None
 
 
 class Callback(tf.keras.callbacks.Callback):  # type: ignore[misc]
-    """tf-keras asks these of a callback, and `tf.keras` may be Keras 3 while the model is not."""
+    """Has the methods that tf-keras needs, since `tf.keras` may be Keras 3 while the model is not."""
 
     def _implements_train_batch_hooks(self) -> bool:
         return True
@@ -26,7 +26,7 @@ class Callback(tf.keras.callbacks.Callback):  # type: ignore[misc]
 
 
 class FitCallback(Callback):
-    """Those of one list share a `Fit`. One that a loop calls by hand has its own."""
+    """The callbacks in one list share a `Fit`. One that a custom loop calls directly has its own."""
 
     _averages_metrics = False
     _checks_sync = True
@@ -42,7 +42,7 @@ class FitCallback(Callback):
         self._current_fit().begin_epoch(epoch)
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        self._current_fit().even_out()
+        self._current_fit().resynchronize()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._current_fit().end_epoch(logs)
@@ -58,7 +58,7 @@ def share_a_fit(model: Any, callbacks: list[FitCallback]) -> Fit:
 
 
 def set_model(original: Callable[..., None], callbacks: Any, model: Any) -> None:
-    """Wraps that of Keras's CallbackList."""
+    """Wraps `CallbackList.set_model` of Keras."""
     original(callbacks, model)
     has_ours = any(isinstance(it, FitCallback) for it in callbacks.callbacks)
     if model is not None and (has_ours or _lockstep.is_needed(model)):
@@ -74,7 +74,7 @@ def _with_hooks(plain: type) -> type:
 
 
 class _Hooks:
-    """It comes before the class of the list."""
+    """A mixin that is put in front of the class of the callback list."""
 
     callbacks: list[Any]
     model: Any
@@ -91,13 +91,13 @@ class _Hooks:
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self.start_fit()
-        if _lockstep.is_needed(self.model) and _table_callbacks.check(self.model, self.callbacks):
+        if _lockstep.is_needed(self.model) and _sharded_callbacks.check(self.model, self.callbacks):
             self._fit.average_metrics()
         self._fit.begin_training(getattr(self, "params", {}).get("steps"))
         self._plain().on_train_begin(logs)
         self._fit.broadcast(if_different=True)
-        surplus = _backups.surplus_writer(self.model, self.callbacks)
-        self.callbacks = [it for it in self.callbacks if it is not surplus]
+        redundant = _backups.redundant_writer(self.model, self.callbacks)
+        self.callbacks = [it for it in self.callbacks if it is not redundant]
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._fit.begin_epoch(epoch)
@@ -112,7 +112,7 @@ class _Hooks:
         self._fit.end_batch(batch)
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        self._fit.even_out()
+        self._fit.resynchronize()
         self._plain().on_test_begin(logs)
 
     def on_test_batch_end(self, batch: int, logs: Logs = None) -> None:

@@ -1,6 +1,7 @@
-"""Clipping by norm and loss scaling, for gradients of which each rank has a part.
+"""Clipping by norm and loss scaling, for the gradients of sharded tables.
 
-Both decide by a whole gradient. A rank that looked only at its shard would decide otherwise than the rest.
+Both depend on the whole gradient. A rank that looked only at its shard would decide differently from the
+other ranks.
 """
 
 import contextvars
@@ -95,5 +96,5 @@ def _times(gradient: Tensor, factor: Tensor) -> Tensor:
 def _sum_over_ranks(tensor: Tensor, name: str) -> Tensor:
     if not _world.is_initialized():
         return tensor
-    # Without the scope, which has the optimizer's name, and that may differ between the ranks.
+    # The name scope is ignored because it has the optimizer's name, which may differ between the ranks.
     return _ops.allreduce(tensor, op=_ops.Sum, name=name, ignore_name_scope=True)

@@ -1,4 +1,4 @@
-"""What a distributed optimizer does first: before clipping, accumulation and loss scaling."""
+"""How a distributed optimizer reduces gradients, before Keras clips, accumulates or unscales them."""
 
 import contextvars
 from collections.abc import Callable, Iterable, Sequence
@@ -46,7 +46,7 @@ class Distribution:
         *more: Any,
         **options: Any,
     ) -> Any:
-        """For the others."""
+        """For the optimizers of tf-keras and TensorFlow 1."""
 
         def apply(gradients: list[Tensor], variables: list[Any]) -> Any:
             return plain(optimizer, list(zip(gradients, variables, strict=True)), *more, **options)
@@ -63,12 +63,12 @@ class Distribution:
     ) -> Any:
         if _are_reduced.get():
             return apply(gradients, variables)
-        gradients = self.reducer.own_part(gradients, variables)
+        gradients = self.reducer.local_gradients(gradients, variables)
         known = _private.built_for(optimizer)
         if self.reducer.missing_as_zero:
             given = {id(_private.unwrapped(it)) for it in variables}
             others = [it for it in known if id(_private.unwrapped(it)) not in given]
-            others = [it for it in others if it.trainable and self.reducer.misses(it)]
+            others = [it for it in others if it.trainable and self.reducer.needs_zero_gradient(it)]
             gradients, variables = gradients + [None] * len(others), variables + others
 
         def reduce_and_apply(own: Sequence[Tensor]) -> Any:
@@ -87,12 +87,12 @@ class Distribution:
         if self.accumulator is None:
             return reduce_and_apply(gradients)
         if not _private.is_v1_optimizer(optimizer):
-            _private.build(optimizer, variables)
+            _private.build_optimizer(optimizer, variables)
         return self.accumulator.add(gradients, variables, reduce_and_apply, count_pass)
 
 
 def distribution_of(optimizer: Any) -> Distribution | None:
-    """That of an optimizer, or of the one inside a LossScaleOptimizer."""
+    """The `Distribution` of an optimizer, or of the one inside a LossScaleOptimizer."""
     own: Distribution | None = getattr(type(optimizer), "_tfwire_distribution", None)
     inner = getattr(optimizer, "inner_optimizer", None)
     return own if own is not None or inner is None else distribution_of(inner)

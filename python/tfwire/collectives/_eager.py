@@ -1,4 +1,4 @@
-"""Collectives on eager tensors. In host memory they go round TensorFlow's executor, which is slower."""
+"""Collectives on eager tensors. Those in host memory bypass TensorFlow's executor, to save its overhead."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -25,7 +25,7 @@ def run(
     labels: Sequence[str],
 ) -> tuple[list[Tensor], Tensor]:
     """Does what the op TfwireCollective would."""
-    words = [] if isinstance(arguments, tuple) and not arguments else _integers(arguments)
+    integers = [] if isinstance(arguments, tuple) and not arguments else _integers(arguments)
     if _placement.is_on_gpu(operation, tensors):
         attributes = {
             "operation": operation,
@@ -33,10 +33,10 @@ def run(
             "ranks": list(ranks),
             "labels": list(labels),
         }
-        return _run_on_gpu(tensors, words, key=name or _UNNAMED, **attributes)
+        return _run_on_gpu(tensors, integers, key=name or _UNNAMED, **attributes)
     inputs = [(_memory(tensor), tensor.dtype.name) for tensor in tensors]
     key = tf.compat.as_str(name) if name else None
-    outcomes = group(ranks).run((operation, reduction, words), (key, labels), inputs, None)
+    outcomes = group(ranks).run((operation, reduction, integers), (key, labels), inputs, None)
     results = [
         _private.from_dlpack(it.dlpack(dtype)) for it, (_, dtype) in zip(outcomes, inputs, strict=True)
     ]
@@ -56,12 +56,12 @@ def group(ranks: Sequence[int]) -> _extension.Group:
 
 
 def _run_on_gpu(
-    tensors: Sequence[Tensor], words: list[int], **attributes: Any
+    tensors: Sequence[Tensor], integers: list[int], **attributes: Any
 ) -> tuple[list[Tensor], Tensor]:
-    """By the op, whose kernel has TensorFlow's stream and allocator."""
+    """Runs the op, because only its kernel has TensorFlow's stream and allocator."""
     _interrupts.watch()
     with tf.device("CPU:0"):
-        arguments = tf.constant(words, tf.int64)
+        arguments = tf.constant(integers, tf.int64)
     with tf.device(next(it.backing_device for it in tensors if "GPU" in it.backing_device)):
         results, counts = _shim.load().tfwire_collective(tensors, arguments, is_blocking=True, **attributes)
     return list(results), counts

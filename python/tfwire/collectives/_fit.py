@@ -1,4 +1,4 @@
-"""What the ranks of one `fit` or `evaluate` agree on, however many of tfwire's callbacks it has."""
+"""The state that tfwire's callbacks share during one `fit` or `evaluate`, and the collectives they run."""
 
 import contextlib
 import warnings
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfwire import _private
-from tfwire.collectives import _guard, _metrics, _models, _ops
+from tfwire.collectives import _metrics, _models, _ops, _sync_check
 from tfwire.collectives._metrics import Phase
 from tfwire.collectives._state import gather_by_rank
 from tfwire.collectives._sync import by_place, differences
@@ -18,11 +18,15 @@ Logs = dict[str, Any]
 
 
 class Fit:
-    """Each event does its work at its first call, so the callbacks and their list may all report it."""
+    """Each method acts only once for an event, so several callbacks may report the same event."""
 
     def __init__(self, model: Any, root: int | None, averages_metrics: bool, checks_sync: bool) -> None:
         self.model, self._root, self._averages_metrics = model, root, averages_metrics
-        self._guard = _guard.Guard(model, root is not None) if checks_sync and _guard.is_wanted() else None
+        self._sync_check = (
+            _sync_check.SyncCheck(model, root is not None)
+            if checks_sync and _sync_check.is_wanted()
+            else None
+        )
         self.is_training = False
         self._weights_copied: int | None = None
         self._has_broadcast_late = self._checks_after_batch = False
@@ -36,15 +40,16 @@ class Fit:
 
     def begin_training(self, steps: int | None) -> None:
         self.is_training = True
-        # A rank that runs out within one execution would start the check while the others wait for it.
+        # With steps_per_execution, a rank may run out of data within the first execution. It would then start
+        # the check while the others still wait for its gradients.
         per_execution = getattr(self.model, "steps_per_execution", None)
         is_long_enough = per_execution is None or int(per_execution) <= (steps or 1)
-        found = gather_by_rank((self._guard is not None, is_long_enough), "whether to check")
-        if not all(is_guarded for is_guarded, _ in found.values()):
-            self._guard = None
+        found = gather_by_rank((self._sync_check is not None, is_long_enough), "whether to check")
+        if not all(is_checked for is_checked, _ in found.values()):
+            self._sync_check = None
         self._checks_after_batch = all(is_long for _, is_long in found.values())
-        if self._guard is not None:
-            self._guard.check_vocabularies()
+        if self._sync_check is not None:
+            self._sync_check.check_vocabularies()
 
     def average_metrics(self) -> None:
         self._averages_metrics = True
@@ -53,7 +58,7 @@ class Fit:
         """Starts every rank from the latest backup that any has restored, or else from the root."""
         count = len(self.model.weights) if self.model.built else None
         found = gather_by_rank((count, _private.resume_point(self.model)), "weights of the model")
-        points = {giver: point for giver, (_, point) in found.items()}
+        points = {sender: point for sender, (_, point) in found.items()}
         latest = max(points.values())
         is_behind = min(points.values()) != latest
         if (
@@ -71,7 +76,7 @@ class Fit:
         self._copy_from(source)
 
     def broadcast_late(self) -> None:
-        """For a model that only its first batch builds."""
+        """Broadcasts a model that was not built until its first batch."""
         if not self._has_broadcast_late and self._weights_copied != len(self.model.weights):
             self._copy_from(self._root)
         self._has_broadcast_late = True
@@ -85,12 +90,12 @@ class Fit:
 
     def end_batch(self, batch: int) -> None:
         self._batches = (self._batches[0], batch)
-        if self._checks_after_batch and self._guard is not None:
-            self._guard.check(self._epoch)
+        if self._checks_after_batch and self._sync_check is not None:
+            self._sync_check.check(self._epoch)
         self._checks_after_batch = False
 
-    def even_out(self) -> None:
-        """Waits for ranks with more batches, and then takes over the state of the one with the most."""
+    def resynchronize(self) -> None:
+        """Waits for the ranks that have more batches, and copies the state of the one with the most."""
         if not self._is_in_epoch:
             return
         self._is_in_epoch = self._checks_after_batch = False
@@ -104,12 +109,12 @@ class Fit:
             last, missed = int(joins[0][0]), any(np.any(counts) for _, counts in joins)
         if is_subset and not process_set.included():
             return
-        # Local passes, rates and momentum change without any collective.
+        # Accumulated passes, the learning rate and momentum can change in steps that run no collective.
         own = (*self._batches[::-1], _models.local_passes(self.model))
         progress = gather_by_rank(own, "batches of the epoch", process_set)
         is_reduced = bool(_models.distributions_of(self.model))
         if missed or (is_reduced and len(set(progress.values())) > 1):
-            source = max(progress, key=lambda giver: (progress[giver], giver == process_set.ranks[last]))
+            source = max(progress, key=lambda sender: (progress[sender], sender == process_set.ranks[last]))
             _models.copy_state(self.model, source, process_set if is_subset else global_process_set)
 
     def end_test_batch(self, batch: int) -> None:
@@ -120,15 +125,15 @@ class Fit:
             return
         phase, self._test_batches = Phase.of(self.model, self._test_batches), 0
         if self.is_training:
-            # Not all ranks need validate, so it waits for the end of the epoch.
+            # Some ranks may not validate, so the metrics are combined only at the end of the epoch.
             self._phases["val_"] = phase
         elif logs is not None:
             _metrics.combine(logs, {"": phase}, {})
 
     def end_epoch(self, logs: Logs | None) -> None:
-        self.even_out()
-        if not self._is_checked and self._guard is not None:
-            self._guard.check(self._epoch)
+        self.resynchronize()
+        if not self._is_checked and self._sync_check is not None:
+            self._sync_check.check(self._epoch)
         self._is_checked = True
         if self._averages_metrics:
             _metrics.combine({} if logs is None else logs, self._phases, self._combined)
@@ -140,7 +145,9 @@ class Fit:
     @contextlib.contextmanager
     def ending(self) -> Iterator[None]:
         self.is_training = False
-        with contextlib.nullcontext() if self._guard is None else self._guard.sharing_changes():
+        with (
+            contextlib.nullcontext() if self._sync_check is None else self._sync_check.broadcasting_changes()
+        ):
             yield
 
     def _copy_from(self, source: Any) -> None:

@@ -14,9 +14,9 @@ from tfwire.collectives._ops import Average, Compression, Compressor, Reduction,
 from tfwire.collectives._shards import is_sharded
 from tfwire.collectives._world import ProcessSet, global_process_set
 
-# Enough that an op's own cost does not count, and little enough that the last one is soon through.
+# Large enough that an op's overhead is negligible, and small enough that the last bucket finishes soon.
 _BUCKET_BYTES = 2 << 20
-_COMPLAINT = (
+_MISMATCH_ADVICE = (
     "the ranks have gradients for different variables. If they are meant to, pass missing_as_zero=True, and "
     "give each the same list. If only the names differ, broadcast the variables first"
 )
@@ -36,7 +36,7 @@ class Reducer:
     weight_by_samples: bool = False
     use_generic_names: bool = False
     name: str | None = None
-    # Gradients are grouped by their size, and reduced on the CPU.
+    # Horovod's options that are accepted and ignored.
     num_groups: int = 0
     groups: object = None
     device_dense: str = ""
@@ -72,7 +72,7 @@ class Reducer:
         """`known` are all the variables that might have been given, if there is such a list."""
         reduced, shared = list(gradients), {}
         for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
-            if is_sharded(variable) or (gradient is None and not self.misses(variable)):
+            if is_sharded(variable) or (gradient is None and not self.needs_zero_gradient(variable)):
                 continue
             if not self.is_local(variable):
                 shared[index] = self._prepared(gradient, variable)
@@ -91,14 +91,14 @@ class Reducer:
             reduced[index] = total
         return reduced
 
-    def own_part(self, gradients: Sequence[Tensor], variables: Sequence[Any]) -> list[Tensor]:
-        """What this rank gives of the gradients of one backward pass."""
+    def local_gradients(self, gradients: Sequence[Tensor], variables: Sequence[Any]) -> list[Tensor]:
+        """This rank's contribution to the gradients of one backward pass."""
         if self.weight_by_samples:
             _weighting.check_loss_is_weighted()
         pairs = zip(gradients, variables, strict=True)
         return [it if it is None or is_sharded(of) else _weighting.zero_without_rows(it) for it, of in pairs]
 
-    def misses(self, variable: Any) -> bool:
+    def needs_zero_gradient(self, variable: Any) -> bool:
         """Whether it gets a gradient of zero if it has none."""
         is_own = is_sharded(variable) or self.is_local(variable)
         dtype = tf.as_dtype(variable.dtype)
@@ -128,10 +128,10 @@ class Reducer:
         key, ranks = _kernel.unique_name(self.name or "gradients"), self.process_set._ranks
         factors = (1 / self.gradient_predivide_factor, self.gradient_predivide_factor)
         totals = {}
-        with tf.control_dependencies(_kernel.compare(key, items, aliases, _COMPLAINT, ranks)):
+        with tf.control_dependencies(_kernel.compare(key, items, aliases, _MISMATCH_ADVICE, ranks)):
             for index in sparse:
-                parts = [f"{labels[index]}: {part}" for part in ("values", "indices")]
-                where: dict[str, Any] = {"name": key, "ranks": ranks, "labels": parts}
+                component_labels = [f"{labels[index]}: {component}" for component in ("values", "indices")]
+                where: dict[str, Any] = {"name": key, "ranks": ranks, "labels": component_labels}
                 totals[index] = _ops.reduce_slices(gradients[index], self.op, factors, **where)
             dense = {index: it for index, it in gradients.items() if index not in forms}
             for bucket in _buckets(dense, variables):
@@ -143,7 +143,7 @@ class Reducer:
 
 
 def _buckets(gradients: dict[int, Tensor], variables: Sequence[Any]) -> list[list[int]]:
-    """Cut from the end, where the backward pass begins, so that each goes while the next is computed."""
+    """Groups the gradients from the last on, so that one bucket is reduced while the next is computed."""
     # Eagerly all have been computed, and XLA does one call at a time.
     if tf.executing_eagerly() or _private.is_in_xla():
         return [list(gradients)]

@@ -1,4 +1,4 @@
-"""Which variable is which, in words that are the same at every rank, and what training does with each."""
+"""Names for variables that are the same at every rank, and a record of how each is trained."""
 
 import collections
 import json
@@ -23,7 +23,10 @@ _broadcast_names = collections.Counter[str]()
 class Names(NamedTuple):
     own: str
     alias: str
-    """With Keras's serial numbers counted from the end, for a rank that has made other layers before."""
+    """The name with Keras's serial numbers counted from the end.
+
+    It still matches if one rank has made other layers before.
+    """
 
     def numbered(self, number: int) -> "Names":
         return Names(f"{self.own} #{number}", f"{self.alias} #{number}") if number > 1 else self
@@ -43,7 +46,7 @@ class Names(NamedTuple):
 class Record:
     names: Names
     is_local: bool = False
-    """Each rank has its own."""
+    """Whether each rank has its own value, which is not reduced or broadcast."""
     reduced_in: ProcessSet | None = None
 
 
@@ -51,7 +54,7 @@ def record_of(variable: Any) -> Record:
     holder = _private.unwrapped(variable)
     if not _has_record(variable):
         path = path_of(variable)
-        holder._tfwire_record = Record(Names(path, _alias(path, _private.names_made(variable))))
+        holder._tfwire_record = Record(Names(path, _alias(path, _private.layer_name_counts(variable))))
     record: Record = holder._tfwire_record
     return record
 
@@ -73,7 +76,7 @@ def path_of(variable: Any) -> str:
 
 
 def names_of(sources: Sequence[Any], known: Sequence[Any]) -> list[Names]:
-    """Those of one name are told apart by their order in `known`, and then in `sources`."""
+    """Variables with the same name are numbered by their order in `known`, and then in `sources`."""
     counts = collections.Counter[str]()
 
     def next_names(source: Any) -> Names:
@@ -87,7 +90,10 @@ def names_of(sources: Sequence[Any], known: Sequence[Any]) -> list[Names]:
 
 
 def distinct_names(variables: Sequence[Any]) -> list[Names]:
-    """At the root of a broadcast. Names that a graph may have been traced with stay as they are."""
+    """Makes the names unique, at the root of a broadcast.
+
+    Names that a graph may have been traced with do not change.
+    """
     for variable in variables:
         if not _has_record(variable):
             record = record_of(variable)
@@ -110,9 +116,9 @@ def _has_record(variable: Any) -> bool:
 
 
 def _alias(path: str, made: dict[str, int]) -> str:
-    def from_the_end(part: str) -> str:
-        found = _SERIAL_NUMBER.search(part)
-        word, number = (part[: found.start()], int(found[1] or 0)) if found else (part, 0)
-        return f"{word} {number - made[word]}" if word in made else part
+    def from_the_end(component: str) -> str:
+        found = _SERIAL_NUMBER.search(component)
+        word, number = (component[: found.start()], int(found[1] or 0)) if found else (component, 0)
+        return f"{word} {number - made[word]}" if word in made else component
 
     return "/".join(map(from_the_end, path.split("/")))

@@ -19,7 +19,7 @@ from tfwire.collectives._world import ProcessSet, global_process_set, is_initial
 from tfwire.collectives.elastic import _progress
 
 # The ranks that share the batch of the step that is being traced or run, or None if this one trains alone.
-_batch_sharers = contextvars.ContextVar[ProcessSet | None]("batch_sharers", default=global_process_set)
+_batch_ranks = contextvars.ContextVar[ProcessSet | None]("batch_sharers", default=global_process_set)
 _wrapping_numbers = itertools.count(1)
 _last_wrapping = 0
 
@@ -66,7 +66,10 @@ def _patch(package: ModuleType) -> None:
 def _reduce_before_loss_scaling(
     method: str, original: Callable[..., Any], optimizer: Any, *arguments: Any, **options: Any
 ) -> Any:
-    """It skips a step on an overflow, which all ranks must see alike. `compile` puts it round the user's."""
+    """Reduces the gradients first, so that all ranks skip the same steps on an overflow.
+
+    `compile` wraps the user's optimizer in a LossScaleOptimizer, which would see them first.
+    """
     distribution = distribution_of(optimizer.inner_optimizer)
     if distribution is None:
         return original(optimizer, *arguments, **options)
@@ -87,10 +90,10 @@ def _make_train_function(original: Callable[..., Any], model: Any, force: bool =
 
     is_custom = not type(model).train_step.__module__.startswith(("keras.", "tf_keras."))
     is_alone = not is_custom and not distributions_of(model)
-    sharers, step = None if is_alone else process_set_of(model), model.train_function
+    batch_ranks, step = None if is_alone else process_set_of(model), model.train_function
 
     def train_function(*arguments: Any) -> Any:
-        with setting(_batch_sharers, sharers):
+        with setting(_batch_ranks, batch_ranks):
             return step(*arguments)
 
     model.train_function = train_function
@@ -102,14 +105,16 @@ def _has_synchronized_layers(model: Any) -> bool:
 
 
 def _moments(layer: Any, inputs: Tensor, axes: list[int], mask: Tensor) -> list[Tensor] | None:
-    sharers = _batch_sharers.get()
-    if not layer.synchronized or sharers is None or tf.distribute.has_strategy() or not is_initialized():
+    batch_ranks = _batch_ranks.get()
+    if not layer.synchronized or batch_ranks is None or tf.distribute.has_strategy() or not is_initialized():
         return None
-    if not sharers.included():
+    if not batch_ranks.included():
         return None
 
     def sum_over_ranks(sums: Tensor) -> Tensor:
-        # Without the scope, which has the layer's name, and that may differ between the ranks.
-        return _ops.allreduce(sums, op=_ops.Sum, name="moments", process_set=sharers, ignore_name_scope=True)
+        # The name scope is ignored because it has the layer's name, which may differ between the ranks.
+        return _ops.allreduce(
+            sums, op=_ops.Sum, name="moments", process_set=batch_ranks, ignore_name_scope=True
+        )
 
     return _batch_norm.global_moments(inputs, axes, mask, sum_over_ranks)

@@ -1,4 +1,4 @@
-"""The ops behind all collectives."""
+"""Builds or runs the ops of the shim that all collectives use."""
 
 import contextlib
 import zlib
@@ -25,10 +25,10 @@ def run(
     node: str | None = None,
     labels: Sequence[str] = (),
 ) -> tuple[list[Tensor], Tensor]:
-    """A collective for each tensor: their results, and the counts of the last, which may be a list.
+    """Runs a collective for each tensor. It returns their results, and the per-rank counts of the last one.
 
-    Without a `name`, ops in a graph are matched by the names of their nodes, which start as `node`. With
-    `labels`, each tensor is matched by its own and the `name`, which is then from `unique_name`.
+    Without a `name`, ops in a graph are matched by the names of their nodes, which start with `node`. With
+    `labels`, each tensor is matched by `name` and its own label. `name` must then come from `unique_name`.
     """
     if tf.executing_eagerly():
         tensors = [it if _private.is_eager_tensor(it) else tf.convert_to_tensor(it) for it in tensors]
@@ -84,7 +84,7 @@ def compare(name: str, items: str, aliases: str, complaint: str, ranks: Sequence
 
 
 def unique_name(name: str) -> str:
-    """One that nothing else in the graph has, and that does not depend on the name scope."""
+    """A name that nothing else in the graph has, and that does not depend on the name scope."""
     if tf.executing_eagerly():
         return name
     graph = tf.compat.v1.get_default_graph()
@@ -107,7 +107,7 @@ def refuse_xla(what: str) -> None:
 
 
 def place() -> Any:
-    """This process's ranks and their numbers, as they are when the graph runs."""
+    """This process's rank, local rank and the sizes, as they are when the graph runs."""
     found = _shim.load().tfwire_place()
     if not tf.executing_eagerly():
         _private.keep_from_auto_clustering(found.rank.op)
@@ -131,9 +131,10 @@ def _finish(op: Any, *, is_ordered: bool) -> None:
     _interrupts.watch()
     if _private.is_in_xla():
         _private.keep_unavailable_errors()
-    # Compiling it unasked would fix its shapes and its order.
+    # If auto-clustering compiled the op, XLA would fix its shapes and its order.
     _private.keep_from_auto_clustering(op)
-    # tf.function would run the ops one by one, which rules out overlap and any other order. XLA needs that.
+    # By default tf.function runs stateful ops in program order, so collectives could not overlap or match in
+    # another order. That order is kept only where XLA, a join or a barrier needs it.
     ordering = getattr(op.graph, "experimental_acd_manager", None)
     is_ordered = is_ordered or _private.is_in_xla() or getattr(op.graph, "_tfwire_joins", False)
     if ordering is not None and not is_ordered:
@@ -141,7 +142,7 @@ def _finish(op: Any, *, is_ordered: bool) -> None:
 
 
 def _keep_program_order(graph: Any) -> None:
-    """A join must overtake no collective: of its own graph, or of those that it is traced in."""
+    """A join must not run before an earlier collective of its own graph, or of the graphs around that."""
     while (ordering := getattr(graph, "experimental_acd_manager", None)) is not None:
         graph._tfwire_joins = True
         _private.restore_program_order(ordering, lambda op: op.type in ("TfwireCollective", "TfwireCompare"))

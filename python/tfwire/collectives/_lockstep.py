@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfwire import _private, _shares
+from tfwire import _global_batch, _private
 from tfwire._context import setting
 from tfwire.collectives import _ops, _weighting, _world
 from tfwire.collectives._distribution import distribution_of
@@ -27,8 +27,8 @@ _METHODS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "pr
 
 class _Batch(NamedTuple):
     data: Any
-    share: float
-    """Of all ranks' rows."""
+    fraction: float
+    """This rank's rows, divided by the rows of all ranks."""
 
 
 class _Execution:
@@ -53,7 +53,7 @@ class _Call:
         if self.is_in_lockstep and method != "fit":
             # Without tables, a rank may evaluate or predict alone.
             self.is_in_lockstep = bool(tables_of(model))
-        # Those of the epoch, until all ranks are through.
+        # The epoch's remaining executions, or None once all ranks have finished it.
         self.executions: Iterator[Any] | None = None
         self._has_stopped = False
 
@@ -62,7 +62,11 @@ class _Call:
         self.executions = self._agreed(self._own_batches(epoch, own), epoch)
 
     def finish_epoch(self) -> None:
-        """After a callback has stopped this rank. Training then stops at all, and the others are served."""
+        """Finishes an epoch in which a callback has stopped this rank.
+
+        Training stops at all ranks. In `evaluate` and `predict` the others go on, so this rank still takes
+        empty steps to serve their lookups.
+        """
         self._has_stopped = True
         for _, _, execution in self.executions or ():
             if self.method == "predict":
@@ -71,7 +75,7 @@ class _Call:
                 self.model.test_function(execution)
 
     def _own_batches(self, epoch: Any, executions: Iterator[Any]) -> Iterator[Any]:
-        # Keras's own, which notes that the data has run out.
+        # Keras's own context manager, which notes that the data has run out.
         with type(epoch).catch_stop_iteration.__wrapped__(epoch):
             for _, _, batches in executions:
                 for _ in range(self.model.steps_per_execution):
@@ -90,7 +94,7 @@ class _Call:
         last = None
         while True:
             data = None if self._has_stopped else next(own, None)
-            rows = 0 if data is None else int(_shares.rows_of(data))
+            rows = 0 if data is None else int(_global_batch.rows_of(data))
             counts = [rows, data is not None, self._has_stopped and self.method == "fit"]
             total, batches, stops = _sum_over_ranks(counts, self.method)
             if stops:
@@ -142,7 +146,7 @@ def _call_in_lockstep() -> _Call | None:
 
 
 def _count_batches(original: Function, epoch: Any, *arguments: Any, **options: Any) -> None:
-    """For the callbacks, which see the steps of the rank with the most."""
+    """Has the callbacks see the step count of the rank with the most batches."""
     original(epoch, *arguments, **options)
     if _call_in_lockstep():
         own = -1 if epoch.num_batches is None else epoch.num_batches
@@ -167,34 +171,36 @@ def _finishing_epoch(original: Function, epoch: Any) -> Iterator[None]:
 
 
 def _make_function(original: Function, model: Any, step_function: Function) -> Function:
-    function, share = original(model, step_function), functools.cache(_new_share)
+    function, fraction = original(model, step_function), functools.cache(_new_fraction)
     is_weighted = step_function == model.train_step and _is_weighted(model)
     if not is_weighted and not is_needed(model):
         return function  # type: ignore[no-any-return]
 
     def run(batches: Iterable[Any]) -> Any:
-        step = _weighting.Step(share(), is_weighted)
+        step = _weighting.Step(fraction(), is_weighted)
         with setting(_weighting.current, step):
             if not isinstance(batches, _Execution):
                 if not is_weighted or _world.size() == 1:
-                    step.share.assign(1, read_value=False)
+                    step.fraction.assign(1, read_value=False)
                     return function(batches)
-                batches = _Execution(list(map(_with_share, itertools.islice(batches, 1))))
+                batches = _Execution(list(map(_with_fraction, itertools.islice(batches, 1))))
             for batch in batches.batches:
-                step.share.assign(batch.share, read_value=False)
-                logs = function([batch.data]) if batch.share else _without_rows(model, function, batch.data)
+                step.fraction.assign(batch.fraction, read_value=False)
+                logs = (
+                    function([batch.data]) if batch.fraction else _without_rows(model, function, batch.data)
+                )
         return logs
 
     return run
 
 
-def _new_share() -> Any:
+def _new_fraction() -> Any:
     with tf.init_scope():
         return tf.Variable(1.0, trainable=False, dtype=tf.float64)
 
 
-def _with_share(data: Any) -> _Batch:
-    rows = int(_shares.rows_of(data))
+def _with_fraction(data: Any) -> _Batch:
+    rows = int(_global_batch.rows_of(data))
     return _Batch(data, rows / max(_sum_over_ranks([rows], "train_on_batch")[0], 1))
 
 

@@ -1,4 +1,4 @@
-"""The metrics of all ranks' samples."""
+"""Combines the ranks' metrics into the metrics of all their samples."""
 
 import collections
 import numbers
@@ -43,10 +43,13 @@ class _Entry(NamedTuple):
 
 
 def combine(logs: dict[str, Any], phases: dict[str, Phase], done: dict[str, Any]) -> None:
-    """Replaces the numbers in `logs`, but for those that are as in `done`, and adds them to that.
+    """Replaces the numbers in `logs` by their combination over the ranks, and records those in `done`.
 
-    `phases` are by the prefix of their keys. Keras's own metrics are computed anew from all ranks' sums.
-    Anything else gets the mean of the ranks that have it, weighted by their samples.
+    A number that is already as in `done` has been combined before, and is skipped.
+
+    `phases` is keyed by the prefix of the metrics' names, such as "val_". Keras's own metrics are computed
+    anew from all ranks' sums. Anything else gets the mean of the ranks that have it, weighted by their
+    samples.
     """
     own, metrics = {}, {}
     for key, value in logs.items():
@@ -59,16 +62,16 @@ def combine(logs: dict[str, Any], phases: dict[str, Phase], done: dict[str, Any]
         own[key] = _Entry(np.asarray(value), phase.samples, sums if is_its_result else None)
 
     entries: dict[str, dict[int, _Entry]] = {}
-    for giver, of_rank in gather_by_rank(own, "metrics").items():
+    for sender, of_rank in gather_by_rank(own, "metrics").items():
         for key, entry in of_rank.items():
-            entries.setdefault(key, {})[giver] = entry
+            entries.setdefault(key, {})[sender] = entry
     results = {key: _mean(list(it.values())) for key, it in entries.items()}
     summed = {key: it for key, it in entries.items() if all(entry.sums is not None for entry in it.values())}
     if summed:
         # A rank without samples may not have built the metric.
         computed = {key: _result_of(metrics[key], it) for key, it in summed.items() if min(it) == rank()}
-        for part in gather_by_rank(computed, "results of the metrics").values():
-            results.update(part)
+        for found in gather_by_rank(computed, "results of the metrics").values():
+            results.update(found)
     for key, result in results.items():
         logs[key] = done[key] = result if result.ndim else float(result)
 
@@ -83,7 +86,7 @@ def _mean(entries: list[_Entry]) -> np.ndarray:
 
 def _result_of(metric: Any, entries: dict[int, _Entry]) -> np.ndarray:
     kept = [it.copy() for it in read(metric.variables)]
-    totals = [sum(parts) for parts in zip(*(it.sums or () for it in entries.values()), strict=True)]
+    totals = [sum(sums) for sums in zip(*(it.sums or () for it in entries.values()), strict=True)]
     _assign(metric.variables, totals)
     result = np.asarray(metric.result(), float)
     _assign(metric.variables, kept)
@@ -100,7 +103,7 @@ def _leaves(metric: Any) -> list[Any]:
 
 
 def _keeps_sums(metric: Any) -> bool:
-    """Nothing is known of the state behind a `result` of the user's own."""
+    """Whether its state is known to be sums, which is not so if the user has written its `result`."""
     is_keras_own = type(metric).result.__module__.startswith(("keras.", "tf_keras."))
     return is_keras_own and bool(metric.variables)
 

@@ -16,7 +16,7 @@ from tfwire.collectives._world import ProcessSet, global_process_set
 
 
 def optimizers_of(model: Any) -> dict[str, Any]:
-    """All that the model and its layers hold, each once, by where they are."""
+    """The optimizers that the model and its layers hold, each once, keyed by where they are held."""
     kinds = tuple(kind for package in _private.keras_packages() for kind in _optimizer_classes(package))
     found: dict[int, tuple[str, Any]] = {}
 
@@ -37,7 +37,7 @@ def optimizers_of(model: Any) -> dict[str, Any]:
 
 
 def distributions_of(model: Any) -> list[Distribution]:
-    """Those of its optimizers that reduce their gradients."""
+    """The `Distribution` of each of its optimizers that reduces gradients."""
     return [it for it in map(distribution_of, optimizers_of(model).values()) if it is not None]
 
 
@@ -47,7 +47,7 @@ def _optimizer_classes(package: Any) -> list[type]:
 
 
 def variables_of_layers(layers: Any) -> list[Any]:
-    """The trainable weights of none, one or several."""
+    """The trainable weights of a layer, a list of layers or None."""
     layers = [layers] if hasattr(layers, "trainable_weights") else list(layers or ())
     if not all(hasattr(layer, "trainable_weights") for layer in layers):
         raise ValueError("local_layers must be layers of Keras")
@@ -57,7 +57,7 @@ def variables_of_layers(layers: Any) -> list[Any]:
 
 
 def is_own(variable: Any) -> bool:
-    """Whether each rank has another, on purpose."""
+    """Whether each rank is meant to have its own value: a table's shard or a local variable."""
     return is_sharded(variable) or is_local(variable)
 
 
@@ -76,7 +76,7 @@ def local_passes(model: Any) -> int:
 
 
 def rate_of(optimizer: Any) -> list[Any]:
-    """Its variable, if it has one."""
+    """A list with the variable of its learning rate, or an empty one."""
     rate = getattr(optimizer, "learning_rate", None)
     return [rate] if isinstance(_private.unwrapped(rate), tf.Variable) else []
 
@@ -88,7 +88,7 @@ def variables_of(optimizer: Any) -> list[Any]:
 
 
 def state_of(optimizer: Any, left_out: Iterable[Any]) -> list[Any]:
-    """Its variables, but for its rate and what it keeps for those `left_out`."""
+    """Its variables, except its learning rate and its slots for the variables `left_out`."""
     variables = variables_of(optimizer)
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     slots = [slot for variable in left_out for slot in _private.slots_of(inner, variable).values()]
@@ -115,17 +115,17 @@ def copy_state(
     process_set: ProcessSet = global_process_set,
     optimizers: dict[str, Any] | None = None,
 ) -> None:
-    """Gives every rank the weights and the optimizers' state of `root`, but for what is its own."""
+    """Gives every rank the weights and the optimizers' state of `root`, except local variables and shards."""
     optimizers, weights = optimizers or optimizers_of(model), model.weights
     trained = {
         place: [index for index, it in enumerate(weights) if _private.has_state_for(optimizer, it)]
         for place, optimizer in optimizers.items()
     }
     found = gather_by_rank((len(weights), trained), "optimizers of the model", process_set)
-    of_ranks = {giver: indices for giver, (_, indices) in found.items()}
+    of_ranks = {sender: indices for sender, (_, indices) in found.items()}
     if root not in found or len({count for count, _ in found.values()}) > 1:
         raise ValueError(
-            "the model has other weights, or none, at some ranks. If one may have no batch, build the model "
+            "the ranks' models have different weights, or none. If a rank may get no batch, build the model "
             "before fit"
         )
     places = [place for place in of_ranks[root] if all(place in it for it in of_ranks.values())]
@@ -133,13 +133,13 @@ def copy_state(
         # Only some may have loaded a checkpoint, or have taken a step.
         indices = next((it[place] for it in [of_ranks[root], *of_ranks.values()] if it[place]), [])
         if indices or _private.is_legacy_optimizer(optimizers[place]):
-            _private.build(optimizers[place], [weights[index] for index in indices])
+            _private.build_optimizer(optimizers[place], [weights[index] for index in indices])
     copy(shared_state(model, [optimizers[it] for it in places]), root, process_set)
     refresh_constants(model)
 
 
 def refresh_constants(model: Any) -> None:
-    """After its weights have been assigned."""
+    """Updates the constants that layers derive from their weights, after those have been assigned."""
     for layer in _adapted_layers(model):
         # Normalization keeps constants beside its weights.
         if layer.weights and hasattr(layer, "adapt_mean") and tf.executing_eagerly():
@@ -181,7 +181,7 @@ def read(variables: Sequence[Any]) -> list[np.ndarray]:
 
 
 def write(variables: Sequence[Any], values: Sequence[Any]) -> None:
-    """In tf-keras's session."""
+    """Assigns to variables in tf-keras's session."""
     _session_backend().batch_set_value(list(zip(variables, values, strict=True)))
 
 

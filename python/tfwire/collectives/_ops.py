@@ -12,7 +12,7 @@ from tfwire.collectives._world import ProcessSet, global_process_set
 
 
 class Reduction(enum.Enum):
-    """How the ranks' elements become one. Its members are also `hvd.Sum`, `hvd.Average` and so on."""
+    """How the ranks' elements are combined. Its members are also `hvd.Sum`, `hvd.Average` and so on."""
 
     Sum = "sum"
     Average = "average"
@@ -41,14 +41,14 @@ def as_reduction(op: Any) -> Reduction:
 
 
 class Compressor(Protocol):
-    """Makes a tensor smaller for its way, and restores it."""
+    """Makes a tensor smaller before it is sent, and restores it afterwards."""
 
     def compress(self, tensor: Tensor) -> tuple[Tensor, Any]: ...
     def decompress(self, tensor: Tensor, context: Any) -> Tensor: ...
 
 
-class _Narrowing:
-    """A value for `compression=`: it casts wide floats to its type for the trip, if it has one."""
+class _Cast:
+    """A value for `compression=`: it sends wider floats as its dtype, or unchanged if that is None."""
 
     def __init__(self, dtype: Any) -> None:
         self._dtype = dtype
@@ -62,11 +62,11 @@ class _Narrowing:
 
 
 class Compression:
-    """For `compression=`: floats travel, and are reduced, as they are, as float16 or as bfloat16."""
+    """The values for `compression=`. Floats are sent and reduced unchanged, as float16 or as bfloat16."""
 
-    none: Compressor = _Narrowing(None)
-    fp16: Compressor = _Narrowing(tf.float16)
-    bf16: Compressor = _Narrowing(tf.bfloat16)
+    none: Compressor = _Cast(None)
+    fp16: Compressor = _Cast(tf.float16)
+    bf16: Compressor = _Cast(tf.bfloat16)
 
 
 def allreduce(
@@ -82,10 +82,10 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Tensor:
-    """Reduces a tensor over the ranks, by `op`: the average, unless it says otherwise.
+    """Reduces a tensor over the ranks, by `op`, which is `Average` by default.
 
-    `IndexedSlices` are gathered, and stay sparse. The factors multiply the tensor before and after.
-    `average` is the older way to choose between Average and Sum. The devices are ignored.
+    `IndexedSlices` are gathered, and stay sparse. The two factors multiply the tensor before and after the
+    reduction. `average` is the older way to choose between Average and Sum. The devices are ignored.
     """
     options = (average, "", "", compression, op, prescale_factor, postscale_factor, name, process_set)
     return grouped_allreduce([tensor], *options, ignore_name_scope)[0]
@@ -104,7 +104,10 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> list[Tensor]:
-    """As `allreduce`, for several tensors of any types at once. Each gets the bits that it would alone."""
+    """As `allreduce`, for several tensors of any types at once.
+
+    Each result is bit for bit what `allreduce` gives.
+    """
     if average is not None and op is not None:
         raise ValueError("give op or average, and not both")
     op = as_reduction(op or (Average if average is None or average else Sum))
@@ -187,7 +190,7 @@ def allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """Joins the ranks' tensors along the first dimension, in which they may differ."""
+    """Concatenates the ranks' tensors along the first dimension, in which they may differ."""
     return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
 
 
@@ -232,9 +235,9 @@ def alltoall(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Deals the tensor's rows out to the ranks, and joins those that come from each.
+    """Sends a block of rows to each rank, and concatenates the blocks that the ranks send to this one.
 
-    `splits` says how many go to each rank; without it they are equally many. With it, the result is a
+    `splits` says how many rows go to each rank. Without it the blocks are equal. With it, the result is a
     pair: the tensor, and how many rows came from each rank.
     """
     where: dict[str, Any] = {"ranks": process_set._ranks, "ignore_name_scope": ignore_name_scope}
@@ -260,7 +263,10 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensor:
-    """As `allreduce`, but each rank gets its share of the rows. The first get one more, if need be."""
+    """As `allreduce`, but each rank gets one block of the result's rows.
+
+    If the rows do not divide evenly, the first ranks get one more.
+    """
     options = (compression, op, process_set, prescale_factor, postscale_factor)
     return grouped_reducescatter([tensor], "", *options, name=name, ignore_name_scope=ignore_name_scope)[0]
 
@@ -290,7 +296,7 @@ def barrier(process_set: ProcessSet = global_process_set, name: str | None = Non
 
 
 def join() -> Tensor:
-    """Says that this rank has run out of data, and waits until all have. It returns the last to do so.
+    """Call it when this rank has run out of data. It waits until all ranks have, and returns the last rank.
 
     Meanwhile the others' collectives go on without this rank. An Average still divides by `size()`.
     """

@@ -28,29 +28,31 @@ def DistributedOptimizer(
 ) -> T:
     """Has an optimizer of Keras 3, tf-keras or TensorFlow 1 reduce its gradients over the ranks.
 
-    A Keras optimizer is changed in place, and so keeps its state. It is saved as the plain one that it
-    was: load it with `load_model`. `register_local_var(variable)` on the result leaves a variable that each
-    rank has for itself out of the reduction, and out of the callbacks' broadcasts.
+    A Keras optimizer is changed in place, and so keeps its state. A saved model has the plain optimizer, so
+    load it with `load_model`, which wraps it again. If each rank is to have its own value of a variable, call
+    `register_local_var(variable)` on the result. That leaves it out of the reduction, and out of the
+    callbacks' broadcasts.
 
     Args:
         name: the same at every rank. Optimizers that take their steps on several threads each need one.
-        backward_passes_per_step: the gradients of so many calls are added up before they are reduced.
+        backward_passes_per_step: the gradients of this many calls are added up before they are reduced.
         average_aggregated_gradients: whether that sum is divided by their number.
         **options: `op` (Average), `compression`, `sparse_as_dense`, `gradient_predivide_factor`,
-            `process_set`, and `scale_local_gradients`, which divides those by the size of the set.
-            With `missing_as_zero` the ranks may use different variables in a step, and with
+            `process_set`, and `scale_local_gradients`, which divides the gradients of local variables by the
+            number of ranks. With `missing_as_zero` the ranks may use different variables in a step, and with
             `use_generic_names` variables are matched by their order alone. With `weight_by_samples`, each
-            sample counts equally in `fit` of Keras 3, however the ranks share a batch, for embedding tables
-            too. Horovod's other options, `use_locking` too, are accepted and ignored.
+            sample counts equally in `fit` of Keras 3, even if the ranks' batches differ in size, and also for
+            embedding tables. Horovod's other options, including `use_locking`, are accepted and ignored.
     """
     if backward_passes_per_step < 1:
-        raise ValueError(f"backward_passes_per_step is {backward_passes_per_step}, and the least is 1")
+        raise ValueError(f"backward_passes_per_step must be at least 1, and is {backward_passes_per_step}")
     passes = backward_passes_per_step
     accumulator = Accumulator(passes, average_aggregated_gradients) if passes > 1 else None
     distribution = Distribution(Reducer(name=name, **options), accumulator)
 
     if _private.is_v1_optimizer(optimizer):
-        # Its programs clip between the two calls, so the first is where they expect the reduction.
+        # TensorFlow 1 programs clip between `compute_gradients` and `apply_gradients`, so they expect the
+        # first of the two to reduce.
         optimizer, method = copy.copy(optimizer), "apply_gradients" if accumulator else "compute_gradients"
     elif _private.is_keras3_optimizer(optimizer):
         method = "apply"
@@ -81,7 +83,7 @@ def DistributedOptimizer(
 def PartialDistributedOptimizer(
     optimizer: T, name: str | None = None, *, local_layers: Any = None, **options: Any
 ) -> T:
-    """A `DistributedOptimizer` for a model of which each rank has `local_layers` for itself."""
+    """A `DistributedOptimizer` for a model whose `local_layers` are not shared between the ranks."""
     distributed: Any = DistributedOptimizer(optimizer, name, **options)
     for variable in variables_of_layers(local_layers):
         distributed.register_local_var(variable)

@@ -10,17 +10,17 @@ import tensorflow as tf
 
 @functools.cache
 def _is_built_for_cuda() -> bool:
-    """A "GPU" of another make has memory that tfwire cannot move."""
+    """Another vendor's "GPU" has memory that tfwire cannot move."""
     return bool(tf.test.is_built_with_cuda())
 
 
 def is_on_gpu(operation: str, tensors: Sequence[Any]) -> bool:
-    """For eager tensors."""
+    """Whether an eager collective on these tensors runs on a GPU."""
     return _may_use_gpu(operation) and any("GPU" in tensor.backing_device for tensor in tensors)
 
 
 def scope(operation: str, tensors: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-    """For an op in a graph. Left alone, TensorFlow puts it on a GPU, unless a scope forbids that."""
+    """The device scope for a collective in a graph. Without one, TensorFlow would put it on a GPU."""
 
     def is_worth_it(tensor: Any) -> bool:
         # Integers are mostly counts and flags, which the host makes and needs.

@@ -1,4 +1,4 @@
-"""Horovod's questions about its build, and about the job from inside a graph."""
+"""Horovod's functions that describe its build, and its ops that describe the job inside a graph."""
 
 import tensorflow as tf
 
@@ -22,7 +22,7 @@ def cuda_built(verbose: bool = False) -> bool:
 
 
 def nccl_built(verbose: bool = False) -> bool:
-    """Whether they will try NCCL there. `tfwire.stats()` tells whether the ranks have come to use it."""
+    """Whether collectives on GPUs will try NCCL. `tfwire.stats()` tells whether they actually use it."""
     return cuda_built() and bool(_library.report("nccl")["usable"])
 
 

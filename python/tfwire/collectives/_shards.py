@@ -1,6 +1,11 @@
-"""The tables of tfwire.embedding, as far as training must know them: each rank has its own rows."""
+"""What training needs to know of a sharded table, of which each rank has different rows.
 
-from typing import Any
+`tfwire.embedding` implements the interfaces here. This package imports nothing from that one.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import tensorflow as tf
 
@@ -8,12 +13,48 @@ from tfwire import _private
 from tfwire.collectives._kernel import Tensor
 
 
+class ElasticTables(Protocol):
+    """Keeps the tables of an elastic state correct when the job's ranks change."""
+
+    def slots(self) -> list[Any]: ...
+    def after_commit(self) -> None: ...
+    def before_change(self, leaving: Sequence[int]) -> None: ...
+    def after_change(self) -> bool: ...
+
+
+class ShardedTable:
+    """A base of the variables that hold one rank's shard of a table."""
+
+    _tfwire_is_sharded = True
+
+    def _new_sum(self) -> Any:
+        """An empty sum of its gradients, with the methods of `DenseSum`."""
+        raise NotImplementedError
+
+    def _new_elastic_tables(
+        self,
+        contents: Callable[[], Any],
+        folder: str | os.PathLike[str] | None,
+        commits_per_save: int,
+        get_attributes: Callable[[], Any],
+        set_attributes: Callable[[Any], None],
+    ) -> ElasticTables:
+        """For all the tables in `contents()`, of which this is one."""
+        raise NotImplementedError
+
+
+def mark_sharded(variable: Any) -> None:
+    """For a plain variable that holds some of a table's rows, or an optimizer's state for them."""
+    variable._tfwire_is_sharded = True
+
+
 def is_sharded(variable: Any) -> bool:
+    """Whether it is a `ShardedTable`, or has been given to `mark_sharded`."""
     return bool(getattr(_private.unwrapped(variable), "_tfwire_is_sharded", False))
 
 
 def tables_of(layer: Any) -> list[Any]:
-    """Those among its weights, and then those that it and its layers hold as plain attributes, each once."""
+    """The tables among its weights, then those that it or its layers hold as attributes, each once."""
     found = list(layer.weights)
     for inner in _private.layers_of(layer):
         for name, value in sorted(vars(inner).items()):
@@ -25,13 +66,13 @@ def tables_of(layer: Any) -> list[Any]:
 
 
 def mark_merged(gradient: Any, pooled: Tensor = None) -> Any:
-    """Notes that `IndexedSlices` have each row once, and what a lookup has made them from."""
+    """Notes that `IndexedSlices` have each row once, and keeps the pooled gradient they came from."""
     gradient.values._tfwire_merged = (gradient.indices, pooled)
     return gradient
 
 
 def pooled_form(gradient: Any) -> Tensor | None:
-    """What `mark_merged` was told, if nothing has changed the gradient since."""
+    """The `pooled` that was given to `mark_merged`, if nothing has changed the gradient since."""
     return gradient.values._tfwire_merged[1] if _is_merged(gradient) else None
 
 

@@ -86,12 +86,12 @@ def broadcast_object(
     """The object of `root_rank`, by pickle. It runs at once, in graph mode too, and needs no session."""
     if root_rank not in process_set.ranks:
         raise ValueError(f"the root, rank {root_rank}, is not among the ranks {process_set.ranks}")
-    # Gathering with one giver needs no first round for the length.
+    # It uses an all-gather, which unlike a broadcast needs no earlier round for the length.
     found = _gather_pickles(obj if rank() == root_rank else _NOTHING, name, process_set)
-    givers = [giver for giver, it in zip(process_set.ranks, found, strict=True) if len(it)]
-    if givers != [root_rank]:
+    senders = [sender for sender, it in zip(process_set.ranks, found, strict=True) if len(it)]
+    if senders != [root_rank]:
         raise ValueError(
-            f"the root of broadcast_object is rank {root_rank} here, but ranks {givers} gave one"
+            f"the root of broadcast_object is rank {root_rank} here, but ranks {senders} gave one"
         )
     result: T = _unpickle(found[process_set.ranks.index(root_rank)])
     return result
@@ -110,7 +110,10 @@ def broadcast_object_fn(
 def allgather_object(
     obj: T, session: Any = None, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[T]:
-    """The objects of all ranks, in order, as in `broadcast_object`. Ranks that have joined give none."""
+    """The objects of all ranks, in order, as in `broadcast_object`.
+
+    A rank that is waiting in `join` contributes no object.
+    """
     return [_unpickle(it) for it in _gather_pickles(obj, name, process_set) if len(it)]
 
 

@@ -30,7 +30,7 @@ class Difference(NamedTuple):
 def assert_in_sync(variables: Iterable[Any], process_set: ProcessSet = global_process_set) -> None:
     """Checks that the variables, or tensors, have the same bits at every rank, by one small collective.
 
-    Local variables and embedding tables are passed over. In a `tf.function` it raises `UnknownError`.
+    Local variables and embedding tables are skipped. In a `tf.function` it raises `UnknownError`.
 
     Raises:
         tf.errors.FailedPreconditionError: at every rank, naming the first that differs, and the ranks.
@@ -45,7 +45,8 @@ def assert_in_sync(variables: Iterable[Any], process_set: ProcessSet = global_pr
     ]
 
     def check(*values: Any) -> None:
-        for difference in differences(by_place(values), "assert_in_sync", process_set)[:1]:
+        if found := differences(by_place(values), "assert_in_sync", process_set):
+            difference = found[0]
             subject = "the number of variables" if difference.key == "count" else named[difference.key][0]
             raise out_of_sync(f"{subject} differs between {difference}")
 
@@ -57,14 +58,18 @@ def assert_in_sync(variables: Iterable[Any], process_set: ProcessSet = global_pr
 
 
 def by_place(values: Sequence[Any]) -> dict[int | str, np.ndarray]:
-    """With their number first, as "count"."""
+    """The values by their index, after their number under the key "count"."""
     entries: dict[int | str, np.ndarray] = {"count": np.asarray(len(values))}
     entries.update(enumerate(map(np.asarray, values)))
     return entries
 
 
 def differences(values: Mapping[K, np.ndarray], name: str, process_set: ProcessSet) -> list[Difference]:
-    """The same at every rank, in the order of the first. A key that only one rank has does not differ."""
+    """The keys whose values differ between the ranks.
+
+    Every rank gets the same list, in the first rank's order. A key that only one rank has does not count as
+    different.
+    """
     own = {key: _digest(value) for key, value in values.items()}
     if len(set(gather_by_rank(_combined(own.values()), name, process_set).values())) == 1:
         return []

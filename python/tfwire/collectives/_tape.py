@@ -14,7 +14,8 @@ from tfwire.collectives._models import variables_of_layers
 class DistributedGradientTape:
     """Wraps a `tf.GradientTape`, so that its `gradient` is reduced over the ranks.
 
-    The options are those of `DistributedOptimizer`, apart from the two for several passes.
+    The options are those of `DistributedOptimizer`, except `backward_passes_per_step` and
+    `average_aggregated_gradients`.
     """
 
     def __init__(self, gradtape: Any, **options: Any) -> None:
@@ -27,7 +28,7 @@ class DistributedGradientTape:
         """As `tf.GradientTape.gradient`. `use_generic_names` matches the sources by their order alone."""
         gradients = self._tape.gradient(target, sources, *arguments, **options)
         variables = tf.nest.flatten(sources)
-        own = self._reducer.own_part(tf.nest.flatten(gradients), variables)
+        own = self._reducer.local_gradients(tf.nest.flatten(gradients), variables)
         return tf.nest.pack_sequence_as(
             gradients, self._reducer.reduce(own, variables, by_order=use_generic_names)
         )
@@ -42,7 +43,7 @@ class DistributedGradientTape:
         return local, [pair for pair in pairs if not self._reducer.is_local(pair[0])]
 
     def register_local_source(self, source: Any) -> None:
-        """Leaves the gradient of a variable that each rank has for itself out of the reduction."""
+        """Marks a variable of which each rank has its own value, so that its gradient is not reduced."""
         self._reducer.keep_local(source)
 
     def __enter__(self) -> "DistributedGradientTape":
@@ -59,7 +60,7 @@ class DistributedGradientTape:
 def PartialDistributedGradientTape(
     gradtape: Any, *, local_layers: Any = None, **options: Any
 ) -> DistributedGradientTape:
-    """A `DistributedGradientTape` for a model of which each rank has `local_layers` for itself."""
+    """A `DistributedGradientTape` for a model whose `local_layers` are not shared between the ranks."""
     tape = DistributedGradientTape(gradtape, **options)
     for variable in variables_of_layers(local_layers):
         tape.register_local_source(variable)

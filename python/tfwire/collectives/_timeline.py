@@ -9,7 +9,8 @@ from tfwire.collectives import _world
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
     """Has the collectives of all ranks written to a Chrome trace, until `stop_timeline` or the exit.
 
-    Rank 0's call does that for all, and rank 0 writes the file. `mark_cycles` is ignored: there are none.
+    Only rank 0's call has an effect, and rank 0 writes the file. `mark_cycles` is ignored, because tfwire has
+    no cycles like Horovod's.
 
     Raises:
         tfwire.Error: if the file cannot be written.

@@ -1,4 +1,4 @@
-"""Has functions traced anew when an elastic job changes, if the ranks may be constants in one of them."""
+"""Retraces functions after an elastic job changes, if any may hold the rank or the size as a constant."""
 
 import functools
 
@@ -17,14 +17,14 @@ def note_use_of_place() -> None:
         _depends_on_place = True
 
 
-def invalidate(*, says_why: bool) -> None:
+def invalidate(*, logs_reason: bool) -> None:
     """It affects all functions, since one may have used another's trace without running its Python."""
     if not _depends_on_place:
         return
-    if says_why and _version == 0:
-        _library.say(
-            "a tf.function depends on the ranks, so all are traced again after each change. Within one, "
-            "hvd.size_op() and hvd.rank_op() avoid that"
+    if logs_reason and _version == 0:
+        _library.log(
+            "a tf.function uses the job's size or rank, so all are traced again after each change. "
+            "Inside it, hvd.size_op() and hvd.rank_op() avoid that"
         )
     renew()
 

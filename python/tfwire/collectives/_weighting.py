@@ -1,4 +1,4 @@
-"""This rank's share of the batch in a step of Keras 3, by which `weight_by_samples` scales the loss."""
+"""For `weight_by_samples`: scales the loss of a Keras 3 step by this rank's fraction of the batch's rows."""
 
 import contextvars
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfwire import _private, _shares
+from tfwire import _global_batch, _private
 from tfwire.collectives import _ops
 from tfwire.collectives._kernel import Tensor
 from tfwire.collectives._shards import values_of, with_values
@@ -17,13 +17,13 @@ Function = Callable[..., Any]
 
 @dataclass
 class Step:
-    share: Any
+    fraction: Any
     """A variable, since the step is traced once."""
     is_weighted: bool
     has_weighted_loss: bool = False
 
 
-# The one that is being traced or run.
+# The step that is being traced or run.
 current = contextvars.ContextVar[Step | None]("step", default=None)
 
 
@@ -48,14 +48,14 @@ def zero_without_rows(gradient: Tensor) -> Tensor:
     step, values = current.get(), values_of(gradient)
     if step is None:
         return gradient
-    return with_values(gradient, tf.where(step.share > 0, values, tf.zeros([], values.dtype)))
+    return with_values(gradient, tf.where(step.fraction > 0, values, tf.zeros([], values.dtype)))
 
 
 def _scale_loss(original: Function, optimizer: Any, loss: Tensor) -> Tensor:
     step = current.get()
     if step is not None and step.is_weighted:
         step.has_weighted_loss = True
-        loss *= tf.cast(step.share, loss.dtype)
+        loss *= tf.cast(step.fraction, loss.dtype)
     return original(optimizer, loss)
 
 
@@ -69,7 +69,9 @@ def _reduce_loss(
     if not step.is_weighted:
         # Keras leaves the losses of no rows unreduced.
         return tf.reduce_sum(loss) if loss.shape.rank else loss
-    return _shares.as_mean_over_rows(loss, reduction, mask, sample_weight, step.share, _sum_over_ranks)
+    return _global_batch.as_mean_over_rows(
+        loss, reduction, mask, sample_weight, step.fraction, _sum_over_ranks
+    )
 
 
 def _sum_over_ranks(count: Tensor) -> Tensor:

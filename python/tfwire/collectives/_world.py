@@ -1,4 +1,4 @@
-"""This process's place in its job, and subsets of the job."""
+"""Joining the job, this process's rank in it, and process sets."""
 
 import ctypes
 import itertools
@@ -38,17 +38,18 @@ class ProcessSet:
         return len(self.ranks)
 
     def rank(self) -> int:
-        """This process's place in it, or -1 if it has none."""
+        """This process's rank within the set, or -1 if it is not a member."""
         return self.ranks.index(rank()) if self.included() else -1
 
     def included(self) -> bool:
         """Whether this process is a member."""
-        # For all ranks the answer never changes, so a trace that asks stays good in an elastic job.
+        # For the global set the result never changes, so it does not make an elastic job retrace its
+        # functions.
         return (not self._members and is_initialized()) or rank() in self.ranks
 
     @property
     def _ranks(self) -> list[int]:
-        """As the ops take them: none for all."""
+        """Its ranks as the ops take them. The list is empty for the global set."""
         if self._members and tuple(self._members) not in _added:
             raise ValueError(f"{self} has not been added: all ranks must call add_process_set with it")
         return self._members
@@ -70,11 +71,10 @@ global_process_set: ProcessSet = _AllRanks()
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str = ()) -> None:
     """Waits for the job's other ranks. Calling it again does nothing.
 
-    It finds them from the variables of `tfwire run`, TF_CONFIG, mpirun, Slurm, torchrun or horovodrun.
-    With none of those the process is a group of one. In an elastic job that is running already it returns at
-    once, and `elastic.run` lets the process in.
-    `process_sets` are added, and more may be added later.
-    `comm`, a list of ranks or a communicator of mpi4py, must have all the ranks.
+    It finds them from the variables of `tfwire run`, TF_CONFIG, mpirun, Slurm, torchrun or horovodrun. With
+    none of those the process is a group of one. In an elastic job that is running already it returns at once,
+    and `elastic.run` lets the process in. Each of `process_sets` is given to `add_process_set`. `comm`, a
+    list of ranks or a communicator of mpi4py, must have all the ranks.
 
     Raises:
         tfwire.Error: if a rank does not come, fails, or cannot be reached, or the launcher is unknown.
@@ -89,9 +89,10 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str = ()) -> Non
     members = range(comm.Get_size()) if hasattr(comm, "Get_size") else comm or range(size())
     if sorted(members) != list(range(size())):
         raise NotImplementedError("init cannot make a job of some of the ranks: use a ProcessSet for them")
-    # Horovod takes "dynamic" here, to allow what is always allowed.
-    for process_set in () if isinstance(process_sets, str) else process_sets:
-        add_process_set(process_set)
+    # Horovod takes "dynamic" here, to allow adding sets later. tfwire always allows that.
+    if not isinstance(process_sets, str):
+        for process_set in process_sets:
+            add_process_set(process_set)
 
 
 def shutdown() -> None:
@@ -109,7 +110,8 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
         group, ranks = ctypes.c_void_p(), added._members
         lib.tfwire_world_group((ctypes.c_size_t * len(ranks))(*ranks), len(ranks), ctypes.byref(group))
         lib.tfwire_group_free(group)
-    # Until all members have formed it, nobody would name one that is missing. A newcomer is on its own.
+    # The barrier lets all members form the set before any uses it, so that a missing one is reported by name.
+    # A newcomer to an elastic job has no other ranks to wait for yet.
     if not _job.generation().is_newcomer:
         with _private.eagerly():
             _kernel.run("barrier", [[0]], name=f"add_process_set {added.ranks}"[:4000])
@@ -119,7 +121,10 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Ends the use of a subset and frees its id, and says whether it had one. All ranks must call this."""
+    """Ends the use of a subset and frees its id, and returns whether it had been added.
+
+    All ranks must call this.
+    """
     return _added.pop(tuple(process_set._members), None) is not None
 
 
@@ -137,7 +142,8 @@ def is_initialized() -> bool:
 def lost_ranks(error: BaseException | None = None) -> list[int]:
     """The ranks that are known to have died, been cut off or left.
 
-    An op's `error` carries them, even after `shutdown`, unless XLA has compiled the op.
+    If `error` from a failed op is given, they are read from it. That works after `shutdown` too, unless XLA
+    has compiled the op.
     """
     payload = getattr(error, "experimental_payloads", {}).get(_job.LOST_RANKS_PAYLOAD, b"")
     return list(getattr(error, "lost_ranks", ()) or map(int, payload.split() or _job.lost_ranks()))

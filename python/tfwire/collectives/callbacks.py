@@ -1,7 +1,8 @@
-"""Callbacks for `Model.fit`, in Keras 3 and tf-keras. They may stand anywhere in the list.
+"""Callbacks for `Model.fit`, in Keras 3 and tf-keras. Their position in the list does not matter.
 
-With either of the first two, ranks may have unequal numbers of batches, stop together, resume from the latest
-backup that any has, and are checked to stay equal. `check_sync=False` on either turns that check off.
+If the list has a `BroadcastGlobalVariablesCallback` or a `MetricAverageCallback`, then the ranks may have
+unequal numbers of batches, all stop when one stops, and all resume from the latest backup that any has. Their
+weights are also checked to stay equal. `check_sync=False` on either callback turns that check off.
 """
 
 from collections.abc import Callable, Iterable
@@ -29,8 +30,8 @@ __all__ = [
 class BroadcastGlobalVariablesCallback(FitCallback):
     """Starts every rank from the weights and the optimizers' state of `root_rank`.
 
-    That is before the first batch or, if the model is built only by it, after. Each rank keeps its own
-    `local_variables`, and those that were given to `register_local_var`. The device is ignored.
+    It broadcasts before the first batch or, if the model is not built until then, after it. Each rank keeps
+    its own `local_variables`, and those that were given to `register_local_var`. The device is ignored.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class BroadcastGlobalVariablesCallback(FitCallback):
             self.register_local_var(variable)
 
     def register_local_var(self, var: Any) -> None:
-        """Adds one to `local_variables`."""
+        """Adds a variable to `local_variables`."""
         if not _identity.is_variable(var):
             raise ValueError(f"local_variables must be variables, and not {type(var).__name__}")
         _identity.record_of(var).is_local = True
@@ -64,7 +65,7 @@ class BroadcastGlobalVariablesCallback(FitCallback):
 
 
 class MetricAverageCallback(FitCallback):
-    """Gives every rank the metrics of all ranks' samples: after each epoch of `fit`, and from `evaluate`.
+    """Combines the metrics over the samples of all ranks: after each epoch of `fit`, and from `evaluate`.
 
     Keras's own metrics are exact. Any other number is a mean, weighted by samples. The device is ignored.
     """
@@ -111,7 +112,7 @@ class LearningRateScheduleCallback(Callback):
         self._epoch, self._is_epoch_new = _progress.epoch_of_job(epoch), True
         if self._generation != _job.generation().number:
             self._generation, self._steps = _job.generation().number, self._given_steps
-            # A newcomer may have derived another from the size that it saw.
+            # A newcomer may have computed another initial rate, from the job's size when it started.
             self._initial_rate = broadcast_object(self._initial_rate, name="initial rate")
         if not self._is_staircase and self._steps is None:
             # The most of any rank, since all must use one rate.

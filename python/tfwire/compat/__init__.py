@@ -1,1 +1,1 @@
-"""Covers with the signatures of the packages that tfwire succeeds."""
+"""Drop-in replacements for Horovod, mpi_collectives, zmq_ops and nvda-zmq-op."""

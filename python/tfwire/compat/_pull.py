@@ -1,4 +1,4 @@
-"""A stream as a resource of TensorFlow's, from which each evaluation of an op takes one message."""
+"""A stream as a TensorFlow resource, from which each evaluation of an op takes one message."""
 
 import json
 import uuid

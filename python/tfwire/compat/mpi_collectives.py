@@ -39,7 +39,7 @@ def _allreduce(tensor: Tensor, name: str | None = None) -> Tensor:
 
 
 def allgather(tensor: Tensor, name: str | None = None) -> Tensor:
-    """Joins the ranks' tensors along the first dimension, in which they may differ."""
+    """Concatenates the ranks' tensors along the first dimension, in which they may differ."""
     return _kernel.run("allgather", [tensor], node=name or "allgather")[0][0]
 
 

@@ -23,7 +23,7 @@ class CopyDataset(tf.data.Dataset):  # type: ignore[misc]
         flat = _private.flat_structure(dataset)
         policy = _private.local_options(dataset).experimental_external_state_policy
         policy = policy or tf.data.experimental.ExternalStatePolicy.FAIL
-        find_input, lent = self._lend_by_name() if is_remote else self._lend()
+        find_input, setup_ops = self._store_input() if is_remote else self._capture_input()
 
         def iterator(handle: Any) -> Any:
             return _ops.IteratorFromStringHandleV2(string_handle=handle, **flat)
@@ -53,11 +53,11 @@ class CopyDataset(tf.data.Dataset):  # type: ignore[misc]
             ):
                 return tf.identity(handle)
 
-        # TensorFlow forgets a function with its Python object.
+        # TensorFlow unregisters a function when its Python object is collected, so they are kept here.
         self._traced: list[Any] = []
         arities: dict[Callable[..., Any], int] = {init: 0, next_element: 1, finalize: 1, save: 1, restore: 2}
         functions = [self._at_source(*entry) for entry in arities.items()]
-        with tf.device(target), tf.control_dependencies(lent):
+        with tf.device(target), tf.control_dependencies(setup_ops):
             variant = _shim.load().tfwire_copy_dataset(
                 [tensor for function in functions for tensor in function.captured_inputs],
                 functions=functions,
@@ -73,13 +73,16 @@ class CopyDataset(tf.data.Dataset):  # type: ignore[misc]
     def _inputs(self) -> list[Any]:
         return [self._input]
 
-    def _lend(self) -> tuple[Callable[[], Any], list[Any]]:
-        """What finds the input inside a function, and the ops that must run before."""
+    def _capture_input(self) -> tuple[Callable[[], Any], list[Any]]:
+        """Returns a function that gets the input while tracing, and the ops that must run before."""
         wrapped = _ops.WrapDatasetVariant(input_handle=_private.variant_of(self._input))
         return lambda: _ops.UnwrapDatasetVariant(input_handle=wrapped), []
 
-    def _lend_by_name(self) -> tuple[Callable[[], Any], list[Any]]:
-        """A dataset cannot travel, even to be handed back, so it waits in a variable."""
+    def _store_input(self) -> tuple[Callable[[], Any], list[Any]]:
+        """The same for a remote input.
+
+        A dataset cannot be sent between tasks, so it is stored in a variable at its source.
+        """
         name = f"tfwire_copy_{uuid.uuid4().hex}"
 
         def variable() -> Any:
@@ -123,7 +126,7 @@ class CopyDataset(tf.data.Dataset):  # type: ignore[misc]
 
 
 def _destroy(handle: Any) -> None:
-    # The collector may run while a function is being traced.
+    # The garbage collector may run while a function is being traced.
     with tf.init_scope(), tf.device(handle.device):
         if tf.executing_eagerly():
             _ops.DestroyResourceOp(resource=handle)

@@ -22,7 +22,7 @@ def prefetch_to_device(device: Any, buffer_size: int | None = None) -> Callable[
 
     def apply(dataset: Any) -> Any:
         with tf.device(name):
-            # As the scopes around it complete the name.
+            # The op's device has the job and the task that enclosing scopes add to the name.
             target = tf.DeviceSpec.from_string(tf.identity(0.0).device)
         source = _host(tf.DeviceSpec.from_string(_private.variant_of(dataset).device))
         # In a graph, a pipeline that names no task goes to the target's.
@@ -34,7 +34,7 @@ def prefetch_to_device(device: Any, buffer_size: int | None = None) -> Callable[
         if not is_cpu:
             with tf.device(source):
                 copy = tf.data.experimental.copy_to_device(target.to_string(), source.to_string())
-                # A Vector Engine's DMA has a window of its own, and gains nothing from pinning.
+                # A Vector Engine's DMA has its own staging buffer, and gains nothing from pinning.
                 dataset = copy(dataset if target.device_type == "VE" else _pinned(dataset))
         dataset = dataset.prefetch(buffer_size)
         return _Remote(dataset) if is_remote else dataset
@@ -44,7 +44,10 @@ def prefetch_to_device(device: Any, buffer_size: int | None = None) -> Callable[
 
 @_private.overrides("_inputs")
 class _Remote(tf.data.Dataset):  # type: ignore[misc]
-    """Waits until its iterator is ready. A `tf.function` would overtake the eager op that makes it so."""
+    """Waits until its iterator is ready.
+
+    Otherwise a `tf.function` could run before the eager op that initializes the iterator.
+    """
 
     def __init__(self, dataset: Any) -> None:
         self._input = dataset

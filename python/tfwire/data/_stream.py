@@ -13,26 +13,28 @@ from tfwire.data import _signature
 
 @_private.overrides("_inputs")
 class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
-    """The elements that other processes send, with no Python on their way.
+    """A dataset of the elements that other processes send. They are received without running any Python.
 
-    It listens or connects when it is first iterated, and stays so for as long as it lives. A further
-    iterator reads on where the last one stopped; after the end of a stream it waits for the next. If the
+    It listens or connects when it is first iterated, and keeps its connections for as long as it lives. A new
+    iterator continues where the last one stopped, or waits for a new stream if the last one has ended. If the
     publishers call `end_epoch`, each iterator reads one epoch instead.
 
     Args:
         urls: one URL or several, such as "wire://0.0.0.0:7880" or "zsub://loader{0..3}:7880".
         output_signature: `tf.TensorSpec`s, `tf.SparseTensorSpec`s and `tf.RaggedTensorSpec`s, in tuples and
             dicts. A dict takes a message's tensors by key or, if that has none, in the order written here.
-        format: over ZeroMQ, "tenbin", "nvzmq", "zmq-ops", "msgpack-numpy", "json" or "wire". By default
-            each message's is recognised.
-        bind: whether to listen, where the URL does not say. The default is to.
+        format: over ZeroMQ, "tenbin", "nvzmq", "zmq-ops", "msgpack-numpy", "json" or "wire". By default the
+            format of each message is detected.
+        bind: whether to listen, where the URL does not say. The default is to listen.
         timeout: the seconds to wait for an element before `tf.errors.DeadlineExceededError`.
         on_error: whether a bad message is raised, or is skipped and counted. The stream goes on either way.
         buffer_bytes: the most memory in messages that have not been read; 64 MiB by default.
-        max_message_bytes: a larger message is a bad one, and takes no memory; 1 GiB by default.
-        producers: on wire://, how many publishers must have closed before the stream ends; by default one
-            for each URL. It never ends while one is connected. The first epoch waits for as many.
-        on_lost: on wire://, whether a publisher that goes without closing is raised, or only counted.
+        max_message_bytes: a larger message counts as bad, and is not stored; 1 GiB by default.
+        producers: on wire://, how many publishers must have closed before the stream ends; by default one for
+            each URL. It never ends while one is connected. The first epoch also waits for this many
+            publishers.
+        on_lost: on wire://, whether a publisher that exits without closing causes an error, or is only
+            counted.
 
     Raises:
         TypeError, ValueError: if an argument is wrong.
@@ -68,9 +70,10 @@ class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
         source = _Source(options, _signature.normalize(output_signature), abi.seconds(timeout))
 
         pipeline = tf.data.Options()
-        # It has its own buffer, and one behind it would take elements away with each iterator.
+        # The stream has its own buffer. A prefetch behind it would lose elements whenever an iterator is
+        # dropped.
         pipeline.experimental_optimization.inject_prefetch = False
-        # Each worker has a stream of its own, of which sharding would throw most away.
+        # Each worker has its own stream, and sharding would discard most of its elements.
         pipeline.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         self._input = source.with_options(pipeline)
         super().__init__(_private.variant_of(self._input))
@@ -86,7 +89,7 @@ class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
 
     @property
     def stats(self) -> StreamStats:
-        """What this process has read, and who has waited for whom."""
+        """What this process has read, and how long it and its publishers have waited for each other."""
         return cast(StreamStats, self._stream.report("stats"))
 
     @property
@@ -102,7 +105,7 @@ class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
 class _Source(tf.data.Dataset):  # type: ignore[misc]
     def __init__(self, options: str, signature: Any, timeout: float) -> None:
         self._signature, attributes = signature, _signature.attributes(signature)
-        # In a graph, the op would find fault with it only when it runs.
+        # The signature is checked now, because in a graph the op would check it only when it runs.
         checked = c_void_p()
         abi.lib.tfwire_signature_new(attributes["signature"].encode(), byref(checked))
         abi.lib.tfwire_signature_free(checked)

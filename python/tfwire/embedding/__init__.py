@@ -1,4 +1,6 @@
-"""Embedding tables sharded over the ranks, in SparseOperationKit's shape: `import tfwire.embedding as sok`.
+"""Embedding tables sharded over the ranks, with SparseOperationKit's interface.
+
+Use it as `import tfwire.embedding as sok`.
 
 Call `init()` first. The tables are in host memory. Every rank must make the same lookups, saves and
 restores, in the same order.
@@ -23,7 +25,7 @@ from tfwire.embedding._wrapper import OptimizerWrapper
 from tfwire.embedding.communication import init, set_comm_tool
 
 tf_version = [int(it) for it in re.findall(r"\d+", tf.__version__)[:3]]
-"""TensorFlow's, as numbers."""
+"""TensorFlow's version, as a list of numbers."""
 
 __all__ = [
     "SGD",

@@ -1,4 +1,4 @@
-"""Keeping the ranks' checkpoints at one step."""
+"""Checkpoints of all ranks that are always restored at the same step."""
 
 import os
 import re
@@ -7,9 +7,9 @@ import sys
 from typing import Any
 
 import tfwire.collectives as hvd
-from tfwire._library import Error, say
+from tfwire._library import Error, log
 from tfwire.embedding import _manifests, _shard_saves
-from tfwire.embedding._attempts import attempt, together
+from tfwire.embedding._all_ranks import gather_or_raise, try_at_all
 from tfwire.embedding._folders import folder_at
 from tfwire.embedding._saves import Inventory, Save
 
@@ -26,7 +26,7 @@ class CheckpointManager:
     ) -> None:
         max_to_keep = sys.maxsize if max_to_keep is None else max_to_keep
         if max_to_keep < 1:
-            raise ValueError(f"max_to_keep is {max_to_keep}, and the least is 1")
+            raise ValueError(f"max_to_keep must be at least 1, and is {max_to_keep}")
         self._checkpoint, self._directory, self._max_to_keep = checkpoint, folder_at(directory), max_to_keep
         self._folder = self._directory.child(f"rank-{hvd.rank()}-of-{hvd.size()}")
         self._damaged: set[Save] = set()
@@ -41,34 +41,35 @@ class CheckpointManager:
         steps, save_id = [it[0] for it in calls], calls[0][1]
         if set(steps) != {step} or step < 0:
             raise ValueError(f"the ranks must save one step, from 0 up, and are at {steps}")
-        inventory = Inventory(together("list", self._folder.names))
+        inventory = Inventory(gather_or_raise("list", self._folder.names))
         save = inventory.new_save(step)
-        # If a rank dies in this, the new files stay: another may have seen all succeed, and be deleting.
-        _, failure = attempt("write", lambda: self._write(save, save_id, inventory.leftovers))
+        # If a rank dies here, the new files are kept. Another rank may have seen all writes succeed, and may
+        # already be deleting older saves.
+        _, failure = try_at_all("write", lambda: self._write(save, save_id, inventory.leftovers))
         obsolete = [save] if failure else inventory.superseded_by(save, self._max_to_keep, self._damaged)
-        _, undeleted = attempt("delete", lambda: self._delete(obsolete))
+        _, undeleted = try_at_all("delete", lambda: self._delete(obsolete))
         if undeleted:
-            say(undeleted)
+            log(undeleted)
         if failure:
             raise Error(failure)
 
     def restore(self) -> int | None:
         """Restores the step that was saved last, and returns it. None means that no rank has any.
 
-        If that step is damaged or unfinished at any rank, it says so and takes the one saved before.
+        If that step is damaged or unfinished at any rank, it logs that and takes the one saved before.
 
         Raises:
             tfwire.Error: if something was saved, but no step is whole. No variable has changed then.
                 Also if the step does not fit the checkpoint's objects, and then some may have.
         """
         problems: list[str] = []
-        for save in reversed(Inventory(together("list", self._folder.names)).saves):
+        for save in reversed(Inventory(gather_or_raise("list", self._folder.names)).saves):
             if problem := self._find_damage(save):
                 self._damaged.add(save)
                 problems.append(f"step {save.step} is damaged or unfinished: {problem}")
                 continue
             if problems:
-                say(f"restoring step {save.step}, because {'; '.join(problems)}")
+                log(f"restoring step {save.step}, because {'; '.join(problems)}")
             self._read(save)
             return save.step
         if problems:
@@ -81,7 +82,7 @@ class CheckpointManager:
 
     def _write(self, save: Save, save_id: str, leftovers: list[Save]) -> None:
         self._folder.create()
-        # They may be what fills the disk.
+        # The leftovers of failed saves go first, since they may be what fills the disk.
         self._delete(leftovers)
         self._folder.write(save.marker, "")
         with _shard_saves.agreed():
@@ -96,7 +97,7 @@ class CheckpointManager:
                 self._folder.remove(file)
 
     def _find_damage(self, save: Save) -> str | None:
-        ids, failure = attempt("verify", lambda: _manifests.verify(self._folder, save, hvd.rank()))
+        ids, failure = try_at_all("verify", lambda: _manifests.verify(self._folder, save, hvd.rank()))
         if failure:
             return failure
         odd = [rank for rank, it in enumerate(ids) if it != ids[0]]
@@ -106,11 +107,11 @@ class CheckpointManager:
         def read() -> None:
             self._checkpoint.read(self._folder.path(save.prefix)).assert_existing_objects_matched()
 
-        if failure := attempt("read", read)[1]:
+        if failure := try_at_all("read", read)[1]:
             raise Error(f"step {save.step} is whole, but has been restored only in part: {failure}")
 
     def _refuse_other_ranks_checkpoints(self) -> None:
-        for rank, folders in enumerate(together("list", self._folders_with_saves)):
+        for rank, folders in enumerate(gather_or_raise("list", self._folders_with_saves)):
             for owner, size in folders:
                 if size != hvd.size():
                     raise Error(

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import tfwire.collectives as hvd
 from tfwire import _private
-from tfwire._library import say
+from tfwire._library import log
 from tfwire.embedding import _slots
 from tfwire.embedding._dynamic import as_dynamic
 from tfwire.embedding._sgd import SGD
@@ -20,7 +20,7 @@ Path = str | os.PathLike[str]
 
 
 def dump(path: Path, dump_vars: Any, optimizer: Any = None) -> None:
-    """Writes a table or a list of them, with the optimizer's state for them, into a folder that all share.
+    """Writes a table or a list of them, and the optimizer's state for them, into a shared folder.
 
     The tables' files are replaced all at once or not at all. Other files in the folder stay. Of URLs, only
     `file://` is accepted.
@@ -49,7 +49,7 @@ def load(path: Path, load_vars: Any, optimizer: Any = None) -> None:
     for name in counters.keys() & saved.keys():
         counters[name].assign(saved[name])
     if counters and not saved:
-        say(f"{os.fsdecode(path)} has no manifest with a step count, so the optimizer keeps its own")
+        log(f"{os.fsdecode(path)} has no manifest with a step count, so the optimizer keeps its own")
 
 
 def incremental_model_dump(
@@ -97,8 +97,8 @@ def _prepare(optimizer: Any, variables: list[Any]) -> dict[str, Any]:
         raise RuntimeError("dump and load run eagerly, and not in a graph")
     if not _has_state(optimizer):
         return {}
-    _private.build(optimizer, variables)
-    return _private.counters(optimizer)
+    _private.build_optimizer(optimizer, variables)
+    return _private.optimizer_counters(optimizer)
 
 
 def _exchange(direction: str, path: Path, variables: list[Any], optimizer: Any, notes: str = "") -> bytes:

@@ -17,7 +17,7 @@ from tfwire.embedding import _initializers
 from tfwire.embedding._table import Table, View, as_ids, as_table, owner_in, run, storage_type
 
 _numbers = itertools.count()
-# They tune a hash table on a GPU.
+# SparseOperationKit's options for a hash table on a GPU.
 _IGNORED = {"init_capacity", "max_hbm_for_vectors", "max_load_factor", "max_bucket_size"}
 _IGNORED |= {"block_size", "device_id", "io_by_cpu"}
 
@@ -103,9 +103,9 @@ class DynamicVariable(Table):
     def _row_initializer(self, initializer: Any, seed: int | None) -> Any:
         if initializer is None or (isinstance(initializer, str) and initializer in ("", "random")):
             initializer = "normal" if self._backend_type == "hybrid" else "random"
-        # It has no number of rows, on which some initializers depend.
+        # Some initializers depend on the number of rows, which is unknown. A square shape stands in for it.
         shape = (self._dimension, self._dimension)
-        distribution, seed = _initializers.spell(_initializers.resolve(initializer, seed), shape, seed)
+        distribution, seed = _initializers.describe(_initializers.resolve(initializer, seed), shape, seed)
         return tfwire_initializer(distribution=distribution.encode(), seed=seed)
 
     @property
@@ -149,7 +149,7 @@ class DynamicVariable(Table):
         return tf.cast(self._read("read", indices, name)[0], self.dtype)
 
     def _read(self, how: str, indices: Tensor, name: str | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """As `TfwireDynamicRead`."""
+        """Runs the op `TfwireDynamicRead`."""
         keys = as_ids(indices)
         rows, evicted_keys, evicted_rows = run("dynamic_read", [self], keys=keys, how=how, name=name)
         rows.set_shape(keys.shape.concatenate([self._dimension]))
@@ -179,11 +179,11 @@ class DynamicVariable(Table):
         return keys, values
 
     def _own_keys(self) -> np.ndarray:
-        """In an order that keeps their turns to be evicted."""
+        """This rank's keys. Inserting them in this order preserves their order of eviction."""
         return self._own(run("dynamic_keys", [self], since=0).numpy())
 
     def _own(self, keys: np.ndarray) -> np.ndarray:
-        """Any other key was only read or assigned locally, and no lookup sees it."""
+        """Those that this rank owns. Any other was only read or assigned locally, and no lookup sees it."""
         rank, size = self._place()
         return np.asarray(keys[self._owners(keys, size) == rank])
 

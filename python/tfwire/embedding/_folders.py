@@ -7,17 +7,19 @@ from pathlib import Path
 
 import tensorflow as tf
 
-# As for a dump. `pathlib` turns gs://b into gs:/b; after any other word, that is a folder's name.
+# The same schemes as for a dump. `pathlib` turns gs://b into gs:/b, so one slash after a known scheme is
+# reported as a mistake. After any other word it is part of a local path.
 _KNOWN_SCHEMES = {"abfs", "az", "file", "gs", "har", "hdfs", "http", "https", "oss", "ram", "s3", "viewfs"}
 # TensorFlow reads a checkpoint's path as a glob pattern, and as UTF-8.
 _MISREAD = re.compile(r"[*?\[\\\ud800-\udfff]")
 _CHUNK = 1 << 20
-# By device and inode. They stay open, since TensorFlow reads a slot only when the optimizer makes it.
+# Descriptors of folders whose paths TensorFlow would misread, by device and inode. They stay open, since
+# TensorFlow reads a slot only when the optimizer makes it.
 _descriptors: dict[tuple[int, int], int] = {}
 
 
 class Folder:
-    """One that TensorFlow reaches by its URL."""
+    """A folder that TensorFlow reaches by its URL."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -49,7 +51,7 @@ class Folder:
         self.sync([file])
 
     def sync(self, files: Iterable[str]) -> None:
-        """Makes them outlast a power cut. A remote file system does so when a file is closed."""
+        """Flushes files to stable storage. A remote file system does so when a file is closed."""
 
     def remove(self, name: str) -> None:
         if tf.io.gfile.isdir(self.path(name)):

@@ -12,21 +12,22 @@ import tensorflow as tf
 
 from tfwire.collectives._kernel import Tensor
 
-# libtfwire's. They come before those of Keras with the same names.
+# The initializers of libtfwire. They take precedence over those of Keras with the same names.
 _OWN_NAMES = ("", "random", "uniform", "normal", "zeros", "ones")
-# A table of up to so many values is made whole at each rank, and so is exactly the one that Keras would make.
+# A table of up to this many values is made whole at each rank, and so is exactly the one that Keras would
+# make.
 _MOST_MADE_WHOLE = 1 << 24
-# Of a standard normal distribution that is cut off at -2 and 2.
+# The standard deviation of a unit normal distribution that is cut off at -2 and 2.
 _TRUNCATED_DEVIATION = 0.8796256610342398
 
 
 def is_of_keras(initializer: Any) -> bool:
-    """Or of tf-keras or TensorFlow, whose initializers have the same form."""
+    """Whether it is an initializer of Keras 3, tf-keras or TensorFlow, which all have the same form."""
     return callable(initializer) and hasattr(initializer, "get_config")
 
 
 def resolve(initializer: Any, seed: int | None) -> Any:
-    """Makes an object of a class or of a name that only Keras has, and gives `seed` to one without."""
+    """Turns a class, or a name that only Keras knows, into an initializer, and seeds it if it has no seed."""
     if isinstance(initializer, str) and initializer not in _OWN_NAMES:
         # A number is no name of Keras's, and libtfwire refuses any other text.
         with contextlib.suppress(ValueError, TypeError):
@@ -47,7 +48,7 @@ def whole_table(initializer: Any, shape: tuple[int, int]) -> Tensor | None:
     return tf.ensure_shape(initializer(shape, dtype="float32"), shape)
 
 
-def spell(initializer: Any, shape: tuple[int, int], seed: int | None) -> tuple[str, int]:
+def describe(initializer: Any, shape: tuple[int, int], seed: int | None) -> tuple[str, int]:
     """The fields of a `tfwire_initializer`."""
     own_seed = getattr(initializer, "seed", None)
     if isinstance(own_seed, int):
@@ -66,11 +67,11 @@ def spell(initializer: Any, shape: tuple[int, int], seed: int | None) -> tuple[s
 
 
 def _distribution(initializer: Any, shape: tuple[int, int]) -> str | None:
-    # The class that draws, since a subclass may draw otherwise.
-    drawer = next(it for it in type(initializer).__mro__ if "__call__" in vars(it))
-    if drawer.__module__.partition(".")[0] not in ("keras", "tf_keras", "tensorflow"):
+    # The class that defines `__call__`, since a subclass may generate other values.
+    implementation = next(it for it in type(initializer).__mro__ if "__call__" in vars(it))
+    if implementation.__module__.partition(".")[0] not in ("keras", "tf_keras", "tensorflow"):
         return None
-    match drawer.__name__:
+    match implementation.__name__:
         case "Zeros" | "Ones" as name:
             return str(name).lower()
         case "Constant" if np.size(initializer.value) == 1:

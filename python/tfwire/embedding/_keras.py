@@ -18,7 +18,8 @@ from tfwire.embedding._wrapper import OptimizerWrapper
 
 Function = Callable[..., Any]
 
-# In an optimizer's part of a file. tfwire 0.1.0 wrote only the tables' slots, whose keys start alike.
+# The key that marks a wrapped optimizer in a Keras file. tfwire 0.1.0 wrote only the tables' slots, whose
+# keys also start with "table ".
 _WRAPPED = "table optimizer"
 
 _is_loading_model = contextvars.ContextVar("is_loading_model", default=False)
@@ -35,7 +36,7 @@ def patch() -> None:
 
 
 def _build_sequential(original: Function, model: Any, input_shape: Any = None) -> Any:
-    """Keras would give it an input of floats."""
+    """Gives a Sequential that starts with an `Embedding` an int64 input. Keras would make it float."""
     layers = _private.layers_with_input(model)
     is_shape = isinstance(input_shape, tuple | list) and all(
         it is None or isinstance(it, int) for it in input_shape
@@ -46,10 +47,13 @@ def _build_sequential(original: Function, model: Any, input_shape: Any = None) -
 
 
 def _convert_inputs(original: Function, model: Any, inputs: list[Any]) -> Any:
-    """Keras casts floats to an input of integers without a word, and makes float32 of float64 before."""
-    for given, due in zip(inputs, model.inputs, strict=False):
+    """Checks ids that are given as floats.
+
+    Keras silently casts them to an integer input, and first narrows float64 to float32.
+    """
+    for given, expected in zip(inputs, model.inputs, strict=False):
         is_array = tf.is_tensor(given) or isinstance(given, np.ndarray)
-        is_cast = is_array and tf.as_dtype(given.dtype).is_floating and tf.as_dtype(due.dtype).is_integer
+        is_cast = is_array and tf.as_dtype(given.dtype).is_floating and tf.as_dtype(expected.dtype).is_integer
         if is_cast and any(
             isinstance(it, Embedding | EmbeddingCollection) for it in _private.layers_of(model)
         ):
@@ -65,7 +69,10 @@ def _load_model(original: Function, *arguments: Any, **options: Any) -> Any:
 
 
 def _apply(original: Function, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
-    """An `OptimizerWrapper` never shows Keras a table. With a dynamic one Keras would fail in mid-step."""
+    """Refuses a dynamic table in a plain optimizer, which would fail in the middle of the step.
+
+    An `OptimizerWrapper` passes Keras only proxies, so it is not affected.
+    """
     given = None if trainable_variables is None else list(trainable_variables)
     variables = _private.built_for(optimizer) if given is None and optimizer.built else given
     for gradient, variable in zip(grads, map(_private.unwrapped, variables or ()), strict=False):
@@ -84,25 +91,25 @@ def _only_scatters(optimizer: Any) -> bool:
 
 def _save_optimizer(original: Function, optimizer: Any, store: Any) -> None:
     inner = getattr(optimizer, "inner_optimizer", optimizer)
-    if hasattr(inner, "_windows"):
+    if hasattr(inner, "_proxies"):
         store[_WRAPPED] = True
-        inner._windows.reset()
+        inner._proxies.reset()
         if inner is optimizer:
-            inner._windows.save(store)
+            inner._proxies.save(store)
     original(optimizer, store)
 
 
 def _load_optimizer(original: Function, optimizer: Any, store: Any) -> None:
     inner, keys = getattr(optimizer, "inner_optimizer", optimizer), list(store.keys())
     was_wrapped = any(it.startswith("table ") for it in keys)
-    if was_wrapped and not hasattr(inner, "_windows"):
+    if was_wrapped and not hasattr(inner, "_proxies"):
         if not _is_loading_model.get():
             raise ValueError("the file has the state of an OptimizerWrapper: compile the model with one")
         _wrap_in_place(inner)
-    if not hasattr(inner, "_windows"):
+    if not hasattr(inner, "_proxies"):
         return original(optimizer, store)  # type: ignore[no-any-return]
     if inner is optimizer and inner.built and keys:
-        inner._windows.load(store)
+        inner._proxies.load(store)
     original(optimizer, {key: store[key] for key in keys if key.isdigit()})
     return None
 

@@ -52,8 +52,8 @@ class Feature:
 class Embedding(keras.layers.Layer):  # type: ignore[misc]
     """Looks ids up in a table that is sharded over the ranks. Every rank must call it equally often.
 
-    With `training=False`, or while it is not trainable, a dynamic table is only read, and a key that it
-    lacks gives zeros. With `dtype="float16"` the table is stored in that type.
+    With `training=False`, or while it is not trainable, a dynamic table is only read, and a key that it lacks
+    gives zeros. With `dtype="float16"` the table is stored in that type.
 
     Args:
         input_dim: the number of rows, or None for a dynamic table, which needs an `OptimizerWrapper`.
@@ -63,9 +63,10 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
         embeddings_initializer: a string as for `DynamicVariable`, or what `keras.layers.Embedding` takes.
         mode, seed, max_capacity: as for `Variable` and `DynamicVariable`. Without a seed, it takes one as
             other layers do, so `keras.utils.set_random_seed` fixes it.
-        padding_id: an id that stands for none. A combiner leaves it out; otherwise it is zeros, and masked.
+        padding_id: an id that marks padding. A combiner leaves it out. Without a combiner it gives zeros, and
+            is masked.
         mask_zero: as in Keras, id 0 has a row and is masked. A combiner leaves it out.
-        filter_ratio: with one, a dynamic table inserts a new key only with that chance at each step.
+        filter_ratio: if it is given, a dynamic table inserts a new key only with that chance at each step.
         track_changes: as for `DynamicVariable`.
     """
 
@@ -137,13 +138,13 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
 
     @property
     def table(self) -> Table:
-        """This rank's part."""
+        """This rank's shard of the table."""
         table: Table = self.embeddings.value
         return table
 
     def call(self, inputs: Any, weights: Any = None, training: bool | None = None) -> Tensor:
         """The row of each id or, with a combiner, one combined row for each sample."""
-        (rows,) = _lookup.answer([self._query(self._feature(), inputs, weights, training)])
+        (rows,) = _lookup.run_queries([self._query(self._feature(), inputs, weights, training)])
         return tf.cast(rows, self.compute_dtype)
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
@@ -166,7 +167,7 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
         self.table._load_from(store)
 
     def _feature(self, table: str = "") -> Feature:
-        """Its own options. Only a collection needs the name of the table."""
+        """This layer's options as a `Feature`. Only a collection needs the name of the table."""
         return Feature(table, self.combiner, self.padding_id, self.mask_zero)
 
     def _query(self, feature: Feature, inputs: Any, weights: Any, training: bool | None) -> Query:
@@ -177,7 +178,7 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
                 f"layer {self.name!r} combines a row of ids for each sample, and not {inputs.shape}"
             )
         ids, float_limit = from_floats(inputs)
-        # True does not count, since it may be meant for dropout in `predict`.
+        # `training=True` does not force insertion, since it may be meant for dropout in `predict`.
         only_reads = training is False or not self.trainable
         unknown = _lookup.unknown_keys(False if only_reads else None, self.filter_ratio is not None)
         padding = feature._masked_id() if feature.combiner else feature.padding_id
@@ -196,8 +197,8 @@ class EmbeddingCollection(keras.layers.Layer):  # type: ignore[misc]
 
     Args:
         tables: `Embedding` layers by name. Each is also a feature of that name, with its own options.
-        features: further ones, which share those tables. A table's name stands for all its options, and
-            a `Feature` takes none of them.
+        features: more features, which share those tables. A value is either a table's name, which takes all
+            of that layer's options, or a `Feature`, which takes none of them.
     """
 
     def __init__(
@@ -231,7 +232,7 @@ class EmbeddingCollection(keras.layers.Layer):  # type: ignore[misc]
             self.tables[it.table]._query(it, inputs[name], weights.get(name), training)
             for name, it in features.items()
         ]
-        found = zip(features.items(), _lookup.answer(queries), strict=True)
+        found = zip(features.items(), _lookup.run_queries(queries), strict=True)
         return {name: tf.cast(rows, self.tables[it.table].compute_dtype) for (name, it), rows in found}
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> dict[str, Any]:
@@ -256,7 +257,7 @@ class EmbeddingCollection(keras.layers.Layer):  # type: ignore[misc]
         return cls(**config | {"tables": tables, "features": features})
 
     def _features_in(self, inputs: Any) -> dict[str, Feature]:
-        """In an order that is the same at every rank."""
+        """The features of these inputs, in an order that is the same at every rank."""
         if not isinstance(inputs, Mapping) or not inputs:
             raise TypeError(
                 f"layer {self.name!r} takes a dict of ids by feature, and not {type(inputs).__name__}"

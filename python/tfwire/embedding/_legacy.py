@@ -1,4 +1,4 @@
-"""What SparseOperationKit's scripts expect of an optimizer: the ways of tf-keras's legacy ones.
+"""The methods of tf-keras's legacy optimizers that SparseOperationKit's scripts expect.
 
 Only an optimizer of Keras 3 that trains tables, or was given to `OptimizerWrapper`, gets them.
 """
@@ -32,7 +32,7 @@ def enable(is_wanted: bool) -> None:
 
 
 def note_wrapper(optimizer: Any, wrapper: Any) -> None:
-    # As a function, which neither Keras nor a checkpoint takes for a part of the optimizer.
+    # It is stored inside a function, so that neither Keras nor a checkpoint tracks it.
     vars(optimizer)["_tfwire_wrapper"] = lambda: wrapper
 
 
@@ -48,7 +48,7 @@ def _patch() -> None:
             setattr(legacy, name, getattr(keras.optimizers, name))
 
 
-def _is_concerned(optimizer: Any, variables: list[Any]) -> bool:
+def _applies_to(optimizer: Any, variables: list[Any]) -> bool:
     return _is_enabled and ("_tfwire_wrapper" in vars(optimizer) or any(map(is_sharded, variables)))
 
 
@@ -57,7 +57,7 @@ def _apply(original: Function, optimizer: Any, grads: Any, trainable_variables: 
         trainable_variables, known = list(trainable_variables), _private.built_for(optimizer)
         identities = {id(_private.unwrapped(it)) for it in known}
         new = [it for it in trainable_variables if id(_private.unwrapped(it)) not in identities]
-        if new and _is_concerned(optimizer, [*known, *new]):
+        if new and _applies_to(optimizer, [*known, *new]):
             extend(optimizer, new)
     return original(optimizer, grads, trainable_variables)
 
@@ -70,7 +70,7 @@ def extend(optimizer: Any, variables: list[Any]) -> None:
         other = plain.from_config(optimizer.get_config())
         _private.copy_exclusions(other, optimizer)
         other.build(variables)
-        _private.extend(optimizer, other)
+        _private.extend_optimizer(optimizer, other)
 
 
 def _search_for_slots(original: Function, *arguments: Any, **options: Any) -> Any:
@@ -80,7 +80,7 @@ def _search_for_slots(original: Function, *arguments: Any, **options: Any) -> An
 
 def _legacy_attribute(optimizer: Any, name: str) -> Any:
     is_legacy = name in ("_slots", "get_slot", "get_slot_names", "lr") and not _is_in_checkpoint.get()
-    if not is_legacy or not _is_concerned(optimizer, _private.built_for(optimizer)):
+    if not is_legacy or not _applies_to(optimizer, _private.built_for(optimizer)):
         raise AttributeError(f"{type(optimizer).__name__!r} object has no attribute {name!r}")
     if name == "lr":
         return optimizer.learning_rate
@@ -94,10 +94,13 @@ def _legacy_attribute(optimizer: Any, name: str) -> Any:
 
 
 def _slots(optimizer: Any) -> dict[Any, dict[str, Any]]:
-    """By each variable's id. SparseOperationKit keeps a wrapper's in the optimizer that it wraps."""
+    """The slots, by each variable's id.
+
+    SparseOperationKit keeps a wrapper's in the optimizer that it wraps.
+    """
     variables = [_private.unwrapped(it) for it in _private.built_for(optimizer)]
     found = [(it, _private.slots_of(optimizer, it)) for it in variables]
     wrapper = vars(optimizer).get("_tfwire_wrapper", lambda: optimizer)()
-    if hasattr(wrapper, "_windows"):
-        found += [(it, wrapper._windows.slots_of(it)) for it in wrapper._windows.tables()]
+    if hasattr(wrapper, "_proxies"):
+        found += [(it, wrapper._proxies.slots_of(it)) for it in wrapper._proxies.tables()]
     return {_private.unique_id(variable): slots for variable, slots in found if slots}

@@ -1,4 +1,4 @@
-"""Looking ids up at their owners, and the gradient's way back."""
+"""Looks ids up at the ranks that own them, and sends the gradients back to those ranks."""
 
 import contextvars
 import numbers
@@ -12,11 +12,11 @@ from tfwire._private import variable_accessed, variable_shape
 from tfwire.collectives import _lockstep
 from tfwire.collectives._kernel import Tensor
 from tfwire.collectives._shards import mark_merged
-from tfwire.embedding._queries import Query, as_padding, combiner_named, parts_of
+from tfwire.embedding._queries import Query, as_padding, combiner_named, components_of
 from tfwire.embedding._table import as_ids, as_table, listed, matching, run
 
-# While a model is traced for serving: by each table's id, the whole table that answers for it.
-stand_ins = contextvars.ContextVar[dict[int, Any] | None]("stand_ins", default=None)
+# While a model is traced for serving: by each table's id, the whole table that replaces it.
+serving_tables = contextvars.ContextVar[dict[int, Any] | None]("stand_ins", default=None)
 
 
 def lookup_sparse(
@@ -40,7 +40,8 @@ def lookup_sparse(
     Args:
         params: tables of any kinds.
         sp_ids: this rank's ids, of rank 2: sparse, ragged or dense.
-        *more: `sp_weights, combiners`, or as in 2022, `combiners` or `hotness, combiners`.
+        *more: `sp_weights, combiners`, or as in SparseOperationKit of 2022, `combiners` or `hotness,
+            combiners`.
         sp_weights: like the ids, or None for ones. They get no gradient.
         combiners: "sum", "mean" (the default) or "sqrtn".
         hotness: ignored.
@@ -48,7 +49,7 @@ def lookup_sparse(
             default within `evaluate`, `predict` and a layer that is called with `training=False`.
         use_low_frequency_filter: a dynamic table inserts a new key only with the chance `filter_ratio`.
             Until then the key gives zeros.
-        padding_id: an id that stands for none, and does not count in a mean.
+        padding_id: an id that marks padding, and does not count in a mean.
 
     Raises:
         tf.errors.InvalidArgumentError: at every rank, if any has an id that a static table lacks, or
@@ -79,7 +80,7 @@ def lookup_sparse(
         if ids.shape.rank not in (2, None):
             raise ValueError(f"sp_ids have a row of ids for each sample, and not the shape {ids.shape}")
         queries.append(Query(table, ids, weights, combiner_named(combiner), unknown, as_padding(padding)))
-    vectors = [tf.cast(it, table.dtype) for it, table in zip(answer(queries), tables, strict=True)]
+    vectors = [tf.cast(it, table.dtype) for it, table in zip(run_queries(queries), tables, strict=True)]
     return vectors if isinstance(sp_ids, list | tuple) else vectors[0]
 
 
@@ -89,20 +90,20 @@ def all2all_dense_embedding(param: Any, indices: Tensor, *, training: bool | Non
     `training` is as for `lookup_sparse`.
     """
     table = as_table(param)
-    (rows,) = answer([Query(table, as_ids(indices), unknown_keys=unknown_keys(training))])
+    (rows,) = run_queries([Query(table, as_ids(indices), unknown_keys=unknown_keys(training))])
     return tf.cast(rows, table.dtype)
 
 
 def unknown_keys(training: bool | None, is_filtered: bool = False) -> str:
-    """As in `tfwire_lookup_options`."""
+    """What a dynamic table does with a key that it lacks, as `tfwire_lookup_options` names it."""
     if training is None:
         training = not _lockstep.is_inferring() and _private.training_argument() is not False
     return "zeros" if not training else "filter" if is_filtered else "insert"
 
 
-def answer(queries: Sequence[Query]) -> list[Tensor]:
-    """Their float32 results, by one exchange."""
-    if (whole := stand_ins.get()) is not None:
+def run_queries(queries: Sequence[Query]) -> list[Tensor]:
+    """Looks all of them up in one exchange between the ranks, and returns their float32 results."""
+    if (whole := serving_tables.get()) is not None:
         if missing := [it.table.name for it in queries if id(it.table) not in whole]:
             raise ValueError(
                 f"the model looks ids up in table {missing[0]!r}, which none of its layers holds"
@@ -110,7 +111,7 @@ def answer(queries: Sequence[Query]) -> list[Tensor]:
         return [it.shaped(whole[id(it.table)]._pooled(it)) for it in queries]
     for query in queries:
         variable_accessed(query.table)
-    ids, weights = [parts_of(it.bags()) for it in queries], [it.weight_parts() for it in queries]
+    ids, weights = [components_of(it.bags()) for it in queries], [it.weight_components() for it in queries]
     vectors, _ = run(
         "lookup",
         [it.table for it in queries],

@@ -28,7 +28,7 @@ def write(folder: Folder, save: Save, rank: int, save_id: str) -> None:
 
 
 def write_json(folder: Folder, file: str, fields: dict[str, Any]) -> None:
-    """With a checksum of its own."""
+    """Writes the fields, together with their checksum."""
     folder.write(file, json.dumps(fields | {"manifest_crc32": _checksum(fields)}, indent=2) + "\n")
 
 
@@ -68,7 +68,7 @@ def read_json(folder: Folder, file: str, version_field: str, latest: int) -> dic
 
 
 def _checksum(fields: dict[str, Any]) -> int:
-    """Of the values, so that line ends and indentation do not count."""
+    """The checksum of the parsed values, so that line ends and indentation do not count."""
     return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 

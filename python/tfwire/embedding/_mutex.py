@@ -1,4 +1,4 @@
-"""A lock that holds in a graph too, which runs without Python."""
+"""A lock that also works inside a graph, where no Python runs."""
 
 import contextlib
 import secrets
@@ -22,7 +22,7 @@ class Mutex:
 
     @contextlib.contextmanager
     def held(self, after: list[Tensor]) -> Iterator[list[Any]]:
-        """In a graph, it is taken once `after` is known, so that nothing waits for another rank under it.
+        """In a graph, it is taken once `after` is computed, so no collective waits while it is held.
 
         It is released after the ops that the block adds to the list. A session must run that list.
         """

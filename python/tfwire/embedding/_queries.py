@@ -1,4 +1,4 @@
-"""What is asked of one table, from dense, ragged or sparse tensors."""
+"""A lookup in one table, with ids in dense, ragged or sparse tensors."""
 
 import operator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _COMBINERS = {"sum": "sum", "mean": "mean", "average": "mean", "sqrtn": "sqrtn"}
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
-class Parts(NamedTuple):
+class Components(NamedTuple):
     """Ids or weights, as `TfwireLookup` takes them."""
 
     values: Tensor
@@ -23,7 +23,7 @@ class Parts(NamedTuple):
 
 @dataclass
 class Query:
-    """The last three are as in `tfwire_lookup_options`."""
+    """`unknown_keys`, `padding` and `float_limit` are as in `tfwire_lookup_options`."""
 
     table: Table
     ids: Any
@@ -35,17 +35,20 @@ class Query:
     float_limit: int = 0
 
     def bags(self) -> Any:
-        """The ids, with a row for each vector of the result. In a vector of ids, each is alone."""
+        """The ids, with a row for each vector of the result.
+
+        In a flat tensor of ids, each id is its own bag.
+        """
         if self.combiner is not None:
             return self.ids
         ids = self._dense_ids()
         return ids if ids.shape.rank == 1 else tf.reshape(ids, [-1])
 
-    def weight_parts(self) -> Parts:
-        values, layout, dense_shape = parts_of(1.0 if self.weights is None else self.weights)
+    def weight_components(self) -> Components:
+        values, layout, dense_shape = components_of(1.0 if self.weights is None else self.weights)
         if self.weights is not None and layout.shape.rank == 0 and as_float32(values).shape.rank == 0:
             raise ValueError(f"table {self.table.name!r} needs a weight for each id, and not one for all")
-        return Parts(as_float32(values), layout, dense_shape)
+        return Components(as_float32(values), layout, dense_shape)
 
     def shaped(self, vectors: Tensor) -> Tensor:
         """The result, from a vector for each bag."""
@@ -63,13 +66,13 @@ class Query:
         return self.ids.flat_values if isinstance(self.ids, tf.RaggedTensor) else self.ids
 
 
-def parts_of(tensor: Any) -> Parts:
+def components_of(tensor: Any) -> Components:
     none = tf.constant([], tf.int64)
     if isinstance(tensor, tf.SparseTensor):
-        return Parts(tensor.values, tensor.indices, tensor.dense_shape)
+        return Components(tensor.values, tensor.indices, tensor.dense_shape)
     if isinstance(tensor, tf.RaggedTensor):
-        return Parts(tensor.values, tf.cast(tensor.row_splits, tf.int64), none)
-    return Parts(tensor, tf.constant(0, tf.int64), none)
+        return Components(tensor.values, tf.cast(tensor.row_splits, tf.int64), none)
+    return Components(tensor, tf.constant(0, tf.int64), none)
 
 
 def combiner_named(name: str | None) -> str:
@@ -79,7 +82,7 @@ def combiner_named(name: str | None) -> str:
 
 
 def as_padding(given: Any) -> int | None:
-    """As the int64 that such an id becomes, so one of uint64 wraps round."""
+    """The padding id as an int64. One above that range wraps around, as ids of uint64 do."""
     if given is None:
         return None
     try:
@@ -92,7 +95,10 @@ def as_padding(given: Any) -> int | None:
 
 
 def from_floats(ids: Any) -> tuple[Any, int]:
-    """The ids as integers, and their `float_limit`. One that is not whole, or not below that, becomes it."""
+    """The ids as integers, and the limit below which their float type holds whole numbers exactly.
+
+    An id that is not whole, or not below the limit, is replaced by the limit, which the lookup refuses.
+    """
     if not ids.dtype.is_floating:
         return ids, 0
     limit = 1 << _SIGNIFICANT_BITS[ids.dtype.name]
@@ -104,6 +110,6 @@ def from_floats(ids: Any) -> tuple[Any, int]:
 
 def inexact_ids(limit: int) -> str:
     return (
-        f"tfwire: ids came as floats, which tell only the whole numbers below {limit} apart, and one is not "
+        f"tfwire: ids came as floats, which are exact only for whole numbers below {limit}, and one is not "
         "among those. Give the model integers"
     )

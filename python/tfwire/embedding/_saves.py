@@ -49,7 +49,7 @@ class Save:
         return sorted(it for it in names if (found := _FILE.fullmatch(it)) and found["prefix"] == self.prefix)
 
     def contents_among(self, names: Collection[str]) -> list[str]:
-        """Those of its files that TensorFlow reads."""
+        """The files of it that TensorFlow reads."""
         found = filter(None, map(_FILE.fullmatch, self.files_among(names)))
         return [it[0] for it in found if it["index"] or it["data"]]
 
@@ -69,7 +69,7 @@ class Inventory:
                 for kind in ("index", "data", "manifest"):
                     if found[kind]:
                         self._ranks_with[save.prefix, kind].add(rank)
-        # Both are oldest first. The second are those of which no rank has finished a file.
+        # Both lists are oldest first. Leftovers are saves of which no rank has finished any file.
         self.saves = sorted(filter(self._has_contents, latest.values()))
         self.leftovers = sorted(itertools.filterfalse(self._has_contents, latest.values()))
 
@@ -82,7 +82,7 @@ class Inventory:
         return Save(serial, step, prefix)
 
     def superseded_by(self, new: Save, max_to_keep: int, damaged: Collection[Save]) -> list[Save]:
-        """Those to delete once `new` is whole. Later steps stay, and do not count."""
+        """The saves to delete once `new` is whole. Later steps stay, and do not count."""
         kept = {new.step: new}
         for save in reversed(self.saves):
             is_usable = self._is_complete(save) and save not in damaged

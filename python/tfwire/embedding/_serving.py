@@ -13,7 +13,7 @@ from tfwire._context import setting
 from tfwire.collectives._kernel import Tensor
 from tfwire.collectives._shards import tables_of
 from tfwire.embedding import _lookup
-from tfwire.embedding._attempts import together
+from tfwire.embedding._all_ranks import gather_or_raise
 from tfwire.embedding._dynamic import as_dynamic
 from tfwire.embedding._queries import Query, inexact_ids
 from tfwire.embedding._static import StaticTable
@@ -25,7 +25,7 @@ class ServingTable(tf.Module):  # type: ignore[misc]
 
     Attributes:
         embeddings: a variable with all the rows.
-        keys: for a dynamic table, a variable with the key of each row, rising. Otherwise None.
+        keys: for a dynamic table, a variable with the key of each row, in ascending order. Otherwise None.
     """
 
     def __init__(self, embeddings: Tensor, keys: Tensor = None) -> None:
@@ -61,7 +61,7 @@ class ServingTable(tf.Module):  # type: ignore[misc]
             tf.debugging.assert_less(
                 tf.abs(ids), tf.cast(query.float_limit, tf.int64), inexact_ids(query.float_limit)
             )
-        given = query.weight_parts().values
+        given = query.weight_components().values
         weights = tf.ones_like(ids, tf.float32) if query.weights is None else tf.reshape(given, tf.shape(ids))
         if query.padding is not None:
             ids, samples, weights = (
@@ -123,20 +123,21 @@ def export_model(
 
     def write() -> None:
         serve = tf.function(lambda *inputs: model(*inputs, training=False), input_signature=signature)
-        # Not the model itself, whose sharded variables Keras would save. It finds the others in the function.
+        # Not the model itself, whose sharded variables Keras would save. The archive finds the other
+        # variables in the function.
         archive = keras.export.ExportArchive()
         for resource in _resources_of(model):
             archive.track(resource)
-        with setting(_lookup.stand_ins, whole):
+        with setting(_lookup.serving_tables, whole):
             serve.get_concrete_function()
             archive.add_endpoint("serve", serve)
             archive.write_out(os.fspath(path), verbose=False)
 
-    together("export", write if hvd.rank() == root_rank else lambda: None, "the model")
+    gather_or_raise("export", write if hvd.rank() == root_rank else lambda: None, "the model")
 
 
 def _resources_of(model: Any) -> list[Any]:
-    """Such as the vocabularies of its preprocessing layers."""
+    """The resources that the export must track, such as the vocabularies of its preprocessing layers."""
     values = [it for layer in _private.layers_of(model) for it in vars(layer).values()]
     values += [it for group in values if isinstance(group, list | tuple) for it in group]
     values += [it for group in values if isinstance(group, dict) for it in group.values()]

@@ -38,7 +38,8 @@ class SGD:
         if not is_sharded(variable) or not isinstance(gradient, tf.IndexedSlices):
             return _descend(variable, gradient, tf.cast(self._lr, variable.dtype))
         scale = -tf.cast(self._lr, tf.float32)
-        # A graph then drops the merging, which writes a row for each id.
+        # In a graph, using the pooled gradient lets TensorFlow prune the op that merges it, which writes a
+        # row for each id.
         if not tf.executing_eagerly() and (pooled := pooled_form(gradient)) is not None:
             return run("add_gradient", [variable], gradient=pooled, scale=scale)
         return variable._update("add", gradient.indices, gradient.values, scale)

@@ -19,7 +19,7 @@ from tfwire.collectives._shards import tables_of
 
 Function = Callable[..., Any]
 
-# A rank that saves alone cannot be told from one that is early, but by waiting.
+# Only a timeout can tell a rank that saves alone from one that is merely early.
 WAIT_SECONDS = 20.0
 _ADVICE = (
     "Save at every rank, each to a path of its own. Or use save of tfwire.embedding, which any number of "
@@ -77,7 +77,7 @@ def _check_all_save(path: Any) -> None:
 
 
 def _wait_for_all() -> None:
-    """In a session, which can give up waiting."""
+    """A barrier with a timeout, which only a session offers."""
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         _, met = _kernel.run("barrier", [tf.zeros([0])], name="saving the shards")
         session.run(met, options=tf.compat.v1.RunOptions(timeout_in_ms=int(WAIT_SECONDS * 1000)))

@@ -1,4 +1,4 @@
-"""One set of names for the state of the optimizers of Keras 3, tf-keras and TensorFlow 1: the dump's."""
+"""The names that a dump uses for the slots of the optimizers of Keras 3, tf-keras and TensorFlow 1."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def family(optimizer: Any) -> str:
 def named_slots(optimizer: Any, table: Any) -> dict[str, Any]:
     """What a wrapper or an ordinary optimizer keeps for a table."""
     slots = (
-        optimizer._windows.slots_of(table) if hasattr(optimizer, "_windows") else slots_of(optimizer, table)
+        optimizer._proxies.slots_of(table) if hasattr(optimizer, "_proxies") else slots_of(optimizer, table)
     )
     renamed = _RENAMED.get(family(optimizer), {})
     return {renamed.get(name, name): slot for name, slot in (slots or {}).items()}

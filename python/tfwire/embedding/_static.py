@@ -82,7 +82,7 @@ class StaticTable(Table):
         elif callable(initializer) and not _initializers.is_of_keras(initializer):
             shard = tf.cast(initializer(shape=shape, dtype=dtype), dtype)
         else:
-            distribution, seed = _initializers.spell(initializer, (self._rows, self._dimension), seed)
+            distribution, seed = _initializers.describe(initializer, (self._rows, self._dimension), seed)
             shard = _shim.load().tfwire_make_shard(
                 rows=self._rows,
                 dimension=self._dimension,

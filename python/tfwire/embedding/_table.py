@@ -1,4 +1,4 @@
-"""What static and dynamic tables have in common, and how the ops are told of them."""
+"""What static and dynamic tables have in common, and how they are passed to the ops."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,11 +11,11 @@ from tfwire import _job, _library, _private, _shim
 from tfwire._private import ResourceVariable, unwrapped
 from tfwire.collectives import _kernel
 from tfwire.collectives._kernel import Tensor
-from tfwire.collectives._shards import is_sharded
+from tfwire.collectives._shards import ShardedTable, is_sharded
 from tfwire.embedding import _shard_saves
 
 DISTRIBUTED = -1
-# The generation of a table whose rows are on their way, or were lost on it.
+# The generation of a table whose rows are being moved to other ranks, or were lost during a move.
 NO_GENERATION = -1
 
 
@@ -26,18 +26,18 @@ NO_GENERATION = -1
     "_export_to_saved_model_graph",
     "_copy_trackable_to_cpu",
 )
-class Table(ResourceVariable):  # type: ignore[misc]
-    """One rank's part of a table."""
+class Table(ShardedTable, ResourceVariable):  # type: ignore[misc]
+    """One rank's shard of a table."""
 
-    _tfwire_is_sharded = True
     # As in `tfwire_table` of tfwire.h.
     _dimension: int
     _owner: int
     _dynamic = 0
     _rows = 0
-    # The rank that its mode names, which `_owner` is unless an elastic job has become too small for that.
+    # The rank that its mode names. `_owner` differs from it only if an elastic job has become too small to
+    # have that rank.
     _named_owner: int
-    # That of an elastic job for which it is laid out.
+    # The generation of the elastic job whose ranks it is sharded over.
     _generation: int
     # TensorFlow would match a constructor's arguments with those of tf.Variable first.
     _variable_call = None
@@ -66,7 +66,7 @@ class Table(ResourceVariable):  # type: ignore[misc]
         self._named_owner, self._owner = named, named % ranks if is_wrapped else named
 
     def _check_is_laid_out(self) -> None:
-        """For what reads its rows without an op of tfwire's, which would check this itself."""
+        """For code that reads its rows directly. tfwire's ops make this check themselves."""
         if _job.place() is not None and self._generation != _job.generation().number:
             raise _library.Error(
                 f"table {self.name!r} is not laid out for the job's present ranks. It must be in the elastic "
@@ -74,7 +74,7 @@ class Table(ResourceVariable):  # type: ignore[misc]
             )
 
     def _place(self) -> tuple[int, int]:
-        """The rank whose part this is, and the number of ranks."""
+        """The rank whose shard this is, and the number of ranks."""
         raise NotImplementedError
 
     def _new_slot(self, name: str, value: float) -> "Table":
@@ -82,10 +82,14 @@ class Table(ResourceVariable):  # type: ignore[misc]
         raise NotImplementedError
 
     def _new_sum(self) -> Any:
-        """An empty sum of its gradients."""
         from tfwire.embedding._sums import SparseSum
 
         return SparseSum(self)
+
+    def _new_elastic_tables(self, *arguments: Any, **options: Any) -> Any:
+        from tfwire.embedding._state.elastic import ElasticTables
+
+        return ElasticTables(*arguments, **options)
 
     def _update(self, how: str, indices: Tensor, values: Tensor, scale: Tensor = 1.0) -> Any:
         """As `tfwire_table_update`."""
@@ -95,7 +99,7 @@ class Table(ResourceVariable):  # type: ignore[misc]
         return run("table_update", [self], **arguments)
 
     def _layout(self) -> list[int]:
-        """What a checkpoint of this part must share with it."""
+        """The numbers that must be equal for a checkpoint to be restored into this shard."""
         return [*self._place(), self._owner, self._rows, self._dimension]
 
     def _layout_to_save(self) -> Tensor:
@@ -110,7 +114,7 @@ class Table(ResourceVariable):  # type: ignore[misc]
 
         own, found = self._layout(), tf.get_static_value(saved)
         problem = (
-            f"table {self.name!r} is the part of {describe(*own)}, and the checkpoint has that of "
+            f"table {self.name!r} is the shard of {describe(*own)}, and the checkpoint has that of "
             f"{'another' if found is None else describe(*found)}. Each rank needs its own checkpoint; "
             "to change the number of ranks, use save and restore of tfwire.embedding"
         )

@@ -1,4 +1,4 @@
-"""A table as a weight of Keras 3, which takes only its own variables for those."""
+"""A table as a weight of Keras 3, which accepts only its own variables as weights."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ class _TableWeight(keras.Variable):  # type: ignore[misc]
 
 
 class _DynamicWeight(_TableWeight):
-    """It counts as one with no rows."""
+    """To Keras it looks like a weight with no rows."""
 
     def numpy(self) -> np.ndarray:
         snapshot = np.empty(self.shape, self.dtype).view(_Snapshot)
@@ -40,7 +40,7 @@ class _DynamicWeight(_TableWeight):
     def assign(self, value: Any) -> Any:
         if not hasattr(value, "rows"):
             raise ValueError(
-                f"the dynamic table {self.value.name!r} takes only the very array that get_weights gave, "
+                f"the dynamic table {self.value.name!r} takes only the same array that get_weights gave, "
                 "which has its rows as an attribute: use export and assign of tfwire.embedding"
             )
         self.value._update("replace", value.keys, value.rows)

@@ -10,7 +10,7 @@ from tfwire import _private
 from tfwire.collectives._kernel import Tensor
 from tfwire.collectives._shards import is_sharded
 from tfwire.embedding import _legacy, _rules
-from tfwire.embedding._lazy import Windows
+from tfwire.embedding._proxies import Proxies
 
 
 def OptimizerWrapper(optimizer: Any) -> Any:
@@ -19,7 +19,7 @@ def OptimizerWrapper(optimizer: Any) -> Any:
     Rows without a gradient do not change, nor does their state, so Adam becomes lazy Adam. The result
     shares the learning rate of `optimizer`, and has its own state and count of steps.
     """
-    if hasattr(optimizer, "_tfwire_plain") or hasattr(optimizer, "_windows"):
+    if hasattr(optimizer, "_tfwire_plain") or hasattr(optimizer, "_proxies"):
         raise ValueError(
             "wrap a plain optimizer, as in hvd.DistributedOptimizer(OptimizerWrapper(optimizer))"
         )
@@ -44,7 +44,7 @@ def OptimizerWrapper(optimizer: Any) -> Any:
     with tf.init_scope():
         if _private.is_v1_optimizer(optimizer):
             wrapper = copy.copy(optimizer)
-            _private.forget_state(wrapper)
+            _private.clear_optimizer_state(wrapper)
             wrapper.__class__ = subclass(_WithSlots)
         elif _private.is_keras_optimizer(optimizer):
             newer = _Keras3 if _private.is_keras3_optimizer(optimizer) else _TfKeras
@@ -59,14 +59,14 @@ def OptimizerWrapper(optimizer: Any) -> Any:
                 _legacy.note_wrapper(optimizer, wrapper)
         else:
             raise TypeError(f"expected an optimizer of Keras or TensorFlow 1, and got {optimizer!r}")
-    wrapper._windows = Windows(rule)
+    wrapper._proxies = Proxies(rule)
     return wrapper
 
 
 class _Lazy:
-    """It comes before the optimizer's own class."""
+    """A mixin that is put in front of the optimizer's own class."""
 
-    _windows: Windows
+    _proxies: Proxies
 
     def _plain(self) -> Any:
         return super()
@@ -80,9 +80,9 @@ class _Lazy:
     ) -> Any:
         """Skips gradients that are None, and counts `global_step` up."""
         pairs = list(grads_and_vars)
-        _private.build(self, [variable for _, variable in pairs])
+        _private.build_optimizer(self, [variable for _, variable in pairs])
         with tf.name_scope(name or "lazy"):
-            applied = self._windows.step(self, pairs, lambda seen: self._apply_plainly(seen, **options))
+            applied = self._proxies.step(self, pairs, lambda seen: self._apply_plainly(seen, **options))
         if global_step is None:
             return applied
         with tf.control_dependencies([applied] if isinstance(applied, tf.Operation) else []):
@@ -93,50 +93,50 @@ class _Lazy:
 
     def get_slot_names(self) -> list[str]:
         """The names of the state that it keeps for a table."""
-        return self._windows.slot_names()
+        return self._proxies.slot_names()
 
     def get_slot(self, var: Any, name: str) -> Any:
-        """That state, as a table of the same kind. A checkpoint finds it in this way too."""
-        return (self._windows.slots_of(var) or {})[name]
+        """One slot of a table, which is itself a table. A checkpoint finds it in this way too."""
+        return (self._proxies.slots_of(var) or {})[name]
 
     def _create_or_restore_slot_variable(
         self, slot_variable_position: Any, slot_name: str, variable: Any
     ) -> Any:
         if is_sharded(variable):
-            return self._windows.restore_slot(slot_variable_position, slot_name, variable)
+            return self._proxies.restore_slot(slot_variable_position, slot_name, variable)
         return self._plain()._create_or_restore_slot_variable(slot_variable_position, slot_name, variable)
 
 
 class _WithSlots(_Lazy):
-    """TensorFlow 1's, and the legacy ones of tf-keras, which have slots by name for other variables too."""
+    """For TensorFlow 1's and tf-keras's legacy optimizers, which have named slots for all variables."""
 
     def _create_slots(self, var_list: Iterable[Any]) -> None:
-        self._windows.build(self, list(var_list), self._plain()._create_slots)
+        self._proxies.build(self, list(var_list), self._plain()._create_slots)
 
     def get_slot_names(self) -> list[str]:
         return list(self._plain().get_slot_names())
 
     def get_slot(self, var: Any, name: str) -> Any:
-        slots = self._windows.slots_of(var)
+        slots = self._proxies.slots_of(var)
         return self._plain().get_slot(var, name) if slots is None else slots[name]
 
 
 class _TfKeras(_Lazy):
     def build(self, variables: Iterable[Any]) -> None:
-        self._windows.build(self, list(variables), self._plain().build)
+        self._proxies.build(self, list(variables), self._plain().build)
 
 
 class _Keras3(_TfKeras):
     def apply(self: Any, grads: Iterable[Tensor], trainable_variables: Iterable[Any] | None = None) -> None:
         variables = _private.built_for(self) if trainable_variables is None else list(trainable_variables)
-        _private.build(self, variables)
-        known = {id(_private.trained(it)) for it in _private.built_for(self)}
-        if new := [it for it in variables if id(_private.trained(it)) not in known]:
-            self._windows.build(self, new, lambda seen: _legacy.extend(self, seen))
-        self._windows.step(self, list(zip(grads, variables, strict=True)), self._apply_plainly)
+        _private.build_optimizer(self, variables)
+        known = {id(_private.trained_variable(it)) for it in _private.built_for(self)}
+        if new := [it for it in variables if id(_private.trained_variable(it)) not in known]:
+            self._proxies.build(self, new, lambda seen: _legacy.extend(self, seen))
+        self._proxies.step(self, list(zip(grads, variables, strict=True)), self._apply_plainly)
 
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
-        if not self._windows.update_in_place(self, gradient, variable, learning_rate):
+        if not self._proxies.update_in_place(self, gradient, variable, learning_rate):
             self._plain().update_step(gradient, variable, learning_rate)
 
     def _is_excluded_from_weight_decay(self, variable: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The group that the tables are sharded over, in SparseOperationKit's words. A rank counts as one GPU."""
+"""The group that the tables are sharded over, with SparseOperationKit's names. A rank counts as one GPU."""
 
 from typing import Any
 
@@ -66,7 +66,7 @@ global_gpu_id, num_gpus = rank, num_ranks
 
 
 def alltoall(tensor: Tensor, splits: Tensor) -> tuple[Tensor, Tensor]:
-    """Deals `splits` rows to each rank. It returns the rows that came, and how many from each."""
+    """Sends `splits[i]` rows to rank i. It returns the rows received, and how many came from each rank."""
     rows, counts = _group().alltoall(tensor, splits)
     return rows, counts
 

@@ -1,4 +1,4 @@
-"""The callbacks that keep a state up to date during `fit`. They may stand anywhere in the list."""
+"""The callbacks that keep a state up to date during `fit`. Their position in the list does not matter."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ class CommitStateCallback(_StateCallback):
     def __init__(self, state: Any, batches_per_commit: int = 1) -> None:
         super().__init__(state)
         if batches_per_commit < 1:
-            raise ValueError(f"batches_per_commit is {batches_per_commit}, and the least is 1")
+            raise ValueError(f"batches_per_commit must be at least 1, and is {batches_per_commit}")
         self.batches_per_commit = batches_per_commit
         self._committed = 0
         self._accumulators: list[Any] = []
@@ -49,7 +49,8 @@ class CommitStateCallback(_StateCallback):
         is_due = (
             self._fit.batches - self._committed >= self.batches_per_commit and not self._fit.is_epoch_over()
         )
-        # Gradients that a rank has only added up so far would go with it.
+        # No commit is made in the middle of an accumulation, since a lost rank's partial sums would be lost
+        # too.
         if is_due and not any(it.is_within_round() for it in self._accumulators):
             self._committed = self._fit.batches
             self.state.commit()
@@ -59,7 +60,7 @@ class CommitStateCallback(_StateCallback):
 
 
 class UpdateBatchStateCallback(_StateCallback):
-    """Counts the epoch's finished batches in `state.batch`, and shortens an interrupted epoch by so many."""
+    """Counts the epoch's finished batches in `state.batch`, and skips that many when the epoch resumes."""
 
     def __init__(self, state: Any) -> None:
         super().__init__(state, "batch")

@@ -10,7 +10,7 @@ from types import FrameType
 EXIT_CODE = 128 + signal.SIGTERM
 """As if the signal had ended the process, so that an operator starts the task again."""
 
-# A rank that waits for its group has no commit to come. A short wait is still worth finishing.
+# A rank that is waiting for its group to form will not reach a commit, so it exits after this long.
 _GRACE_SECONDS = 2
 
 _noticed_at: float | None = None

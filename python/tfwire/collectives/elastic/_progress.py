@@ -22,13 +22,13 @@ class Sampler(Protocol):
 
 
 class ElasticCallback(Callback):
-    """`fit` runs these after all others, by rising `_order`, so that a commit holds what those have done."""
+    """`fit` runs these last, by rising `_order`, so that a commit includes the others' changes."""
 
     _order = 0
 
 
 class Progress(Callback):
-    """That of one `fit`, in whose list it comes first."""
+    """The progress of one `fit`. It is the first callback in the list."""
 
     def __init__(self, samplers: list[Sampler], takes_empty_batches: bool) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class Progress(Callback):
         """Keras's object for the training data."""
         self.epoch_of_job: Callable[[], int] | None = None
         self.batches = 0
-        """Of this epoch, including those from before an interruption."""
+        """The finished batches of this epoch, including those from before an interruption."""
         self._begun = 0
 
     def is_epoch_over(self) -> bool:
@@ -73,7 +73,7 @@ class Progress(Callback):
 # Not a context variable, since a dataset's generator runs on a thread of TensorFlow's.
 current: Progress | None = None
 is_wanted = False
-"""Whether any `fit` may need one."""
+"""Whether any `fit` may need a `Progress`."""
 
 
 def epoch_of_job(epoch: int) -> int:
@@ -86,7 +86,7 @@ def batch_of_epoch(batch: int) -> int:
 
 
 def steps_of_sampler() -> int:
-    """Those of a whole epoch with the present ranks, or 0 if `fit` reads no sampler."""
+    """The steps of a whole epoch with the present ranks, or 0 if `fit` reads no sampler."""
     return min((it._steps_left(of_whole_epoch=True) for it in current.samplers), default=0) if current else 0
 
 
@@ -103,7 +103,7 @@ def patch(package: ModuleType) -> None:
     _private.wrap(package.Model, "fit", fit)
     _private.wrap_epochs(package, _note_epochs, _start_epoch)
     if package.__name__ == "tf_keras":
-        _private.waive_known_length(
+        _private.allow_unknown_length(
             lambda: current is not None and current.epochs is None and bool(current.samplers)
         )
 
@@ -145,7 +145,7 @@ def _note_epochs(epochs: Any) -> None:
 
 
 def _start_epoch(epochs: Any) -> int:
-    """Gives the first step."""
+    """Returns the step at which the epoch starts."""
     if current is None or current.epochs is not epochs:
         return 0
     # Finding the end by a step that fails would cost tf-keras's optimizers an iteration.

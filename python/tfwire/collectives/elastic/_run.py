@@ -1,4 +1,4 @@
-"""The loop round an elastic function: commits, recoveries and planned changes."""
+"""The loop around an elastic function: commits, recoveries and planned changes."""
 
 import functools
 import time
@@ -19,11 +19,11 @@ T = TypeVar("T")
 
 
 class HorovodInternalError(RuntimeError):
-    """Within `run`, it has all ranks return to the last commit, as the loss of a rank does."""
+    """Raising it within `run` returns all ranks to the last commit, as the loss of a rank does."""
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """A commit raises it at every rank when one is to come or to leave. Let it reach `run`."""
+    """A commit raises it at every rank when a rank is about to be added or to leave. Do not catch it."""
 
     def __init__(self, skip_sync: bool = False) -> None:
         super().__init__("the job's ranks are about to change")
@@ -34,10 +34,11 @@ class _Run:
     """One call of an elastic function.
 
     A *step* is the work between two commits. Once any rank has passed a commit, all have finished its step.
-    So a rank that fails within a commit has both states that the others may agree on: its own, and its copy.
+    So if a commit fails, the ranks agree on either this step or the one before. A rank has both: its present
+    state, and its last copy.
     """
 
-    # Of the job, over all runs.
+    # The job's commits so far, counted over all calls.
     committed = 0
 
     def __init__(self, state: "State", name: str) -> None:
@@ -60,7 +61,7 @@ class _Run:
             except HorovodInternalError:
                 self._is_change_planned = False
             except (tf.errors.OpError, _library.Error) as error:
-                if not _is_from_groups_end(error):
+                if not _is_from_lost_rank(error):
                     raise
                 self._is_change_planned = False
             self._reform()
@@ -86,7 +87,8 @@ class _Run:
         except HostsUpdatedInterrupt:
             self._prepare_change()
             raise
-        # So that the others do what is left if one is lost, such as saving the model.
+        # No rank returns until all have finished. If one is lost before that, the others call the function
+        # again, and so redo its last work, such as saving the model.
         self._is_in_commit = True
         _ranks.is_true_anywhere(_eager.group(()), "the end of elastic.run", False)
         return result
@@ -104,7 +106,7 @@ class _Run:
             raise SystemExit(_preemption.EXIT_CODE)
         start = time.monotonic()
         _ranks.reform(finished if self._has_state else None, lambda: _preemption.exit_if_overdue(start))
-        _traces.invalidate(says_why=_world.rank() == 0)
+        _traces.invalidate(logs_reason=_world.rank() == 0)
         agreed = _job.generation().step
         if self._is_in_commit and agreed == finished:
             self.state.save()
@@ -125,12 +127,14 @@ class _Run:
         self._has_state = True
 
 
-def _is_from_groups_end(error: Exception) -> bool:
-    """An error of the program's own is none, even if another rank has died of the same one meanwhile."""
+def _is_from_lost_rank(error: Exception) -> bool:
+    """Whether re-forming can recover from it.
+
+    An error of the program itself does not count, even if another rank has meanwhile died of the same error.
+    """
     # Keras and tf.py_function change an error's type, and keep its text.
-    is_loss = isinstance(error, tf.errors.UnavailableError | tf.errors.AbortedError) or '" failed: ' in str(
-        error
-    )
+    is_from_collective = '" failed: ' in str(error)
+    is_loss = isinstance(error, tf.errors.UnavailableError | tf.errors.AbortedError) or is_from_collective
     return is_loss and bool(_job.generation().needs_reforming)
 
 
@@ -141,11 +145,11 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
     """Makes a function, whose first argument is a `State`, go on when ranks are lost or added.
 
     Before each call of it, every rank gets the state of rank 0. If a rank is lost, the others return to the
-    last commit, form a new group and call it again. At a commit newcomers are let in, and a rank that has had
-    SIGTERM leaves, by `SystemExit`.
+    last commit, form a new group and call it again. New processes are let in at a commit. That is also when a
+    rank that has received SIGTERM leaves, by raising `SystemExit`.
 
     Raises:
-        tfwire.Error: if the job has gone on without this rank, or too few are left for
+        tfwire.Error: if the job has gone on without this rank, or has had too few ranks for longer than
         TFWIRE_ELASTIC_TIMEOUT.
     """
 

@@ -1,4 +1,4 @@
-"""Shares an epoch's samples among ranks that come and go."""
+"""Divides an epoch's samples among ranks whose number may change."""
 
 import functools
 import operator
@@ -17,8 +17,8 @@ class ElasticSampler:
     """Gives each rank its batches of sample numbers, so that an epoch has every sample exactly once.
 
     Make it an attribute of the state. It holds only the epoch and a position in that epoch's order, which is
-    the same at all ranks. Each step takes the next `batch_size` samples for each rank that there is by then.
-    The last step of an epoch shares out what is left, so all ranks take the same number of steps.
+    the same at all ranks. Each step takes the next `batch_size` samples for each rank that the job has at
+    that time. The last step of an epoch divides what is left, so all ranks take the same number of steps.
 
     Args:
         samples: their number, or anything with a length.
@@ -60,8 +60,9 @@ class ElasticSampler:
     def dataset(self, data: Any = None) -> Any:
         """For `fit`: a `tf.data.Dataset` that gives this rank's batches of the rest of the epoch.
 
-        They are rows of `data`, which is arrays in any nest, or else the sample numbers. You may map and
-        prefetch it, but not repeat, filter or batch it. A batch counts as trained once its step has ended.
+        They are rows of `data`, which is an array or a nested structure of arrays, or else the sample
+        numbers. You may map and prefetch it, but not repeat, filter or batch it. A batch counts as trained
+        once its step has ended.
         """
         arrays = [] if data is None else tf.nest.flatten(data)
         if wrong := [len(it) for it in arrays if len(it) != self._count]:
@@ -98,7 +99,7 @@ class ElasticSampler:
             # A mean over no samples is NaN, which batch normalization would spread to every rank's weights.
             if rank >= remaining and not takes_empty_batches:
                 rank %= remaining
-                _library.say(
+                _library.log(
                     f"{remaining} samples are left for {place.size} ranks, so rank {place.rank} repeats one. "
                     "With weight_by_samples=True it would not"
                 )
@@ -111,7 +112,10 @@ class ElasticSampler:
         return full + (rest >= ranks or (rest > 0 and full == 0))
 
     def _step_at(self, position: int, ranks: int) -> int:
-        """The samples of all ranks. It takes along a rest that would leave some rank with an empty batch."""
+        """The number of samples that all ranks take in this step.
+
+        It includes a remainder that is too small to give every rank a sample in the next step.
+        """
         remaining, full = self._count - position, ranks * self._batch_size
         return remaining if remaining < full + ranks else full
 

@@ -19,7 +19,7 @@ class Snapshot:
         self._read_all: Any = None
 
     def take(self, variables: list[Any]) -> None:
-        """The same list as before, or one with the same variables, saves tracing a function for it."""
+        """Copies the variables. It traces a function again only if they are not the same as last time."""
         if variables is not self._variables:
             if list(map(id, variables)) != list(map(id, self._variables)):
                 self._read_all = None
@@ -27,7 +27,7 @@ class Snapshot:
         self._values = self._read()
 
     def restore(self, variables: Sequence[Any]) -> None:
-        """Those that have been made since, as an optimizer's are in its first step, become zero."""
+        """Variables that were made after the copy, such as an optimizer's in its first step, become zero."""
         saved = dict(zip(map(id, self._variables), self._values, strict=True))
         self.write(variables, [saved[id(it)] if id(it) in saved else _zeros_like(it) for it in variables])
 

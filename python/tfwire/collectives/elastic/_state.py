@@ -34,7 +34,8 @@ class State:
         """Keeps a copy of the state in memory, to return to. All ranks must call this at the same point.
 
         Raises:
-            HostsUpdatedInterrupt: at every rank, if one is to come or to leave. The copy has then been made.
+            HostsUpdatedInterrupt: at every rank, if a rank is about to be added or to leave. The copy has
+                been made by then.
         """
         if _run.current is not None and _run.current.state is self:
             _run.current.check_for_changes(saves=True)
@@ -42,7 +43,7 @@ class State:
             self.save()
 
     def check_host_updates(self) -> None:
-        """As `commit`, but it makes a copy only if a rank is to come or to leave."""
+        """As `commit`, but it makes a copy only if a rank is about to be added or to leave."""
         if _run.current is not None:
             _run.current.check_for_changes(saves=False)
 
@@ -62,14 +63,14 @@ class State:
         """For a subclass that must adapt to each new group."""
 
     def _before_change(self, leaving: list[int]) -> None:
-        """In the old group, at a planned change."""
+        """Called in the old group, before a planned change."""
 
     def _after_change(self) -> None:
-        """In each new group, and at the start, before `sync`."""
+        """Called before `sync`, at the start and in each new group."""
 
 
 class ObjectState(State):
-    """A state of Python objects, which must be fit for pickle. Each keyword becomes an attribute.
+    """A state of Python objects, which must be picklable. Each keyword becomes an attribute.
 
     An object with `state_dict` and `load_state_dict` is changed in place. Any other is replaced by a copy.
     """

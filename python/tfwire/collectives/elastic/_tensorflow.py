@@ -24,7 +24,10 @@ class _VariableState(ObjectState):
         snapshot.take(self._copied_variables())
 
     def commit(self) -> None:
-        """As `State.commit`. With a `checkpoint_dir`, every `commits_per_checkpoint`th also saves there."""
+        """As `State.commit`.
+
+        With a `checkpoint_dir`, it also saves there every `commits_per_checkpoint` commits.
+        """
         super().commit()
         if self._tables and _run.current is not None and _run.current.state is self:
             self._tables.after_commit()
@@ -53,7 +56,7 @@ class _VariableState(ObjectState):
             self._tables.after_change()
 
     def _copied_variables(self) -> list[Any]:
-        """All that a step may change, but for the tables."""
+        """All the variables that a step may change, except the tables."""
         raise NotImplementedError
 
     def _sync_variables(self) -> None:
@@ -67,7 +70,7 @@ class TensorFlowState(_VariableState):
     and the default session.
 
     With embedding tables among the variables, `optimizer` is the one that trains them, or a list of several.
-    The other two options are as for `TensorFlowKerasState`.
+    `checkpoint_dir` and `commits_per_checkpoint` are as for `TensorFlowKerasState`.
     """
 
     def __init__(
@@ -100,13 +103,10 @@ class TensorFlowState(_VariableState):
             _models.copy(shared, 0, global_process_set)
             assert_in_sync(shared)
         elif shared:
-            self._snapshot.write(
-                shared, _models.broadcast_values(self.session.run(shared), 0, global_process_set)
-            )
-            for difference in differences(
-                by_place(self.session.run(shared)), "the state", global_process_set
-            ):
-                raise out_of_sync(f"the state differs between {difference} after its broadcast")
+            values = _models.broadcast_values(self.session.run(shared), 0, global_process_set)
+            self._snapshot.write(shared, values)
+            if found := differences(by_place(self.session.run(shared)), "the state", global_process_set):
+                raise out_of_sync(f"the state differs between {found[0]} after its broadcast")
 
 
 class TensorFlowKerasState(_VariableState):
@@ -115,9 +115,9 @@ class TensorFlowKerasState(_VariableState):
     The model must be built. `optimizer` is for one that the model has not been compiled with. If it has not
     taken a step yet, it is built for the model's trainable weights. The backend is ignored.
 
-    No commit copies embedding tables. So a model with them needs a `checkpoint_dir` that all ranks share, to
-    outlive a loss. All state is saved there every `commits_per_checkpoint` commits, and returns to the last
-    save after a loss. A job that starts with a save there resumes from it.
+    A commit does not copy embedding tables. To survive the loss of a rank, a model with tables needs a
+    `checkpoint_dir` that all ranks share. All state is saved there every `commits_per_checkpoint` commits,
+    and the job returns to the last save after a loss. A job that starts with a save there resumes from it.
     """
 
     def __init__(
@@ -135,7 +135,7 @@ class TensorFlowKerasState(_VariableState):
         self.model, self.backend = model, backend
         self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
         if self.optimizer is not None:
-            _private.build(self.optimizer, model.trainable_weights)
+            _private.build_optimizer(self.optimizer, model.trainable_weights)
         self._optimizers: dict[str, Any] = {}
         self._variables: list[Any] = []
         self._found_for: object = None

@@ -1,4 +1,4 @@
-"""The ops whose gradients, arguments or refusals are other in Horovod."""
+"""The ops whose gradients, arguments or errors differ in Horovod."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

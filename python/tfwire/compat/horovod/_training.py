@@ -1,4 +1,4 @@
-"""Optimizers and tapes with Horovod's order of arguments, its refusals, and its count of steps."""
+"""Optimizers and tapes with Horovod's order of arguments, its errors, and its count of steps."""
 
 from typing import Any, TypeVar
 

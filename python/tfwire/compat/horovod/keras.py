@@ -71,7 +71,7 @@ def PartialDistributedOptimizer(
     scale_local_gradients: bool = True,
     **options: Any,
 ) -> T:
-    """A `DistributedOptimizer` for a model of which each rank has `local_layers` for itself."""
+    """A `DistributedOptimizer` for a model whose `local_layers` are not shared between the ranks."""
     options |= {"groups": groups, "process_set": process_set, "scale_local_gradients": scale_local_gradients}
     shared = (compression, sparse_as_dense, gradient_predivide_factor, op)
     distributed: Any = DistributedOptimizer(optimizer, name, "", "", *shared, **options)
@@ -96,7 +96,7 @@ def allreduce(
 
 
 def allgather(value: Tensor, name: str | None = None) -> Tensor:
-    """Joins the ranks' values along the first dimension."""
+    """Concatenates the ranks' values along the first dimension."""
     return _evaluated(horovod.allgather(value, name))
 
 
@@ -106,7 +106,7 @@ def broadcast(value: Tensor, root_rank: int, name: str | None = None) -> Tensor:
 
 
 def reducescatter(value: Tensor, name: str | None = None, op: Reduction = Average) -> Tensor:
-    """This rank's share of the reduction's rows."""
+    """Reduces a value over the ranks, and returns this rank's block of its rows."""
     return _evaluated(horovod.reducescatter(value, op=op, name=name))
 
 

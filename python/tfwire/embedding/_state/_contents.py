@@ -14,14 +14,14 @@ from tfwire.collectives._shards import is_sharded, tables_of
 from tfwire.embedding import _slots
 from tfwire.embedding._dynamic import DynamicVariable
 from tfwire.embedding._sgd import SGD
-from tfwire.embedding._state import _parts
+from tfwire.embedding._state import _files
 from tfwire.embedding._table import DISTRIBUTED, Table, as_table
 
 Named = list[tuple[str, Any]]
 
 
 class Contents:
-    """Each is named by its place in the state, and by its own name."""
+    """Each item is named by its position in the state, and by its own name."""
 
     def __init__(self, state: Any) -> None:
         if not tf.executing_eagerly():
@@ -57,10 +57,10 @@ class Contents:
         self.optimizers: Named = list(optimizers.values())
 
     def trained_by(self, optimizer: Any) -> list[int]:
-        """The places in `variables` of those that it has state for, in its own order if it has one."""
+        """The indices in `variables` of those that the optimizer has state for, in its own order."""
         places = {id(_private.unwrapped(it)): at for at, (_, it) in enumerate(self.variables)}
-        known = [_private.trained(it) for it in _private.built_for(_inner(optimizer))]
-        known += _inner(optimizer)._windows.tables() if hasattr(_inner(optimizer), "_windows") else []
+        known = [_private.trained_variable(it) for it in _private.built_for(_inner(optimizer))]
+        known += _inner(optimizer)._proxies.tables() if hasattr(_inner(optimizer), "_proxies") else []
         if missing := [it.name for it in known if is_sharded(it) and id(it) not in places]:
             raise ValueError(f"an optimizer trains the table {missing[0]!r}, which is not in the state")
         if not _private.is_keras3_optimizer(optimizer):
@@ -69,7 +69,7 @@ class Contents:
         return list({places[id(it)]: None for it in map(_private.unwrapped, known) if id(it) in places})
 
     def dense(self) -> Named:
-        """All but the tables and their slots."""
+        """All the variables except the tables and their slots."""
         tables = [it for _, it in self.variables if is_sharded(it)]
         found = [(name, it) for name, it in self.variables if not is_sharded(it)]
         for place, optimizer in self.optimizers:
@@ -90,7 +90,7 @@ class Contents:
 
 
 class TableState:
-    """A table, with what the optimizers keep for it. Rows go by their ids, wherever they are."""
+    """A table, with what the optimizers keep for it. Rows are addressed by their global ids."""
 
     def __init__(self, table: Table, optimizers: Named) -> None:
         self.table = table
@@ -100,7 +100,7 @@ class TableState:
         for place, optimizer in optimizers:
             inner = _inner(optimizer)
             self.planes |= {f"{place}/{name}": it for name, it in _slots.named_slots(inner, table).items()}
-            if hasattr(inner, "_windows") and (total := inner._windows.sum_for(table)):
+            if hasattr(inner, "_proxies") and (total := inner._proxies.sum_for(table)):
                 self.sums[f"{place}/steps"] = total
             if (accumulator := accumulator_of(optimizer)) is not None:
                 self.sums[f"{place}/passes"] = accumulator.sum_for(table)
@@ -121,10 +121,10 @@ class TableState:
         return ids
 
     def in_chunks(self, ids: range | np.ndarray) -> Iterator[np.ndarray]:
-        length = max(_parts.CHUNK_BYTES // (8 + 4 * self.table.dimension * len(self.planes)), 1)
+        length = max(_files.CHUNK_BYTES // (8 + 4 * self.table.dimension * len(self.planes)), 1)
         for start in range(0, len(ids), length):
-            part = ids[start : start + length]
-            yield np.arange(part.start, part.stop, part.step) if isinstance(part, range) else part
+            chunk = ids[start : start + length]
+            yield np.arange(chunk.start, chunk.stop, chunk.step) if isinstance(chunk, range) else chunk
 
     def read(self, plane: str, ids: np.ndarray) -> np.ndarray:
         variable = self.planes[plane]

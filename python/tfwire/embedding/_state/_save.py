@@ -9,16 +9,16 @@ import numpy as np
 
 import tfwire.collectives as hvd
 from tfwire import _private
-from tfwire._library import Error, say
+from tfwire._library import Error, log
 from tfwire.collectives import _identity, _models
 from tfwire.collectives._distribution import distribution_of
 from tfwire.collectives._shards import is_sharded
 from tfwire.collectives._sync import summary
-from tfwire.embedding._attempts import attempt, together
+from tfwire.embedding._all_ranks import gather_or_raise, try_at_all
 from tfwire.embedding._dynamic import DynamicVariable
 from tfwire.embedding._folders import Folder, folder_at
 from tfwire.embedding._state._contents import Contents, TableState, accumulator_of
-from tfwire.embedding._state._parts import DataFile, Progress, Save
+from tfwire.embedding._state._files import DataFile, Progress, Save
 
 
 def save(
@@ -39,7 +39,7 @@ def save(
         tfwire.Error: at every rank, if any cannot write.
     """
     if max_to_keep is not None and max_to_keep < 1:
-        raise ValueError(f"max_to_keep is {max_to_keep}, and the least is 1")
+        raise ValueError(f"max_to_keep must be at least 1, and is {max_to_keep}")
     contents = Contents(state)
     save_contents(
         folder_at(folder), contents, _count_of_steps(contents) if step is None else int(step), max_to_keep
@@ -50,9 +50,9 @@ def save_contents(
     target: Folder, contents: Contents, step: int, max_to_keep: int | None, notes: str = ""
 ) -> None:
     """`restore_contents` gives back the `notes` of rank 0."""
-    part = _Part(contents, notes if hvd.rank() == 0 else "")
+    writer = _Writer(contents, notes if hvd.rank() == 0 else "")
     calls = hvd.allgather_object(
-        (step, part.outline(), secrets.token_hex(16), part.digests()), name="call of save"
+        (step, writer.outline(), secrets.token_hex(16), writer.digests()), name="call of save"
     )
     steps, outlines, (save_id, *_), (first_digests, *_) = zip(*calls, strict=True)
     if set(steps) != {step} or step < 0:
@@ -60,10 +60,10 @@ def save_contents(
     if odd := [rank for rank, it in enumerate(outlines) if it != outlines[0]]:
         raise ValueError(f"ranks 0 and {odd[0]} have other variables, tables or optimizers in their states")
 
-    listings = together("list", target.names)
+    listings = gather_or_raise("list", target.names)
     earlier = Save.among(listings)
     new = Save(1 + max((it.serial for it in earlier), default=0), step, hvd.size())
-    _, failure = attempt("write", lambda: part.write(target, new, save_id, first_digests))
+    _, failure = try_at_all("write", lambda: writer.write(target, new, save_id, first_digests))
     obsolete = [new] if failure else _superseded(earlier, listings, step, max_to_keep or sys.maxsize)
     if obsolete:
         _delete(target, obsolete)
@@ -71,7 +71,7 @@ def save_contents(
         raise Error(failure)
 
 
-class _Part:
+class _Writer:
     """What this rank writes: its rows, and the dense variables in which it differs from rank 0."""
 
     def __init__(self, contents: Contents, notes: str) -> None:
@@ -109,7 +109,7 @@ class _Part:
         save.write_manifest(folder, fields | self._notes)
 
     def _write_dense_sums(self, file: DataFile) -> dict[str, Any]:
-        """Those of an unfinished round of `backward_passes_per_step`, by optimizer and variable."""
+        """The sums of an unfinished round of `backward_passes_per_step`, by optimizer and variable."""
         found = {}
         for place, optimizer in self._contents.optimizers:
             accumulator, distribution = accumulator_of(optimizer), distribution_of(optimizer)
@@ -160,12 +160,17 @@ def _superseded(earlier: list[Save], listings: list[list[str]], step: int, max_t
 
 
 def _delete(folder: Folder, saves: list[Save]) -> None:
-    """The first rank that sees a file deletes it. One that stays does no harm."""
-    listings, failure = attempt("list", folder.names)
+    """The first rank that sees a file deletes it. A file that cannot be deleted is only logged."""
+    listings, failure = try_at_all("list", folder.names)
     if not failure:
         own = set(listings[hvd.rank()]).difference(*listings[: hvd.rank()])
         # The manifests first, so that what a crash leaves does not look whole.
         files = [it for kind in ("json", "data") for save in saves for it in sorted(save.files(kind) & own)]
-        _, failure = attempt("delete", lambda: list(map(folder.remove, files)))
+
+        def remove_files() -> None:
+            for file in files:
+                folder.remove(file)
+
+        _, failure = try_at_all("delete", remove_files)
     if failure:
-        say(failure)
+        log(failure)

@@ -1,4 +1,4 @@
-"""The tables of an elastic state: moved at a planned change, and otherwise restored with all the rest.
+"""The tables of an elastic state: moved at a planned change, and restored from a save after a loss.
 
 No commit copies a table. So its rows are known to belong to a commit only between a planned change and the
 next step, and only if every rank that has them is still there.
@@ -16,9 +16,9 @@ import tensorflow as tf
 
 import tfwire.collectives as hvd
 from tfwire import _job, _private
-from tfwire._library import Error, say
+from tfwire._library import Error, log
 from tfwire.collectives import _traces
-from tfwire.embedding._attempts import each
+from tfwire.embedding._all_ranks import run_or_raise
 from tfwire.embedding._folders import folder_at
 from tfwire.embedding._state._contents import Contents, TableState
 from tfwire.embedding._state._moves import Move, lay_out, tables_in
@@ -85,21 +85,23 @@ class ElasticTables:
         if not staying:
             self._save()
             return
-        moves = each("read", lambda: [Move(it) for _, it in self._contents().tables()], "its tables")
-        for move in moves if leaving else ():
-            move.hand_over(staying)
+        moves = run_or_raise("read", lambda: [Move(it) for _, it in self._contents().tables()], "its tables")
+        if leaving:
+            for move in moves:
+                move.hand_over(staying)
         self._moves, self._holders = moves, _Holders(_job.generation().number, len(staying))
 
     def after_change(self) -> bool:
-        """Says whether it has restored a save."""
+        """Returns whether it has restored a save."""
         contents = self._contents()
         reports = hvd.allgather_object(self._report(contents), name="tables of the elastic state")
         first = reports[0]
         self._commits, self._saved_commits = first.commits, first.saved_commits
-        if all(it.is_laid_out for it in reports):
-            was_restored = not first.has_begun and self._begin(contents)
-        else:
+        was_restored = False
+        if not all(it.is_laid_out for it in reports):
             was_restored = self._follow_change(contents, reports)
+        elif not first.has_begun:
+            was_restored = self._begin(contents)
         self._has_begun = True
         return was_restored
 
@@ -115,7 +117,7 @@ class ElasticTables:
         )
 
     def _begin(self, contents: Contents) -> bool:
-        """The folder has a save from now on: that of an earlier job, which this one resumes, or a new one."""
+        """Resumes from an earlier job's save, or writes a first one, so that there is always a save."""
         was_restored = self._restore(contents, "resuming")
         if not was_restored:
             self._save()
@@ -129,7 +131,7 @@ class ElasticTables:
         tables = [it for _, it in contents.tables()]
         try:
             _traces.renew()
-            each("build", lambda: _build_optimizers(contents, reports[0].trained), "its optimizers")
+            run_or_raise("build", lambda: _build_optimizers(contents, reports[0].trained), "its optimizers")
             tables = [it for _, it in contents.tables()]
             _check_alike(tables)
             if is_whole:
@@ -138,8 +140,9 @@ class ElasticTables:
             else:
                 self._return_to_save(contents, tables)
         except BaseException:
-            for part in (part for it in tables for part in tables_in(it)):
-                part._generation = NO_GENERATION
+            for state in tables:
+                for table in tables_in(state):
+                    table._generation = NO_GENERATION
             raise
         return not is_whole
 
@@ -150,7 +153,7 @@ class ElasticTables:
                 f"a rank was lost or a step has failed, and {problem}. Give the state a checkpoint_dir"
             )
         for it in tables:
-            each("lay out", functools.partial(lay_out, it, _keras_variables(contents)), "its tables")
+            run_or_raise("lay out", functools.partial(lay_out, it, _keras_variables(contents)), "its tables")
         if not self._restore(contents, f"{problem}: restoring all state"):
             raise Error(f"{problem}, and {self._folder.name} has no save")
 
@@ -171,15 +174,15 @@ class ElasticTables:
             raise Error(f"{self._folder.name} has a save that no elastic state has made: use another folder")
         self._set_attributes(pickle.loads(base64.b64decode(notes)))
         if hvd.rank() == 0:
-            say(f"{doing} from the save of commit {self._commits} in {self._folder.name}")
+            log(f"{doing} from the save of commit {self._commits} in {self._folder.name}")
         return True
 
 
 def _build_optimizers(contents: Contents, trained: Sequence[Sequence[int]]) -> None:
-    """As they are at rank 0, since a newcomer's may not have taken a step."""
+    """Builds them as they are at rank 0, since a newcomer's may not have taken a step."""
     for (_, optimizer), places in zip(contents.optimizers, trained, strict=True):
         if places:
-            _private.build(optimizer, [contents.variables[at][1] for at in places])
+            _private.build_optimizer(optimizer, [contents.variables[at][1] for at in places])
 
 
 def _check_alike(tables: Sequence[TableState]) -> None:
@@ -190,7 +193,7 @@ def _check_alike(tables: Sequence[TableState]) -> None:
 
 
 def _keras_variables(contents: Contents) -> list[Any]:
-    """Among them are those that hold a table or a slot, and have a shape of their own."""
+    """All Keras variables of the state. Those that wrap a table or a slot have a shape to update."""
     optimizers = [it for _, it in contents.optimizers if _private.is_keras3_optimizer(it)]
     return [
         *(it for _, it in contents.variables),

@@ -1,0 +1,1 @@
+"""The measurements of `tfwire bench`. Its options are in `tfwire._cli.bench`."""

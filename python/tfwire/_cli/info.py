@@ -1,0 +1,79 @@
+"""`tfwire info`: what is installed, which transports work, and every setting."""
+
+import argparse
+import difflib
+import json
+import os
+import textwrap
+from typing import Any
+
+import tfwire
+from tfwire import _library, _shim
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(options: argparse.Namespace) -> None:
+    info = _gather()
+    print(json.dumps(info, indent=2) if options.json else _render(info))
+
+
+def _gather() -> dict[str, Any]:
+    settings = _library.report("settings")
+    try:
+        tensorflow = _shim.TensorFlow.find()
+        shim = _shim.find(tensorflow)
+        installed = {"version": tensorflow.version, "shim": shim and str(shim)}
+    except tfwire.Error:
+        installed = None
+    return {
+        "version": tfwire.__version__,
+        "tensorflow": installed,
+        "transports": tfwire.transports(),
+        "nccl": _library.report("nccl"),
+        "settings": settings,
+        "unknown_settings": sorted(
+            name for name in os.environ if name.startswith("TFWIRE_") and name not in settings
+        ),
+    }
+
+
+def _render(info: dict[str, Any]) -> str:
+    lines = [f"tfwire {info['version']}"]
+    if tensorflow := info["tensorflow"]:
+        shim = tensorflow["shim"] or "not compiled yet; register() or `tfwire build` will do it"
+        lines.append(f"TensorFlow {tensorflow['version']}, shim {shim}")
+    else:
+        lines.append("TensorFlow is not installed")
+
+    for heading, are_devices in (("Transports", False), ("Devices", True)):
+        lines += ["", heading]
+        lines += [
+            f"  {name:<7} " + ("usable" if it["usable"] else f"not usable: {it['reason']}")
+            for name, it in info["transports"].items()
+            if (it["device"] is not None) == are_devices
+        ]
+
+    nccl = info["nccl"]
+    lines += ["", "Collectives on GPUs"]
+    if nccl["usable"]:
+        lines.append(f"  by NCCL {nccl['version']}, if every rank can: {nccl['library']}")
+    elif (info["settings"]["TFWIRE_GPU_COLLECTIVES"]["value"] or "").lower() == "nccl":
+        lines.append(f"  fail, since TFWIRE_GPU_COLLECTIVES demands NCCL: {nccl['reason']}")
+    else:
+        lines.append(f"  staged through the host: {nccl['reason']}")
+
+    lines += ["", "Settings"]
+    for name, setting in info["settings"].items():
+        note = "" if setting["value"] is None else f"   (set; the default is {setting['default'] or 'unset'})"
+        lines.append(f"  {name}={setting['value'] or setting['default']}{note}")
+        lines += textwrap.wrap(setting["help"], 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    for name in info["unknown_settings"]:
+        similar = difflib.get_close_matches(name, info["settings"], n=1, cutoff=0.8)
+        lines.append(
+            f"\n{name} is set, but is not a setting of tfwire."
+            + "".join(f" Did you mean {it}?" for it in similar)
+        )
+    return "\n".join(lines)

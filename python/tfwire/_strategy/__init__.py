@@ -1,0 +1,1 @@
+"""The changes to Keras 3 that `tfwire.distribute.MultiWorkerMirroredStrategy` needs."""

@@ -1,0 +1,1 @@
+"""/device:VE:0 in TensorFlow, on the stand-in card."""
