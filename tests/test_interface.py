@@ -11,6 +11,7 @@ import pytest
 
 import tfwire
 from manual import ROOT, run
+from tfwire import _bindings
 from tfwire._library import LIBRARY
 
 sys.path.append(str(ROOT / "scripts"))
@@ -72,6 +73,13 @@ def test_the_library_exports_each_function_of_its_header():
     functions = re.findall(r"(?m)^\w[^(\n]*\b(tfwire_\w+)\(", (ROOT / "ffi/include/tfwire.h").read_text())
     library = ctypes.CDLL(str(LIBRARY))
     assert len(functions) > 50 and [name for name in functions if not hasattr(library, name)] == []
+    assert set(_bindings.FUNCTIONS) == set(functions)
+
+
+def test_the_generated_structs_have_the_compilers_sizes():
+    facts = "\n".join(c_interface.facts((ROOT / "ffi/include/tfwire.h").read_text()))
+    sizes = {name: int(size) for name, size in re.findall(r"(\w+) has (\d+) bytes", facts)}
+    assert len(sizes) > 10 and {name: ctypes.sizeof(getattr(_bindings, name)) for name in sizes} == sizes
 
 
 def test_no_struct_that_callers_allocate_can_grow():

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import keras
+import ml_dtypes
 import msgpack
 import numpy as np
 import pytest
@@ -158,6 +159,7 @@ def test_a_key_that_the_signature_ignores_may_hold_anything():
         "huge": 2**80,
         "mixed": [1, "a"],
         "day": np.datetime64("2020"),
+        "narrow": np.zeros(1, ml_dtypes.int4),
         "empty": {},
         "set": {1},
         "path": "\udc80",

@@ -44,7 +44,7 @@ class Pair:
     hosts: list[str]
     transport: str
     latency_seconds: float
-    """Of an all-reduce of 4 bytes, which is one trip."""
+    """The time of an all-reduce of 4 bytes, which is one trip."""
     bytes_per_second: float
     """In the slower direction."""
     slow: list[str] = field(default_factory=list)

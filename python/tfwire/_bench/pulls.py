@@ -35,7 +35,7 @@ class Measurement:
     """The median."""
     p99_seconds: float
     cpu_seconds: float
-    """Of both processes together."""
+    """The CPU time of both processes together."""
     carried_by: list[str]
 
 
@@ -101,7 +101,7 @@ def pull(label: str, size: int, count: int, rounds: int, pids: list[int]) -> Mea
         return tf.cast(tf.range(-(-size // 4), dtype=tf.int64) * 2654435761 + index, tf.int32)
 
     config = tf.ConfigProto(isolate_session_state=True)
-    # Or the graph would be optimised down to nothing.
+    # Without this, the graph would be optimised down to nothing.
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
     with tf.Graph().as_default(), tf.Session(target(), config=config) as session:

@@ -36,13 +36,13 @@ class Plan:
     hosts: int
     """Their number, or 0 for this machine alone."""
     launch_options: Sequence[str]
-    """Those of `tfwire run`."""
+    """The options to pass to `tfwire run`."""
     variables: Mapping[str, str]
-    """Those of -x, for a job that mpirun starts."""
+    """The variables of -x, for a job that mpirun starts."""
     transports: Sequence[str] | None
     has_tensorflow: bool
     seconds: int
-    """For each part."""
+    """The time limit of each part."""
 
 
 def run(plan: Plan) -> list[Row]:

@@ -82,7 +82,7 @@ def job(
 
 
 def listed_hosts(options: argparse.Namespace) -> list[hosts.Host]:
-    """Those of -H or --hostfile, with all their slots."""
+    """The hosts of -H or --hostfile, with all their slots."""
     if options.hosts is not None:
         return hosts.from_list(",".join(options.hosts))
     return [] if options.hostfile is None else hosts.from_file(options.hostfile)

@@ -79,7 +79,7 @@ def reserve_port(address: str) -> int:
 def signals_as_bytes() -> Iterator[int]:
     """A descriptor from which the numbers of signals are read, so that none interrupts anything."""
     reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    # One that is ignored, as under nohup, stays so.
+    # A signal that is ignored, as under nohup, stays ignored.
     caught = [it for it in ENDING_SIGNALS if signal.getsignal(it) != signal.SIG_IGN] + [signal.SIGCHLD]
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, reading)
@@ -353,7 +353,7 @@ class _Agent:
 
     def _report_exits(self) -> None:
         for name in sorted(self.running):
-            # It is not reaped, so that its group's id stays its own.
+            # It is not reaped yet, so that the id of its process group cannot be reused.
             ending = os.waitid(os.P_PID, self.tasks[name].pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             if not ending:
                 continue

@@ -16,7 +16,7 @@ _FORMS = "expected HOST, HOST:SLOTS or HOST slots=SLOTS"
 @dataclass(frozen=True)
 class Host:
     name: str
-    """As ssh takes it, without the user."""
+    """The host's name as ssh takes it, without the user."""
     slots: int
     user: str | None = None
 

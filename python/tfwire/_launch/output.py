@@ -52,7 +52,7 @@ class Output:
         """Empties the files of an earlier job."""
         self._streams: dict[tuple[str, str], _Stream] = {}
         self._folder, self._is_labelled = folder, is_labelled
-        # As horovodrun names them, unless there are other tasks than workers.
+        # The folders are named "rank.N", as by horovodrun, unless the job has tasks other than workers.
         self._are_ranks = all(task.startswith("worker ") for task in tasks)
         for task in tasks:
             self.add(task)

@@ -33,7 +33,10 @@ def local_options(dataset: Any) -> Any:
 
 @overrides("_next_internal")
 class RemoteIterator(OwnedIterator):  # type: ignore[misc]
-    """It waits for an element before it decodes it. Decoding the end would raise InternalError."""
+    """An iterator that waits for each element before decoding it.
+
+    Otherwise the end of a remote dataset would be raised as an InternalError.
+    """
 
     def _next_internal(self) -> Any:
         if not tf.executing_eagerly():

@@ -31,7 +31,7 @@ def patch(keras: Any) -> None:
 
 
 def clip_tables(optimizer: Any, gradients: list[Tensor], variables: Sequence[Any]) -> list[Tensor]:
-    """For tf-keras, whose own `clipnorm` then leaves the tables' gradients as they are."""
+    """Clips the tables' gradients for tf-keras, so that its own `clipnorm` finds nothing left to clip."""
     if getattr(optimizer, "global_clipnorm", None) or hasattr(optimizer, "inner_optimizer"):
         raise ValueError(
             "with sharded tables, global_clipnorm and LossScaleOptimizer need an optimizer of Keras 3: "

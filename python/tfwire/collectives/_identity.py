@@ -32,7 +32,7 @@ class Names(NamedTuple):
         return Names(f"{self.own} #{number}", f"{self.alias} #{number}") if number > 1 else self
 
     def label(self) -> str:
-        """Without serial numbers."""
+        """The name without its serial numbers, for use in the name of a collective."""
         return quoted(_SERIAL_NUMBER.sub("", self.own)[-_LONGEST_LABEL:])
 
     def order(self) -> tuple[str, list[int], str]:

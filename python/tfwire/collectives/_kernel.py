@@ -65,7 +65,10 @@ def run(
 
 
 def compare(name: str, items: str, aliases: str, complaint: str, ranks: Sequence[int]) -> list[Any]:
-    """As `tfwire_group_compare`. It returns what later ops are to depend on. `name` is from `unique_name`."""
+    """Checks that all ranks have the same list of items, by `tfwire_group_compare`.
+
+    It returns the ops that later ops must depend on. `name` must come from `unique_name`.
+    """
     if tf.executing_eagerly():
         _eager.group(ranks).compare(name, (items, aliases, complaint))
         return []

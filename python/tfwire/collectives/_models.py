@@ -162,7 +162,7 @@ def _adapted_layers(model: Any) -> list[Any]:
 
 
 def copy(variables: Sequence[Any], root: int, process_set: ProcessSet) -> None:
-    """It runs at once, also where tf-keras has its variables in a session."""
+    """Broadcasts the variables now, even if tf-keras has them in a session."""
     if tf.executing_eagerly():
         broadcast_variables(variables, root, process_set)
     elif variables:

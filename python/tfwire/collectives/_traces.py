@@ -18,7 +18,10 @@ def note_use_of_place() -> None:
 
 
 def invalidate(*, logs_reason: bool) -> None:
-    """It affects all functions, since one may have used another's trace without running its Python."""
+    """Retraces all functions if any depends on the ranks.
+
+    One may have reused another's trace without running its Python, so they cannot be told apart.
+    """
     if not _depends_on_place:
         return
     if logs_reason and _version == 0:

@@ -10,7 +10,7 @@ Path = tuple[int | str, ...]
 
 
 def normalize(signature: Any) -> Any:
-    """With tuples for lists, which tf.data would take for tensors."""
+    """The signature with its lists turned into tuples, since tf.data would take lists for tensors."""
     if isinstance(signature, Mapping):
         return {key: normalize(spec) for key, spec in signature.items()}
     if isinstance(signature, list | tuple):

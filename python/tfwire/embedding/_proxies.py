@@ -203,7 +203,7 @@ class Proxies:
             return self._apply_through(used, seen, apply) if used else apply(seen)
 
     def update_in_place(self, optimizer: Any, gradient: Tensor, variable: Any, learning_rate: Tensor) -> bool:
-        """Within `step`, does the optimizer's `update_step` if libtfwire can, and says whether it has."""
+        """Within `step`, does the optimizer's `update_step` if libtfwire can, and returns whether it has."""
         proxy = self._find(variable)
         if proxy is None or proxy.rule is None:
             return False

@@ -12,7 +12,7 @@ from tfwire.embedding._table import Table
 
 
 class SparseSum:
-    """It has only the rows that have had a gradient, in a hash table by their indices."""
+    """A sum of gradients that stores only the rows that have had one, in a hash table."""
 
     def __init__(self, table: Table) -> None:
         self.table = table

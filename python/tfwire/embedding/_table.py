@@ -92,7 +92,7 @@ class Table(ShardedTable, ResourceVariable):  # type: ignore[misc]
         return ElasticTables(*arguments, **options)
 
     def _update(self, how: str, indices: Tensor, values: Tensor, scale: Tensor = 1.0) -> Any:
-        """As `tfwire_table_update`."""
+        """Changes rows in place. `how` is one of the words that `tfwire_table_update` takes."""
         indices, values = as_ids(indices), as_float32(values)
         values.shape[-1:].assert_is_compatible_with([self._dimension])
         arguments = {"indices": indices, "values": values, "scale": tf.cast(scale, tf.float32), "how": how}

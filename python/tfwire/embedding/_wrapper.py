@@ -52,7 +52,7 @@ def OptimizerWrapper(optimizer: Any) -> Any:
             wrapper = subclass(mixin).from_config(optimizer.get_config())
             _private.share_rate(wrapper, optimizer)
             if mixin is _TfKeras:
-                wrapper.jit_compile = False  # It would compile for each number of rows.
+                wrapper.jit_compile = False  # XLA would compile for each number of rows.
             elif mixin is _Keras3:
                 rule = _rules.rule_of(optimizer, plain.update_step)
                 _private.copy_exclusions(wrapper, optimizer)

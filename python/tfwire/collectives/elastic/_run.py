@@ -68,7 +68,7 @@ class _Run:
             was_reset = True
 
     def check_for_changes(self, *, saves: bool) -> None:
-        """With `saves` it is a commit."""
+        """Raises `HostsUpdatedInterrupt` if any rank wants a change. With `saves` it also commits."""
         if tf.inside_function():
             raise ValueError("a state cannot be committed within a tf.function: do it after the call")
         self._is_in_commit = True

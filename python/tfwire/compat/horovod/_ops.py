@@ -24,7 +24,7 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Tensor:
-    """As that of `tfwire.collectives`, but `IndexedSlices` take no factors."""
+    """Like the function in `tfwire.collectives`, but `IndexedSlices` take no factors."""
     options = (average, "", "", compression, op, prescale_factor, postscale_factor, process_set)
     return grouped_allreduce([tensor], *options, ignore_name_scope, name)[0]
 
@@ -56,7 +56,7 @@ def allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """As that of `tfwire.collectives`, with the gradient of the mean of the ranks' losses."""
+    """Like the function in `tfwire.collectives`, with the gradient of the mean of the ranks' losses."""
     return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
 
 
@@ -78,7 +78,7 @@ def broadcast(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """As that of `tfwire.collectives`, with the gradient of the mean of the ranks' losses."""
+    """Like the function in `tfwire.collectives`, with the gradient of the mean of the ranks' losses."""
     tensor = _with_gradient_scaled(tensor, process_set, -1)
     return collectives.broadcast(tensor, root_rank, name, ignore_name_scope, process_set)
 
@@ -94,7 +94,7 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensor:
-    """As that of `tfwire.collectives`, for `Sum` and `Average`, with `size()` times the gradient."""
+    """As in `tfwire.collectives`, for `Sum` and `Average`, with the gradient times `size()`."""
     options = (compression, sum_or_average(op), name, process_set, ignore_name_scope)
     tensor = _with_gradient_scaled(tensor, process_set, 1)
     return collectives.reducescatter(tensor, "", *options, prescale_factor, postscale_factor)
@@ -116,7 +116,7 @@ def grouped_reducescatter(
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """As that of `tfwire.collectives`, but no two sets may have the same ranks."""
+    """Like the function in `tfwire.collectives`, but no two sets may have the same ranks."""
     added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
     if added.process_set_id is not None or added.ranks == global_process_set.ranks:
         raise ValueError(f"{added} is a duplicate process set")

@@ -29,7 +29,7 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
     **options: Any,
 ) -> T:
-    """As that of `tfwire.collectives`, but `iterations` and a global step count every backward pass."""
+    """As in `tfwire.collectives`, but `iterations` and a global step count every backward pass."""
     _check_groups(num_groups, groups)
     distributed = collectives.DistributedOptimizer(
         optimizer,
@@ -64,7 +64,7 @@ def DistributedGradientTape(
     scale_local_gradients: bool = True,
     **options: Any,
 ) -> collectives.DistributedGradientTape:
-    """As that of `tfwire.collectives`."""
+    """Like the function in `tfwire.collectives`."""
     _check_groups(num_groups, groups)
     return collectives.DistributedGradientTape(
         gradtape,
@@ -93,7 +93,7 @@ def PartialDistributedGradientTape(
     scale_local_gradients: bool = True,
     **options: Any,
 ) -> collectives.DistributedGradientTape:
-    """As that of `tfwire.collectives`."""
+    """Like the function in `tfwire.collectives`."""
     shared = (compression, sparse_as_dense, op, gradient_predivide_factor, num_groups, groups, process_set)
     tape = DistributedGradientTape(gradtape, "", "", *shared, scale_local_gradients, **options)
     for variable in variables_of_layers(local_layers):

@@ -44,7 +44,7 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
     **options: Any,
 ) -> T:
-    """As that of `tfwire.compat.horovod`, for `Average` and `Sum`."""
+    """Like the function in `tfwire.compat.horovod`, for `Average` and `Sum`."""
     first = (
         compression,
         sparse_as_dense,
