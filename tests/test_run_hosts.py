@@ -137,11 +137,13 @@ def test_every_unfit_host_is_named_before_any_task_starts(hosts, tmp_path):
 
 
 BUSY = """
-import os, socket, subprocess, tfwire
+import os, socket, subprocess, sys, tfwire
 group = tfwire.Group()
 subprocess.Popen(["sleep", "600"])
 if socket.gethostname() != "node1":
-    subprocess.run(["setsid", "--fork", "sleep", "601"])
+    # Unlike `setsid --fork`, this returns only once the daemon has its name.
+    daemon = "import subprocess; subprocess.Popen(['sleep', '601'], start_new_session=True)"
+    subprocess.run([sys.executable, "-S", "-c", daemon])
 group.barrier()
 print(os.getpid(), os.getppid())
 while True:

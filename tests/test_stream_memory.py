@@ -119,7 +119,7 @@ def test_a_failed_with_sends_nothing_and_gives_its_room_back(reader):
     [
         (tf.TensorSpec([None, 3]), TypeError, r"\(None, 3\), but every size must be a number"),
         ({"a": ((2,), str)}, TypeError, r"\['a'\]: strings cannot be filled in place"),
-        ([3, 4], TypeError, r"3 is no \(shape, dtype\)"),
+        ([3, 4], TypeError, r"3 is not a \(shape, dtype\)"),
         (((2,), "floaty"), TypeError, "floaty"),
         (((2,), ">f4"), ValueError, "byte order"),
         (((2**40, 2**40), "int8"), ValueError, "overflows"),

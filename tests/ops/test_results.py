@@ -20,7 +20,7 @@ NUMPY = {hvd.Sum: np.add, hvd.Min: np.minimum, hvd.Max: np.maximum, hvd.Product:
 
 
 def match_numpy():
-    rank, size = hvd.rank(), hvd.size()
+    rank, size, before = hvd.rank(), hvd.size(), received()
     for dtype in INTEGERS + FLOATS:
         for shape in [(), (0, 3), (17, 5), (70_001,)]:
             all_values = of_all(shape, dtype)
@@ -43,7 +43,8 @@ def match_numpy():
     tiny = np.float32([1e-42])
     assert_equal(hvd.allreduce(tiny, op=hvd.Sum), tiny * size)
     hvd.barrier()
-    return rank, size, hvd.local_rank(), hvd.local_size(), hvd.cross_size(), list(received())
+    carriers = [name for name, count in received().items() if count != before.get(name)]
+    return rank, size, hvd.local_rank(), hvd.local_size(), hvd.cross_size(), carriers
 
 
 @pytest.mark.parametrize("size", range(1, 9))

@@ -47,7 +47,7 @@ class Compressor(Protocol):
     def decompress(self, tensor: Tensor, context: Any) -> Tensor: ...
 
 
-class _Cast:
+class _Narrowing:
     """A value for `compression=`: it sends wider floats as its dtype, or unchanged if that is None."""
 
     def __init__(self, dtype: Any) -> None:
@@ -64,9 +64,9 @@ class _Cast:
 class Compression:
     """The values for `compression=`. Floats are sent and reduced unchanged, as float16 or as bfloat16."""
 
-    none: Compressor = _Cast(None)
-    fp16: Compressor = _Cast(tf.float16)
-    bf16: Compressor = _Cast(tf.bfloat16)
+    none: Compressor = _Narrowing(None)
+    fp16: Compressor = _Narrowing(tf.float16)
+    bf16: Compressor = _Narrowing(tf.bfloat16)
 
 
 def allreduce(
