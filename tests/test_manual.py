@@ -102,8 +102,9 @@ def reader(tmp_path):
         (blocks("input.md", "Prefetching to a device"), "[0, 1, 2, 3, 4]"),
         (blocks("input.md", "The tf.data service"), "[0, 1, 2, 3, 4]"),
         (blocks("migrating.md", "From tensorcom, nvda-zmq-op and zmq_ops"), "(32, 8)"),
+        (blocks("formats.md", "Formats"), "(2, 3)"),
     ],
-    ids=["README", "prefetching", "service", "tensorcom"],
+    ids=["README", "prefetching", "service", "tensorcom", "pyzmq"],
 )
 def test_a_program(reader, example, expected):
     assert expected in reader("python example.py", example="".join(example))
@@ -150,6 +151,19 @@ ranks.is_true_anywhere = ask
 """
     printed = reader("tfwire run -n 4 --min-np 2 example.py", example="".join([fault, *example, ending]))
     assert printed.count(expected) == 3 and "gone: worker 0" in printed
+
+
+@slow
+def test_a_lost_rank_is_named(reader):
+    (example,) = blocks("failures.md", "Failures and security")
+    assert "lost [1]" in reader("tfwire run -n 2 example.py", example=example)
+
+
+@slow
+def test_a_table_resumes_on_other_ranks(reader):
+    (example,) = blocks("embedding-saving.md", "Saving and serving embedding tables")
+    printed = reader("tfwire run -n 2 example.py; tfwire run -n 3 example.py", example=example)
+    assert re.findall(r"from step (\d+)", printed) == ["0"] * 2 + ["100"] * 3
 
 
 @slow
@@ -244,6 +258,26 @@ def test_the_pods_of_an_indexed_job(reader, tmp_path):
     (tmp_path / "pod").write_text(blocks("run.md", "With another launcher")[1])
     script = "ssh node2 JOB_COMPLETION_INDEX=1 bash pod & JOB_COMPLETION_INDEX=0 bash pod; wait $!"
     assert ranks(reader(script, train=TRAIN)) == ["node1 2 tcp", "node2 2 tcp"]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("example", "transport"),
+    [
+        (blocks("transports.md", "Transports"), "tcp"),
+        (blocks("transports/ucx.md", "UCX (`grpc+ucx`)"), "ucx"),
+        (blocks("transports/zmq.md", "ZeroMQ (`grpc+zmq`)"), "zmq"),
+    ],
+    ids=["tcp", "ucx", "zmq"],
+)
+def test_a_named_transport_carries_a_job(reader, example, transport):
+    assert ranks(reader("".join(example), train=TRAIN)) == [f"node1 2 {transport}"] * 2
+
+
+@slow
+def test_settings_are_shown(reader):
+    (script,) = blocks("settings.md", "Settings")
+    assert re.search(r"TFWIRE_POOL_CAP\W+4 ?GiB", reader(script))
 
 
 @slow
