@@ -146,18 +146,14 @@ impl Default for tfwire_output {
 }
 pub struct Library {
     __library: ::libloading::Library,
+    pub tfwire_buffer_free: unsafe extern "C" fn(buffer: *mut tfwire_buffer),
+    pub tfwire_last_error: unsafe extern "C" fn() -> *const ::std::os::raw::c_char,
     pub tfwire_group_compare: unsafe extern "C" fn(
         exchange: *const tfwire_exchange,
         items: *const ::std::os::raw::c_char,
         aliases: *const ::std::os::raw::c_char,
         complaint: *const ::std::os::raw::c_char,
     ) -> tfwire_status,
-    pub tfwire_group_abort: unsafe extern "C" fn(
-        group: *const tfwire_group,
-        status: tfwire_status,
-        message: tfwire_bytes,
-    ) -> tfwire_status,
-    pub tfwire_group_free: unsafe extern "C" fn(group: *mut tfwire_group),
     pub tfwire_group_submit_on_gpu: unsafe extern "C" fn(
         group: *const tfwire_group,
         collectives: *const tfwire_collective,
@@ -167,6 +163,12 @@ pub struct Library {
         timeout_us: u64,
         request: *mut *mut tfwire_group_request,
     ) -> tfwire_status,
+    pub tfwire_group_abort: unsafe extern "C" fn(
+        group: *const tfwire_group,
+        status: tfwire_status,
+        message: tfwire_bytes,
+    ) -> tfwire_status,
+    pub tfwire_group_free: unsafe extern "C" fn(group: *mut tfwire_group),
     pub tfwire_group_submit: unsafe extern "C" fn(
         group: *const tfwire_group,
         collectives: *const tfwire_collective,
@@ -186,8 +188,6 @@ pub struct Library {
         outcome: *mut *const tfwire_outcome,
     ) -> tfwire_status,
     pub tfwire_group_request_free: unsafe extern "C" fn(request: *mut tfwire_group_request),
-    pub tfwire_buffer_free: unsafe extern "C" fn(buffer: *mut tfwire_buffer),
-    pub tfwire_last_error: unsafe extern "C" fn() -> *const ::std::os::raw::c_char,
     pub tfwire_world_group: unsafe extern "C" fn(
         ranks: *const usize,
         count: usize,
@@ -207,11 +207,13 @@ impl Library {
         L: Into<::libloading::Library>,
     {
         let __library = library.into();
+        let tfwire_buffer_free = unsafe { __library.get(b"tfwire_buffer_free\0") }.map(|sym| *sym)?;
+        let tfwire_last_error = unsafe { __library.get(b"tfwire_last_error\0") }.map(|sym| *sym)?;
         let tfwire_group_compare = unsafe { __library.get(b"tfwire_group_compare\0") }.map(|sym| *sym)?;
-        let tfwire_group_abort = unsafe { __library.get(b"tfwire_group_abort\0") }.map(|sym| *sym)?;
-        let tfwire_group_free = unsafe { __library.get(b"tfwire_group_free\0") }.map(|sym| *sym)?;
         let tfwire_group_submit_on_gpu =
             unsafe { __library.get(b"tfwire_group_submit_on_gpu\0") }.map(|sym| *sym)?;
+        let tfwire_group_abort = unsafe { __library.get(b"tfwire_group_abort\0") }.map(|sym| *sym)?;
+        let tfwire_group_free = unsafe { __library.get(b"tfwire_group_free\0") }.map(|sym| *sym)?;
         let tfwire_group_submit = unsafe { __library.get(b"tfwire_group_submit\0") }.map(|sym| *sym)?;
         let tfwire_group_request_test =
             unsafe { __library.get(b"tfwire_group_request_test\0") }.map(|sym| *sym)?;
@@ -223,25 +225,29 @@ impl Library {
             unsafe { __library.get(b"tfwire_group_request_take\0") }.map(|sym| *sym)?;
         let tfwire_group_request_free =
             unsafe { __library.get(b"tfwire_group_request_free\0") }.map(|sym| *sym)?;
-        let tfwire_buffer_free = unsafe { __library.get(b"tfwire_buffer_free\0") }.map(|sym| *sym)?;
-        let tfwire_last_error = unsafe { __library.get(b"tfwire_last_error\0") }.map(|sym| *sym)?;
         let tfwire_world_group = unsafe { __library.get(b"tfwire_world_group\0") }.map(|sym| *sym)?;
         Ok(Library {
             __library,
+            tfwire_buffer_free,
+            tfwire_last_error,
             tfwire_group_compare,
+            tfwire_group_submit_on_gpu,
             tfwire_group_abort,
             tfwire_group_free,
-            tfwire_group_submit_on_gpu,
             tfwire_group_submit,
             tfwire_group_request_test,
             tfwire_group_request_wait,
             tfwire_group_request_cancel,
             tfwire_group_request_take,
             tfwire_group_request_free,
-            tfwire_buffer_free,
-            tfwire_last_error,
             tfwire_world_group,
         })
+    }
+    pub unsafe fn tfwire_buffer_free(&self, buffer: *mut tfwire_buffer) {
+        unsafe { (self.tfwire_buffer_free)(buffer) }
+    }
+    pub unsafe fn tfwire_last_error(&self) -> *const ::std::os::raw::c_char {
+        unsafe { (self.tfwire_last_error)() }
     }
     pub unsafe fn tfwire_group_compare(
         &self,
@@ -251,17 +257,6 @@ impl Library {
         complaint: *const ::std::os::raw::c_char,
     ) -> tfwire_status {
         unsafe { (self.tfwire_group_compare)(exchange, items, aliases, complaint) }
-    }
-    pub unsafe fn tfwire_group_abort(
-        &self,
-        group: *const tfwire_group,
-        status: tfwire_status,
-        message: tfwire_bytes,
-    ) -> tfwire_status {
-        unsafe { (self.tfwire_group_abort)(group, status, message) }
-    }
-    pub unsafe fn tfwire_group_free(&self, group: *mut tfwire_group) {
-        unsafe { (self.tfwire_group_free)(group) }
     }
     pub unsafe fn tfwire_group_submit_on_gpu(
         &self,
@@ -276,6 +271,17 @@ impl Library {
         unsafe {
             (self.tfwire_group_submit_on_gpu)(group, collectives, outputs, count, stream, timeout_us, request)
         }
+    }
+    pub unsafe fn tfwire_group_abort(
+        &self,
+        group: *const tfwire_group,
+        status: tfwire_status,
+        message: tfwire_bytes,
+    ) -> tfwire_status {
+        unsafe { (self.tfwire_group_abort)(group, status, message) }
+    }
+    pub unsafe fn tfwire_group_free(&self, group: *mut tfwire_group) {
+        unsafe { (self.tfwire_group_free)(group) }
     }
     pub unsafe fn tfwire_group_submit(
         &self,
@@ -311,12 +317,6 @@ impl Library {
     }
     pub unsafe fn tfwire_group_request_free(&self, request: *mut tfwire_group_request) {
         unsafe { (self.tfwire_group_request_free)(request) }
-    }
-    pub unsafe fn tfwire_buffer_free(&self, buffer: *mut tfwire_buffer) {
-        unsafe { (self.tfwire_buffer_free)(buffer) }
-    }
-    pub unsafe fn tfwire_last_error(&self) -> *const ::std::os::raw::c_char {
-        unsafe { (self.tfwire_last_error)() }
     }
     pub unsafe fn tfwire_world_group(
         &self,
