@@ -14,8 +14,8 @@ CACHE = Path(os.environ.get("CACHE") or "~/.cache/tfwire").expanduser()
 def blocks(page, heading):
     """The fenced blocks under a heading. Unpack them all, so that a new one fails until it is tested."""
     found, current = {}, None
-    pieces = re.finditer(r"(?ms)^```\w*\n(.*?)^```$|^#+ ([^\n]*)", (ROOT / "docs" / page).read_text())
-    for block, title in (piece.groups() for piece in pieces):
+    matches = re.finditer(r"(?ms)^```\w*\n(.*?)^```$|^#+ ([^\n]*)", (ROOT / "docs" / page).read_text())
+    for block, title in (match.groups() for match in matches):
         if title:
             current = found.setdefault(title, [])
         else:

@@ -96,14 +96,14 @@ def background(command, **options):
 
 
 def test_compose_trains_on_two_workers_over_shared_memory(tmp_path):
-    door = tmp_path / "podman.sock"
+    socket_path = tmp_path / "podman.sock"
     # All that differs from the page: the pair gets no way out of its network namespace.
     (tmp_path / "closed.yaml").write_text("services: {worker0: {network_mode: none}}")
     script = COMPOSE_UP.replace(" up", f" -f {tmp_path}/closed.yaml up")
-    with background(f"podman system service --time 0 unix://{door}") as service:
-        while not door.exists() and service.poll() is None:
+    with background(f"podman system service --time 0 unix://{socket_path}") as service:
+        while not socket_path.exists() and service.poll() is None:
             time.sleep(0.1)
-        printed = run(script, ROOT, DOCKER_HOST=f"unix://{door}", DOCKER_CONFIG=tmp_path)
+        printed = run(script, ROOT, DOCKER_HOST=f"unix://{socket_path}", DOCKER_CONFIG=tmp_path)
     assert TRAINED.search(printed) and "over shm" in printed, printed
     assert printed.count("exited with code 0") == 2, printed
 

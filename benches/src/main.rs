@@ -16,7 +16,7 @@ Start both roles with the same arguments, and a file that does not exist yet. Th
 serve keeps its tensor in malloc's memory, as TensorFlow does, and serve-huge on huge pages.";
 /// The least of each. tcp finds its number of streams meanwhile.
 const WARM_UP: (usize, Duration) = (3, Duration::from_secs(1));
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 type Outcome = Result<(), Box<dyn Error>>;
 
@@ -72,7 +72,7 @@ impl Run<'_> {
         })?;
         fs::write(self.ticket, format!("{}\n", endpoint.ticket()))
             .map_err(|cause| format!("{}: {cause}", self.ticket.display()))?;
-        let fetcher = asker.recv_timeout(PATIENCE).map_err(|_| "nobody came to fetch")?;
+        let fetcher = asker.recv_timeout(TIMEOUT).map_err(|_| "nobody came to fetch")?;
         while fetcher.failure().is_none() {
             thread::sleep(Duration::from_millis(100));
         }
@@ -84,7 +84,7 @@ impl Run<'_> {
         let peer = endpoint.connect(&self.await_ticket()?.trim().parse()?);
         let fetch = || -> Result<_, Box<dyn Error>> {
             let (done, fetched) = mpsc::channel();
-            peer.fetch(Fetch::new("tensor").timeout(PATIENCE), move |result| _ = done.send(result))?;
+            peer.fetch(Fetch::new("tensor").timeout(TIMEOUT), move |result| _ = done.send(result))?;
             Ok(fetched.recv()??.data)
         };
         let (start, mut warm_up) = (Instant::now(), 0);
@@ -108,7 +108,7 @@ impl Run<'_> {
     }
 
     fn await_ticket(&self) -> Result<String, String> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while Instant::now() < deadline {
             match fs::read_to_string(self.ticket) {
                 Ok(ticket) if ticket.ends_with('\n') => return Ok(ticket),

@@ -34,9 +34,8 @@ inline std::string CallsKey() { return absl::StrCat(kCallsKind, " 0"); }
 
 // "roster INCARNATION TASK QUESTION", with the task that asks.
 inline std::string RosterKey(uint64_t incarnation, absl::string_view task,
-                             absl::string_view question) {
-  return absl::StrCat(kRosterKind, " ", static_cast<int64_t>(incarnation), " ", task, " ",
-                      question);
+                             absl::string_view payload) {
+  return absl::StrCat(kRosterKind, " ", static_cast<int64_t>(incarnation), " ", task, " ", payload);
 }
 
 }  // namespace tfwire

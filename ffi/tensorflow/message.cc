@@ -53,7 +53,7 @@ absl::StatusOr<Outgoing> Outgoing::Of(Message* message) {
                                                      message->GetTypeName(), " has ", size,
                                                      " bytes, and a protocol buffer holds 2 GB"));
   }
-  outgoing.note = message->SerializeAsString();
+  outgoing.header = message->SerializeAsString();
   return outgoing;
 }
 
@@ -76,12 +76,12 @@ tfwire_message Outgoing::Lend() && {
   };
   auto* held = new Held{std::move(*this), {}};
   for (const Encoded& tensor : held->message.tensors) held->parts.push_back(tensor.Lend());
-  return {tfwire::Lend(held->message.note), held->parts.data(), held->parts.size(),
+  return {tfwire::Lend(held->message.header), held->parts.data(), held->parts.size(),
           [](void* held) { delete static_cast<Held*>(held); }, held};
 }
 
 Incoming::Incoming(const tfwire_received& received)
-    : note(View(received.head.meta)),
+    : header(View(received.head.meta)),
       tensors(received.tensors, received.tensors + received.count) {}
 
 bool Incoming::is_plain() const {
@@ -89,7 +89,7 @@ bool Incoming::is_plain() const {
 }
 
 absl::Status Incoming::Into(Message* message) && {
-  if (!message->ParseFromString(note)) return Malformed(message->GetTypeName());
+  if (!message->ParseFromString(header)) return Malformed(message->GetTypeName());
   std::vector<TensorProto*> found;
   if (!tensors.empty()) FindTensors(message, &found);
   for (const ReceivedTensor& content : std::exchange(tensors, {})) {
@@ -110,9 +110,9 @@ absl::StatusOr<std::vector<tensorflow::Tensor>> Incoming::OpenTensors() && {
   return opened;
 }
 
-void Answer(tfwire_call* call, absl::StatusOr<Outgoing> answer) {
-  if (!answer.ok()) return Fail(call, answer.status());
-  tfwire_call_answer(call, std::move(*answer).Lend());
+void Respond(tfwire_call* call, absl::StatusOr<Outgoing> response) {
+  if (!response.ok()) return Fail(call, response.status());
+  tfwire_call_answer(call, std::move(*response).Lend());
 }
 
 }  // namespace tfwire

@@ -1,4 +1,4 @@
-// The question or the answer of a call: a note and tensors.
+// The request or the response of a call: a header and tensors.
 #pragma once
 
 #include <string>
@@ -21,7 +21,7 @@ struct Outgoing {
   // The message keeps all of this until it is released.
   tfwire_message Lend() &&;
 
-  std::string note;
+  std::string header;
   std::vector<Encoded> tensors;
 };
 
@@ -36,11 +36,11 @@ struct Incoming {
   // Undoes `Outgoing::Add`.
   absl::StatusOr<std::vector<tensorflow::Tensor>> OpenTensors() &&;
 
-  std::string note;
+  std::string header;
   std::vector<ReceivedTensor> tensors;
 };
 
-// Answers a peer's call, or fails it.
-void Answer(tfwire_call* call, absl::StatusOr<Outgoing> answer);
+// Responds to a peer's call, or fails it.
+void Respond(tfwire_call* call, absl::StatusOr<Outgoing> response);
 
 }  // namespace tfwire

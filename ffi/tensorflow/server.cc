@@ -101,9 +101,9 @@ class Server final : public tensorflow::GrpcServer {
   }
 
   static void ServeCall(void* context, tfwire_call* call, tfwire_bytes method, uint64_t lane,
-                        const tfwire_received* question) {
+                        const tfwire_received* request) {
     auto* server = static_cast<Server*>(context);
-    Dispatch(std::make_shared<IncomingCall>(call, *question), View(method), lane, server,
+    Dispatch(std::make_shared<IncomingCall>(call, *request), View(method), lane, server,
              server->worker_impl());
   }
 

@@ -1,4 +1,4 @@
-//! The kinds of fault, and the account of a run.
+//! The kinds of fault, and the summary of a run.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -24,8 +24,8 @@ impl Fault {
     /// Each kind comes within the first five, and from then on the ones that lose a peer most often.
     pub(crate) fn draw(number: u64, cables: usize, random: &mut fastrand::Rng) -> Self {
         use Fault::*;
-        let deck = [Kill, Freeze, Cut, Pause, Suspend, Kill, Kill, Kill, Kill, Freeze, Cut, Cut];
-        match deck[if number < 5 { number as usize } else { random.usize(..deck.len()) }] {
+        let weighted = [Kill, Freeze, Cut, Pause, Suspend, Kill, Kill, Kill, Kill, Freeze, Cut, Cut];
+        match weighted[if number < 5 { number as usize } else { random.usize(..weighted.len()) }] {
             Cut if cables == 0 => Kill,
             Pause if cables == 2 => CutStreams,
             Cut if cables == 2 && number >= 5 && random.bool() => CutStreams,
@@ -35,21 +35,21 @@ impl Fault {
 }
 
 #[derive(Default)]
-pub(crate) struct Account {
+pub(crate) struct Summary {
     /// How many of each kind, and the longest that a survivor took to report one.
     faults: BTreeMap<Fault, (u32, Option<Duration>)>,
     pub(crate) bytes: u64,
     pub(crate) census: String,
 }
 
-impl Account {
-    pub(crate) fn note(&mut self, fault: Fault, reported_after: Option<Duration>) {
+impl Summary {
+    pub(crate) fn record(&mut self, fault: Fault, reported_after: Option<Duration>) {
         let (count, slowest) = self.faults.entry(fault).or_default();
         (*count, *slowest) = (*count + 1, reported_after.max(*slowest));
     }
 }
 
-impl fmt::Display for Account {
+impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (fault, (count, slowest)) in &self.faults {
             let within =

@@ -1,29 +1,29 @@
 //! The seeded fault run: `cargo test --workspace --test faults -- [--faults N] [--seed S] [--timeout T] [PATH…]`.
 //!
 //! On each path three processes fetch from each other, reduce together and stream in a ring, and check
-//! every byte. A director harms one of them at a time, and checks what the others report, and when.
+//! every byte. A driver injects a fault into one of them at a time, and checks what the others report, and when.
 //! The seed fixes the faults, the victims and the sizes, though not the timing.
 //! A `PATH` picks the paths that have it in their name. tests/guest/faults.sh runs those of verbs.
 
-mod director;
+mod driver;
 mod fault;
+mod messages;
 mod network;
 mod node;
 mod options;
 mod paths;
 mod process;
-mod script;
 mod traffic;
 
 use std::process::ExitCode;
 use std::{env, thread};
 
-use crate::director::Director;
+use crate::driver::Driver;
 use crate::options::Options;
 
 fn main() -> ExitCode {
-    if let Ok(role) = env::var(node::ROLE) {
-        node::run(serde_json::from_str(&role).unwrap());
+    if let Ok(config) = env::var(node::CONFIG_VARIABLE) {
+        node::run(serde_json::from_str(&config).unwrap());
         return ExitCode::SUCCESS;
     }
     // For a runner that lists the tests first. This program has none by name.
@@ -52,7 +52,7 @@ fn run(Options { faults, seed, timeout, paths }: Options) {
         thread::scope(|scope| {
             for &(number, path) in batch {
                 let run = move || {
-                    println!("{}: {}", path.name, Director::new(path, number, seed, timeout).run(share))
+                    println!("{}: {}", path.name, Driver::new(path, number, seed, timeout).run(share))
                 };
                 thread::Builder::new()
                     .name(format!("{}, seed {seed}", path.name))

@@ -1,4 +1,4 @@
-//! A node, as the director holds it.
+//! A node, as the driver holds it.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
@@ -8,39 +8,42 @@ use std::time::Instant;
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
-use crate::node::ROLE;
-use crate::script::{Order, Report, Role, say};
+use crate::messages::{Instruction, NodeConfig, Report, send_line};
+use crate::node::CONFIG_VARIABLE;
 
-/// Who said what, and when. No report is the end of the process.
-pub(crate) type News = (u64, Option<Report>, Instant);
+/// A node's incarnation, its report and the time. No report is the end of the process.
+pub(crate) type Event = (u64, Option<Report>, Instant);
 
 /// It is killed when dropped.
 pub(crate) struct Process {
     child: Child,
-    pub(crate) life: u64,
+    pub(crate) incarnation: u64,
     pub(crate) was_killed: bool,
 }
 
 impl Process {
-    pub(crate) fn start(command: &mut Command, role: &Role, news: Sender<News>) -> Self {
-        command.env(ROLE, serde_json::to_string(role).unwrap());
+    pub(crate) fn start(command: &mut Command, config: &NodeConfig, events: Sender<Event>) -> Self {
+        command.env(CONFIG_VARIABLE, serde_json::to_string(config).unwrap());
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let (output, life) = (BufReader::new(child.stdout.take().unwrap()), role.life);
+        let (output, incarnation) = (BufReader::new(child.stdout.take().unwrap()), config.incarnation);
         thread::spawn(move || {
             let reports =
                 output.lines().map_while(Result::ok).filter_map(|line| serde_json::from_str(&line).ok());
-            reports.map(Some).chain([None]).for_each(|report| _ = news.send((life, report, Instant::now())));
+            reports
+                .map(Some)
+                .chain([None])
+                .for_each(|report| _ = events.send((incarnation, report, Instant::now())));
         });
-        Self { child, life, was_killed: false }
+        Self { child, incarnation, was_killed: false }
     }
 
     pub(crate) fn id(&self) -> u32 {
         self.child.id()
     }
 
-    pub(crate) fn tell(&self, order: &Order) {
-        // If it has died, the news says so.
-        let _ = say(self.child.stdin.as_ref().unwrap(), order);
+    pub(crate) fn send(&self, instruction: &Instruction) {
+        // If it has died, the end of its output says so.
+        let _ = send_line(self.child.stdin.as_ref().unwrap(), instruction);
     }
 
     pub(crate) fn signal(&self, signal: Signal) {
@@ -69,7 +72,7 @@ impl Process {
     }
 
     /// Once this returns, its port is free.
-    pub(crate) fn bury(&mut self) {
+    pub(crate) fn reap(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
@@ -77,6 +80,6 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.bury();
+        self.reap();
     }
 }

@@ -13,12 +13,12 @@ use tfwire_collectives::{Collective, DType, Group, Operation, Reduction};
 use tfwire_conformance::{Memory, pattern};
 use tfwire_streams::{Array, Publisher, Subscriber, wait};
 
+use crate::messages::{Flow, NODES, Report};
 use crate::node::report;
-use crate::script::{Flow, NODES, Report};
 
-/// Between steps, unless in a hurry: several clusters share the cores.
-const BREATH: Duration = Duration::from_millis(100);
-const HURRY: Duration = Duration::from_millis(50);
+/// Between steps, outside a burst: several clusters share the cores.
+const STEP_INTERVAL: Duration = Duration::from_millis(100);
+const BURST: Duration = Duration::from_millis(50);
 const BULK: usize = 5 << 20;
 
 pub(crate) struct Traffic {
@@ -30,15 +30,15 @@ pub(crate) struct Traffic {
 #[derive(Default)]
 struct Pace {
     is_over: AtomicBool,
-    proofs_wanted: AtomicU32,
-    hurry_until: Mutex<Option<Instant>>,
+    reports_wanted: AtomicU32,
+    burst_until: Mutex<Option<Instant>>,
 }
 
 /// Answers "SEED LENGTH".
-pub(crate) fn serve(life: u64, request: Request) {
+pub(crate) fn serve(incarnation: u64, request: Request) {
     let (seed, len) = str::from_utf8(request.key()).unwrap().split_once(' ').unwrap();
-    let tensor = contents(life, seed.parse().unwrap(), len.parse().unwrap());
-    request.reply(life.to_string(), tensor);
+    let tensor = contents(incarnation, seed.parse().unwrap(), len.parse().unwrap());
+    request.reply(incarnation.to_string(), tensor);
 }
 
 pub(crate) fn fetch_now(peer: &Peer, fetch: Fetch, cancel_after: Option<Duration>) -> Result<Fetched> {
@@ -51,9 +51,9 @@ pub(crate) fn fetch_now(peer: &Peer, fetch: Fetch, cancel_after: Option<Duration
     receiver.recv().expect("a fetch was dropped without completing")
 }
 
-/// Different for each life of the sender.
-fn contents(life: u64, number: u64, len: usize) -> Vec<u8> {
-    pattern(life << 12 | (number & 0xfff), len)
+/// Different for each incarnation of the sender.
+fn contents(incarnation: u64, number: u64, len: usize) -> Vec<u8> {
+    pattern(incarnation << 12 | (number & 0xfff), len)
 }
 
 /// Inline, in one chunk, or now and then in two.
@@ -90,7 +90,7 @@ impl Traffic {
         Self { seed, pace: Arc::default(), threads: Vec::new() }
     }
 
-    pub(crate) fn fetch(&mut self, index: usize, life: u64, peer: Peer, starts_with_bulk: bool) {
+    pub(crate) fn fetch(&mut self, index: usize, incarnation: u64, peer: Peer, starts_with_bulk: bool) {
         self.spawn(Some(Flow::FetchesFrom(index)), move |number, random| {
             let len = if starts_with_bulk && number == 0 { BULK } else { size(random) };
             let (mut fetch, memory) =
@@ -106,7 +106,7 @@ impl Traffic {
             };
             let arrived = memory.map_or_else(|| data.to_vec(), |memory| memory.bytes());
             assert!(
-                meta == life.to_string() && arrived == contents(life, number, len),
+                meta == incarnation.to_string() && arrived == contents(incarnation, number, len),
                 "a wrong byte was fetched"
             );
             Ok(true)
@@ -129,10 +129,10 @@ impl Traffic {
         });
     }
 
-    pub(crate) fn publish(&mut self, life: u64, publisher: Publisher) {
+    pub(crate) fn publish(&mut self, incarnation: u64, publisher: Publisher) {
         let mut sent = 0;
         self.spawn(None, move |_, random| {
-            let bytes = contents(life, sent, 8 + size(random));
+            let bytes = contents(incarnation, sent, 8 + size(random));
             let shape = [bytes.len()];
             let arrays = [Array::new(0.into(), "uint8", &shape, &bytes)?];
             // With no reader, the elements soon fill its buffer.
@@ -141,7 +141,7 @@ impl Traffic {
         });
     }
 
-    pub(crate) fn read(&mut self, life: u64, reader: Subscriber) {
+    pub(crate) fn read(&mut self, incarnation: u64, reader: Subscriber) {
         let mut received = 0;
         self.spawn(Some(Flow::Stream), move |_, _| {
             let before = received;
@@ -151,25 +151,28 @@ impl Traffic {
                     element => element?.expect("no publisher closes"),
                 };
                 let bytes = &element.components[0].data;
-                assert!(*bytes == contents(life, received, bytes.len().max(8)), "a wrong byte was streamed");
+                assert!(
+                    *bytes == contents(incarnation, received, bytes.len().max(8)),
+                    "a wrong byte was streamed"
+                );
                 received += 1;
             }
         });
     }
 
-    pub(crate) fn prove(&self) {
-        self.pace.proofs_wanted.fetch_add(1, Relaxed);
+    pub(crate) fn report_flows(&self) {
+        self.pace.reports_wanted.fetch_add(1, Relaxed);
     }
 
-    pub(crate) fn hurry(&self) {
-        *self.pace.hurry_until.lock().unwrap() = Some(Instant::now() + HURRY);
+    pub(crate) fn burst(&self) {
+        *self.pace.burst_until.lock().unwrap() = Some(Instant::now() + BURST);
         self.threads.iter().for_each(|it| it.thread().unpark());
     }
 
     /// It hangs if any operation does.
     pub(crate) fn end(self) {
         self.pace.is_over.store(true, Relaxed);
-        self.hurry();
+        self.burst();
         self.threads.into_iter().for_each(|it| it.join().unwrap());
     }
 
@@ -183,12 +186,12 @@ impl Traffic {
         let (pace, mut random) =
             (self.pace.clone(), Rng::with_seed(self.seed << 8 | self.threads.len() as u64));
         self.threads.push(thread::spawn(move || {
-            let mut proofs = 0;
+            let mut reports = 0;
             for number in (0..).take_while(|_| !pace.is_over.load(Relaxed)) {
-                let is_wanted = proofs <= pace.proofs_wanted.load(Relaxed);
+                let is_wanted = reports <= pace.reports_wanted.load(Relaxed);
                 match (step(number, &mut random), flow) {
                     (Ok(true), Some(flow)) if is_wanted => {
-                        proofs += 1;
+                        reports += 1;
                         report(&Report::Up(flow));
                     }
                     (Ok(_), _) => {}
@@ -201,8 +204,8 @@ impl Traffic {
                         }
                     }
                 }
-                if pace.hurry_until.lock().unwrap().is_none_or(|until| Instant::now() > until) {
-                    thread::park_timeout(BREATH);
+                if pace.burst_until.lock().unwrap().is_none_or(|until| Instant::now() > until) {
+                    thread::park_timeout(STEP_INTERVAL);
                 }
             }
         }));

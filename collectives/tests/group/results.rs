@@ -7,7 +7,7 @@ use crate::harness::{SUM, assert_usable, of_ints, on_all, ranks, start, values};
 
 /// Direct, the ring, and two levels with equal, unequal and interleaved hosts.
 const LAYOUTS: [&str; 8] = ["a", "aa", "aaaaa", "abc", "abcdefg", "aabb", "abbbcc", "ababa"];
-/// Rows of three elements: none, fewer than the ranks, the logarithmic algorithms, several pieces.
+/// Rows of three elements: none, fewer than the ranks, the logarithmic algorithms, several chunks.
 const ROWS: [usize; 4] = [0, 1, 333, 250_007];
 
 fn ints(rank: usize, rows: usize) -> Vec<i32> {

@@ -34,7 +34,7 @@ fn sixty_four_senders_and_a_slow_receiver_stay_under_the_cap(transport: &str, va
             peer.fetch(Fetch::new(len.to_string()), slowly).unwrap();
         }
         for _ in 0..3 * peers.len() {
-            let pool = samples.recv_timeout(PATIENCE).unwrap().unwrap();
+            let pool = samples.recv_timeout(TIMEOUT).unwrap().unwrap();
             assert!(pool.idle + pool.staging <= CAP, "{pool:?}");
         }
         assert_eq!(receiver.runtime.stats()[transport].bytes_received, (3 * peers.len() * len) as u64);

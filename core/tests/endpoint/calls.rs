@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use tfwire::{Bytes, Call, CallId, Code, Error, Fetched, MAX_TENSORS, Message, Part, Peer, Result};
 use tfwire_conformance::pattern;
 
-use crate::harness::{Node, PATIENCE, eventually};
+use crate::harness::{Node, TIMEOUT, eventually};
 
 type Answer = Result<Message<Fetched>>;
 
@@ -40,11 +40,11 @@ impl Pair {
     }
 
     fn next_answer(&self) -> Answer {
-        self.answers.1.recv_timeout(PATIENCE).expect("the call completes")
+        self.answers.1.recv_timeout(TIMEOUT).expect("the call completes")
     }
 
     fn next_call(&self) -> Call {
-        self.parked.recv_timeout(PATIENCE).expect("a call arrives")
+        self.parked.recv_timeout(TIMEOUT).expect("a call arrives")
     }
 }
 
@@ -57,7 +57,7 @@ fn message(note: impl Into<Bytes>, sizes: &[usize]) -> Message<Part> {
     Message { note: note.into(), tensors: sizes.iter().map(part).collect() }
 }
 
-/// A message too large for its envelope, and whether tfwire still holds it.
+/// A message too large for its header, and whether tfwire still holds it.
 fn lent() -> (Message<Part>, impl Fn() -> bool) {
     let data: Arc<[u8]> = vec![7; 1 << 20].into();
     let weak = Arc::downgrade(&data);
@@ -116,7 +116,7 @@ fn what_is_past_a_limit_or_has_no_handler_is_refused() {
     let (sender, receiver) = mpsc::channel();
     let back = pair.callee.connect(&pair.caller);
     back.call("echo", 0, message("", &[]), move |answer| _ = sender.send(answer)).unwrap();
-    let error = receiver.recv_timeout(PATIENCE).unwrap().unwrap_err();
+    let error = receiver.recv_timeout(TIMEOUT).unwrap().unwrap_err();
     assert_eq!(error.message, r#"cannot fetch "tfwire/call echo" from node over shm: it takes no calls"#);
 }
 
@@ -170,7 +170,7 @@ fn hanging_up_or_vanishing_tells_the_callee_and_frees_both_messages() {
             pair.next_answer().unwrap_err().code,
             if vanishes { Code::Aborted } else { Code::Cancelled }
         );
-        told.recv_timeout(PATIENCE).expect("the callee is told");
+        told.recv_timeout(TIMEOUT).expect("the callee is told");
         call.on_hang_up(move || late.send(()).unwrap());
         told.try_recv().expect("one that asks late is told at once");
         let (answer, is_answer_held) = lent();
@@ -204,7 +204,7 @@ fn an_interrupted_call_completes_only_once_the_callee_has_ended_it() {
     let (call, (tell, told)) = (pair.next_call(), mpsc::channel());
     call.on_hang_up(move || tell.send(()).unwrap());
     pair.peer.interrupt(id);
-    told.recv_timeout(PATIENCE).unwrap();
+    told.recv_timeout(TIMEOUT).unwrap();
 
     pair.call("echo", 0, message("overtakes", &[]));
     assert_eq!(pair.next_answer().unwrap().note, "overtakes");

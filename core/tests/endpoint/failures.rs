@@ -52,8 +52,8 @@ fn a_frozen_peer_is_given_up(transport: &str, variables: Variables<'_>) {
 
 /// Its link is full, in both directions, and its engine stands still for longer than the timeout.
 fn a_busy_peer_is_not_given_up(transport: &str, variables: Variables<'_>) {
-    let impatient = [variables, &[("TFWIRE_PEER_TIMEOUT", "2s"), ("TFWIRE_WINDOW", "64MiB")]].concat();
-    let (server, client, len) = (Node::new(&impatient), Node::new(&impatient), scaled(64 << 20));
+    let short_timeout = [variables, &[("TFWIRE_PEER_TIMEOUT", "2s"), ("TFWIRE_WINDOW", "64MiB")]].concat();
+    let (server, client, len) = (Node::new(&short_timeout), Node::new(&short_timeout), scaled(64 << 20));
     let forwards = client.connect(&server);
     let outward = start(&forwards, Fetch::new("huge"));
     let request = server.next_parked();
@@ -127,7 +127,7 @@ fn receive_slowly_from(transport: &str, variables: Variables<'_>, leave: fn(&Nod
     let (place, placements) = mpsc::channel();
     let last = start(&peer, Fetch::new("last").placed_by(move |placement| place.send(placement).unwrap()));
     remote.tell("send, and leave");
-    let placement = placements.recv_timeout(PATIENCE).unwrap();
+    let placement = placements.recv_timeout(TIMEOUT).unwrap();
 
     // The sender sees that the bytes are wanted only once the receiver's engine is stuck in a callback.
     remote.signal(libc::SIGSTOP);

@@ -63,7 +63,7 @@ fn children_of_a_busy_process_open_their_own(transport: &str, variables: Variabl
         let mut inherited = Some(start(&peer, Fetch::new("300000")).wait().unwrap());
         let mut child = || {
             // SAFETY: it only ends a child that hangs.
-            unsafe { libc::alarm(PATIENCE.as_secs() as _) };
+            unsafe { libc::alarm(TIMEOUT.as_secs() as _) };
             inherited = None;
             let own = Node::open(client.runtime.clone(), Options::new("child", "localhost"));
             if transport == "ucx" {

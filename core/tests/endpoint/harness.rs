@@ -10,7 +10,7 @@ use tfwire::{Endpoint, Fetch, FetchId, Fetched, Options, Peer, Request, Result, 
 use tfwire_conformance::{Census, pattern};
 
 /// How long anything may take before it counts as a hang.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) type Variables<'a> = &'a [(&'a str, &'a str)];
 
@@ -47,7 +47,7 @@ impl Node {
     }
 
     pub(crate) fn next_parked(&self) -> Request {
-        self.parked.recv_timeout(PATIENCE).expect("a request arrives")
+        self.parked.recv_timeout(TIMEOUT).expect("a request arrives")
     }
 
     /// Drops the requests that are parked, and says how many there were.
@@ -70,7 +70,7 @@ pub(crate) struct Started(pub(crate) FetchId, Receiver<Result<Fetched>>);
 
 impl Started {
     pub(crate) fn wait(self) -> Result<Fetched> {
-        self.1.recv_timeout(PATIENCE).expect("the fetch completes")
+        self.1.recv_timeout(TIMEOUT).expect("the fetch completes")
     }
 }
 
@@ -88,7 +88,7 @@ pub(crate) fn check(peer: &Peer, len: usize) -> Result<()> {
 }
 
 pub(crate) fn eventually(what: &str, holds: impl Fn() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "it never happens that {what}");
         thread::sleep(Duration::from_millis(5));

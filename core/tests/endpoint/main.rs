@@ -1,5 +1,6 @@
 //! Real endpoints on the loopback address.
 
+mod authentication;
 mod bounds;
 mod calls;
 mod connecting;
@@ -13,7 +14,6 @@ mod panics;
 mod paths;
 mod plugins;
 mod ranking;
-mod strangers;
 mod streams;
 mod transfers;
 mod wiretap;

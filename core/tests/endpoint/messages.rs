@@ -24,7 +24,7 @@ impl Station {
     }
 
     fn next(&self) -> Incoming {
-        self.inbox.recv_timeout(PATIENCE).expect("a message arrives")
+        self.inbox.recv_timeout(TIMEOUT).expect("a message arrives")
     }
 }
 
@@ -34,7 +34,7 @@ fn contents(body: Body) -> Vec<u8> {
         Body::Data(data) => return data.to_vec(),
         Body::Offer(offer) => offer.receive(move |buffer| sender.send(buffer).unwrap()).unwrap(),
     }
-    receiver.recv_timeout(PATIENCE).unwrap().unwrap().to_vec()
+    receiver.recv_timeout(TIMEOUT).unwrap().unwrap().to_vec()
 }
 
 fn messages_of_every_size_go_both_ways(transport: &str, variables: Variables<'_>) {
@@ -53,7 +53,7 @@ fn messages_of_every_size_go_both_ways(transport: &str, variables: Variables<'_>
             back.tag == tag && back.peer == peer && contents(back.body) == pattern(7, len),
             "{len} bytes differ"
         );
-        sent.recv_timeout(PATIENCE).unwrap();
+        sent.recv_timeout(TIMEOUT).unwrap();
     }
     assert_eq!(dialer.runtime.stats()[transport].bytes_received, sizes.iter().sum::<usize>() as u64);
 }
@@ -82,11 +82,11 @@ fn the_end_of_a_connection_comes_after_its_messages_and_releases_offers() {
 
     let (sender, sent) = mpsc::channel();
     peer.send([2; 5], "goodbye", move || sender.send(()).unwrap()).unwrap();
-    sent.recv_timeout(PATIENCE).unwrap();
+    sent.recv_timeout(TIMEOUT).unwrap();
     dialer.endpoint.close();
-    assert_eq!(events.recv_timeout(PATIENCE), Ok(Some(Code::Unavailable)));
+    assert_eq!(events.recv_timeout(TIMEOUT), Ok(Some(Code::Unavailable)));
     assert_eq!(contents(listener.inbox.try_recv().unwrap().body), b"goodbye");
-    assert_eq!(events.recv_timeout(PATIENCE), Ok(None));
+    assert_eq!(events.recv_timeout(TIMEOUT), Ok(None));
     assert_eq!(back.on_close(|_| panic!("too late")).unwrap_err().code, Code::Unavailable);
     assert_eq!(peer.send([3; 5], "", || panic!("it never started")).unwrap_err().code, Code::Aborted);
 }

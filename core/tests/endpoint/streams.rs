@@ -160,7 +160,7 @@ fn helpers_move_the_streams_and_the_callbacks_stay_on_the_engine() {
             };
             pair.peer.fetch(Fetch::new("w"), done).unwrap();
             pair.server.next_parked().reply("", pair.tensor.clone());
-            assert_eq!(threads.recv_timeout(PATIENCE).unwrap().unwrap().unwrap(), "tfwire-engine");
+            assert_eq!(threads.recv_timeout(TIMEOUT).unwrap().unwrap().unwrap(), "tfwire-engine");
             helper_nanoseconds() > 20_000_000
         });
     });

@@ -69,7 +69,7 @@ pub(super) fn find(number: i64) -> Result<Arc<DynamicTable>> {
 }
 
 /// At random, so that another process's number finds nothing.
-fn enrol(table: DynamicTable) -> i64 {
+fn register(table: DynamicTable) -> i64 {
     let number = (RandomState::new().hash_one(()) >> 1) as i64 | 1;
     TABLES.write().insert(number, Arc::new(table));
     number
@@ -117,7 +117,7 @@ pub unsafe extern "C" fn tfwire_dynamic_new_with(
         config.is_float16 = options.is_float16;
         config.tracks_changes = options.tracks_changes;
         config.admission = options.admission;
-        out.write(enrol(DynamicTable::with_config(config)?));
+        out.write(register(DynamicTable::with_config(config)?));
         Ok(())
     })
 }
@@ -134,7 +134,7 @@ pub unsafe extern "C" fn tfwire_dynamic_new_slot(
         let (distribution, out) =
             unsafe { (text(initializer.distribution, "distribution")?, output(slot, "slot")?) };
         let initializer = Initializer { distribution: distribution.parse()?, seed: initializer.seed };
-        out.write(enrol(find(dynamic)?.slot(initializer)?));
+        out.write(register(find(dynamic)?.slot(initializer)?));
         Ok(())
     })
 }

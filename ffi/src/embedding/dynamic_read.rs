@@ -1,4 +1,4 @@
-//! Reading a rank's own part of a dynamic table.
+//! Reading a rank's own shard of a dynamic table.
 
 use std::time::{Duration, UNIX_EPOCH};
 

@@ -84,17 +84,17 @@ void Call::Send(const absl::StatusOr<Route::Path>& path) {
 }
 
 absl::Status Call::OverWire(const std::shared_ptr<tfwire_peer>& peer) {
-  TF_ASSIGN_OR_RETURN(Outgoing question, EncodeRequest());
+  TF_ASSIGN_OR_RETURN(Outgoing request, EncodeRequest());
   std::lock_guard lock(mutex_);
   TF_RETURN_IF_ERROR(cancelled_);
   TF_RETURN_IF_ERROR(CallStatus(tfwire_peer_call(
-      peer.get(), plan_.method, plan_.lane, std::move(question).Lend(), Answered, this, &id_)));
+      peer.get(), plan_.method, plan_.lane, std::move(request).Lend(), OnResponse, this, &id_)));
   peer_ = peer;
   calling_ = shared_from_this();
   return absl::OkStatus();
 }
 
-void Call::Answered(void* context, const tfwire_received* received) {
+void Call::OnResponse(void* context, const tfwire_received* received) {
   auto* call = static_cast<Call*>(context);
   std::unique_lock lock(call->mutex_);
   const auto self = std::move(call->calling_);
@@ -104,10 +104,10 @@ void Call::Answered(void* context, const tfwire_received* received) {
   // As on gRPC, the errors of a stream do not say where they come from.
   const bool names_task = plan.lane == 0 || received->head.status == TFWIRE_UNAVAILABLE;
   const absl::Status status = PeerStatus(received->head, names_task ? plan.route->task() : "");
-  Incoming answer(*received);
-  const bool is_quick = answer.is_plain();
-  auto finish = [self, status, answer = std::move(answer)]() mutable {
-    self->Finish(status.ok() ? self->DecodeResponse(std::move(answer)) : status);
+  Incoming response(*received);
+  const bool is_quick = response.is_plain();
+  auto finish = [self, status, response = std::move(response)]() mutable {
+    self->Finish(status.ok() ? self->DecodeResponse(std::move(response)) : status);
   };
   if (plan.eager_runner) return plan.eager_runner(std::move(finish));
   is_quick ? finish() : Offload(std::move(finish));

@@ -45,7 +45,7 @@ class Call : public std::enable_shared_from_this<Call> {
   // The call has to wait, and the request may not outlive `Start`.
   virtual void KeepRequest() {}
   virtual absl::StatusOr<Outgoing> EncodeRequest() = 0;
-  virtual absl::Status DecodeResponse(Incoming answer) = 0;
+  virtual absl::Status DecodeResponse(Incoming response) = 0;
   virtual void OverGrpc(CallOptions* options, StatusCallback done) = 0;
 
  private:
@@ -53,7 +53,7 @@ class Call : public std::enable_shared_from_this<Call> {
   void StopCallee();
   void Send(const absl::StatusOr<Route::Path>& path);
   absl::Status OverWire(const std::shared_ptr<tfwire_peer>& peer);
-  static void Answered(void* context, const tfwire_received* answer);
+  static void OnResponse(void* context, const tfwire_received* response);
   void FinishElsewhere(absl::Status status);
   void Finish(const absl::Status& status);
 
@@ -88,8 +88,8 @@ class ProtoCall final : public Call {
   absl::StatusOr<Outgoing> EncodeRequest() override {
     return kept_ ? Outgoing::Of(&*kept_) : Outgoing::Of(*request_);
   }
-  absl::Status DecodeResponse(Incoming answer) override {
-    return std::move(answer).Into(response_);
+  absl::Status DecodeResponse(Incoming response) override {
+    return std::move(response).Into(response_);
   }
   void OverGrpc(CallOptions* options, StatusCallback done) override {
     over_grpc_(options, request_, response_, std::move(done));

@@ -13,12 +13,12 @@ void Dispatch(const std::shared_ptr<IncomingCall>& call, absl::string_view metho
     call->CancelWithCaller();
     ServeRunGraph(call, worker, pool);
   } else if (method == kCleanupGraph) {
-    call->AnswerBy<tensorflow::CleanupGraphRequest, tensorflow::CleanupGraphResponse>(
+    call->RespondBy<tensorflow::CleanupGraphRequest, tensorflow::CleanupGraphResponse>(
         [&](auto... exchange) { worker->CleanupGraphAsync(exchange...); });
   } else if (method == kCompleteInstance) {
     call->CancelWithCaller();
     pool->Schedule([=] {
-      call->AnswerBy<tensorflow::CompleteInstanceRequest, tensorflow::CompleteInstanceResponse>(
+      call->RespondBy<tensorflow::CompleteInstanceRequest, tensorflow::CompleteInstanceResponse>(
           [&](auto... exchange) { worker->CompleteInstanceAsync(&call->options, exchange...); });
     });
   } else if (method == kEnqueue && TakesEagerCalls()) {
@@ -26,7 +26,7 @@ void Dispatch(const std::shared_ptr<IncomingCall>& call, absl::string_view metho
   } else if (method == kRunComponentFunction && TakesEagerCalls()) {
     ServeComponentFunction(call, server);
   } else {
-    call->Answer(absl::UnimplementedError(absl::StrCat("tfwire: this task has no ", method)));
+    call->Respond(absl::UnimplementedError(absl::StrCat("tfwire: this task has no ", method)));
   }
 }
 

@@ -38,11 +38,11 @@ bool TakesEagerCalls() { return IsTestedTensorFlow(); }
 void ServeEnqueue(const std::shared_ptr<IncomingCall>& call, GrpcServer* server, uint64_t stream) {
   if (stream == 0) call->CancelWithCaller();
   (stream == 0 ? *server->worker_env()->compute_pool : StreamThread(server)).Schedule([=] {
-    call->AnswerBy<eager::EnqueueRequest, eager::EnqueueResponse>([&](auto* request, auto* response,
-                                                                      auto done) {
+    call->RespondBy<eager::EnqueueRequest, eager::EnqueueResponse>([&](auto* request,
+                                                                       auto* response, auto done) {
       auto* options = stream == 0 ? &call->options : nullptr;
       const absl::Status status = EagerService(server).Enqueue(options, request, response, stream);
-      // This waits for a cancellation that is under way, which the answer must not overtake.
+      // This waits for a cancellation that is under way, which the response must not overtake.
       call->options.ClearCancelCallback();
       done(status);
     });
@@ -52,7 +52,7 @@ void ServeEnqueue(const std::shared_ptr<IncomingCall>& call, GrpcServer* server,
 void ServeComponentFunction(const std::shared_ptr<IncomingCall>& call, GrpcServer* server) {
   call->CancelWithCaller();
   server->worker_env()->compute_pool->Schedule([=] {
-    call->AnswerBy<eager::RunComponentFunctionRequest, eager::RunComponentFunctionResponse>(
+    call->RespondBy<eager::RunComponentFunctionRequest, eager::RunComponentFunctionResponse>(
         [&](auto* request, auto* response, auto done) {
           EagerService(server).RunComponentFunction(&call->options, request, response, done);
         });

@@ -28,8 +28,8 @@ void IncomingCall::CancelUntilAnswered(std::chrono::milliseconds pause) {
   next_cancel_ = StartTimer(pause, again).value_or(nullptr);
 }
 
-void IncomingCall::Answer(absl::StatusOr<Outgoing> answer) {
-  if (tfwire_call* call = call_.exchange(nullptr)) tfwire::Answer(call, std::move(answer));
+void IncomingCall::Respond(absl::StatusOr<Outgoing> response) {
+  if (tfwire_call* call = call_.exchange(nullptr)) tfwire::Respond(call, std::move(response));
 }
 
 }  // namespace tfwire

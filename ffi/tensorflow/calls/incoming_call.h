@@ -15,28 +15,27 @@ namespace tfwire {
 // A peer's call, as TensorFlow's services want one.
 class IncomingCall : public std::enable_shared_from_this<IncomingCall> {
  public:
-  IncomingCall(tfwire_call* call, const tfwire_received& question)
-      : question(question), call_(call) {}
+  IncomingCall(tfwire_call* call, const tfwire_received& request) : request(request), call_(call) {}
 
   // Has `options` cancelled if the caller hangs up or is lost.
   void CancelWithCaller();
-  // Only the first answer counts.
-  void Answer(absl::StatusOr<Outgoing> answer);
+  // Only the first response counts.
+  void Respond(absl::StatusOr<Outgoing> response);
 
-  // Answers by `serve(request, response, done)`.
+  // Responds by `serve(request, response, done)`.
   template <typename Request, typename Response, typename Serve>
-  void AnswerBy(Serve serve) {
+  void RespondBy(Serve serve) {
     const auto exchange = std::make_shared<std::pair<Request, Response>>();
-    if (absl::Status status = std::move(question).Into(&exchange->first); !status.ok()) {
-      return Answer(status);
+    if (absl::Status status = std::move(request).Into(&exchange->first); !status.ok()) {
+      return Respond(status);
     }
     serve(&exchange->first, &exchange->second,
           [self = shared_from_this(), exchange](const absl::Status& status) {
-            status.ok() ? self->Answer(Outgoing::Of(&exchange->second)) : self->Answer(status);
+            status.ok() ? self->Respond(Outgoing::Of(&exchange->second)) : self->Respond(status);
           });
   }
 
-  Incoming question;
+  Incoming request;
   tensorflow::CallOptions options;
 
  private:

@@ -37,11 +37,11 @@ class RosterPull final : public Pull {
 
 // The context of a call to the rosters.
 struct RosterCall {
-  std::function<void(size_t rank, tfwire_bytes question, tfwire_answer*)> ask;
+  std::function<void(size_t rank, tfwire_bytes payload, tfwire_answer*)> ask;
   tensorflow::StatusCallback done;
 
-  static void Ask(void* self, size_t rank, tfwire_bytes question, tfwire_answer* answer) {
-    static_cast<RosterCall*>(self)->ask(rank, question, answer);
+  static void Ask(void* self, size_t rank, tfwire_bytes payload, tfwire_answer* answer) {
+    static_cast<RosterCall*>(self)->ask(rank, payload, answer);
   }
   static void Done(void* self, const tfwire_result* result) {
     std::unique_ptr<RosterCall>(static_cast<RosterCall*>(self))->done(PeerStatus(*result, ""));
@@ -70,8 +70,8 @@ void Rosters::Decide(const tensorflow::CollGroupParams& group, size_t rank,
   const auto task = [&](size_t at) {
     return Task{group.members[at].task, group.members[at].device.incarnation()};
   };
-  const auto ask = [&](size_t other, tfwire_bytes question, tfwire_answer* answer) {
-    Ask(task(rank), task(other), question, answer, cancellation);
+  const auto ask = [&](size_t other, tfwire_bytes payload, tfwire_answer* answer) {
+    Ask(task(rank), task(other), payload, answer, cancellation);
   };
   // A task with several devices in the group would need a rank for each.
   const size_t size = group.num_tasks == group.group_size ? group.group_size : 1;
@@ -83,12 +83,12 @@ void Rosters::Decide(const tensorflow::CollGroupParams& group, size_t rank,
   done(CallStatus(code));
 }
 
-void Rosters::Serve(tfwire_request* request, const Task& asker, absl::string_view question) {
-  const auto ask_back = [&](size_t, tfwire_bytes question, tfwire_answer* answer) {
-    Ask({"nobody", 0}, asker, question, answer, nullptr);
+void Rosters::Serve(tfwire_request* request, const Task& asker, absl::string_view payload) {
+  const auto ask_back = [&](size_t, tfwire_bytes payload, tfwire_answer* answer) {
+    Ask({"nobody", 0}, asker, payload, answer, nullptr);
   };
   RosterCall call{ask_back, nullptr};
-  tfwire_rosters_serve(rosters_.get(), request, Lend(question), RosterCall::Ask, &call);
+  tfwire_rosters_serve(rosters_.get(), request, Lend(payload), RosterCall::Ask, &call);
 }
 
 void Rosters::Abort(const absl::Status& status) {
@@ -98,11 +98,11 @@ void Rosters::Abort(const absl::Status& status) {
   abort_manager_.StartCancel();
 }
 
-void Rosters::Ask(const Task& from, const Task& to, tfwire_bytes question, tfwire_answer* answer,
+void Rosters::Ask(const Task& from, const Task& to, tfwire_bytes payload, tfwire_answer* answer,
                   tensorflow::CancellationManager* cancellation) {
   const auto pull = std::make_shared<RosterPull>(
       Pull::Source{endpoint_, workers_, to.name, to.incarnation},
-      RosterKey(from.incarnation, from.name, View(question)), answer, shared_from_this());
+      RosterKey(from.incarnation, from.name, View(payload)), answer, shared_from_this());
   pull->AbortWith(cancellation);
   pull->AbortWith(&abort_manager_);
   pull->Start();

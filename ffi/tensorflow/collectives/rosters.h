@@ -30,13 +30,13 @@ class Rosters : public std::enable_shared_from_this<Rosters> {
     std::string name;
     uint64_t incarnation;
   };
-  void Serve(tfwire_request* request, const Task& asker, absl::string_view question);
+  void Serve(tfwire_request* request, const Task& asker, absl::string_view payload);
 
   // Fails every group and every decision, now and from now on.
   void Abort(const absl::Status& status);
 
  private:
-  void Ask(const Task& from, const Task& to, tfwire_bytes question, tfwire_answer* answer,
+  void Ask(const Task& from, const Task& to, tfwire_bytes payload, tfwire_answer* answer,
            tensorflow::CancellationManager* cancellation);
 
   const tfwire_endpoint* const endpoint_;

@@ -12,8 +12,8 @@ namespace tfwire::data {
 
 inline constexpr char kTransferProtocol[] = "wire";
 
-// What an answer says beside its tensors.
-struct Note {
+// What a response says beside its tensors.
+struct ResponseHeader {
   int64_t element_index;
   int16_t end_of_sequence;
   int16_t skip;

@@ -27,33 +27,33 @@ using tensorflow::data::GetElementRequest;
 using tensorflow::data::GetElementResult;
 using tensorflow::protobuf::Message;
 
-absl::Status Open(Incoming answer, GetElementResult* result) {
-  Note note;
-  if (answer.note.size() != sizeof note) return Malformed("element");
-  std::memcpy(&note, answer.note.data(), sizeof note);
-  *result = {{}, note.element_index, note.end_of_sequence != 0, note.skip != 0};
-  if (!note.is_compressed) {
-    TF_ASSIGN_OR_RETURN(result->components, std::move(answer).OpenTensors());
+absl::Status Open(Incoming response, GetElementResult* result) {
+  ResponseHeader header;
+  if (response.header.size() != sizeof header) return Malformed("element");
+  std::memcpy(&header, response.header.data(), sizeof header);
+  *result = {{}, header.element_index, header.end_of_sequence != 0, header.skip != 0};
+  if (!header.is_compressed) {
+    TF_ASSIGN_OR_RETURN(result->components, std::move(response).OpenTensors());
     return {};
   }
   CompressedElement compressed;
-  if (answer.tensors.size() != 2 || !compressed.ParseFromString(answer.tensors[0].bytes())) {
+  if (response.tensors.size() != 2 || !compressed.ParseFromString(response.tensors[0].bytes())) {
     return Malformed("element");
   }
-  compressed.set_data(answer.tensors[1].bytes());
+  compressed.set_data(response.tensors[1].bytes());
   result->components.emplace_back(tensorflow::DT_VARIANT, tensorflow::TensorShape{})
       .scalar<tensorflow::Variant>()() = std::move(compressed);
   return {};
 }
 
-struct Arriving {
-  static void Take(void* self, const tfwire_received* answer) {
-    auto* arriving = static_cast<Arriving*>(self);
-    tfwire_result head = answer->head;
-    arriving->is_lost = head.status == TFWIRE_NO_ROUTE;
-    if (arriving->is_lost) head.status = TFWIRE_UNAVAILABLE;
-    arriving->status = PeerStatus(head, "");
-    if (arriving->status.ok()) arriving->status = Open(Incoming(*answer), arriving->result);
+struct PendingElement {
+  static void Take(void* self, const tfwire_received* response) {
+    auto* pending = static_cast<PendingElement*>(self);
+    tfwire_result head = response->head;
+    pending->is_lost = head.status == TFWIRE_NO_ROUTE;
+    if (pending->is_lost) head.status = TFWIRE_UNAVAILABLE;
+    pending->status = PeerStatus(head, "");
+    if (pending->status.ok()) pending->status = Open(Incoming(*response), pending->result);
   }
 
   GetElementResult* result;
@@ -85,12 +85,12 @@ class TransferClient final : public DataTransferClient {
 
   absl::Status GetElement(const GetElementRequest& request, GetElementResult& result) override {
     if (DataTransferClient* grpc = Grpc()) return grpc->GetElement(request, result);
-    const std::string question = reinterpret_cast<const Message&>(request).SerializeAsString();
-    Arriving answer{&result};
-    TF_RETURN_IF_ERROR(CallStatus(
-        tfwire_client_call(client_.get(), "GetElement", Lend(question), Arriving::Take, &answer)));
-    if (answer.is_lost && !worker_.empty()) TF_RETURN_IF_ERROR(FallBack(answer.status));
-    return answer.status;
+    const std::string serialized = reinterpret_cast<const Message&>(request).SerializeAsString();
+    PendingElement response{&result};
+    TF_RETURN_IF_ERROR(CallStatus(tfwire_client_call(client_.get(), "GetElement", Lend(serialized),
+                                                     PendingElement::Take, &response)));
+    if (response.is_lost && !worker_.empty()) TF_RETURN_IF_ERROR(FallBack(response.status));
+    return response.status;
   }
 
   void TryCancel() override {

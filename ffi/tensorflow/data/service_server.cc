@@ -38,21 +38,22 @@ CompressedElement* Compressed(Tensors& components) {
 
 absl::StatusOr<Outgoing> Describe(GetElementResult result) {
   CompressedElement* compressed = Compressed(result.components);
-  const Note note{result.element_index, result.end_of_sequence, result.skip, compressed != nullptr};
-  Outgoing answer{std::string(View({&note, sizeof note})), {}};
+  const ResponseHeader header{result.element_index, result.end_of_sequence, result.skip,
+                              compressed != nullptr};
+  Outgoing response{std::string(View({&header, sizeof header})), {}};
   if (compressed == nullptr) {
-    for (const auto& component : result.components) TF_RETURN_IF_ERROR(answer.Add(component));
-    return answer;
+    for (const auto& component : result.components) TF_RETURN_IF_ERROR(response.Add(component));
+    return response;
   }
   CompressedElement rest;
   *rest.mutable_component_metadata() = compressed->component_metadata();
   rest.set_version(compressed->version());
-  answer.tensors.resize(2);
-  answer.tensors[0].copy = rest.SerializeAsString();
+  response.tensors.resize(2);
+  response.tensors[0].copy = rest.SerializeAsString();
   // A cache that trainers share may hold the element too.
   const bool is_ours = result.components[0].RefCountIsOne();
-  answer.tensors[1].copy = is_ours ? std::move(*compressed->mutable_data()) : compressed->data();
-  return answer;
+  response.tensors[1].copy = is_ours ? std::move(*compressed->mutable_data()) : compressed->data();
+  return response;
 }
 
 // The worker, for as long as it takes calls.
@@ -61,16 +62,16 @@ class Worker {
   explicit Worker(DataTransferServer::GetElement get) : get_(std::move(get)) {}
 
   // It blocks until there is an element.
-  absl::StatusOr<Outgoing> Next(absl::string_view question) {
+  absl::StatusOr<Outgoing> Next(absl::string_view serialized) {
     GetElementResult result;
-    TF_RETURN_IF_ERROR(Get(question, &result));
+    TF_RETURN_IF_ERROR(Get(serialized, &result));
     return Describe(std::move(result));
   }
 
   void Stop() { has_stopped_ = true; }
 
  private:
-  absl::Status Get(absl::string_view question, GetElementResult* result) {
+  absl::Status Get(absl::string_view serialized, GetElementResult* result) {
     namespace protobuf = tensorflow::protobuf;
     static const auto* const type =
         protobuf::DescriptorPool::generated_pool()->FindMessageTypeByName(
@@ -78,7 +79,7 @@ class Worker {
     if (type == nullptr) return absl::InternalError("TensorFlow has no GetElementRequest");
     const std::unique_ptr<Message> request(
         protobuf::MessageFactory::generated_factory()->GetPrototype(type)->New());
-    if (!request->ParseFromString(question)) return absl::DataLossError("a request is malformed");
+    if (!request->ParseFromString(serialized)) return absl::DataLossError("a request is malformed");
     if (has_stopped_) return absl::CancelledError("the worker has stopped");
     absl::Status status = get_(reinterpret_cast<GetElementRequest*>(request.get()), result);
     // TensorFlow deletes a worker before its transfer server, and gives no other notice.
@@ -135,9 +136,9 @@ class TransferServer final : public DataTransferServer {
 
  private:
   static void Ask(void* server, tfwire_call* call, tfwire_bytes, uint64_t,
-                  const tfwire_received* question) {
+                  const tfwire_received* request) {
     Offload([worker = static_cast<TransferServer*>(server)->worker_, call,
-             note = Incoming(*question).note] { Answer(call, worker->Next(note)); });
+             header = Incoming(*request).header] { Respond(call, worker->Next(header)); });
   }
 
   const std::shared_ptr<Worker> worker_;

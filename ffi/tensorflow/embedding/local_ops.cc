@@ -1,4 +1,4 @@
-// The ops on one rank's own part of a table. Python sets their shapes.
+// The ops on one rank's own shard of a table. Python sets their shapes.
 
 #include <string>
 #include <vector>

@@ -29,9 +29,9 @@ fn a_publisher_that_goes_without_closing_is_an_error_after_its_elements() {
 
 #[test]
 fn a_publisher_waits_for_its_reader_to_come_back_but_not_for_ever() {
-    let (runtime, impatient) = (runtime(&[]), runtime(&[("TFWIRE_CONNECT_TIMEOUT", "1s")]));
+    let (runtime, short_timeout) = (runtime(&[]), runtime(&[("TFWIRE_CONNECT_TIMEOUT", "1s")]));
     let reader = subscriber(&runtime, WIRE, "");
-    let (url, publisher) = (reader.urls().remove(0), publisher(&impatient, &reader.urls()[0], ""));
+    let (url, publisher) = (reader.urls().remove(0), publisher(&short_timeout, &reader.urls()[0], ""));
     send(&publisher, 1, 0, TIMEOUT).unwrap();
     assert_eq!(next(&reader, TIMEOUT), Ok(Some(1)));
     drop(reader);

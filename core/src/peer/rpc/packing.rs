@@ -87,14 +87,14 @@ pub(super) fn reassemble<F: FnOnce(Result<Message<Fetched>>) + Send + 'static>(
 fn unpack(peer: &Peer, mut header: Reader<'_>) -> Result<Vec<Option<Fetched>>> {
     let count = header.u64()?;
     if !(1..=MAX_TENSORS as u64 + 1).contains(&count) {
-        return Err(Error::violation(format!("a call has {count} pieces")));
+        return Err(Error::violation(format!("a call has {count} parts")));
     }
     let meter = peer.meter().ok_or_else(|| Code::Internal.because("a call came by no transport"))?;
     let mut parts: Vec<_> = (0..count).map(|_| None).collect();
     while !header.0.is_empty() {
         let (index, meta, bytes) = (header.u64()?, header.counted()?, header.counted()?);
         let place = usize::try_from(index).ok().and_then(|index| parts.get_mut(index));
-        let place = place.ok_or_else(|| Error::violation(format!("piece {index} of a call of {count}")))?;
+        let place = place.ok_or_else(|| Error::violation(format!("part {index} of a call of {count}")))?;
         let mut data = meter.pool().take(bytes.len())?;
         data.copy_from_slice(bytes);
         *place = Some(Fetched { meta: Bytes::copy_from_slice(meta), data });

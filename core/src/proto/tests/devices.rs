@@ -12,7 +12,7 @@ fn onto(memory: Segment) -> Fetch {
 
 /// A tensor is to go from side 1's device to side 0's. Nothing of it has moved.
 fn between_devices(reads: bool, is_direct: bool, len: usize) -> (Simulation, Memory) {
-    let (mut simulation, target) = (Simulation::new(reads, SMALL_PIECES), Memory::zeroed(len));
+    let (mut simulation, target) = (Simulation::new(reads, SMALL_CHUNKS), Memory::zeroed(len));
     simulation.sides.iter().for_each(|side| side.port.lock().is_direct = is_direct);
     simulation.sides[0].fetch(0, onto(on_device(target.segment())));
     simulation.exchange();

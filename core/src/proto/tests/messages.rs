@@ -32,7 +32,7 @@ proptest! {
         verifies: bool,
     ) {
         let checksum = [("TFWIRE_CHECKSUM", if verifies { "1" } else { "0" })];
-        let mut simulation = Simulation::new(reads, &[SMALL_PIECES, &checksum].concat());
+        let mut simulation = Simulation::new(reads, &[SMALL_CHUNKS, &checksum].concat());
         (0..).zip(&lens).for_each(|(number, &len)| simulation.sides[0].send(tag(number), pattern(number, len)));
         simulation.settle();
         prop_assert!(simulation.sides[1].messages.iter().map(|(_, data)| data.len()).sum::<usize>() <= WINDOW);
@@ -69,7 +69,7 @@ fn burst(simulation: &mut Simulation, keeps_up: bool) -> usize {
 #[test]
 fn the_credit_grows_only_for_a_receiver_that_keeps_up() {
     for keeps_up in [false, true] {
-        let mut simulation = Simulation::new(false, SMALL_PIECES);
+        let mut simulation = Simulation::new(false, SMALL_CHUNKS);
         simulation.sides[1].send(tag(0), Vec::new());
         simulation.settle();
         let counts: Vec<_> = (0..20).map(|_| burst(&mut simulation, keeps_up)).collect();
@@ -82,7 +82,7 @@ fn the_credit_grows_only_for_a_receiver_that_keeps_up() {
 
 #[test]
 fn a_declined_offer_goes_back_to_its_sender() {
-    let mut simulation = Simulation::new(true, SMALL_PIECES);
+    let mut simulation = Simulation::new(true, SMALL_CHUNKS);
     simulation.sides[0].send(tag(0), pattern(0, LARGE));
     simulation.settle();
     assert_eq!(simulation.sides[0].held.load(Ordering::Relaxed), 1);
@@ -103,7 +103,7 @@ fn a_peer_that_breaks_the_rules_of_messages_is_refused() {
         (message(7, &[0][..]), "a message was damaged"),
         (offer, "an offer's id"),
     ] {
-        let mut simulation = Simulation::new(false, &[SMALL_PIECES, &[("TFWIRE_CHECKSUM", "1")]].concat());
+        let mut simulation = Simulation::new(false, &[SMALL_CHUNKS, &[("TFWIRE_CHECKSUM", "1")]].concat());
         simulation.sides[0].send(tag(0), Vec::new());
         simulation.settle();
         let mut batch = Vec::new();

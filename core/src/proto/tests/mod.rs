@@ -14,13 +14,13 @@ use super::simulation::Simulation;
 use super::*;
 use crate::{Code, MAX_KEY};
 
-const SMALL_PIECES: &[(&str, &str)] =
+const SMALL_CHUNKS: &[(&str, &str)] =
     &[("TFWIRE_INLINE", "1000"), ("TFWIRE_CHUNK", "4096"), ("TFWIRE_WINDOW", "12288")];
 const LARGE: usize = 50_000;
 
 /// Side 0 has asked for a large tensor as fetch 0, and side 1 has answered. Nothing of it has moved.
 fn answered(reads: bool, fetch: Fetch) -> Simulation {
-    let mut simulation = Simulation::new(reads, SMALL_PIECES);
+    let mut simulation = Simulation::new(reads, SMALL_CHUNKS);
     simulation.sides[0].fetch(0, fetch);
     simulation.exchange();
     simulation.sides[1].answer(0, pattern(1, LARGE));
@@ -208,7 +208,7 @@ fn a_peer_that_asks_and_never_reads_is_dropped() {
 #[test]
 fn a_checksum_finds_damage_anywhere_and_fails_only_that_fetch() {
     for (reads, len) in [(false, 100), (false, LARGE), (true, LARGE)] {
-        let mut simulation = Simulation::new(reads, &[SMALL_PIECES, &[("TFWIRE_CHECKSUM", "1")]].concat());
+        let mut simulation = Simulation::new(reads, &[SMALL_CHUNKS, &[("TFWIRE_CHECKSUM", "1")]].concat());
         (0..2).for_each(|id| simulation.sides[0].fetch(id, Fetch::new("w")));
         simulation.exchange();
         // As a variable's memory, which a step updates while it is being sent.

@@ -18,7 +18,7 @@ fn explore(seed: u64) {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut asked = HashMap::new();
     let checksum = [("TFWIRE_CHECKSUM", ["0", "1"][random.usize(..2)])];
-    let mut simulation = Simulation::new(random.bool(), &[SMALL_PIECES, &checksum].concat());
+    let mut simulation = Simulation::new(random.bool(), &[SMALL_CHUNKS, &checksum].concat());
     let (may_break, mut cancelled) = (random.bool(), Vec::new());
     let kinds = [MemoryKind::Host, [MemoryKind::Host, MemoryKind::Cuda][random.usize(..2)]];
     let lend = |memory: &Memory, kind| {

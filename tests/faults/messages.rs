@@ -1,4 +1,4 @@
-//! What the director and a node tell each other, as lines of JSON.
+//! What the driver and a node tell each other, as lines of JSON.
 
 use std::io::Write;
 
@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 pub(crate) const NODES: usize = 3;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Role {
+pub(crate) struct NodeConfig {
     pub(crate) index: usize,
     /// Different for each process. It is in all that the process sends.
-    pub(crate) life: u64,
+    pub(crate) incarnation: u64,
     pub(crate) address: String,
     pub(crate) transport: String,
     /// Whether each round starts with a tensor that is large enough to open streams.
@@ -19,27 +19,27 @@ pub(crate) struct Role {
 
 /// How to reach a node in one round.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Card {
-    pub(crate) life: u64,
+pub(crate) struct Addresses {
+    pub(crate) incarnation: u64,
     pub(crate) ticket: String,
     pub(crate) member: String,
     pub(crate) stream: String,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Order {
-    /// Answer with a `Card`.
+pub(crate) enum Instruction {
+    /// Answer with the node's `Addresses`.
     Open,
     /// Start every flow, and report each as `Up` once it has carried something.
-    Start { round: u64, seed: u64, cards: Vec<Card> },
-    /// Report them so again.
-    Prove,
+    Start { round: u64, seed: u64, addresses: Vec<Addresses> },
+    /// Report each flow as `Up` again.
+    ReportFlows,
     /// Move as much as possible for a moment, so that a fault finds transfers under way.
-    Hurry,
+    Burst,
     /// End every flow, and the connections with these nodes.
-    Rest { leaving: Vec<usize> },
+    StopTraffic { leaving: Vec<usize> },
     /// Take a census the first time, and check against it from then on.
-    Count,
+    TakeCensus,
 }
 
 /// The traffic into one node.
@@ -53,12 +53,12 @@ pub(crate) enum Flow {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Report {
-    Card(Card),
+    Addresses(Addresses),
     Up(Flow),
     Down(Flow, String),
     /// With the bytes that its transport has delivered since the last.
-    Resting(u64),
-    Counted(String),
+    Stopped(u64),
+    Census(String),
 }
 
 impl Flow {
@@ -76,7 +76,7 @@ impl Flow {
     }
 }
 
-pub(crate) fn say(mut to: impl Write, line: &impl Serialize) -> std::io::Result<()> {
+pub(crate) fn send_line(mut to: impl Write, line: &impl Serialize) -> std::io::Result<()> {
     // On a line of its own: UCX writes its warnings to standard output too.
     to.write_all(format!("\n{}\n", serde_json::to_string(line)?).as_bytes())
 }

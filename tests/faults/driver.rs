@@ -1,4 +1,4 @@
-//! One cluster, round after round: start the traffic, do harm, hear the reports, and make good.
+//! One cluster, round after round: start the traffic, inject a fault, check the reports, and restore the cluster.
 
 use std::collections::BTreeSet;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -8,101 +8,101 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 use tfwire_conformance::Census;
 
-use crate::fault::{Account, Fault};
+use crate::fault::{Fault, Summary};
+use crate::messages::{Flow, Instruction, NODES, NodeConfig, Report};
 use crate::network::Host;
 use crate::paths::{Network, Path};
-use crate::process::{News, Process};
-use crate::script::{Flow, NODES, Order, Report, Role};
+use crate::process::{Event, Process};
 
 /// How long anything may take before it counts as a hang.
-const PATIENCE: Duration = Duration::from_secs(60);
+const HANG_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long after a peer's end, or after its timeout, the others must have reported it.
-const PROMISE: Duration = Duration::from_secs(5);
+const REPORT_DEADLINE: Duration = Duration::from_secs(5);
 /// This node is never killed, so that its leaks add up.
-const ELDER: usize = 0;
+const LONG_LIVED_NODE: usize = 0;
 
-pub(crate) struct Director {
+pub(crate) struct Driver {
     path: &'static Path,
     timeout: Duration,
     random: fastrand::Rng,
     hosts: Vec<Host>,
     nodes: Vec<Process>,
-    lives: u64,
+    incarnations: u64,
     rounds: u64,
-    news: (Sender<News>, Receiver<News>),
+    events: (Sender<Event>, Receiver<Event>),
     /// For a failure's message.
-    scene: String,
-    account: Account,
+    context: String,
+    summary: Summary,
 }
 
-impl Director {
+impl Driver {
     pub(crate) fn new(path: &'static Path, cluster: u64, seed: u64, timeout: Duration) -> Self {
-        let (nodes, lives, rounds, scene, account) = Default::default();
-        let (random, news) = (fastrand::Rng::with_seed(seed << 8 | cluster), mpsc::channel());
+        let (nodes, incarnations, rounds, context, summary) = Default::default();
+        let (random, events) = (fastrand::Rng::with_seed(seed << 8 | cluster), mpsc::channel());
         let hosts = (0..NODES).map(|index| Host::new(path.network, cluster, index)).collect();
-        Self { path, timeout, random, hosts, nodes, lives, rounds, news, scene, account }
+        Self { path, timeout, random, hosts, nodes, incarnations, rounds, events, context, summary }
     }
 
-    pub(crate) fn run(mut self, faults: u64) -> Account {
-        self.nodes = (0..NODES).map(|index| self.give_birth(index)).collect();
+    pub(crate) fn run(mut self, faults: u64) -> Summary {
+        self.nodes = (0..NODES).map(|index| self.start_node(index)).collect();
         // Each coordinates once, which sets up all that a process sets up on first use.
         for first in 0..NODES as u64 {
             self.start(first);
-            self.rest(None);
+            self.stop_traffic(None);
         }
         let before = self.count();
         for number in 0..faults {
             let fault = Fault::draw(number, self.path.network.cables(), &mut self.random);
             let victim = self.random.usize(usize::from(fault == Fault::Kill)..NODES);
-            self.scene = format!("fault {number}, {fault:?} of node {victim}");
+            self.context = format!("fault {number}, {fault:?} of node {victim}");
             let seed = self.random.u64(..1 << 20);
             self.start(seed);
-            self.tell_all(&Order::Hurry);
+            self.send_to_all(&Instruction::Burst);
             thread::sleep(Duration::from_micros(self.random.u64(..30_000)));
-            let reported_after = self.inflict(fault, victim);
-            self.account.note(fault, reported_after);
+            let reported_after = self.inject(fault, victim);
+            self.summary.record(fault, reported_after);
         }
-        self.scene = "after the last fault".into();
+        self.context = "after the last fault".into();
         self.start(0);
-        self.rest(None);
-        self.account.census = format!("{before}\n    {}", self.count());
+        self.stop_traffic(None);
+        self.summary.census = format!("{before}\n    {}", self.count());
         // Each node checks that no other transport has delivered any.
-        assert!(self.account.bytes > 0, "{} has carried nothing", self.path.transport);
-        self.account
+        assert!(self.summary.bytes > 0, "{} has carried nothing", self.path.transport);
+        self.summary
     }
 
-    fn inflict(&mut self, fault: Fault, victim: usize) -> Option<Duration> {
+    fn inject(&mut self, fault: Fault, victim: usize) -> Option<Duration> {
         match fault {
             Fault::Kill => self.nodes[victim].kill(),
             Fault::Freeze => self.nodes[victim].signal(Signal::STOP),
             Fault::Cut => self.hosts[victim].plug(false),
             Fault::CutStreams => return self.cut_streams(victim),
-            Fault::Pause => return self.hold(victim..victim + 1, self.timeout / 4),
-            Fault::Suspend => return self.hold(0..NODES, self.timeout * 5 / 4),
+            Fault::Pause => return self.pause(victim..victim + 1, self.timeout / 4),
+            Fault::Suspend => return self.pause(0..NODES, self.timeout * 5 / 4),
         }
         let took = self.await_loss(victim);
-        let allowed = PROMISE + if fault == Fault::Kill { Duration::ZERO } else { self.timeout };
-        assert!(took < allowed, "{}: it was reported after {took:?}", self.scene);
+        let allowed = REPORT_DEADLINE + if fault == Fault::Kill { Duration::ZERO } else { self.timeout };
+        assert!(took < allowed, "{}: it was reported after {took:?}", self.context);
         match fault {
             Fault::Freeze => self.nodes[victim].signal(Signal::CONT),
             Fault::Cut => self.hosts[victim].plug(true),
             _ => {
-                self.nodes[victim].bury();
-                self.nodes[victim] = self.give_birth(victim);
+                self.nodes[victim].reap();
+                self.nodes[victim] = self.start_node(victim);
             }
         }
-        self.rest(Some(victim));
+        self.stop_traffic(Some(victim));
         Some(took)
     }
 
     /// Stops some nodes for a while, after which all must go on as before.
-    fn hold(&mut self, held: std::ops::Range<usize>, time: Duration) -> Option<Duration> {
-        self.nodes[held.clone()].iter().for_each(|node| node.signal(Signal::STOP));
+    fn pause(&mut self, paused: std::ops::Range<usize>, time: Duration) -> Option<Duration> {
+        self.nodes[paused.clone()].iter().for_each(|node| node.signal(Signal::STOP));
         thread::sleep(time);
-        self.nodes[held].iter().for_each(|node| node.signal(Signal::CONT));
-        self.tell_all(&Order::Prove);
+        self.nodes[paused].iter().for_each(|node| node.signal(Signal::CONT));
+        self.send_to_all(&Instruction::ReportFlows);
         self.await_traffic();
-        self.rest(None);
+        self.stop_traffic(None);
         None
     }
 
@@ -110,26 +110,26 @@ impl Director {
         let cable = &self.hosts[victim].cables[1];
         let (before, start) = (cable.bytes_delivered(), Instant::now());
         while cable.bytes_delivered() < before + (1 << 20) {
-            assert!(start.elapsed() < PATIENCE, "{}: no stream takes the second cable", self.scene);
-            self.tell_all(&Order::Hurry);
+            assert!(start.elapsed() < HANG_TIMEOUT, "{}: no stream takes the second cable", self.context);
+            self.send_to_all(&Instruction::Burst);
             thread::sleep(Duration::from_millis(5));
         }
         cable.plug(false);
-        self.tell_all(&Order::Hurry);
-        self.tell_all(&Order::Prove);
+        self.send_to_all(&Instruction::Burst);
+        self.send_to_all(&Instruction::ReportFlows);
         self.await_traffic();
         // Their streams have moved to the first cable for good, so its connections are made anew.
-        self.rest(Some(victim));
+        self.stop_traffic(Some(victim));
         self.hosts[victim].plug(true);
         None
     }
 
-    fn give_birth(&mut self, index: usize) -> Process {
-        self.lives += 1;
+    fn start_node(&mut self, index: usize) -> Process {
+        self.incarnations += 1;
         let (host, transport) = (&self.hosts[index], self.path.transport);
-        let role = Role {
+        let config = NodeConfig {
             index,
-            life: self.lives,
+            incarnation: self.incarnations,
             address: host.address.clone(),
             transport: transport.into(),
             fetches_bulk: self.path.network == Network::TwoCables,
@@ -143,14 +143,15 @@ impl Director {
             ("TFWIRE_CHECKSUM", "1"),
             Census::VARIABLE,
         ]);
-        Process::start(&mut command, &role, self.news.0.clone())
+        Process::start(&mut command, &config, self.events.0.clone())
     }
 
     fn start(&mut self, seed: u64) {
-        let cards =
-            self.ask_all(&Order::Open, |report| if let Report::Card(it) = report { Some(it) } else { None });
+        let addresses = self.ask_all(&Instruction::Open, |report| {
+            if let Report::Addresses(it) = report { Some(it) } else { None }
+        });
         self.rounds += 1;
-        self.tell_all(&Order::Start { round: self.rounds, seed, cards });
+        self.send_to_all(&Instruction::Start { round: self.rounds, seed, addresses });
         self.await_traffic();
     }
 
@@ -159,7 +160,9 @@ impl Director {
         while !awaited.is_empty() {
             match self.next(None, &awaited) {
                 (node, Report::Up(flow), _) => awaited.remove(&(node, flow)),
-                (node, report, _) => panic!("{}: node {node} has lost a living peer: {report:?}", self.scene),
+                (node, report, _) => {
+                    panic!("{}: node {node} has lost a living peer: {report:?}", self.context)
+                }
             };
         }
     }
@@ -178,37 +181,38 @@ impl Director {
             assert!(
                 awaited.remove(&(node, flow)) && error.contains(&name),
                 "{}: node {node}: {error}",
-                self.scene
+                self.context
             );
             took = took.max(at.saturating_duration_since(start));
         }
         took
     }
 
-    fn rest(&mut self, leaving: impl IntoIterator<Item = usize>) {
+    fn stop_traffic(&mut self, leaving: impl IntoIterator<Item = usize>) {
         let leaving = leaving.into_iter().collect();
-        let bytes = |report| if let Report::Resting(bytes) = report { Some(bytes) } else { None };
-        self.account.bytes += self.ask_all(&Order::Rest { leaving }, bytes).into_iter().sum::<u64>();
+        let bytes = |report| if let Report::Stopped(bytes) = report { Some(bytes) } else { None };
+        self.summary.bytes +=
+            self.ask_all(&Instruction::StopTraffic { leaving }, bytes).into_iter().sum::<u64>();
     }
 
     fn count(&mut self) -> String {
-        self.rest(0..NODES);
-        self.nodes[ELDER].tell(&Order::Count);
+        self.stop_traffic(0..NODES);
+        self.nodes[LONG_LIVED_NODE].send(&Instruction::TakeCensus);
         match self.next(None, &"the census") {
-            (_, Report::Counted(census), _) => census,
-            other => panic!("{}: {other:?}", self.scene),
+            (_, Report::Census(census), _) => census,
+            other => panic!("{}: {other:?}", self.context),
         }
     }
 
-    fn tell_all(&self, order: &Order) {
-        self.nodes.iter().for_each(|node| node.tell(order));
+    fn send_to_all(&self, instruction: &Instruction) {
+        self.nodes.iter().for_each(|node| node.send(instruction));
     }
 
-    fn ask_all<T>(&self, order: &Order, answer: impl Fn(Report) -> Option<T>) -> Vec<T> {
-        self.tell_all(order);
+    fn ask_all<T>(&self, instruction: &Instruction, answer: impl Fn(Report) -> Option<T>) -> Vec<T> {
+        self.send_to_all(instruction);
         let mut answers = [const { None }; NODES];
-        while let Some(mute) = answers.iter().position(Option::is_none) {
-            let (node, report, _) = self.next(None, &format_args!("an answer from node {mute}"));
+        while let Some(silent) = answers.iter().position(Option::is_none) {
+            let (node, report, _) = self.next(None, &format_args!("an answer from node {silent}"));
             answers[node] = answers[node].take().or(answer(report));
         }
         answers.into_iter().flatten().collect()
@@ -217,16 +221,16 @@ impl Director {
     /// The next report of a node that is neither `ignored` nor replaced.
     fn next(&self, ignored: Option<usize>, awaited: &dyn std::fmt::Debug) -> (usize, Report, Instant) {
         loop {
-            let Ok((life, report, at)) = self.news.1.recv_timeout(PATIENCE) else {
+            let Ok((incarnation, report, at)) = self.events.1.recv_timeout(HANG_TIMEOUT) else {
                 self.nodes.iter().for_each(Process::print_stacks);
-                panic!("{}: a hang, with no news of {awaited:?}", self.scene);
+                panic!("{}: a hang, with no report of {awaited:?}", self.context);
             };
-            let Some(node) = self.nodes.iter().position(|it| it.life == life) else { continue };
+            let Some(node) = self.nodes.iter().position(|it| it.incarnation == incarnation) else { continue };
             match report {
                 Some(report) if Some(node) != ignored => return (node, report, at),
                 // Even if it is ignored, or its silence would pass for a hang.
                 None if !self.nodes[node].was_killed => {
-                    panic!("{}: node {node} has died: {}", self.scene, self.nodes[node].cause_of_death())
+                    panic!("{}: node {node} has died: {}", self.context, self.nodes[node].cause_of_death())
                 }
                 _ => {}
             }

@@ -46,12 +46,12 @@ fn other_jobs_get_one_warning_between_them() {
 
 #[test]
 fn garbage_and_silence_are_turned_away_and_delay_nobody() {
-    let patient = [("TFWIRE_CONNECT_TIMEOUT", "1h")];
-    let (server, client) = (Node::new(&patient), Node::new(&[]));
+    let long_timeout = [("TFWIRE_CONNECT_TIMEOUT", "1h")];
+    let (server, client) = (Node::new(&long_timeout), Node::new(&[]));
     let call = || TcpStream::connect(server.endpoint.local_address()).unwrap();
     let answer_to = |mut stranger: TcpStream| {
         let mut answer = Vec::new();
-        stranger.set_read_timeout(Some(PATIENCE)).unwrap();
+        stranger.set_read_timeout(Some(TIMEOUT)).unwrap();
         // What it has sent beyond the first wrong byte resets the connection.
         let ending = stranger.read_to_end(&mut answer).map_err(|error| error.kind());
         assert!(matches!(ending, Ok(_) | Err(ErrorKind::ConnectionReset)), "{ending:?}");
