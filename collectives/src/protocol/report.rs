@@ -1,4 +1,4 @@
-//! One report of every rank's [history](super::history), when a group stalls or fails.
+//! One report of every rank's [`history`], when a group stalls or fails.
 //!
 //! The reporter is the first rank that is not lost. In a stall it asks the others. At the group's end they
 //! send their histories unasked, since they may be about to exit. The reporter's own collectives fail only
