@@ -25,6 +25,12 @@ def test_info_gives_each_transport_and_setting():
     assert "TFWIRE_DISABLED is set, but is not a setting of tfwire. Did you mean TFWIRE_DISABLE?" in printed
 
 
+def test_run_points_out_a_misspelt_setting():
+    done = tfwire("run", "-n", "1", "-x", "TFWIRE_CHUNCK=1MiB", "true", TFWIRE_TRANSPORT="tcp")
+    assert done.returncode == 0
+    assert re.findall(r"Did you mean (\w+)", done.stderr) == ["TFWIRE_CHUNK", "TFWIRE_TRANSPORTS"]
+
+
 def test_the_manual_lists_every_setting():
     manual = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").rglob("*.md"))
     settings = json.loads(tfwire("info", "--json").stdout)["settings"]

@@ -102,10 +102,13 @@ impl Coordinator {
         }
         let names_of = |rank| enumerate(signatures_of(rank).map(|signature| signature.label()).collect());
         let difference = self.names.contrast(active.map(|rank| (rank, names_of(rank))));
-        let cap =
-            if limit < self.timeouts.deadlock { ", which is at most that for calls that block" } else { "" };
+        let source = if limit < self.timeouts.deadlock {
+            "the limit for eager calls; see TFWIRE_DEADLOCK_TIMEOUT"
+        } else {
+            "TFWIRE_DEADLOCK_TIMEOUT"
+        };
         let cause = Code::FailedPrecondition.because(format!(
-            "the ranks disagree about names, and all have waited {limit:?} (TFWIRE_DEADLOCK_TIMEOUT{cap}): {difference}"
+            "the ranks disagree about names, and all have waited {limit:?} ({source}): {difference}"
         ));
         self.names_by_id.clear();
         for waiting in mem::take(&mut self.waiting).into_values() {

@@ -100,7 +100,7 @@ pub(super) fn compare(histories: &BTreeMap<Rank, Vec<Entry>>, lost: &[Rank], nam
     if !others.is_empty() {
         let _ = writeln!(text, "  {}: not shown", names.list(others));
     }
-    text + &first_difference(histories, names)
+    text + &first_difference(histories, lost, names)
 }
 
 fn list(entries: &[Entry]) -> String {
@@ -121,7 +121,7 @@ fn list(entries: &[Entry]) -> String {
 }
 
 /// The oldest unfinished collective that some rank has not started. Ranks may start them in any order.
-fn first_difference(histories: &BTreeMap<Rank, Vec<Entry>>, names: &Names) -> String {
+fn first_difference(histories: &BTreeMap<Rank, Vec<Entry>>, lost: &[Rank], names: &Names) -> String {
     let counterpart = |entries: &[Entry], wanted: &Entry| {
         // One that is done there may still be under way here.
         entries.iter().any(|it| (it.is_unfinished() || it.id == wanted.id) && it.agrees_with(wanted))
@@ -131,7 +131,10 @@ fn first_difference(histories: &BTreeMap<Rank, Vec<Entry>>, names: &Names) -> St
     unfinished.dedup_by(|a, b| a.id == b.id && a.agrees_with(b));
     let is_everywhere = |wanted: &&Entry| histories.values().all(|entries| counterpart(entries, wanted));
     let Some(first) = unfinished.into_iter().find(|it| !is_everywhere(it)) else {
-        return "The ranks that have answered have all started the same collectives.".into();
+        if lost.is_empty() {
+            return "The ranks that have answered wait for the same collectives.".into();
+        }
+        return format!("For the cause, see the output of {}.", names.list(lost.to_vec()));
     };
 
     let in_its_place = |entries: &[Entry]| {

@@ -1,7 +1,6 @@
 """`tfwire info`: what is installed, which transports work, and every setting."""
 
 import argparse
-import difflib
 import json
 import os
 import textwrap
@@ -9,6 +8,7 @@ from typing import Any
 
 import tfwire
 from tfwire import _library, _shim
+from tfwire._cli import settings
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _gather() -> dict[str, Any]:
-    settings = _library.report("settings")
+    known = _library.report("settings")
     try:
         tensorflow = _shim.TensorFlow.find()
         shim = _shim.find(tensorflow)
@@ -33,10 +33,8 @@ def _gather() -> dict[str, Any]:
         "tensorflow": installed,
         "transports": tfwire.transports(),
         "nccl": _library.report("nccl"),
-        "settings": settings,
-        "unknown_settings": sorted(
-            name for name in os.environ if name.startswith("TFWIRE_") and name not in settings
-        ),
+        "settings": known,
+        "unknown_settings": settings.unknown(os.environ, known),
     }
 
 
@@ -71,9 +69,5 @@ def _render(info: dict[str, Any]) -> str:
         lines.append(f"  {name}={setting['value'] or setting['default']}{note}")
         lines += textwrap.wrap(setting["help"], 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     for name in info["unknown_settings"]:
-        similar = difflib.get_close_matches(name, info["settings"], n=1, cutoff=0.8)
-        lines.append(
-            f"\n{name} is set, but is not a setting of tfwire."
-            + "".join(f" Did you mean {it}?" for it in similar)
-        )
+        lines += ["", settings.describe_unknown(name, info["settings"])]
     return "\n".join(lines)

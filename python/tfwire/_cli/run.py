@@ -2,11 +2,14 @@
 
 import argparse
 import dataclasses
+import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import tfwire
-from tfwire._cli import elastic_options, job_options, transports
+from tfwire import _library
+from tfwire._cli import elastic_options, job_options, settings, transports
 from tfwire._cli.job_options import count
 from tfwire._launch import elastic, fixed
 
@@ -50,6 +53,7 @@ def run(options: argparse.Namespace) -> int:
     # This machine may have no task, and so no need of the hardware.
     names_hosts = options.hosts or options.hostfile or options.host_discovery_script
     transports.validate([options.transport], must_be_usable=not names_hosts)
+    _warn_of_misspelt_settings({*os.environ, *planned.variables})
     timeline = {"TFWIRE_TIMELINE": str(options.timeline.absolute())} if options.timeline else {}
     planned = dataclasses.replace(
         planned,
@@ -61,3 +65,11 @@ def run(options: argparse.Namespace) -> int:
         output_folder=options.output_filename,
     )
     return elastic.run(planned, policy) if policy else fixed.run(planned)
+
+
+def _warn_of_misspelt_settings(variables: Iterable[str]) -> None:
+    known = _library.report("settings")
+    for name in settings.unknown(variables, known):
+        # Any other may belong to the program, or to a plug-in that only the tasks have.
+        if settings.similar(name, known):
+            print(f"tfwire: {settings.describe_unknown(name, known)}", file=sys.stderr)

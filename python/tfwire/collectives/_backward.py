@@ -81,6 +81,8 @@ class _Backward:
             zeros = self._run("allreduce", tf.cast(is_zero, tf.int32), reduction="sum")
             others = self._run("allreduce", nonzero, reduction="product") / nonzero
             return dy * tf.where(zeros > tf.cast(is_zero, tf.int32), tf.zeros_like(x), others)
+        if reduction not in ("min", "max"):
+            raise LookupError(f"the reduction {reduction} has no gradient")
         # If several ranks have the extreme value they split the gradient, as the elements of tf.reduce_max
         # do.
         is_extreme = tf.cast(tf.equal(x, y), x.dtype)

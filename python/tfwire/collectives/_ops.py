@@ -37,7 +37,11 @@ Adasum: Any = _Adasum()
 def as_reduction(op: Any) -> Reduction:
     if op is Adasum:
         raise NotImplementedError("tfwire has no Adasum: use op=hvd.Average, and scale the learning rate")
-    return op if isinstance(op, Reduction) else Reduction(op)
+    try:
+        return Reduction(op)
+    except ValueError:
+        choices = ", ".join(f"hvd.{it.name}" for it in Reduction)
+        raise ValueError(f"op is {op!r}, but must be one of {choices}") from None
 
 
 class Compressor(Protocol):

@@ -63,7 +63,7 @@ class SyncCheck:
             name = own[difference.key][0] if difference.key in own else "a layer"
             raise out_of_sync(
                 f"the vocabulary or bins of {name} differ between {difference}. Adapt it to the same data "
-                "at every rank. If that is meant, set TFWIRE_CHECK_SYNC=0"
+                "at every rank. If they are meant to differ, set TFWIRE_CHECK_SYNC=0"
             )
 
     def check(self, epoch: int) -> None:
@@ -88,7 +88,7 @@ class SyncCheck:
             kind, subject = described[diverged[0].key]
             raise out_of_sync(
                 f"the ranks have diverged in epoch {epoch + 1}: {subject} differs between {diverged[0]}. "
-                f"{self._cause(kind)}. If that is meant, set TFWIRE_CHECK_SYNC=0"
+                f"{self._cause(kind)}. If the ranks are meant to differ, set TFWIRE_CHECK_SYNC=0"
             )
         if unreduced := [it for it in found if it not in diverged]:
             self._warn(described[unreduced[0].key][1], unreduced[0])
