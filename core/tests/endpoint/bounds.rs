@@ -42,10 +42,13 @@ fn sixty_four_senders_and_a_slow_receiver_stay_under_the_cap(transport: &str, va
 }
 
 fn a_thousand_peers_that_vanish_leave_nothing_behind(transport: &str, variables: Variables<'_>) {
-    const AT_ONCE: usize = 25;
+    // The emulated guest makes UCX's workers so slowly that 25 at once would pass the connect timeout.
+    let at_once = scaled(25).max(5);
     let crowd = || {
         Remote::obeying(variables, |node, ticket| {
-            for peer in [(); AT_ONCE].map(|()| node.endpoint.connect(&ticket.parse().unwrap())) {
+            let peers: Vec<_> =
+                (0..at_once).map(|_| node.endpoint.connect(&ticket.parse().unwrap())).collect();
+            for peer in peers {
                 start(&peer, Fetch::new("100000"));
                 start(&peer, Fetch::new("never"));
             }
@@ -57,7 +60,7 @@ fn a_thousand_peers_that_vanish_leave_nothing_behind(transport: &str, variables:
         let come_and_vanish = || {
             let remote = crowd();
             remote.tell(server.endpoint.ticket());
-            let requests = [(); AT_ONCE].map(|()| server.next_parked());
+            let requests: Vec<_> = (0..at_once).map(|_| server.next_parked()).collect();
             drop(remote);
             assert!(requests.iter().all(|request| request.peer().transport() == Some(transport)));
         };
@@ -68,7 +71,7 @@ fn a_thousand_peers_that_vanish_leave_nothing_behind(transport: &str, variables:
         come_and_vanish();
         at_rest();
         let before = Census::at_rest();
-        (0..scaled(1000) / AT_ONCE).for_each(|_| come_and_vanish());
+        (0..scaled(1000) / at_once).for_each(|_| come_and_vanish());
         at_rest();
         before.assert_restored();
     });
