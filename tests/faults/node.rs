@@ -69,7 +69,7 @@ impl TestNode {
         let options = SubscriberOptions::new(&format!("wire://{}:0", self.config.address));
         let reader = self.reader.insert(Subscriber::new(&self.runtime, options).unwrap());
         reader.start().unwrap();
-        let endpoint = self.node.drivery().endpoint();
+        let endpoint = self.node.directory().endpoint();
         Addresses {
             incarnation: self.config.incarnation,
             ticket: endpoint.ticket().to_string(),
@@ -98,12 +98,12 @@ impl TestNode {
     }
 
     fn connect(&mut self, index: usize, ticket: Ticket) -> Peer {
-        let drivery = self.node.drivery();
+        let directory = self.node.directory();
         if let Some((earlier, _)) = self.peers[index].take().filter(|(known, _)| *known != ticket) {
-            let answer = traffic::fetch_now(&drivery.endpoint().connect(&earlier), Fetch::new("0 0"), None);
+            let answer = traffic::fetch_now(&directory.endpoint().connect(&earlier), Fetch::new("0 0"), None);
             assert!(answer.unwrap_err().message.contains("may have restarted"));
         }
-        let peer = drivery.introduce(&index.to_string(), Some(&ticket)).unwrap();
+        let peer = directory.introduce(&index.to_string(), Some(&ticket)).unwrap();
         self.peers[index].insert((ticket, peer)).1.clone()
     }
 
