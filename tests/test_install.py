@@ -116,6 +116,7 @@ def test_the_wheel_holds_the_plugins_a_shim_for_each_version_and_nothing_for_tes
     shims = [name.split("-")[1] for name in libraries if name.startswith("shim-")]
     assert shims == [f"tf{version}" for version in _shim.SUPPORTED] and "tfwire/py.typed" in names
     assert {name for name in libraries if not name.startswith("shim-")} == {
+        "_extension.abi3.so",
         "libtfwire.so",
         "libtfwire.so.0",
         *(f"libtfwire_{name}.so" for name in ("mpi", "ucx", "verbs", "zmq")),
