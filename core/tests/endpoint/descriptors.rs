@@ -32,6 +32,9 @@ const NAMED: &str = "the process has run out of descriptors: its limit is 200 op
 #[test]
 fn the_soft_limit_is_raised_only_when_it_is_about_to_be_reached() {
     alone(|| {
+        // Descriptors that were inherited from the tests beside this one would count as near the limit.
+        // SAFETY: this process has just started, and nothing in it owns one above 2.
+        assert_eq!(unsafe { libc::close_range(3, u32::MAX, 0) }, 0);
         set_limit(128, 4096);
         for transport in ["shm", "tcp"] {
             let [server, client] = [(); 2].map(|()| Node::new(&[("TFWIRE_TRANSPORTS", transport)]));
