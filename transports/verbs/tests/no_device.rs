@@ -19,4 +19,5 @@ fn a_missing_device_gives_a_reason_to_act_on() {
             || has_others && says(["RDMA_DEVICE=absent", "has only"]),
         "{error}"
     );
+    assert!(!error.message.contains("not implemented"), "{error}");
 }

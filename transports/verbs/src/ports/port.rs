@@ -1,5 +1,6 @@
 //! The ports that a transport has opened, which all its links share.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -31,7 +32,7 @@ impl Port {
         gpus: &[String],
     ) -> Result<Vec<Arc<Self>>> {
         let (mut devices, mut ports, mut problems) = (Vec::new(), Vec::new(), Vec::new());
-        for device in Device::open_all().map_err(|cause| no_device(&cause.to_string()))? {
+        for device in Device::open_all().map_err(cannot_list)? {
             match device.map(|device| (device.ports(), device)) {
                 Ok((Ok(found), device)) => {
                     ports.extend(found);
@@ -111,11 +112,19 @@ impl Port {
         self.explain_creation("a queue pair", QueuePair::new(domain, queue, role, port, partition))
     }
 
-    fn explain_creation<T>(&self, what: &str, result: std::io::Result<T>) -> Result<T> {
+    fn explain_creation<T>(&self, what: &str, result: io::Result<T>) -> Result<T> {
         result.map_err(|cause| {
             let (port, cause) = (&self.selected.port, explain(&cause));
             ErrorKind::Unusable.because(format!("creating {what} on {port}: {cause}"))
         })
+    }
+}
+
+fn cannot_list(cause: io::Error) -> Error {
+    // libibverbs gives ENOSYS, "Function not implemented", when the kernel has no RDMA subsystem.
+    match cause.kind() {
+        io::ErrorKind::Unsupported => no_device("the kernel has no RDMA support loaded"),
+        _ => no_device(&cause.to_string()),
     }
 }
 
