@@ -1,5 +1,6 @@
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
+use std::time::Instant;
 
 use tfwire::{Body, Code, Endpoint, Incoming, Options, Runtime};
 use tfwire_conformance::pattern;
@@ -96,7 +97,14 @@ fn a_driver_runs_the_callbacks_and_the_endpoint_goes_on_after_it() {
     let (server, client) = (Node::new(&[]), Node::new(&[]));
     let peer = client.connect(&server);
     for round in 0..200 {
-        let Some(mut driver) = client.endpoint.drive() else { continue };
+        // It is refused while the engine's thread is in a turn, which is long on a busy machine.
+        let deadline = Instant::now() + TIMEOUT;
+        let mut driver = loop {
+            if let Some(driver) = client.endpoint.drive() {
+                break driver;
+            }
+            assert!(Instant::now() < deadline, "the engine's thread never lets go");
+        };
         assert!(client.endpoint.drive().is_none());
         let (sender, threads) = mpsc::channel();
         peer.fetch(tfwire::Fetch::new("5"), move |_| sender.send(thread::current().id()).unwrap()).unwrap();
@@ -119,5 +127,5 @@ fn a_driver_runs_the_callbacks_and_the_endpoint_goes_on_after_it() {
             check(&server.connect(&client), 10).unwrap();
         }
     }
-    assert!(client.runtime.stats()["shm"].tensors_received > 100);
+    assert!(client.runtime.stats()["shm"].tensors_received >= 200);
 }
