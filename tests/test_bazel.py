@@ -104,7 +104,7 @@ def test_the_c_library_needs_no_tensorflow(user):
 
 
 def test_every_target_in_the_manual_builds_or_says_why_not(user):
-    table = (ROOT / "docs/bazel.md").read_text().partition("## Depending")[0]
+    table = (ROOT / "docs/bazel.md").read_text().partition("## Targets")[2].partition("\n## ")[0]
     names = set(re.findall(r"`(\w[\w.]*)`", " ".join(re.findall(r"(?m)^\|(.*?)\|", table))))
     assert "gdr_server_lib" in names
     for transport in ("ucx", "zmq"):
