@@ -111,24 +111,38 @@ unsafe fn fold<T: Number>(reduction: Reduction, operands: Operands) {
 /// As for [`Kernel::fold`].
 #[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2"))]
 unsafe fn zip<T: Pod, F: Fn(T, T) -> T>(operands: Operands, combine: F) {
-    // A block is read whole before it is written, so it is vectorised although the operands may alias.
-    const BLOCK: usize = 32;
     let (total, next, to) = (operands.total.cast::<T>(), operands.next.cast::<T>(), operands.to.cast::<T>());
     let count = operands.len / size_of::<T>();
-    let in_blocks = count - count % BLOCK;
-    // SAFETY: by the caller, since every index is below `count`.
+    // The compiler vectorises a loop for pointers that it can see to be the same, or finds to be apart when
+    // it runs. So each case has its own loop. A loop over blocks would not do: with link-time optimisation
+    // it is vectorised a second time, with gathers, and takes four times as long.
+    // SAFETY: by the caller.
     unsafe {
-        for at in (0..in_blocks).step_by(BLOCK) {
-            let mut block = total.add(at).cast::<[T; BLOCK]>().read_unaligned();
-            let other = next.add(at).cast::<[T; BLOCK]>().read_unaligned();
-            for (element, other) in block.iter_mut().zip(other) {
-                *element = combine(*element, other);
-            }
-            to.add(at).cast::<[T; BLOCK]>().write_unaligned(block);
+        if total == to {
+            zip_elements(to, next, to, count, combine);
+        } else if next == to {
+            zip_elements(total, to, to, count, combine);
+        } else {
+            zip_elements(total, next, to, count, combine);
         }
-        for at in in_blocks..count {
-            to.add(at)
-                .write_unaligned(combine(total.add(at).read_unaligned(), next.add(at).read_unaligned()));
+    }
+}
+
+/// # Safety
+/// `total` and `next` have `count` readable elements, and `to` as many writable ones.
+#[inline(always)]
+unsafe fn zip_elements<T: Pod>(
+    total: *const T,
+    next: *const T,
+    to: *mut T,
+    count: usize,
+    combine: impl Fn(T, T) -> T,
+) {
+    for at in 0..count {
+        // SAFETY: by the caller.
+        unsafe {
+            let result = combine(total.add(at).read_unaligned(), next.add(at).read_unaligned());
+            to.add(at).write_unaligned(result);
         }
     }
 }
@@ -191,7 +205,7 @@ number!(Half, Bf16: |a, b|
 
 #[cfg(test)]
 mod tests {
-    use bytemuck::{cast_slice, pod_collect_to_vec};
+    use bytemuck::{cast_slice, cast_slice_mut, pod_collect_to_vec};
     use half::{bf16, f16};
 
     use super::*;
@@ -229,6 +243,23 @@ mod tests {
         }
         check!(DType::F16, f16);
         check!(DType::BF16, bf16);
+    }
+
+    #[test]
+    fn the_result_may_go_to_either_operand_or_elsewhere() {
+        let kernel = Kernel { dtype: DType::I32, reduction: Reduction::Sum, group_size: 2 };
+        for count in [0, 1, 15, 16, 17, 255, 1000] {
+            for destination in 0..3 {
+                let mut tensors: [Vec<i32>; 3] =
+                    [1, 1000, 0].map(|step| (0..count).map(|it| it * step).collect());
+                let mut expected = tensors.clone();
+                expected[destination] = (0..count).map(|it| it * 1001).collect();
+                let segments = tensors.each_mut().map(|it| Segment::from(cast_slice_mut::<i32, u8>(it)));
+                // SAFETY: the vectors are this function's.
+                unsafe { kernel.fold(segments[0], segments[1], segments[destination]) };
+                assert_eq!(tensors, expected);
+            }
+        }
     }
 
     #[test]
