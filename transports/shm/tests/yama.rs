@@ -68,7 +68,7 @@ fn play_a_role() {
             let mut lines = io::stdin().lock().lines().map(Result::unwrap);
             let id = lines.find_map(|line| line.strip_prefix("task ").map(str::to_owned)).unwrap();
             // The kernel applies the same check as to `process_vm_readv`.
-            println!("\nverdict {}", fs::File::open(format!("/proc/{id}/mem")).is_ok());
+            println!("\noutcome {}", fs::File::open(format!("/proc/{id}/mem")).is_ok());
         }
         _ => {}
     }
