@@ -50,7 +50,7 @@ for mpi; do
     done
     scenario 4 all_pairs_connect_at_once
 
-    # As between machines.
+    # As between machines. MPICH 4.0 then hangs in about one exit of 70; see docs/transports/mpi.md.
     for name in every_size_crosses closing_frees_both_sides exit_with_operations_pending a_wildcard_receive_takes_nothing; do
         OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp UCX_TLS=self,tcp MPIR_CVAR_NOLOCAL=1 scenario 2 "$name"
     done
