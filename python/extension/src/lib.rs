@@ -2,6 +2,9 @@
 //!
 //! It opens libtfwire and does not link the crates, so that it shares one world with the shim.
 
+// `cargo test --lib` builds it despite `test = false`, and outside Python its symbols are missing.
+#![cfg(not(test))]
+
 mod abi;
 mod array;
 mod bindings;
