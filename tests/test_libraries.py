@@ -96,8 +96,8 @@ def test_each_published_crate_builds_from_its_package_and_starts_with_an_example
     workspace = json.loads(run("cargo metadata --no-deps --format-version 1", ROOT))
     published = [it["name"] for it in workspace["packages"] if it["publish"] != []]
     assert {"tfwire", "tfwire-ffi"} < set(published) == set(re.findall(r"Verifying (\S+)", printed))
-    # These two are for C: its headers document the one, and examples/c the other.
-    for name in set(published) - {"tfwire-ucx-sys", "tfwire-ffi"}:
+    # Raw bindings are documented by their C libraries, and tfwire-ffi by examples/c.
+    for name in set(published) - {"tfwire-ucx-sys", "tfwire-verbs-sys", "tfwire-ffi"}:
         stem = f"{name}-{tfwire.__version__}"
         with tarfile.open(Path(workspace["target_directory"]) / f"crates/package/{stem}.crate") as crate:
             assert re.search(rb"//! ```\w*\n//! use ", crate.extractfile(f"{stem}/src/lib.rs").read()), name
