@@ -1,8 +1,6 @@
 """The calls of every step go over tfwire, and behave as they do on gRPC."""
 
 import functools
-import os
-import signal
 import time
 
 import numpy as np
@@ -11,6 +9,7 @@ import tensorflow as tf
 
 import tfwire
 from clusters import PS, WORKER, across, cluster, error_of, on_all, profiled, resolver, serve, server, session
+from freezing import freeze, thaw
 
 BIG = (1 << 31) + 4096
 # The two that answer calls, and one that leaves them to gRPC.
@@ -252,9 +251,9 @@ def step_on_a_frozen_server(victim):
         with session(server().target) as s, tf.device(PS):
             known, new = tf.identity(tf.range(3)), tf.identity(tf.range(4))
             s.run(known)
-            os.kill(victim, signal.SIGSTOP)
+            freeze(victim)
             errors += [error_of(s.run, it) for it in ([new] if is_new else [known, known])]
-            os.kill(victim, signal.SIGCONT)
+            thaw(victim)
             assert s.run(known).tolist() == [0, 1, 2]
     return errors
 
@@ -265,9 +264,9 @@ def op_on_a_frozen_server(victim):
             return tf.range(3).numpy()
 
     run()
-    os.kill(victim, signal.SIGSTOP)
+    freeze(victim)
     error = error_of(run)
-    os.kill(victim, signal.SIGCONT)
+    thaw(victim)
     return [error]
 
 

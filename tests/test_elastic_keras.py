@@ -12,6 +12,7 @@ import elastic
 import forks
 import tfwire
 from elastic_training import exit_code, progress, replay, stop, train
+from freezing import freeze, thaw
 
 slow = pytest.mark.slow
 
@@ -75,9 +76,9 @@ class Chaos:
             self.job.signal(index, signal.SIGTERM)
             elastic.wait_until(lambda: self.has_ended(index))
         else:
-            self.job.signal(index, signal.SIGSTOP)
+            freeze(self.job.tasks[index].pid)
             time.sleep(self.random.choice([0.3, 2, 3]))
-            self.job.signal(index, signal.SIGCONT)
+            thaw(self.job.tasks[index].pid)
 
     def join(self, index):
         self.counts["join"] += 1

@@ -1,7 +1,6 @@
 """tfwire.Group goes on when ranks are lost, leave or are started again."""
 
 import functools
-import signal
 import time
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 
 import elastic
 import tfwire
+from freezing import freeze, thaw
 
 
 @functools.cache
@@ -82,11 +82,10 @@ def test_every_group_object_follows_and_the_old_generation_carries_nothing():
 def test_a_frozen_rank_cannot_come_back_or_go_on_alone(index):
     with elastic.job(3, TFWIRE_PEER_TIMEOUT="1s") as job:
         job.call(total, 0)
-        job.signal(index, signal.SIGSTOP)
         frozen = job.tasks.pop(index)
+        freeze(frozen.pid)
         assert [size for size, _ in job.call(total, 0)] == [2, 2]
-        job.tasks = {index: frozen}
-        job.signal(index, signal.SIGCONT)
+        thaw(frozen.pid)
         assert "the job has gone on without this process" in frozen.call(failure_of, total, 0)
         assert "failed" in frozen.call(failure_of, barrier)
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import multiprocessing
-import os
 import signal
 import subprocess
 import sys
@@ -17,6 +16,7 @@ import scipy.sparse
 import forks
 import peers
 import tfwire
+from freezing import freeze
 from peers import ANYWHERE, TIMEOUT, assert_same, carried_by, elsewhere
 from tfwire import Publisher, Subscriber
 from tfwire._library import LIBRARY
@@ -165,7 +165,7 @@ def test_a_frozen_producer_is_an_error():
     with elsewhere(Publisher, url) as sender, subprocess.Popen(command, text=True, **pipes) as reader:
         sender.send([1])
         assert reader.stdout.readline() == "[array(1)]\n"
-        os.kill(sender.task.pid, signal.SIGSTOP)
+        freeze(sender.task.pid)
         assert "no sign of life for 2s" in reader.communicate()[1]
         sender.kill()
 

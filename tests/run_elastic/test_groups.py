@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from elastic_jobs import RUN, list_hosts, start, watching
+from freezing import freeze
 from run_elastic.stand_in import SCRIPT, pid
 
 # Each step sums a one from every rank. It ends after the step in which any rank has seen a file "stop".
@@ -62,7 +63,7 @@ def test_a_group_goes_on_through_a_kill_a_freeze_and_a_replacement(tmp_path):
         among(job, 3, 0, 1, 2)
         os.kill(pid(job, 0), signal.SIGKILL)
         among(job, 3, 3)
-        os.kill(pid(job, 1), signal.SIGSTOP)
+        freeze(pid(job, 1))
         job.expect("killing worker 1: the other workers have lost it")
         among(job, 2, 2, 3)
         assert_ends_in_step(job, 2)

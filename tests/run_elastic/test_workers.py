@@ -10,6 +10,7 @@ import time
 import pytest
 
 from elastic_jobs import list_hosts, start, write
+from freezing import freeze, thaw
 from run_elastic.stand_in import SCRIPT, TASK, ends_soon, launch, pid, sees, send_statement
 
 
@@ -39,7 +40,7 @@ def test_the_job_outlives_a_killed_a_frozen_and_a_leaving_worker(folder):
         job.expect("tfwire: worker 0 was ended by signal 9")
         assert ends_soon(child)
 
-        os.kill(pid(job, 1), signal.SIGSTOP)
+        freeze(pid(job, 1))
         send_statement(job, "propose([2, 3, 4])", 2)
         sees(job, 1, [2, 3, 4])
         job.expect("tfwire: killing worker 1: the other workers have lost it")
@@ -191,14 +192,14 @@ def test_another_user_cannot_speak_for_a_task(folder):
 def test_a_task_that_does_not_read_holds_up_nobody(folder):
     with launch(folder, "-n", 2, "--min-np", 1) as job:
         sees(job, 0, [0, 1])
-        os.kill(pid(job, 1), signal.SIGSTOP)
+        freeze(pid(job, 1))
         send_statement(
             job,
             "propose([0, 1, *range(100, 50_000)]); print = lambda *it: sys.stdout.write(f'{len(it[2])}\\n')",
             0,
         )
         job.expect(r"\[worker 0\] 49902$")
-        os.kill(pid(job, 1), signal.SIGCONT)
+        thaw(pid(job, 1))
         assert job.expect(r"\[worker 1\] sees 1 \[0, 1, 100")
 
 

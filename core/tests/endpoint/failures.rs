@@ -44,7 +44,7 @@ fn a_frozen_peer_is_given_up(transport: &str, variables: Variables<'_>) {
         (Remote::new(variables), Node::new(&[variables, &[("TFWIRE_PEER_TIMEOUT", "1s")]].concat()));
     let peer = client.endpoint.connect(&remote.ticket);
     check(&peer, 1).unwrap();
-    remote.signal(libc::SIGSTOP);
+    remote.freeze();
     let error = start(&peer, Fetch::new("never")).wait().unwrap_err();
     assert_eq!((error.code, peer.transport()), (Code::Unavailable, Some(transport)));
     assert!(error.message.contains("no sign of life for 1s"), "{error}");
@@ -130,8 +130,7 @@ fn receive_slowly_from(transport: &str, variables: Variables<'_>, leave: fn(&Nod
     let placement = placements.recv_timeout(TIMEOUT).unwrap();
 
     // The sender sees that the bytes are wanted only once the receiver's engine is stuck in a callback.
-    remote.signal(libc::SIGSTOP);
-    eventually("it has stopped", || remote.is_stopped());
+    remote.freeze();
     drop(placement);
     thread::sleep(Duration::from_millis(20));
     let (resume, stuck) = mpsc::channel::<()>();
@@ -168,8 +167,7 @@ fn two_peers_that_close_with_full_sockets_do_not_wait_for_each_other() {
 #[test]
 fn a_peer_that_is_frozen_from_the_start_is_lost_and_not_tried_by_another_way() {
     let (remote, client) = (Remote::new(&[]), Node::new(&[("TFWIRE_CONNECT_TIMEOUT", "1s")]));
-    remote.signal(libc::SIGSTOP);
-    eventually("it has stopped", || remote.is_stopped());
+    remote.freeze();
     let error = check(&client.endpoint.connect(&remote.ticket), 1).unwrap_err();
     assert!(error.code == Code::Unavailable && error.message.contains("no sign of life"), "{error}");
 }

@@ -147,7 +147,13 @@ impl Remote {
         std::fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().count()
     }
 
-    pub(crate) fn is_stopped(&self) -> bool {
+    /// Returns once all its threads have stopped, since they run on until one has taken the signal.
+    pub(crate) fn freeze(&self) {
+        self.signal(libc::SIGSTOP);
+        eventually("it has stopped", || self.is_stopped());
+    }
+
+    fn is_stopped(&self) -> bool {
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap().flatten();
         threads.flat_map(|it| std::fs::read_to_string(it.path().join("stat"))).all(|it| it.contains(") T "))
     }
