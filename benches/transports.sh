@@ -19,7 +19,7 @@ scratch=$(mktemp -d)
 trap 'jobs -p | xargs -r kill; rm -rf "$scratch"' EXIT
 
 export TFWIRE_LOG=warn UCX_NET_DEVICES=lo OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo
-mpirun=(timeout 120 mpirun --allow-run-as-root --oversubscribe --bind-to none)
+mpirun=(timeout --kill-after 5 120 mpirun --allow-run-as-root --oversubscribe --bind-to none)
 
 # Each of the next five prints millions of bytes a second.
 

@@ -2,12 +2,16 @@
 
 import os
 import select
+import subprocess
+import sys
 import threading
 
 import pytest
 import tensorflow as tf
 
 from clusters import across, cluster, on_all, received, serve, session
+from freezing import freeze
+from tfwire import _tasks
 
 LENGTH = 300_000
 
@@ -59,3 +63,23 @@ def test_mpi_takes_the_variables_of_tensorflow_networking(variable, carrier):
     with cluster("grpc+mpi", {variable: "1"}, worker=1, ps=1) as tasks:
         on_all(tasks, serve)
         assert tasks[0].call(pull) == {carrier: 4 * LENGTH}
+
+
+def test_a_launcher_that_hangs_is_killed_and_its_ranks_end():
+    with _tasks.launch([{}], mpirun=True) as (task,):
+        launcher = task.call(os.getppid)
+        exits = [os.pidfd_open(launcher), os.pidfd_open(task.pid)]
+        freeze(launcher)
+    for each in exits:
+        assert select.select([each], [], [], 60)[0]
+        os.close(each)
+
+
+@pytest.mark.slow
+def test_a_check_ends_although_its_launcher_hangs(tmp_path):
+    (tmp_path / "mpirun").write_text("#!/bin/sh\ntrap '' TERM\necho stuck\nexec sleep 120")
+    (tmp_path / "mpirun").chmod(0o755)
+    command = [sys.executable, "-m", "tfwire", "check", "--transports=mpi", "--no-tensorflow", "--timeout=1"]
+    variables = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    check = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60)
+    assert check.returncode == 1 and "it took more than 1 s" in check.stdout and "stuck" in check.stderr

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 from tfwire._launch.agent import die_with_parent, reserve_port
 from tfwire._library import Error
 
+_GRACE_SECONDS = 5
 _LOOPBACK = "127.0.0.1"
 T = TypeVar("T")
 Cluster = dict[str, list[str]]
@@ -96,8 +97,18 @@ def start_anew(
             processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log))
         # MultiWorkerMirroredStrategy catches SIGTERM, but mpirun needs it to end its ranks.
         stack.callback(processes[-1].wait)
-        stack.callback(processes[-1].terminate if mpirun else processes[-1].kill)
+        stack.callback(functools.partial(end_launcher, processes[-1]) if mpirun else processes[-1].kill)
     return lambda: any(process.poll() is not None for process in processes)
+
+
+def end_launcher(launcher: subprocess.Popen[bytes]) -> None:
+    """Lets it end its ranks, but not for ever: Open MPI 4.1's mpirun can deadlock on its way out."""
+    launcher.terminate()
+    try:
+        launcher.wait(_GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        launcher.kill()
+        launcher.wait()
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -92,23 +93,18 @@ def _job(plan: Plan, part: str, arguments: Sequence[str], variables: Mapping[str
 def _run(plan: Plan, part: str, command: Sequence[str], variables: Mapping[str, str]) -> list[Row]:
     log(f"checking {part}")
     problem = None
-    with subprocess.Popen(
-        command,
-        env={**os.environ, **variables},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    ) as job:
+    # A pipe would stay open for as long as any rank that has outlived its launcher.
+    with tempfile.TemporaryFile("a+", errors="replace") as file:
+        environment = {**os.environ, **variables}
+        job = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
         try:
-            output = job.communicate(timeout=plan.seconds)[0]
+            job.wait(plan.seconds)
         except subprocess.TimeoutExpired:
             problem = f"it took more than {plan.seconds} s"
-            job.terminate()
-            output = job.communicate()[0]
         finally:
-            job.terminate()
+            _tasks.end_launcher(job)
+        file.seek(0)
+        output = file.read()
     rows = list(_merge(plan, part, output))
     if problem is None and (job.returncode != 0 or not rows):
         causes = re.findall(r"\w*Error: (.+)", output)

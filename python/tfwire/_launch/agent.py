@@ -64,8 +64,6 @@ def reserve_port(address: str) -> int:
 
     A port that is merely free could be taken by another socket while the task starts. So this leaves it in
     TIME_WAIT, in which for a minute the kernel gives it only to a server that asks for that number.
-
-    So this leaves it in TIME_WAIT. For a minute the kernel gives it only to a server that asks for it.
     """
     family, *_, place = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
     with socket.create_server(place, family=family) as server:
