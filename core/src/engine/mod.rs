@@ -24,7 +24,7 @@ use self::stream_link::{StreamHost, StreamLink};
 use crate::control;
 use crate::mailbox::Mailbox;
 use crate::peer::{Command, Meter, PeerId, closed, with_completion};
-use crate::proto::{Connection, Event};
+use crate::proto::{Connection, Event, Senders};
 use crate::unwind::{contain, panicked};
 use crate::{Body, Code, Incoming, Offer, Peer, Placement, Request, Runtime};
 
@@ -42,6 +42,7 @@ pub(crate) struct Engine {
     poll: Poll,
     events: Events,
     stream_host: Arc<StreamHost>,
+    senders: Senders,
     mailbox: Arc<Mailbox<Command>>,
     commands: Vec<Command>,
     control: Arc<Mailbox<control::Command>>,
@@ -69,6 +70,7 @@ impl Engine {
             poll,
             events,
             stream_host,
+            senders: Senders::default(),
             mailbox,
             commands,
             control,
@@ -199,12 +201,12 @@ impl Engine {
         match command {
             Command::Open(peer) => _ = self.open(&peer, now),
             Command::Attach { peer, link, transport, streams } => {
-                let runtime = self.runtime.clone();
+                let (runtime, senders) = (self.runtime.clone(), self.senders.clone());
                 let meter = peer.start_meter(Meter::new(&runtime, peer.name(), &transport));
                 let connection = &mut self.open(&peer, now).connection;
                 connection.attach(link, &transport, meter.counters.clone());
                 if let Some(side) = streams {
-                    connection.allow_streams(side, runtime.settings());
+                    connection.allow_streams(side, runtime.settings(), senders);
                 }
             }
             Command::AddStream { peer, id, link } => {

@@ -11,7 +11,7 @@ use super::outbox::Outbox;
 use super::replies::Replies;
 use super::sink::{ChunkSink, Target};
 use super::stager::{CopyPurpose, OpenDevice, Stager};
-use super::streams::Streams;
+use super::streams::{Senders, Streams};
 use super::{BATCH, Done, Event, Fetch, Offered, Reply, StreamId, Tag, op};
 use crate::codec::{self, Reader};
 use crate::{Buffer, Counters, Error, Pool, Result, Settings};
@@ -88,8 +88,8 @@ impl Connection {
     }
 
     /// Lets it ask for streams, once it has bulk data.
-    pub(crate) fn allow_streams(&mut self, side: Side, settings: &Settings) {
-        self.streams = Some(Streams::new(side, settings));
+    pub(crate) fn allow_streams(&mut self, side: Side, settings: &Settings, senders: Senders) {
+        self.streams = Some(Streams::new(side, settings, senders));
     }
 
     /// Takes a stream that either side has asked for. Without a link, opening it has failed.

@@ -56,7 +56,7 @@ pub use self::messages::{Data, Tag};
 pub(crate) use self::payload::Payload;
 pub use self::placement::Placement;
 pub(crate) use self::stager::check_device_memory;
-pub(crate) use self::streams::StreamId;
+pub(crate) use self::streams::{Senders, StreamId};
 use crate::Result;
 
 /// The most bytes in the keys of the requests that one peer has waiting.

@@ -7,6 +7,7 @@
 //! Each side decides how many streams it sends on. The dialer opens as many as either wants.
 
 mod scaler;
+mod senders;
 mod stream;
 
 use std::mem;
@@ -16,6 +17,8 @@ use std::time::{Duration, Instant};
 use tfwire_api::{Link, Side};
 
 use self::scaler::{Sample, Scaler};
+use self::senders::Sender;
+pub(crate) use self::senders::Senders;
 use self::stream::Stream;
 use super::Event;
 use super::backlog::Backlog;
@@ -45,6 +48,7 @@ pub(super) struct Streams {
     /// By id.
     streams: Vec<Stream>,
     scaler: Scaler,
+    sender: Sender,
     delivered: u64,
     /// When the newest chunk that has been acknowledged was started.
     newest_delivered: Option<Instant>,
@@ -61,7 +65,7 @@ pub(super) struct Streams {
 }
 
 impl Streams {
-    pub(super) fn new(side: Side, settings: &Settings) -> Self {
+    pub(super) fn new(side: Side, settings: &Settings, senders: Senders) -> Self {
         let most = *settings.tcp_streams.end();
         let least = settings.tcp_interfaces.len().max(*settings.tcp_streams.start()).max(1).min(most);
         Self {
@@ -71,6 +75,7 @@ impl Streams {
             stall_timeout: settings.peer_timeout / 4,
             streams: Vec::new(),
             scaler: Scaler::new(least..=most),
+            sender: Sender::new(senders),
             delivered: 0,
             newest_delivered: None,
             shortcut: None,
@@ -151,8 +156,9 @@ impl Streams {
                 Some((load?, stream))
             });
             let Some((_, stream)) = with_room.min_by(|one, other| one.0.total_cmp(&other.0)) else { break };
-            let Some(chunk) = backlog.pop(stream.chunk_len()) else { break };
+            let Some(chunk) = backlog.pop(stream.chunk_len(self.sender.count())) else { break };
             stream.send(chunk, now);
+            self.sender.set_sending(true);
             moved = true;
         }
         moved
@@ -175,12 +181,15 @@ impl Streams {
             self.newest_delivered = self.newest_delivered.max(delivery.started);
         }
         moved |= self.close_stalled(now) | self.remove_ended(sink, now);
+        let are_streams_busy = self.open().any(|stream| stream.waiting_since.is_some());
+        self.sender.set_sending(are_streams_busy);
         let sample = Sample {
             now,
             queued: sink.outbox.backlog.added,
             delivered: self.delivered,
             is_main_link_busy: sink.outbox.is_sending_chunks(),
-            are_streams_busy: self.open().any(|stream| stream.waiting_since.is_some()),
+            are_streams_busy,
+            senders: self.sender.count(),
             open: self.open().count(),
             round_trip: self.estimates().next().map_or(Duration::ZERO, |it| it.round_trip),
         };
@@ -199,6 +208,7 @@ impl Streams {
 
     /// Closes the links, and says whether they are quiet.
     pub(super) fn close(&mut self) -> bool {
+        self.sender.set_sending(false);
         self.streams.iter_mut().fold(true, |are_quiet, stream| stream.stop() & are_quiet)
     }
 

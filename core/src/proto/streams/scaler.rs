@@ -23,6 +23,9 @@ const LEAST_SHARE: f64 = 0.93;
 /// With a longer round trip one socket's buffer is far too small, and each trial is slow.
 const LONG_PATH: Duration = Duration::from_millis(5);
 const STREAMS_ON_A_LONG_PATH: usize = 8;
+/// More senders than these divide their streams among them. Where they share a bottleneck, each would
+/// otherwise find that more streams help, since those take from the others.
+const SENDERS_WITH_ALL_STREAMS: usize = 4;
 
 /// What the connection has done since the last one.
 pub(super) struct Sample {
@@ -32,6 +35,8 @@ pub(super) struct Sample {
     pub(super) delivered: u64,
     pub(super) is_main_link_busy: bool,
     pub(super) are_streams_busy: bool,
+    /// The endpoint's connections that are sending, with this one.
+    pub(super) senders: usize,
     pub(super) open: usize,
     pub(super) round_trip: Duration,
 }
@@ -48,6 +53,8 @@ pub(super) struct Scaler {
     opening: Duration,
     skipping: Duration,
     measured: (u64, Duration),
+    /// The most that there have been during this measurement.
+    senders: usize,
     /// During a trial, the number before it and the rate of that.
     baseline: Option<(usize, f64)>,
     tries_more: bool,
@@ -65,6 +72,7 @@ impl Scaler {
             opening: OPENING,
             skipping: SETTLING,
             measured: (0, Duration::ZERO),
+            senders: 1,
             baseline: None,
             tries_more: true,
             pause: *PAUSES.start(),
@@ -113,6 +121,7 @@ impl Scaler {
             return;
         }
         self.measured = (self.measured.0 + bytes, self.measured.1 + elapsed);
+        self.senders = self.senders.max(sample.senders);
         if self.measured.1 < MEASURING.max(round_trips) {
             return;
         }
@@ -121,9 +130,15 @@ impl Scaler {
         self.opening = OPENING;
         self.skipping = SETTLING.max(round_trips);
         self.decide(rate, sample.round_trip);
+        self.senders = 1;
     }
 
     fn decide(&mut self, rate: f64, round_trip: Duration) {
+        if self.kept() > self.most() {
+            self.count = self.count.min(self.most());
+            self.baseline = None;
+            return;
+        }
         if let Some((count, before)) = self.baseline.take() {
             let needed = if self.tries_more { LEAST_GAIN } else { LEAST_SHARE };
             if rate < needed * before {
@@ -148,7 +163,12 @@ impl Scaler {
             true => 2 * self.count,
             false => self.count / 2,
         };
-        next.clamp(*self.bounds.start(), *self.bounds.end())
+        next.clamp(*self.bounds.start(), self.most())
+    }
+
+    fn most(&self) -> usize {
+        let share = SENDERS_WITH_ALL_STREAMS * self.bounds.end() / self.senders;
+        share.clamp(*self.bounds.start(), *self.bounds.end())
     }
 
     fn reverse_direction(&mut self) {
@@ -168,11 +188,12 @@ mod tests {
         scaler: Scaler,
         now: Instant,
         bytes: u64,
+        senders: usize,
     }
 
     impl Rig {
         fn new(bounds: RangeInclusive<usize>) -> Self {
-            Self { scaler: Scaler::new(bounds), now: Instant::now(), bytes: 0 }
+            Self { scaler: Scaler::new(bounds), now: Instant::now(), bytes: 0, senders: 1 }
         }
 
         /// Sends for `seconds` at the bytes a millisecond that `rate` gives for a number of streams.
@@ -190,6 +211,7 @@ mod tests {
                     delivered: self.bytes,
                     is_main_link_busy: false,
                     are_streams_busy: open > 0,
+                    senders: self.senders,
                     open,
                     round_trip,
                 });
@@ -212,6 +234,29 @@ mod tests {
             assert_eq!(rig.run(4, round_trip, |streams| streams.min(8) * 500_000), 8);
             rig.run(30, round_trip, |streams| streams.min(2) * 500_000);
             assert_eq!(rig.run(30, round_trip, |streams| streams.min(2) * 500_000), 2);
+        }
+    }
+
+    #[test]
+    fn many_senders_divide_the_streams_although_each_would_gain_from_more() {
+        let gains = |streams| streams * 500_000;
+        for round_trip in [MS, 50 * MS] {
+            for (bounds, senders, share) in
+                [(1..=16, 4, 16), (1..=16, 16, 4), (1..=16, 500, 1), (2..=16, 500, 2)]
+            {
+                let mut rig = Rig { senders, ..Rig::new(bounds) };
+                assert_eq!(rig.run(10, round_trip, gains), share, "{senders} senders");
+            }
+        }
+    }
+
+    #[test]
+    fn its_share_follows_the_number_of_senders() {
+        let mut rig = Rig::new(1..=16);
+        for (senders, share) in [(1, 16), (32, 2), (1, 16)] {
+            rig.senders = senders;
+            rig.run(30, MS, |streams| streams * 500_000);
+            assert_eq!(rig.run(30, MS, |streams| streams * 500_000), share, "{senders} senders");
         }
     }
 

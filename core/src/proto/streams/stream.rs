@@ -19,6 +19,10 @@ use crate::{Code, Error, Result};
 const LEAST_CHUNK: usize = 32 << 10;
 /// A chunk is about this long on the wire, so that the streams finish a tensor together.
 const CHUNK_TIME: Duration = Duration::from_millis(1);
+/// Among many senders a chunk is lengthened up to this, beyond which its system calls no longer matter.
+const EFFICIENT_CHUNK: usize = 512 << 10;
+/// It must still take far less time than that after which a stream counts as stalled.
+const LONGEST_CHUNK_TIME: Duration = Duration::from_millis(32);
 /// The window before anything has been measured.
 const FIRST_WINDOW: usize = 1 << 20;
 /// A busy host keeps a thread from its core for about this long.
@@ -102,9 +106,12 @@ impl Stream {
         self.close_reason.get_or_insert_with(|| reason.to_string());
     }
 
-    pub(super) fn chunk_len(&self) -> usize {
-        let estimate = self.window.estimate();
-        estimate.map_or(0, |it| it.bytes_in(CHUNK_TIME + it.round_trip / 8)).max(LEAST_CHUNK)
+    /// `senders` connections take turns, which lowers the rate of each but not the cost of a chunk.
+    pub(super) fn chunk_len(&self, senders: usize) -> usize {
+        let Some(estimate) = self.window.estimate() else { return LEAST_CHUNK };
+        let bytes_in = |time: Duration| estimate.bytes_in(time + estimate.round_trip / 8);
+        let shared_time = (CHUNK_TIME * senders as u32).min(LONGEST_CHUNK_TIME);
+        bytes_in(shared_time).clamp(LEAST_CHUNK, EFFICIENT_CHUNK).max(bytes_in(CHUNK_TIME))
     }
 
     /// The share of its window that is in flight, unless it can take no further chunk.
@@ -273,5 +280,33 @@ impl Stream {
         {
             self.close(cause);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proto::simulation::stream_link;
+
+    fn chunk_len(rate: f64, senders: usize) -> usize {
+        let estimate = Estimate { rate, round_trip: Duration::ZERO };
+        Stream::new(0, stream_link(&Default::default()), 1 << 30, Some(estimate)).chunk_len(senders)
+    }
+
+    #[test]
+    fn chunks_keep_their_length_when_senders_share_a_rate() {
+        for senders in [2, 8, 32] {
+            assert_eq!(chunk_len(4e8 / senders as f64, senders), chunk_len(4e8, 1));
+        }
+    }
+
+    #[test]
+    fn other_senders_do_not_lengthen_a_chunk_that_is_long_already() {
+        assert_eq!(chunk_len(1e9, 32), chunk_len(1e9, 1));
+    }
+
+    #[test]
+    fn a_slow_stream_among_many_senders_gets_no_chunk_that_would_look_like_a_stall() {
+        assert_eq!(chunk_len(1e6, 1000), LEAST_CHUNK);
     }
 }

@@ -24,10 +24,18 @@ struct Striped {
 impl Striped {
     /// Side 1 sends on `count` streams.
     fn new(count: usize) -> Self {
+        Self::among(&Senders::default(), count)
+    }
+
+    fn among(senders: &Senders, count: usize) -> Self {
         let variables = [("TFWIRE_TCP_STREAMS", &*count.to_string()), ("TFWIRE_CHUNK", "32KiB")];
         let mut this = Self { simulation: Simulation::new(false, &variables), wires: Vec::new() };
         for (side, role) in this.simulation.sides.iter_mut().zip([Role::Dialer, Role::Listener]) {
-            side.connection.allow_streams(role, &Settings::from_variables(variables).unwrap());
+            side.connection.allow_streams(
+                role,
+                &Settings::from_variables(variables).unwrap(),
+                senders.clone(),
+            );
         }
         this.start(0, BULK);
         this.run(|_| true);
@@ -117,6 +125,27 @@ fn the_chunks_of_a_stalled_stream_are_sent_again() {
         striped.run(|index| index > 0);
         assert_eq!(striped.wires.len(), count + 1, "it is replaced");
     }
+}
+
+#[test]
+fn a_connection_counts_as_a_sender_only_while_it_has_chunks_in_flight() {
+    let senders = Senders::default();
+    let mut connections = [(); 3].map(|()| Striped::among(&senders, 2));
+    assert_eq!(senders.count(), 0);
+    for striped in &mut connections {
+        striped.start(1, BULK);
+        striped.step(|_| false);
+    }
+    assert_eq!(senders.count(), 3);
+
+    let [mut finishing, mut failing, dropped] = connections;
+    finishing.run(|_| true);
+    assert_eq!(senders.count(), 2);
+    failing.simulation.sides[1].port.lock().is_broken = true;
+    failing.step(|_| false);
+    assert_eq!(senders.count(), 1);
+    drop(dropped);
+    assert_eq!(senders.count(), 0);
 }
 
 /// Orders tensors, messages, cancels, deliveries, pauses and cuts at random.
