@@ -36,8 +36,10 @@ def produce(url, first, counts, pause):
             publisher.end_epoch()
 
 
-@pytest.mark.parametrize("counts", [(10, 10, 10), (10, 4, 10), (4, 10, 4)])
-def test_keras_trains_each_epoch_on_that_epochs_elements(counts):
+@pytest.mark.parametrize(
+    ("counts", "epochs_of_a_fit"), [((10, 10, 10), 3), ((10, 4, 10), 3), ((4, 10, 4), 3), ((4, 10, 12), 1)]
+)
+def test_keras_trains_each_epoch_on_that_epochs_elements(counts, epochs_of_a_fit):
     url = f"wire://{free_address()}"
     stream = StreamDataset(url, (tf.TensorSpec([1, 1]),) * 2, producers=2, timeout=TIMEOUT)
     seen, epochs = [], []
@@ -56,18 +58,20 @@ def test_keras_trains_each_epoch_on_that_epochs_elements(counts):
     with forks.launch([{}] * 2) as (quick, slow):
         quick.start(produce, url, 10, counts, 0)
         slow.start(produce, url, 50, counts, 0.01)
-        model.fit(
-            stream,
-            epochs=3,
-            shuffle=False,
-            verbose=0,
-            callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=end_epoch)],
-        )
+        for first in range(0, 3, epochs_of_a_fit):
+            model.fit(
+                stream,
+                initial_epoch=first,
+                epochs=first + epochs_of_a_fit,
+                shuffle=False,
+                verbose=0,
+                callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=end_epoch)],
+            )
     for epoch, numbers in enumerate(epochs):
         assert len(set(numbers)) == len(numbers) and {number // 100 for number in numbers} == {epoch}
     assert sum(map(len, epochs)) + stream.stats["dropped"] == 2 * sum(counts)
     # Keras cuts a longer epoch at about the length of the first.
-    assert (stream.stats["dropped"] > 0) == (max(counts) > counts[0])
+    assert (stream.stats["dropped"] > 0) == (max(counts[:epochs_of_a_fit]) > counts[0])
 
 
 def test_a_new_iterator_drops_the_rest_of_the_epoch_and_says_so(capfd):
@@ -84,6 +88,57 @@ def test_a_new_iterator_drops_the_rest_of_the_epoch_and_says_so(capfd):
     assert dataset.stats["dropped"] == 3 and "dropped 3 element(s)" in capfd.readouterr().err
     assert tfwire.stats()["streams"]["dropped"] >= 3
     assert re.search(r"^tfwire_stream_dropped_elements_total [1-9]", tfwire.prometheus(), re.MULTILINE)
+
+
+@pytest.mark.parametrize(("read", "dropped"), [(0, 0), (2, 3), (5, 0)])
+def test_closing_within_an_epoch_reports_the_rest_of_it(read, dropped, capfd):
+    with Subscriber(ANYWHERE, timeout=TIMEOUT) as reader:
+        with Publisher(reader.urls, epochs=True, timeout=TIMEOUT) as publisher:
+            for number in range(10):
+                publisher.send([number])
+                if number % 5 == 4:
+                    publisher.end_epoch()
+        assert [reader.recv()[0] for _ in range(read)] == list(range(read))
+        before = tfwire.stats()["streams"]["dropped"]
+    assert tfwire.stats()["streams"]["dropped"] - before == dropped
+    assert re.findall(r"dropped (\d+) element", capfd.readouterr().err) == [str(dropped)] * bool(dropped)
+
+
+SHORT_EPOCH_THEN_LONG = """
+import sys, keras, numpy as np, tensorflow as tf, tfwire.data
+
+stream = tfwire.data.StreamDataset(sys.argv[1], (tf.TensorSpec([1, 1]),) * 2, timeout=60)
+model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+with tfwire.Publisher(sys.argv[1], epochs=True, timeout=60) as publisher:
+    for count in (2, 20):
+        for _ in range(count):
+            publisher.send((np.zeros((1, 1), "float32"),) * 2)
+        publisher.end_epoch()
+    model.fit(stream, epochs=2, verbose=0)
+print(22 - int(model.optimizer.iterations))
+"""
+
+
+@pytest.mark.slow
+def test_what_keras_leaves_of_the_last_epoch_is_logged_at_the_exit():
+    command = [sys.executable, "-c", SHORT_EPOCH_THEN_LONG, f"wire://{free_address()}"]
+    job = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert int(job.stdout) > 0 and f"dropped {int(job.stdout)} element(s)" in job.stderr
+
+
+def test_each_reader_that_refuses_a_publisher_is_logged_once():
+    script = "import os, sys, tfwire; p = tfwire.Publisher(sys.argv[1:]); sys.stdin.read(); os._exit(0)"
+    with Subscriber(ANYWHERE) as first, Subscriber(ANYWHERE) as second:
+        refusing = first.urls + second.urls
+        command = ["env", "TFWIRE_SECRET=another", sys.executable, "-c", script]
+        command += [*refusing, f"wire://{free_address()}"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as publisher:
+            log = publisher.stderr.readline() + publisher.stderr.readline()
+            time.sleep(1.5)  # It retries several times meanwhile.
+            publisher.stdin.close()
+            log += publisher.stderr.read()
+    assert sorted(re.findall(r"(wire://\S+): .*TFWIRE_SECRET", log)) == sorted(refusing), log
 
 
 def test_each_loop_over_a_subscriber_reads_one_epoch():

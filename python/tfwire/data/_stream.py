@@ -1,4 +1,6 @@
+import atexit
 import uuid
+import weakref
 from ctypes import byref, c_void_p
 from typing import Any, Literal, cast
 
@@ -9,6 +11,16 @@ from tfwire._library import StreamStats
 from tfwire._streams import abi
 from tfwire._streams.subscriber import Stream
 from tfwire.data import _signature
+
+_streams = weakref.WeakSet[Stream]()
+
+
+@atexit.register
+def _close_streams_with_epochs() -> None:
+    """Has them log what `fit` has left of its last epoch, which no later iterator will find."""
+    for stream in list(_streams):
+        if stream.report("stats")["epochs"]:
+            abi.lib.tfwire_subscriber_close(stream.handle)
 
 
 @_private.overrides("_inputs")
@@ -66,6 +78,7 @@ class StreamDataset(tf.data.Dataset):  # type: ignore[misc]
             shared_as=uuid.uuid4().hex,
         )
         self._stream = Stream(options)
+        _streams.add(self._stream)
         _interrupts.prepare()
         source = _Source(options, _signature.normalize(output_signature), abi.seconds(timeout))
 

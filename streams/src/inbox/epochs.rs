@@ -61,8 +61,7 @@ impl Epochs {
         if position.epoch.load(Relaxed) != UNDECIDED || self.has_stream_ended(position) {
             return false;
         }
-        let has_epochs = self.earlier_have_epochs.front().copied().unwrap_or(self.arriving_has_epochs);
-        let skips = has_epochs && self.is_begun;
+        let skips = self.is_within_epoch();
         if skips {
             self.next_epoch();
             self.dropped = Some(0);
@@ -106,6 +105,26 @@ impl Epochs {
         true
     }
 
+    /// Counts and logs what a closing inbox drops of an epoch that was begun. No later iterator will.
+    pub(crate) fn close<'a>(&mut self, unread: impl Iterator<Item = &'a Arrival>, counters: &Counters) {
+        if self.is_within_epoch() {
+            self.next_epoch();
+            self.dropped = Some(0);
+        }
+        if let Some(dropped) = &mut self.dropped {
+            let rest = unread.take_while(|it| !matches!(it, Arrival::EpochEnd | Arrival::End));
+            let count = rest.filter(|it| matches!(it, Arrival::Message { .. })).count() as u64;
+            *dropped += count;
+            counters.add(Count::Dropped, count);
+        }
+        self.finish_dropping();
+    }
+
+    fn is_within_epoch(&self) -> bool {
+        let has_epochs = self.earlier_have_epochs.front().copied().unwrap_or(self.arriving_has_epochs);
+        has_epochs && self.is_begun
+    }
+
     fn next_epoch(&mut self) {
         self.epoch += 1;
         self.is_begun = false;
@@ -115,7 +134,10 @@ impl Epochs {
     fn finish_dropping(&mut self) -> bool {
         let dropped = self.dropped.take();
         if let Some(count @ 1..) = dropped {
-            tracing::warn!("dropped {count} element(s) of an epoch, which the last iterator had left unread");
+            tracing::warn!(
+                "dropped {count} element(s) of an epoch, which the last iterator had left unread. Keras does \
+                 that to an epoch that is longer than the first: if so, call fit once for each epoch"
+            );
         }
         dropped.is_some()
     }

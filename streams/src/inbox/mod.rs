@@ -266,6 +266,7 @@ impl Inbox {
         let mut state = self.state.lock();
         state.is_closed = true;
         let unread = mem::take(&mut state.queue);
+        state.epochs.close(unread.iter().map(|(arrival, _)| arrival), &self.counters);
         drop((state, unread));
         self.arrived.notify_all();
         self.room.notify_all();

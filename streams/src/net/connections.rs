@@ -29,6 +29,8 @@ struct State {
     /// When the last peer left, if none has connected since.
     last_peer_left: Option<Instant>,
     last_problem: Option<String>,
+    /// By URL.
+    last_warnings: BTreeMap<String, String>,
 }
 
 /// Dropping it removes its hook without running it.
@@ -95,21 +97,20 @@ impl Connections {
         !state.is_stopped
     }
 
-    /// Records a problem, to be quoted if a caller waits for long. Returns whether it differs from the last
-    /// one.
-    pub(crate) fn record_problem(&self, url: &Url, problem: impl Display) -> bool {
-        let problem = Some(format!("{url}: {problem}"));
+    /// Records a problem, to be quoted if a caller waits for long.
+    pub(crate) fn record_problem(&self, url: &Url, problem: impl Display) {
         let mut state = self.state.lock();
-        if state.is_stopped || state.last_problem == problem {
-            return false;
+        if !state.is_stopped {
+            state.last_problem = Some(format!("{url}: {problem}"));
         }
-        state.last_problem = problem;
-        true
     }
 
-    /// Records a problem that retrying will not cure, and logs it unless it repeats the last one.
+    /// Records a problem that retrying will not cure, and logs it unless it repeats that URL's last warning.
     pub(crate) fn warn(&self, url: &Url, problem: impl Display) {
-        if self.record_problem(url, &problem) {
+        let problem = problem.to_string();
+        self.record_problem(url, &problem);
+        let last = self.state.lock().last_warnings.insert(url.to_string(), problem.clone());
+        if last.as_ref() != Some(&problem) && !self.is_stopped() {
             tracing::warn!("{url}: {problem}");
         }
     }
@@ -119,6 +120,7 @@ impl Connections {
         state.peers += 1;
         state.last_peer_left = None;
         state.last_problem = None;
+        state.last_warnings.clear();
         PeerGuard(self.clone())
     }
 

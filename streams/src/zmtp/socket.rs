@@ -146,9 +146,8 @@ impl<F: Fn(Connection<'_>) -> io::Result<()> + Send + Sync + 'static> Service<F>
                 self.connections.warn(&self.url, format_args!("refused a peer: {cause}"));
             }
             Err(cause) => {
-                _ = self
-                    .connections
-                    .record_problem(&self.url, format_args!("a peer did not finish the handshake: {cause}"))
+                let problem = format!("a peer did not finish the handshake: {cause}");
+                self.connections.record_problem(&self.url, problem);
             }
         }
         // Closing is not enough if a forked child has a copy.
